@@ -1,0 +1,1 @@
+"""kvtide: an LLM inference server built around its KV cache."""

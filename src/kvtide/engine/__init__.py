@@ -1,0 +1,1 @@
+"""The loop: requests in, scheduled steps through a backend, tokens out."""

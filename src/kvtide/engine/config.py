@@ -1,0 +1,15 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: frozenset[int] = frozenset()
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 256
+    speculate: int = 0
+    max_waiting_requests: int = 1024
+    max_n: int = 128
+    max_logprobs: int = 20
+    max_stop_strings: int = 64

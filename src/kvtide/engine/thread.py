@@ -1,0 +1,97 @@
+"""Runs an engine on a thread of its own, the only one that touches its state."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+from kvtide.engine.core import Engine
+from kvtide.engine.request import Delta, Request
+from kvtide.errors import EngineDeadError, OverloadedError
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+
+class EngineThread:
+    """`deliver` gets each step's deltas, and `on_death` the error that ended the loop, both on the engine's thread."""
+
+    def __init__(
+        self, engine: Engine, deliver: Callable[[list[Delta]], None], on_death: Callable[[EngineDeadError], None]
+    ) -> None:
+        self.engine = engine
+        self._deliver = deliver
+        self._on_death = on_death
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._num_posted = 0  # requests still in the inbox
+        self._thread = threading.Thread(target=self._run, name="kvtide-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queue all of the requests, or raise and queue none."""
+        for request in requests:
+            self.engine.validate(request)
+        limit = self.engine.config.max_waiting_requests
+        with self._lock:
+            if self.engine.stats.waiting + self._num_posted + len(requests) > limit:
+                raise OverloadedError(f"the queue is full ({limit:,} waiting requests, --max-waiting-requests)")
+            self._post(lambda: self._add(requests))
+            self._num_posted += len(requests)
+
+    def abort(self, request: Request) -> None:
+        """Stop a request before the next step. Harmless if it has finished."""
+        self._inbox.put(lambda: self.engine.abort(request))
+
+    def call(self, function: Callable[[Engine], T]) -> Future[T]:
+        """Run `function` between two steps."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(self.engine))
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._post(run)
+        return future
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _post(self, command: Callable[[], None]) -> None:
+        if not self.alive:
+            raise EngineDeadError("the engine has stopped")
+        self._inbox.put(command)
+
+    def _add(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self.engine.add(request)
+        with self._lock:
+            self._num_posted -= len(requests)
+
+    def _run(self) -> None:
+        try:
+            while self._obey():
+                if deltas := self.engine.step():
+                    self._deliver(deltas)
+        except Exception as error:
+            logger.exception("the engine failed")
+            self._on_death(EngineDeadError(f"the engine failed: {error}"))
+
+    def _obey(self) -> bool:
+        """Carry out commands, sleeping for the next while there is no work. False means stop."""
+        while not (self.engine.has_work and self._inbox.empty()):
+            command = self._inbox.get()
+            if command is None:
+                return False
+            command()
+        return True

@@ -1,0 +1,22 @@
+"""Errors whose message is written for the user: what is wrong, and what to do."""
+
+
+class KvtideError(Exception):
+    """The command line prints these as one line, without a traceback."""
+
+
+class InvalidRequestError(KvtideError, ValueError):
+    """A request that can never succeed as it stands. `field` is the parameter at fault."""
+
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        self.code = code
+
+
+class OverloadedError(KvtideError):
+    """The waiting queue is full; the same request may succeed later."""
+
+
+class EngineDeadError(KvtideError):
+    """The engine has stopped and will answer nothing more."""

@@ -1,0 +1,55 @@
+"""What the engine asks of a backend in one step, and what it gets back."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+# One record for each token to choose. The backend edits the logits, divides by the temperature, and keeps the
+# tokens that pass top-k, then top-p among those, then min-p; ties at a cut are all kept. Of the kept tokens, in
+# vocabulary order, it takes the first whose cumulative probability exceeds `uniform`.
+DRAW = np.dtype(
+    [
+        ("token_index", np.int32),  # into Step.tokens: whose logits to use; never decreasing
+        ("forced", np.int32),  # if not negative, report on this token and choose none
+        ("num_logprobs", np.int32),  # negative: none; otherwise the token's own and this many of the likeliest
+        ("num_edits", np.int32),  # how many of Step.edits, taken in order, belong to this draw
+        ("top_k", np.int32),  # 0 keeps all
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("temperature", np.float32),  # 0 takes the likeliest token, the lowest id among equals
+        ("uniform", np.float32),  # in [0, 1)
+    ]
+)
+
+# logit = (logit / penalty if logit > 0 else logit * penalty) + bias. A draw edits a token at most once.
+EDIT = np.dtype([("token", np.int32), ("penalty", np.float32), ("bias", np.float32)])
+
+
+class Step(NamedTuple):
+    """One ragged batch of T new tokens from S sequences.
+
+    Every layer stores all T keys and values before it attends. A sequence's new tokens are its last rows, and each
+    attends to the rows up to its own.
+    """
+
+    tokens: Ints  # [T]
+    positions: Ints  # [T] for RoPE
+    slots: Ints  # [T] block * BLOCK_TOKENS + offset: where the key and value go
+    token_counts: Ints  # [S] new tokens of each sequence; they sum to T
+    row_counts: Ints  # [S] rows of each sequence, the new ones included
+    block_tables: Ints  # each sequence's blocks_for(row_count) blocks, end to end
+    draws: NDArray[np.void]  # [R] of DRAW
+    edits: NDArray[np.void]  # of EDIT
+
+
+class StepResult(NamedTuple):
+    """Logprobs are the model's own, taken before edits and temperature. Entries not asked for are undefined."""
+
+    tokens: Ints  # [R]
+    logprobs: Floats  # [R]
+    top_tokens: Ints  # [R, max(num_logprobs, 0)], likeliest first, the lowest id among equals
+    top_logprobs: Floats  # as top_tokens
