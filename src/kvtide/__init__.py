@@ -1,1 +1,22 @@
 """kvtide: an LLM inference server built around its KV cache."""
+
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = ["LLM", "KvtideError", "SamplingParams", "__version__"]
+
+_HOMES = {"LLM": "kvtide.llm", "KvtideError": "kvtide.errors", "SamplingParams": "kvtide.engine.params"}
+
+if TYPE_CHECKING:
+    from kvtide.engine.params import SamplingParams
+    from kvtide.errors import KvtideError
+    from kvtide.llm import LLM
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, so that the command line starts without NumPy."""
+        from importlib import import_module
+
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,129 @@
+"""From settings to a loaded model: plans the memory, then puts the engine's parts together."""
+
+from dataclasses import dataclass, fields
+
+from kvtide import host
+from kvtide.backends.base import Backend
+from kvtide.backends.reference import ReferenceBackend
+from kvtide.engine.config import EngineConfig
+from kvtide.engine.core import Engine
+from kvtide.errors import KvtideError
+from kvtide.kv.cache import KVCache
+from kvtide.layout import BLOCK_TOKENS, blocks_for
+from kvtide.models import hub
+from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.config import ModelConfig
+from kvtide.settings import Settings
+from kvtide.sizes import format_size
+from kvtide.text.tokenizer import Tokenizer
+
+WORKING_BYTES = 250 * 2**20  # beside weights and pool: the interpreter, the tokenizer, a step's activations
+# Freed blocks stay cached, so a busy server touches its whole pool in the end: leave most memory to others.
+_POOL_SHARE = 0.25
+_POOL_SHARE_FOR_ONE_CONTEXT = 0.75
+_QUANTIZED_SHARE = {None: 1.0, "int8": 0.55, "int4": 0.35}  # of a 16-bit checkpoint, scales included
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    weight_bytes: int
+    pool_bytes: int
+    num_blocks: int
+    max_model_len: int
+    threads: int | None  # None where NumPy chooses
+    isa: str
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.num_blocks * BLOCK_TOKENS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    settings: Settings
+    model_config: ModelConfig
+    tokenizer: Tokenizer
+    engine: Engine
+    plan: MemoryPlan
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+def load(settings: Settings) -> Runtime:
+    """Whatever can be refused is refused before the weights are read."""
+    if settings.backend == "reference":
+        for name in ("quantization", "threads"):
+            if getattr(settings, name) is not None:
+                raise KvtideError(f"the reference backend has no --{name}; leave it out or use --backend cpu")
+    folder = hub.locate(settings.model, settings.revision)
+    config = ModelConfig.read(folder)
+    max_model_len = settings.max_model_len or config.max_positions
+    if max_model_len > config.max_positions:
+        raise KvtideError(
+            f"--max-model-len is {max_model_len:,} but the model's context is {config.max_positions:,} tokens; "
+            "lower it or leave it out"
+        )
+    checkpoint = Checkpoint(folder)
+    num_blocks = size_pool(
+        settings,
+        block_bytes=config.layout.block_bytes,
+        max_model_len=max_model_len,
+        weight_bytes=int(checkpoint.nbytes * _QUANTIZED_SHARE[settings.quantization]),
+        available=host.available_memory(),
+    )
+    tokenizer = Tokenizer(folder, settings.chat_template)
+    backend, threads, isa = _make_backend(settings, config, checkpoint, num_blocks)
+    engine_config = EngineConfig(
+        vocab_size=config.vocab_size,
+        max_model_len=max_model_len,
+        eos_token_ids=frozenset({*config.eos_token_ids, *tokenizer.eos_token_ids}),
+        # A setting reaches the engine by having the name of one of its fields.
+        **settings.model_dump(include={field.name for field in fields(EngineConfig)} - {"max_model_len"}),
+    )
+    engine = Engine(engine_config, backend, KVCache(num_blocks, prefix_caching=settings.enable_prefix_caching))
+    plan = MemoryPlan(
+        weight_bytes=backend.weight_bytes,
+        pool_bytes=num_blocks * config.layout.block_bytes,
+        num_blocks=num_blocks,
+        max_model_len=max_model_len,
+        threads=threads,
+        isa=isa,
+    )
+    return Runtime(settings=settings, model_config=config, tokenizer=tokenizer, engine=engine, plan=plan)
+
+
+def size_pool(settings: Settings, *, block_bytes: int, max_model_len: int, weight_bytes: int, available: int) -> int:
+    """The number of blocks in the pool."""
+    spare = available - weight_bytes - WORKING_BYTES
+    if spare < block_bytes:
+        raise KvtideError(
+            f"the model needs {format_size(weight_bytes + WORKING_BYTES + block_bytes)} of memory but "
+            f"{format_size(available)} is available; free some, or use a smaller model or --quantization"
+        )
+    asked = settings.kv_cache_memory_bytes
+    if asked is None:
+        context = blocks_for(max_model_len)
+        one_context = min(context, int(spare * _POOL_SHARE_FOR_ONE_CONTEXT) // block_bytes)
+        share = min(settings.max_num_seqs * context, int(spare * _POOL_SHARE) // block_bytes)
+        return max(1, one_context, share)
+    if asked < block_bytes:
+        raise KvtideError(
+            f"--kv-cache-memory-bytes is {format_size(asked)} but one block of {BLOCK_TOKENS} tokens takes "
+            f"{format_size(block_bytes)}; raise it"
+        )
+    if asked > spare:
+        raise KvtideError(
+            f"--kv-cache-memory-bytes is {format_size(asked)} but only {format_size(spare)} of memory is available "
+            "beside the model; lower it or leave it out"
+        )
+    return asked // block_bytes
+
+
+def _make_backend(
+    settings: Settings, config: ModelConfig, checkpoint: Checkpoint, num_blocks: int
+) -> tuple[Backend, int | None, str]:
+    """The backend, its thread count and its instruction set."""
+    if settings.backend == "cpu" or settings.quantization:
+        raise KvtideError("this build has no cpu backend; use --backend reference, without --quantization")
+    return ReferenceBackend(config, checkpoint, num_blocks), None, "NumPy"

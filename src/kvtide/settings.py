@@ -1,0 +1,201 @@
+"""Every setting, declared once. Flags, KVTIDE_* variables, --config keys and LLM's keywords all come from here."""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, Self, get_origin
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+
+from kvtide.engine.config import EngineConfig
+from kvtide.errors import KvtideError
+from kvtide.files import read_text
+from kvtide.sizes import parse_count, parse_size
+
+CONFIG_VERSION = "1"
+
+
+def _from_text(parse: Callable[[str], object]) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
+
+
+def _refuse_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_refuse_bool)]
+Positive = Annotated[Integer, Field(gt=0)]
+Count = Annotated[Positive, _from_text(parse_count)]
+Size = Annotated[Positive, _from_text(parse_size)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+Texts = Annotated[list[Text], _from_text(lambda text: [text])]
+BackendName = Annotated[Literal["auto", "cpu", "reference"], _from_text(str.lower)]
+Quantization = Annotated[Literal["int8", "int4"], _from_text(str.lower)]
+
+
+class _Given(NamedTuple):
+    value: object
+    origin: str  # where the user wrote it, for errors
+
+
+class Settings(BaseModel):
+    """A field's docstring is its help text."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", hide_input_in_errors=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+    model: Text
+    """A Hugging Face name or a folder."""
+    revision: Text | None = None
+    """The model's branch, tag or commit."""
+    chat_template: Text | None = None
+    """A Jinja template, or a file with one, in place of the model's."""
+    backend: BackendName = "auto"
+    """What computes: native kernels (cpu), or plain NumPy (reference)."""
+    threads: Annotated[Positive, Field(le=1024)] | None = None
+    """Compute threads. By default, one for each physical core within the affinity and the cgroup quota."""
+    quantization: Quantization | None = None
+    """Quantize the weights at load. By default they stay as the checkpoint has them."""
+    speculate: Integer = Field(EngineConfig.speculate, ge=0)
+    """Draft this many tokens a step by prompt lookup."""
+    kv_cache_memory_bytes: Size | None = None
+    """The KV pool's size, such as 2GiB. By default it follows free memory."""
+    max_model_len: Count | None = None
+    """The most tokens in a prompt and its output together. By default, the model's context."""
+    max_num_seqs: Positive = EngineConfig.max_num_seqs
+    """The most sequences that run at once."""
+    max_num_batched_tokens: Count = EngineConfig.max_num_batched_tokens
+    """The most tokens in a step. Longer prompts are computed in chunks."""
+    enable_prefix_caching: bool = True
+    """Reuse the blocks of earlier requests that began with the same tokens."""
+    max_waiting_requests: Positive = EngineConfig.max_waiting_requests
+    """The most requests in the server's queue; more get status 429."""
+    max_n: Positive = EngineConfig.max_n
+    """The most samples of one request."""
+    max_logprobs: Integer = Field(EngineConfig.max_logprobs, ge=0)
+    """The most top logprobs for a token."""
+    max_stop_strings: Integer = Field(EngineConfig.max_stop_strings, ge=0)
+    """The most stop strings in a request."""
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, object], *, as_flags: bool = False) -> Self:
+        """`given` beats the variables, which beat the file that `config` names. None means not given.
+
+        `as_flags` has errors spell the given names as flags.
+        """
+        explicit = {name: value for name, value in given.items() if value is not None}
+        config = explicit.pop("config", None) or os.environ.get("KVTIDE_CONFIG")
+        for name in explicit.keys() - cls.model_fields.keys():
+            raise KvtideError(f"there is no setting {name!r}{_suggest(name, cls.model_fields)}")
+        merged = dict(_from_file(Path(str(config)).expanduser())) if config else {}
+        merged.update(_from_variables(cls))
+        merged.update({name: _Given(value, flag(name) if as_flags else name) for name, value in explicit.items()})
+        if "model" not in merged:
+            raise KvtideError("no model given; name one, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder")
+        try:
+            # One file can serve all commands: each takes the keys that it has a use for.
+            return cls.model_validate({name: merged[name].value for name in merged.keys() & cls.model_fields.keys()})
+        except ValidationError as error:
+            fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "must").split(", unable to")[0]
+        if fault["type"] in ("string_too_short", "too_short"):
+            raise KvtideError(f"{merged[name].origin} must not be empty")
+        shown = f", not {merged[name].value!r}" if cls.model_fields[name].repr else ""
+        raise KvtideError(f"{merged[name].origin} {reason}{shown}")
+
+
+class ServerSettings(Settings):
+    host: Text = "127.0.0.1"
+    """The address to listen on; 0.0.0.0 for all."""
+    port: Integer = Field(8000, ge=0, le=65535)
+    """The port to listen on; 0 for any free one."""
+    api_key: Texts = Field([], repr=False)
+    """Require this key. Repeats; each key is a tenant."""
+    served_model_name: Texts = []
+    """The name that clients use for the model, in place of MODEL. Repeats."""
+    max_body_bytes: Size = 32 * 2**20
+    """The largest request body."""
+    max_json_depth: Positive = 64
+    """The deepest nesting in a request body."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _suggest(name: str, known: Collection[str]) -> str:
+    close = get_close_matches(name, known, n=1)
+    return f"; did you mean {close[0]!r}?" if close else "; `kvtide serve --help` lists them"
+
+
+def _from_variables(settings: type[Settings]) -> Iterator[tuple[str, _Given]]:
+    for name, field in settings.model_fields.items():
+        variable = f"KVTIDE_{name.upper()}"
+        text = os.environ.get(variable)
+        # An empty secret is more likely a failed substitution than a wish for an open server: let it be refused.
+        if text is None or (not text.strip() and field.repr):
+            continue
+        if name == "port" and text.startswith("tcp://"):  # Kubernetes sets this for a Service named kvtide
+            continue
+        repeats = get_origin(field.annotation) is list
+        yield name, _Given([part.strip() for part in text.split(",")] if repeats else text.strip(), variable)
+
+
+def _from_file(path: Path) -> Iterator[tuple[str, _Given]]:
+    fields = ServerSettings.model_fields
+    lines: dict[str, int] = {}
+    entries = list(_read_yaml(path))
+    for key, value, _ in entries:  # first, since another version may have other keys
+        if key.lower() == "version" and value != CONFIG_VERSION:
+            raise KvtideError(f"{path} has version {value!r}, but this kvtide reads version {CONFIG_VERSION}")
+    for key, value, line in entries:
+        name = key.strip().lower().lstrip("-").replace("-", "_")
+        origin = f"{path}, line {line}: {key}"
+        if name.startswith("no_") and name[3:] in fields and fields[name[3:]].annotation is bool:
+            name, value = name[3:], _negate(value)
+        if name in lines:
+            raise KvtideError(f"{origin} is already set on line {lines[name]}; keep one of them")
+        lines[name] = line
+        if name == "version":
+            continue
+        if name not in fields:
+            known = [flag(name).lstrip("-") for name in fields]
+            raise KvtideError(f"{origin} is not a setting{_suggest(name.replace('_', '-'), known)}")
+        if value is not None or not fields[name].repr:
+            yield name, _Given("" if value is None else value, origin)
+
+
+def _negate(value: object) -> object:
+    try:
+        return not TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        return value  # refused, by name, with the other values
+
+
+def _read_yaml(path: Path) -> Iterator[tuple[str, object, int]]:
+    """Each key, its value and its line. Values stay text, or YAML would read the revision 0123 as the number 83."""
+    try:
+        root = yaml.compose(read_text(path), yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        # The library's own message quotes the line, which may hold a key.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise KvtideError(f"{path}{line}: not valid YAML ({error.problem})") from None
+    except yaml.YAMLError:
+        raise KvtideError(f"{path} holds control characters; save it as plain text") from None
+    if root is None or root.tag.endswith(":null"):
+        return
+    if not isinstance(root, yaml.MappingNode):
+        raise KvtideError(f"{path} must hold lines such as `max-model-len: 4096`")
+    for key, node in root.value:
+        line_number = key.start_mark.line + 1
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in (key, *items)):
+            raise KvtideError(f"{path}, line {line_number}: settings do not nest; write `name: value` lines")
+        values = [None if item.tag.endswith(":null") else item.value for item in items]
+        yield key.value, values if isinstance(node, yaml.SequenceNode) else values[0], line_number
