@@ -1,0 +1,82 @@
+"""Turns scheduled chunks into the arrays of a Step."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtide.engine.sampler import uniform
+from kvtide.engine.scheduler import Chunk
+from kvtide.engine.sequence import Sequence
+from kvtide.layout import BLOCK_TOKENS, blocks_for
+from kvtide.step import DRAW, EDIT, Step
+
+_NO_EDITS = np.empty(0, EDIT)
+
+
+class Batch:
+    """A chunk's draws come in this order: its scored prompt tokens, its next token, and one after each draft."""
+
+    def __init__(self, chunks: list[Chunk]) -> None:
+        self.num_scored: list[int] = []  # for each chunk
+        self._draws: list[tuple[float, ...]] = []
+        self._edits: list[NDArray[np.void]] = []
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        token_counts: list[int] = []
+        row_counts: list[int] = []
+        block_tables: list[int] = []
+        for sequence, num_known, draft in chunks:
+            blocks, start = sequence.table.blocks, sequence.table.num_computed
+            known_end = start + num_known
+            rows = range(start, known_end + len(draft))
+            offset = len(tokens) - start  # from a position to its place in the batch
+            tokens += sequence.tokens[start:known_end]
+            tokens += draft
+            positions += rows
+            for row in rows:
+                slots.append(blocks[row // BLOCK_TOKENS] * BLOCK_TOKENS + row % BLOCK_TOKENS)
+            token_counts.append(len(rows))
+            row_counts.append(rows.stop)
+            block_tables += blocks[: blocks_for(rows.stop)]
+            self.num_scored.append(self._score_prompt(sequence, rows, offset) if start < sequence.prompt_len else 0)
+            if known_end == len(sequence.tokens) and sequence.params.max_tokens != 0:
+                for position in range(known_end - 1, rows.stop):
+                    self._draw(sequence, position, offset)
+        self.step = Step(
+            np.array(tokens, np.int32),
+            np.array(positions, np.int32),
+            np.array(slots, np.int32),
+            np.array(token_counts, np.int32),
+            np.array(row_counts, np.int32),
+            np.array(block_tables, np.int32),
+            np.array(self._draws, DRAW),
+            np.concatenate(self._edits, dtype=EDIT) if self._edits else _NO_EDITS,
+        )
+
+    def _score_prompt(self, sequence: Sequence, rows: range, offset: int) -> int:
+        first, num_logprobs = sequence.group.first_unscored, sequence.params.prompt_logprobs
+        if first is None or num_logprobs is None:
+            return 0
+        positions = range(first, min(rows.stop, sequence.prompt_len - 1))
+        self._draws += [(offset + at, sequence.tokens[at + 1], num_logprobs, 0, 0, 1, 0, 0, 0) for at in positions]
+        return len(positions)
+
+    def _draw(self, sequence: Sequence, position: int, offset: int) -> None:
+        params = sequence.params
+        num_edits = 0
+        if sequence.edits:
+            self._edits.append(sequence.edits.after(position + 1 - sequence.prompt_len))
+            num_edits = len(self._edits[-1])
+        self._draws.append(
+            (
+                offset + position,
+                -1,
+                -1 if params.logprobs is None else params.logprobs,
+                num_edits,
+                max(params.top_k, 0),
+                params.top_p,
+                params.min_p,
+                params.temperature,
+                uniform(sequence.seed, position) if params.temperature else 0,
+            )
+        )

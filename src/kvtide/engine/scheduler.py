@@ -1,0 +1,143 @@
+"""Decides which sequences hold blocks, and how a step's token budget is shared among them.
+
+Sequences have a fixed rank. Preemption takes the worst first, so the best always makes progress, and a request that
+was accepted fits the pool alone: nothing can deadlock.
+"""
+
+from bisect import insort
+from operator import attrgetter
+from typing import NamedTuple
+
+from kvtide.engine.config import EngineConfig
+from kvtide.engine.sequence import Sequence
+from kvtide.engine.speculate import break_even_odds
+from kvtide.engine.stats import Stats
+from kvtide.kv.cache import KVCache, Match
+from kvtide.layout import BLOCK_TOKENS
+
+MAX_OVERTAKES = 8  # smaller requests that may pass one that does not fit yet
+MAX_PASSED_OVER = 32  # keeps a step's cost apart from the length of the queue
+
+_by_rank = attrgetter("rank")
+
+
+class Chunk(NamedTuple):
+    """A sequence's part of a step: some of its known tokens, then guesses at the next."""
+
+    sequence: Sequence
+    num_known: int
+    draft: list[int]
+
+
+class Scheduler:
+    def __init__(self, config: EngineConfig, cache: KVCache, stats: Stats) -> None:
+        self._config = config
+        self._cache = cache
+        self._stats = stats
+        self._num_seats = min(config.max_num_seqs, config.max_num_batched_tokens)
+        self.waiting: list[Sequence] = []  # both by rank
+        self.running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_by_rank)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.is_running:
+            self.running.remove(sequence)
+            self._cache.release(sequence.table)
+        else:
+            self.waiting.remove(sequence)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.add(sequence)
+        # Whoever passed it now would evict the blocks that it has just left in the cache.
+        sequence.times_overtaken = MAX_OVERTAKES
+        self._stats.preemptions += 1
+
+    def schedule(self) -> list[Chunk]:
+        self._grow_running()
+        if self.waiting:
+            self._admit_waiting()
+        decoding = [sequence for sequence in self.running if sequence.num_pending == 1]
+        budget = self._config.max_num_batched_tokens - len(decoding)
+        prefills = self._share(budget) if len(decoding) < len(self.running) else []
+        budget -= sum(chunk.num_known for chunk in prefills)
+        min_odds = break_even_odds(len(decoding))
+        chunks = []
+        for sequence in decoding:
+            draft = self._draft(sequence, budget, min_odds) if sequence.lookup else []
+            budget -= len(draft)
+            chunks.append(Chunk(sequence, 1, draft))
+        return chunks + prefills
+
+    def _grow_running(self) -> None:
+        for sequence in self.running:  # preemption shortens the list from its end
+            while sequence.is_running and len(sequence.tokens) > len(sequence.table.blocks) * BLOCK_TOKENS:
+                if not self._cache.grow(sequence.table, len(sequence.tokens)):
+                    self.preempt(self.running[-1])
+
+    def _admit_waiting(self) -> None:
+        too_large: list[Sequence] = []
+        index = 0
+        while index < min(len(self.waiting), MAX_PASSED_OVER):
+            sequence = self.waiting[index]
+            match = self._match(sequence)
+            if match.is_growing:
+                index += 1
+            elif self._fits(sequence, match):
+                self._cache.admit(sequence.table, match)
+                insort(self.running, self.waiting.pop(index), key=_by_rank)
+                for overtaken in too_large:
+                    overtaken.times_overtaken += 1
+                if too_large and too_large[0].times_overtaken >= MAX_OVERTAKES:
+                    return
+            elif not too_large and self._outranks_last_runner(sequence):
+                self.preempt(self.running[-1])
+            elif len(self.running) >= self._num_seats or sequence.times_overtaken >= MAX_OVERTAKES:
+                return
+            else:
+                too_large.append(sequence)
+                index += 1
+
+    def _match(self, sequence: Sequence) -> Match:
+        """Find computed tokens to start from. The last token is always computed: its logits are needed."""
+        group = sequence.group
+        if len(sequence.tokens) == sequence.prompt_len:
+            sibling = next((other for other in group.unfinished if other.is_running), None)
+            if sibling and sibling.table.num_computed < sequence.prompt_len:
+                return Match([], 0, is_growing=True)
+            if sibling:
+                return self._cache.fork(sibling.table, sequence.prompt_len - 1)
+        unscored = group.first_unscored
+        return self._cache.match(sequence.table, len(sequence.tokens) - 1 if unscored is None else unscored)
+
+    def _fits(self, sequence: Sequence, match: Match) -> bool:
+        # A spare block for each runner: otherwise the newcomer would be preempted within a few steps.
+        needed = self._cache.blocks_needed(sequence.table, match) + len(self.running)
+        return len(self.running) < self._num_seats and needed <= self._cache.num_free
+
+    def _outranks_last_runner(self, sequence: Sequence) -> bool:
+        if not self.running:
+            return False
+        last = self.running[-1]
+        return sequence.group.request.priority < last.group.request.priority and sequence.rank < last.rank
+
+    def _share(self, budget: int) -> list[Chunk]:
+        """Half goes to the best-ranked prompt, so none starves; the rest to the shortest, so those answer soon."""
+        prompts = [sequence for sequence in self.running if sequence.num_pending > 1]
+        shares = {prompts[0]: min(prompts[0].num_pending, (budget + 1) // 2)}
+        budget -= shares[prompts[0]]
+        for sequence in sorted(prompts, key=lambda other: (other.group.request.priority, other.num_pending)):
+            if budget == 0:
+                break
+            extra = min(budget, sequence.num_pending - shares.get(sequence, 0))
+            shares[sequence] = shares.get(sequence, 0) + extra
+            budget -= extra
+        return [Chunk(sequence, count, []) for sequence, count in shares.items()]
+
+    def _draft(self, sequence: Sequence, budget: int, min_odds: float) -> list[int]:
+        assert sequence.lookup
+        limit = min(self._config.speculate, budget, sequence.group.max_len - len(sequence.tokens) - 1)
+        draft = sequence.lookup.draft(limit, min_odds)
+        return draft if self._cache.grow(sequence.table, len(sequence.tokens) + len(draft)) else []

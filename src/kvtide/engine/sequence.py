@@ -1,0 +1,76 @@
+"""The engine's state for a request and for each of its samples."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from kvtide.engine.request import FinishReason, Request, TokenLogprobs
+from kvtide.engine.sampler import LogitEdits, splitmix64
+from kvtide.engine.speculate import PromptLookup
+from kvtide.kv.table import BlockTable
+
+# One level of priority is worth this many places in the queue, and no more, so that no request starves.
+PLACES_PER_PRIORITY = 1024
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """What the samples of one request share."""
+
+    request: Request
+    arrival: int  # counts requests
+    max_len: int  # prompt included
+    stop_tokens: frozenset[int]
+    unfinished: list["Sequence"] = field(default_factory=list)
+    cached_tokens: int | None = None  # None until a sample is first scheduled
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # of tokens 1, 2, ...
+
+    @property
+    def first_unscored(self) -> int | None:
+        """The position whose logits the next prompt logprob needs, if any is still wanted."""
+        is_done = len(self.prompt_logprobs) == len(self.request.prompt) - 1
+        return None if is_done or self.request.params.prompt_logprobs is None else len(self.prompt_logprobs)
+
+
+class Sequence:
+    """One sample. It has no phases: its computed tokens catch up with its known tokens, and then it draws one."""
+
+    def __init__(self, group: Group, index: int, table: BlockTable) -> None:
+        request, params = group.request, group.request.params
+        self.group = group
+        self.index = index
+        self.table = table
+        self.tokens = table.tokens
+        self.params = params
+        self.prompt_len = len(request.prompt)
+        self.rank = (group.arrival + request.priority * PLACES_PER_PRIORITY, group.arrival, index)  # lower first
+        self.seed = splitmix64(secrets.randbits(64) if params.seed is None else params.seed, index)
+        self.edits = LogitEdits(params, request.prompt, group.stop_tokens) if LogitEdits.are_needed(params) else None
+        self.lookup: PromptLookup | None = None
+        self.text = request.new_text_stream() if request.new_text_stream else None
+        self.times_overtaken = 0
+        self.last_token_time: float | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.table.blocks)
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.table.num_computed
+
+    def append(self, token: int) -> tuple[str, FinishReason | None]:
+        """Take a drawn token. Return its text, and the reason if it is the last."""
+        self.tokens.append(token)
+        if self.edits:
+            self.edits.observe(token)
+        text = ""
+        reason: FinishReason | None = "length" if len(self.tokens) >= self.group.max_len else None
+        if token in self.group.stop_tokens:
+            reason = "stop"
+        elif self.text:
+            text = self.text.push(token, len(self.tokens) - self.prompt_len > self.params.min_tokens)
+            if self.text.stopped:
+                return text, "stop"
+        if reason and self.text:
+            text += self.text.flush()
+        return text, reason

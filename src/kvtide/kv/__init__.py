@@ -1,0 +1,1 @@
+"""Which block holds what. Everything here handles integers and bytes only."""
