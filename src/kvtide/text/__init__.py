@@ -1,0 +1,1 @@
+"""Text to tokens and back: the tokenizer, the chat template, incremental decoding and stop strings."""

@@ -1,0 +1,166 @@
+"""A checkpoint's tokenizer."""
+
+from codecs import utf_8_decode
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from kvtide.errors import InvalidRequestError, KvtideError
+from kvtide.files import read_json, read_text
+from kvtide.text.spelling import Spelling
+from kvtide.text.stream import StopStrings, TextStream
+from kvtide.text.template import ChatTemplate, Message, find_template
+
+# Prose has about four characters a token. A text with more than this for each token of the context is counted in
+# slices before it is encoded whole. A cut can split a token, so each slice's count is discounted.
+_PLAUSIBLE_CHARS_PER_TOKEN = 6
+_SLICE_CHARS = 32_768
+_TOKENS_PER_CUT = 64
+
+
+class Tokenizer:
+    """Safe to share between threads. `chat_template` is a path or the template itself."""
+
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        self._tokenizer = _load(folder / "tokenizer.json")
+        config = _read_optional(folder / "tokenizer_config.json")
+        named = _named_tokens(_read_optional(folder / "special_tokens_map.json")) | _named_tokens(config)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
+        self._with_special = Spelling(self._tokenizer)
+        self._without_special = Spelling(self._tokenizer, hidden=frozenset(self._special_ids.values()))
+        eos = self._tokenizer.token_to_id(named["eos_token"]) if "eos_token" in named else None
+        self.eos_token_ids: frozenset[int] = frozenset(() if eos is None else (eos,))
+        source = find_template(folder, config, chat_template)
+        self._template = None if source is None else ChatTemplate(source, named)
+
+    def encode(self, text: str, add_special_tokens: bool = True, *, context_length: int | None = None) -> list[int]:
+        """With `context_length`, a text that is far too long is refused without encoding all of it."""
+        return self._encode(text, add_special_tokens, context_length, "prompt")
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+        context_length: int | None = None,
+    ) -> list[int]:
+        """`continue_final_message` leaves the last message open, and then no generation prompt is added."""
+        if self._template is None:
+            raise InvalidRequestError(
+                "this model has no chat template; give it one with --chat-template, or send a plain prompt", "messages"
+            )
+        if not messages or not all(isinstance(message, Mapping) for message in messages):
+            raise InvalidRequestError("messages must be a non-empty list of objects with role and content", "messages")
+        if continue_final_message:
+            text = self._template.render_unfinished(messages, template_kwargs or {})
+        else:
+            text = self._template.render(messages, add_generation_prompt, template_kwargs or {})
+        # A template writes BOS itself if the model wants one.
+        return self._encode(text, False, context_length, "messages")
+
+    def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The index in `text` at which each token of `encode(text)` begins."""
+        _check_unicode(text, "prompt")
+        starts, reached = [], 0
+        for start, end in self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets:
+            # Some tokenizers leave a token's leading space out of its span. An added BOS or EOS has an empty one.
+            starts.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        return starts
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """Equal to what a stream gives: a character that the last token leaves unfinished is left out."""
+        spelling = self._spelling(skip_special_tokens)
+        data = b"".join([spelling[token] for token in ids])
+        return utf_8_decode(data.removeprefix(b" ") if spelling.drops_first_space else data, "replace", False)[0]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for within a text. It may be a part of a character."""
+        return self._with_special[token]
+
+    def stream_factory(
+        self, prompt: Sequence[int], stop: Sequence[str], *, continues_prompt: bool, skip_special_tokens: bool = True
+    ) -> Callable[[], TextStream]:
+        """With `continues_prompt`, the text joins on to the prompt's; without, it stands alone, as a chat reply does."""
+        spelling = self._spelling(skip_special_tokens)
+        before = b""
+        if continues_prompt:
+            # An unfinished character has at most three bytes, so it lies within the last three tokens that have any.
+            before = b"".join(reversed([*islice(filter(None, map(spelling.__getitem__, reversed(prompt))), 3)]))
+        unfinished = before[utf_8_decode(before, "replace", False)[1] :]
+        stops = StopStrings(stop, {self._special_ids[string] for string in stop if string in self._special_ids})
+        return partial(TextStream, spelling, stops, unfinished, spelling.drops_first_space and not before)
+
+    def _spelling(self, skip_special_tokens: bool) -> Spelling:
+        return self._without_special if skip_special_tokens else self._with_special
+
+    def _encode(self, text: str, add_special_tokens: bool, context_length: int | None, field: str) -> list[int]:
+        _check_unicode(text, field)
+        if context_length is not None and self._surely_exceeds(text, context_length):
+            raise InvalidRequestError(
+                f"This model's maximum context length is {context_length} tokens, but the prompt has more "
+                f"({len(text):,} characters). Shorten it.",
+                field,
+                "context_length_exceeded",
+            )
+        return self._ids(text, add_special_tokens)
+
+    def _surely_exceeds(self, text: str, num_tokens: int) -> bool:
+        if len(text) <= max(_SLICE_CHARS, _PLAUSIBLE_CHARS_PER_TOKEN * num_tokens):
+            return False
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            count += len(self._ids(text[start : start + _SLICE_CHARS], False)) - _TOKENS_PER_CUT
+            if count > num_tokens:
+                return True
+        return False
+
+    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike encode(), the batch form releases the GIL, and skips the offsets.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+
+def _load(path: Path) -> tokenizers.Tokenizer:
+    if not path.exists():
+        raise KvtideError(f"{path.parent} has no tokenizer.json; save the tokenizer there with transformers")
+    source = read_text(path)
+    try:
+        tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # the library raises nothing narrower
+        raise KvtideError(f"{path} is not a valid tokenizer ({error}); download it again") from error
+    # Settings left over from training would silently cut or pad prompts.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """`bos_token` and its like, each written as a string or as an object with a `content`."""
+    contents = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
+    return {name: text for name, text in contents.items() if name.endswith("_token") and isinstance(text, str)}
+
+
+def _check_unicode(text: str, field: str) -> None:
+    if not isinstance(text, str):
+        raise InvalidRequestError(f"{field} must be a string, not {type(text).__name__}", field)
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(
+            f"{field} is not valid Unicode: it holds a lone surrogate, U+{ord(text[error.start]):04X}; "
+            "send UTF-8 text with whole characters",
+            field,
+        ) from error
