@@ -1,0 +1,65 @@
+"""Drive a backend without the engine."""
+
+import numpy as np
+
+from kvtide.backends.reference import ReferenceBackend
+from kvtide.layout import BLOCK_TOKENS, blocks_for
+from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.config import ModelConfig
+from kvtide.step import DRAW, EDIT, Step
+
+# name -> factory(config, checkpoint, num_blocks)
+BACKENDS = {"reference": ReferenceBackend}
+
+
+def load_backend(name, folder, num_blocks=16):
+    return BACKENDS[name](ModelConfig.read(folder), Checkpoint(folder), num_blocks)
+
+
+def shuffled_tables(lengths, seed=0):
+    """Deal the pool's first blocks, in random order, to sequences of these lengths."""
+    ends = np.cumsum([blocks_for(length) for length in lengths])
+    return np.split(np.random.default_rng(seed).permutation(ends[-1]), ends[:-1])
+
+
+def make_draws(token_indices, **fields):
+    """Greedy draws that report their own logprob, unless `fields` (one value, or one a draw) say otherwise."""
+    draws = np.zeros(len(token_indices), DRAW)
+    for name, value in ({"token_index": token_indices, "forced": -1, "top_p": 1} | fields).items():
+        draws[name] = value
+    return draws
+
+
+def make_step(sequences, computed=None, tables=None, draws=None, edits=()):
+    """A step that computes each sequence of token ids from row `computed[i]` (by default 0) to its end.
+
+    To continue sequences over several steps, pass the same `tables`; they may be longer than needed. Without `draws`,
+    each sequence's last token gets a greedy one. `edits` are (token, penalty, bias) tuples.
+    """
+    lengths = [len(sequence) for sequence in sequences]
+    computed = [0] * len(sequences) if computed is None else computed
+    tables = shuffled_tables(lengths) if tables is None else tables
+    tokens, positions, slots, blocks = [], [], [], []
+    for sequence, start, table in zip(sequences, computed, tables, strict=True):
+        rows = range(start, len(sequence))
+        tokens.extend(sequence[start:])
+        positions.extend(rows)
+        slots.extend(table[row // BLOCK_TOKENS] * BLOCK_TOKENS + row % BLOCK_TOKENS for row in rows)
+        blocks.extend(table[: blocks_for(len(sequence))])
+    token_counts = np.subtract(lengths, computed)
+    return Step(
+        *(np.array(values, np.int32) for values in (tokens, positions, slots, token_counts, lengths, blocks)),
+        draws=make_draws(np.cumsum(token_counts) - 1) if draws is None else draws,
+        edits=np.array(list(edits), EDIT),
+    )
+
+
+def score(backend, tokens, chunk=256):
+    """The logprob of each token but the first, computed `chunk` tokens a step."""
+    tables = shuffled_tables([len(tokens) - 1])
+    logprobs = []
+    for start in range(0, len(tokens) - 1, chunk):
+        end = min(start + chunk, len(tokens) - 1)
+        draws = make_draws(range(end - start), forced=tokens[start + 1 : end + 1])
+        logprobs.extend(backend.run(make_step([tokens[:end]], [start], tables, draws)).logprobs)
+    return np.array(logprobs)
