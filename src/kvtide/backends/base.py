@@ -1,6 +1,12 @@
+import contextlib
+import mmap
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtide.layout import BlockLayout
 from kvtide.step import Step, StepResult
 
 
@@ -8,7 +14,39 @@ class Backend(Protocol):
     @property
     def weight_bytes(self) -> int: ...
 
+    @property
+    def weight_format(self) -> str:
+        """Names all that this backend does to the weights which changes results beyond rounding. Part of every key."""
+
     def run(self, step: Step) -> StepResult: ...
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         """Copy each (source, target) pair of blocks, in order."""
+
+    def read_block(self, block: int) -> NDArray[np.float16]:
+        """A block's contents, perhaps as a view. Any thread may call this during a step that does not write it."""
+
+    def write_block(self, block: int, contents: NDArray[np.float16]) -> None:
+        """Any thread may call this during a step that does not use the block."""
+
+
+class HostPool:
+    """The block operations of a backend whose pool is in host memory. A page is resident only once it is written."""
+
+    def __init__(self, layout: BlockLayout, num_blocks: int) -> None:
+        memory = mmap.mmap(-1, num_blocks * layout.block_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        # Attention hops between blocks, and huge pages spare it TLB misses. Not every system has them.
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self.pool: NDArray[np.float16] = np.frombuffer(memory, np.float16).reshape(num_blocks, *layout.shape)
+
+    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+        for source, target in copies:
+            self.pool[target] = self.pool[source]
+
+    def read_block(self, block: int) -> NDArray[np.float16]:
+        contents: NDArray[np.float16] = self.pool[block]
+        return contents
+
+    def write_block(self, block: int, contents: NDArray[np.float16]) -> None:
+        self.pool[block] = contents

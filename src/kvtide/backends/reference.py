@@ -1,11 +1,11 @@
 """The decoder in plain NumPy and float32: the standard that faster backends are tested against."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtide.backends.base import HostPool
 from kvtide.backends.reference_sampling import sample
 from kvtide.layout import BLOCK_TOKENS, blocks_for
 from kvtide.models.checkpoint import Checkpoint, Tensor
@@ -20,20 +20,18 @@ Halves = NDArray[np.float16]
 _HALF_MAX = float(np.finfo(np.float16).max)
 
 
-class ReferenceBackend:
+class ReferenceBackend(HostPool):
+    weight_format = "checkpoint"
+
     def __init__(self, config: ModelConfig, checkpoint: Checkpoint, num_blocks: int) -> None:
+        super().__init__(config.layout, num_blocks)
         self._config = config
         self.weight_bytes = 0
         self._weights = load_weights(checkpoint, config, self._widen)
-        self.pool: Halves = np.zeros((num_blocks, *config.layout.shape), np.float16)
 
     def run(self, step: Step) -> StepResult:
         logits = decode(_NumpyOps(self._config, self.pool, step), self._weights)
         return sample(logits, step.draws, step.edits)
-
-    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        for source, target in copies:
-            self.pool[target] = self.pool[source]
 
     def _widen(self, matrix: Tensor, role: Role, input_gain: Floats | None) -> Floats:
         wide = matrix.astype(np.float32, copy=False)
