@@ -1,0 +1,51 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS ?=
+PYTHON ?= python3
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+# Folders too: removing a file changes only its folder's time.
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
+CXX_FILES := $(shell find . -name '.?*' -prune -o -name build -prune -o -type f \
+	\( -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp' \) -print)
+
+.PHONY: serve test lint
+
+serve: .venv/.runtime
+	$(BIN)/kvtide serve "$(MODEL)" $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
+
+.venv/.runtime: $(BUILD_INPUTS) | $(BIN)/pip
+	$(check_compiler)
+	$(PIP) install --editable .
+	touch $@
+
+# A superset of the runtime install, so it stands for both.
+.venv/.dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(check_compiler)
+	$(PIP) install --editable '.[dev]'
+	touch .venv/.runtime $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "kvtide needs Python 3.11 or newer, and '$(PYTHON)' is not one; name one, as in: make PYTHON=python3.12" >&2; \
+		exit 1; }
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { \
+		echo "'$(PYTHON)' cannot make a virtual environment; on Debian or Ubuntu: apt install python3-venv" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+define check_compiler
+@command -v $(firstword $(CXX)) >/dev/null || { [ $(origin CXX) = default ] && command -v c++ >/dev/null; } || { \
+	echo "kvtide needs a C++ compiler, and '$(CXX)' was not found; on Debian or Ubuntu: apt install g++" >&2; exit 1; }
+@$(BIN)/python -c 'import os, sys, sysconfig; sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' || { \
+	echo "kvtide needs Python's C headers; on Debian or Ubuntu: apt install python3-dev" >&2; exit 1; }
+endef

@@ -1,0 +1,3 @@
+from kvtide.cli.main import main
+
+main()

@@ -1,0 +1,57 @@
+"""The entry point: lists the commands, and turns expected failures into one line."""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from kvtide import __version__
+from kvtide.cli.generate import generate
+from kvtide.cli.serve import serve
+from kvtide.errors import KvtideError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain help: its columns never cut a long flag short
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 120,
+        "token_normalize_func": lambda name: name.replace("_", "-"),  # vLLM takes --max_model_len too
+    },
+)
+app.command()(serve)
+app.command()(generate)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvtide {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """An LLM inference server built around its KV cache."""
+
+
+def main() -> None:
+    """Typer itself ends quietly on Ctrl-C (status 130) and on a broken pipe."""
+    try:
+        app(prog_name="kvtide")
+    except KvtideError as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("out of memory; lower --kv-cache-memory-bytes, or use a smaller model or --quantization")
+
+
+def _fail(message: str) -> NoReturn:
+    # A message may quote a library or a downloaded file: keep their line breaks and escapes off the terminal.
+    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in " ".join(message.split()))
+    print(f"kvtide: {line}", file=sys.stderr)
+    sys.exit(1)

@@ -1,0 +1,43 @@
+"""kvtide serve"""
+
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from kvtide import __version__
+from kvtide.cli.options import takes_settings
+from kvtide.settings import ServerSettings
+from kvtide.sizes import format_size
+
+if TYPE_CHECKING:
+    from kvtide.runtime import Runtime
+
+
+@takes_settings
+def serve(settings: ServerSettings) -> None:
+    """Serve a model over the OpenAI API."""
+    from kvtide.runtime import load
+    from kvtide.server import run
+
+    # The port first: a busy one should not be found out after a long download.
+    with run.bind(settings.host, settings.port) as sock, closing(load(settings)) as runtime:
+        _print_plan(runtime)
+        run.serve(runtime, settings, sock)
+
+
+def _print_plan(runtime: "Runtime") -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    plan, settings = runtime.plan, runtime.settings
+    context = f"{plan.max_model_len:,} tokens"
+    if plan.pool_tokens < plan.max_model_len:
+        context += f", of which the pool holds {plan.pool_tokens:,}; raise --kv-cache-memory-bytes for more"
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    table.add_row(f"kvtide {__version__}", settings.model)
+    table.add_row("Weights", ", ".join(filter(None, (format_size(plan.weight_bytes), settings.quantization))))
+    table.add_row("KV pool", f"{format_size(plan.pool_bytes)}, {plan.pool_tokens:,} tokens, resident only once used")
+    table.add_row("Context", context)
+    table.add_row("Compute", plan.isa + (f", {plan.threads} thread{'s' * (plan.threads > 1)}" if plan.threads else ""))
+    Console(stderr=True, markup=False, emoji=False, highlight=False).print(table)
