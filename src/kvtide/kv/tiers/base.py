@@ -119,3 +119,10 @@ class Tier(Protocol):
 
     def close(self) -> None:
         """Release connections and files, once no call is running."""
+
+
+def require_room(tier: Tier, items: Sequence[Item]) -> None:
+    """A record above the cap would evict all others, and then itself."""
+    largest = max((item.size for item in items), default=0)
+    if tier.capacity is not None and largest > tier.capacity:
+        raise TierError(f"tier {tier.name}: its size is less than one block of {largest:,} bytes; raise size=")

@@ -1,0 +1,76 @@
+"""A tier in this process's memory."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+
+from kvtide.kv.tiers.base import Entry, Item, Key, Usage, require_room
+from kvtide.kv.tiers.ledger import Ledger
+from kvtide.kv.tiers.naming import note_name
+from kvtide.kv.tiers.url import TierURL
+
+DEFAULT_SIZE = 2**30
+
+
+class MemoryTier:
+    parallelism = 1
+    is_durable = False
+
+    def __init__(self, url: TierURL) -> None:
+        self.name, self.codec = url.name, url.codec
+        size = url.size(DEFAULT_SIZE)
+        self.capacity: int | None = size
+        self._records: dict[Key, bytes] = {}  # immutable, so readers need neither the lock nor a copy
+        self._notes: dict[str, bytes] = {}
+        self._lock = threading.Lock()
+        self._database = sqlite3.connect(":memory:", check_same_thread=False, isolation_level=None)
+        self._ledger = Ledger(self._database, size)
+
+    def contains(self, keys: Sequence[Key]) -> list[bool]:
+        return [key in self._records for key in keys]
+
+    def get(self, keys: Sequence[Key], into: Sequence[memoryview] | None = None) -> list[memoryview | None]:
+        return [None if record is None else memoryview(record) for record in map(self._records.get, keys)]
+
+    def put(self, items: Sequence[Item]) -> int:
+        require_room(self, items)
+        with self._lock:
+            victims = set(self._ledger.admit(items))
+            for key in victims:
+                self._records.pop(key, None)
+            self._records.update((item.key, b"".join(item.parts)) for item in items if item.key not in victims)
+        return len(victims)
+
+    def touch(self, keys: Sequence[Key]) -> None:
+        with self._lock:
+            self._ledger.touch(keys)
+
+    def delete(self, keys: Sequence[Key]) -> None:
+        with self._lock:
+            self._ledger.remove(keys)
+            for key in keys:
+                self._records.pop(key, None)
+
+    def entries(self) -> Iterator[Entry]:
+        with self._lock:
+            return iter(self._ledger.entries())
+
+    def usage(self) -> Usage:
+        with self._lock:
+            return self._ledger.usage()
+
+    def read_note(self, name: str) -> bytes | None:
+        return self._notes.get(note_name(name))
+
+    def write_note(self, name: str, data: bytes) -> None:
+        self._notes[note_name(name, len(data))] = data
+
+    def clear(self) -> int:
+        keys = list(self._records)
+        self.delete(keys)
+        self._notes.clear()
+        return len(keys)
+
+    def close(self) -> None:
+        self._records.clear()
+        self._database.close()

@@ -1,0 +1,122 @@
+"""Tier URLs. Any part of a mistyped one may be a password, so no message quotes what was not understood."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from kvtide.errors import KvtideError
+from kvtide.kv.codecs import CODECS
+from kvtide.sizes import parse_size
+
+_OPTIONS = {
+    "memory": ("codec", "size"),
+    "file": ("codec", "size"),
+    "redis": ("codec", "size", "timeout"),
+    "rediss": ("codec", "size", "timeout", "ssl_ca_certs"),
+    "s3": ("codec", "ttl", "timeout", "endpoint", "region"),
+}
+_FORMS = "a folder, memory://, file:///PATH, redis://HOST:PORT/DB or s3://BUCKET/PREFIX"
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*(ms|s|m|h|d)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class TierURL:
+    scheme: str
+    name: str  # safe to show
+    host: str = ""
+    port: int | None = None
+    path: str = ""
+    username: str = field(default="", repr=False)
+    password: str = field(default="", repr=False)
+    options: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def codec(self) -> str:
+        codec = self.options.get("codec", "raw").lower()
+        if codec not in CODECS:
+            raise self.error(f"codec must be {' or '.join(CODECS)}")
+        return codec
+
+    def size(self, default: int) -> int:
+        try:
+            size = parse_size(self.options.get("size", str(default)))
+        except ValueError as error:
+            raise self.error(f"size {error}") from None
+        if not 0 < size <= 2**50:  # beyond this, ranks would lose digits in Redis
+            raise self.error("size must be above 0 and at most 1024TiB")
+        return size
+
+    def seconds(self, option: str, default: float) -> float:
+        match = _DURATION.fullmatch(self.options.get(option, str(default)))
+        seconds = float(match[1]) * _SECONDS[(match[2] or "s").lower()] if match else 0
+        if not 0 < seconds <= 3650 * _SECONDS["d"]:
+            raise self.error(f"{option} must be a time such as 500ms, 30s, 10m, 12h or 7d, of at most 3650d")
+        return seconds
+
+    def error(self, reason: str) -> KvtideError:
+        return KvtideError(f"tier {self.name}: {reason}")
+
+
+def parse_url(text: str) -> TierURL:
+    text = text.strip()
+    location, _, query = text.partition("?")
+    scheme, has_scheme, rest = location.partition("://")
+    scheme = scheme.lower()
+    if not text.isprintable():
+        raise KvtideError("a tier's URL must not hold control characters")
+    # "memory" and "localhost:6379" are slips, which must not quietly become folders.
+    if not has_scheme and location and scheme not in _OPTIONS and ":" not in location.split("/")[0]:
+        return _folder(location, query)
+    if not has_scheme or scheme not in _OPTIONS:
+        raise KvtideError(f"a tier must be {_FORMS}")
+    if scheme == "file":
+        if not (path := rest.removeprefix("localhost")).startswith("/"):
+            raise KvtideError("a file:// tier needs three slashes, as in file:///var/kv; or give a plain path")
+        return _folder(unquote(path), query)
+    if scheme == "memory":
+        if rest.strip("/"):
+            raise KvtideError("a memory tier takes only options, as in memory://?size=2GiB")
+        return TierURL(scheme, "memory://", options=_options(scheme, "memory://", query))
+    parts = _split(scheme, text)
+    name = f"{scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+    path, username, password = (unquote(part or "") for part in (parts.path.strip("/"), parts.username, parts.password))
+    options = _options(scheme, name, query)
+    return TierURL(scheme, name, parts.hostname or "", parts.port, path, username, password, options)
+
+
+def _folder(path: str, query: str) -> TierURL:
+    try:
+        folder = Path(path).expanduser().resolve()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise KvtideError(f"tier {path!r} is not a usable path: {error}") from None
+    name = f"file://{folder}"
+    return TierURL("file", name, path=str(folder), options=_options("file", name, query))
+
+
+def _split(scheme: str, text: str) -> SplitResult:
+    try:
+        parts = urlsplit(text)
+        # An @ anywhere later means that a password's / or ? has cut the address short.
+        if parts.hostname and parts.port != 0 and "#" not in text and "@" not in parts.path + parts.query:
+            return parts
+    except ValueError:
+        pass
+    form = "s3://[KEY:SECRET@]BUCKET/PREFIX" if scheme == "s3" else f"{scheme}://[USER:PASSWORD@]HOST:PORT/DB"
+    raise KvtideError(f"a tier's URL does not have the form {form}; percent-encode any of @ / ? # [ ] in a password")
+
+
+def _options(scheme: str, name: str, query: str) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for pair in filter(None, query.split("&")):
+        option, has_value, value = pair.partition("=")
+        option = option.strip().lower()
+        if option not in _OPTIONS[scheme]:
+            shown = f" {option!r}" if has_value and re.fullmatch(r"[a-z_-]{1,24}", option) else ""
+            raise KvtideError(f"tier {name}: unknown option{shown}; it takes {', '.join(_OPTIONS[scheme])}")
+        if option in options or not value.strip():
+            raise KvtideError(f"tier {name}: give {option} once, with a value")
+        options[option] = unquote(value).strip()
+    return options
