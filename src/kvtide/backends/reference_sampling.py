@@ -43,7 +43,7 @@ def _edited(logits: Floats, edits: NDArray[np.void]) -> Floats:
 
 
 def _choose(logits: Floats, draw: np.void) -> int:
-    if draw["temperature"] == 0 or logits.max() == -np.inf:
+    if draw["temperature"] == 0 or not np.isfinite(logits.max()):  # all banned, or NaN from damaged weights
         return int(logits.argmax())
     # Probabilities relative to the likeliest token's. In float64 no temperature can overflow them.
     weights = np.exp((logits.astype(np.float64) - logits.max()) / draw["temperature"])

@@ -1,6 +1,7 @@
 """Tensors from a folder of safetensors files."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
-_FETCH_AGAIN = "delete the model's files and download or copy them again"
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class _Entry(NamedTuple):
@@ -41,12 +42,13 @@ class Checkpoint:
         self._folder = folder
         self.files = weight_files(folder)
         headers = {path: _read_header(path) for path in self.files}
-        if (folder / INDEX_FILE).is_file():
+        if _is_sharded(folder):
             places = {name: headers[path] for name, path in _read_index(folder).items()}
             self._entries = {name: header[name] for name, header in places.items() if name in header}
         else:
             self._entries = headers[folder / SINGLE_FILE]
         self.nbytes = sum(entry.nbytes for entry in self._entries.values())
+        self.num_values = sum(math.prod(entry.shape) for entry in self._entries.values())
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -80,21 +82,31 @@ class Checkpoint:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that hold the weights, present or not. An index wins over any other file."""
-    if (folder / INDEX_FILE).is_file():
-        return sorted(set(_read_index(folder).values()))
-    return [folder / SINGLE_FILE]
+    """The files that hold the weights, present or not. Any other file in the folder is ignored."""
+    return sorted(set(_read_index(folder).values())) if _is_sharded(folder) else [folder / SINGLE_FILE]
+
+
+def _is_sharded(folder: Path) -> bool:
+    # As in transformers, a single file wins over an index.
+    return (folder / INDEX_FILE).is_file() and not (folder / SINGLE_FILE).is_file()
+
+
+def _fetch_again(path: Path) -> str:
+    # In the hub's cache the path is a link, and the client would link to the same damaged file again.
+    return f"delete {path.resolve() if path.is_symlink() else 'it'} and download or copy it again"
 
 
 def _read_index(folder: Path) -> dict[str, Path]:
     path = folder / INDEX_FILE
     shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not shards:
-        raise KvtideError(f"{path} has no weight_map; {_FETCH_AGAIN}")
+        raise KvtideError(f"{path} has no weight_map; {_fetch_again(path)}")
     for shard in shards.values():
         # Shards lie beside the index: a downloaded one must not make us fetch or read anything else.
         if not (isinstance(shard, str) and shard.isprintable() and shard.endswith(".safetensors") and "/" not in shard):
-            raise KvtideError(f"{path} names {shard!r}, which is not a safetensors file beside it; {_FETCH_AGAIN}")
+            raise KvtideError(
+                f"{path} names {shard!r}, which is not a safetensors file beside it; {_fetch_again(path)}"
+            )
     return {name: folder / shard for name, shard in shards.items()}
 
 
@@ -106,13 +118,16 @@ def _read_header(path: Path) -> dict[str, _Entry]:
             )
         raise KvtideError(f"the shard {path} is missing; download or copy it again")
     try:
-        # The library checks the header against the file's size. It does not tell where the tensors lie, and reading
-        # through its mapping would hold each one twice.
-        with path.open("rb") as file, safe_open(path, "numpy"):
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        with path.open("rb") as file:
+            if file.peek().startswith(_LFS_POINTER):
+                raise KvtideError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
+            # The library checks the header against the file's size. It does not tell where the tensors lie, and
+            # reading through its mapping would hold each one twice.
+            with safe_open(path, "numpy"):
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             data_start = file.tell()
     except SafetensorError as error:
-        raise KvtideError(f"{path} is damaged or incomplete ({str(error)!r}); {_FETCH_AGAIN}") from error
+        raise KvtideError(f"{path} is damaged or incomplete ({error}); {_fetch_again(path)}") from error
     except OSError as error:
         raise KvtideError(f"cannot read {path}: {error.strerror or error}; check its permissions") from error
     header.pop("__metadata__", None)
@@ -131,4 +146,4 @@ def _read_into(buffer: memoryview, entry: _Entry) -> None:
     except OSError as error:
         raise KvtideError(f"cannot read {entry.path}: {error.strerror}; check the file and its disk") from error
     if not complete:
-        raise KvtideError(f"{entry.path} was cut short while it was being read; {_FETCH_AGAIN}")
+        raise KvtideError(f"{entry.path} was cut short while it was being read; {_fetch_again(entry.path)}")
