@@ -2,8 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from numbers import Integral
 from os import PathLike
@@ -21,6 +21,8 @@ from kvtide.settings import Settings
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+_CLOSED = "this LLM is closed; make a new one"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,7 @@ class RequestOutput:
 
 
 Stream = Generator[RequestOutput, None, None]
+_Inbox = SimpleQueue[Delta | Exception]
 
 
 class LLM:
@@ -59,8 +62,9 @@ class LLM:
     def __init__(self, model: str | PathLike[str], **settings: object) -> None:
         runtime = load(Settings.resolve({"model": model, **settings}))
         self._tokenizer = runtime.tokenizer
-        self._engine = _SharedEngine(runtime)
-        self._close = weakref.finalize(self, self._engine.close)  # also when collected, and at exit
+        engine = _SharedEngine(runtime)
+        self._engine: _SharedEngine | None = engine
+        self._close = weakref.finalize(self, engine.close)  # also when collected, and at exit
 
     def generate(
         self,
@@ -80,9 +84,17 @@ class LLM:
         *,
         priority: int = 0,
         cache_salt: str = "",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, each a list of messages with a role and content."""
-        return _gather(self.chat_stream(messages, sampling_params, priority=priority, cache_salt=cache_salt))
+        stream = self.chat_stream(
+            messages,
+            sampling_params,
+            priority=priority,
+            cache_salt=cache_salt,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return _gather(stream)
 
     def generate_stream(
         self,
@@ -105,14 +117,17 @@ class LLM:
         *,
         priority: int = 0,
         cache_salt: str = "",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
         """As `chat`, piece by piece. Closing or dropping the stream aborts what is unfinished."""
-        tokens = [self._tokenizer.encode_chat(_messages(chat)) for chat in _batch("messages", messages, Mapping)]
+        chats = [_messages(chat) for chat in _batch("messages", messages, Mapping)]
+        tokens = [self._tokenizer.encode_chat(chat, template_kwargs=chat_template_kwargs) for chat in chats]
         requests = self._requests(tokens, sampling_params, priority, cache_salt, continues_prompt=False)
         return self._stream(requests, [None] * len(requests))
 
     def close(self) -> None:
-        """Stop the engine. Unfinished calls and later ones raise."""
+        """Stop the engine and free the model's memory. Unfinished calls and later ones raise."""
+        self._engine = None
         self._close()
 
     def __enter__(self) -> Self:
@@ -120,6 +135,11 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _open_engine(self) -> "_SharedEngine":
+        if (engine := self._engine) is None:
+            raise EngineDeadError(_CLOSED)
+        return engine
 
     def _requests(
         self, prompts: list[list[int]], params: Params, priority: int, cache_salt: str, *, continues_prompt: bool
@@ -132,14 +152,9 @@ class LLM:
                 f"sampling_params must be a SamplingParams, or a list of {len(prompts)}: one a prompt",
                 "sampling_params",
             )
-        # Checked here because a wrong type would only surface on the engine's thread, and end it for all callers.
-        if not isinstance(priority, int):
-            raise InvalidRequestError(f"priority must be an integer, not {priority!r}", "priority")
-        if not isinstance(cache_salt, str):
-            raise InvalidRequestError("cache_salt must be a string", "cache_salt")
         requests = [Request(prompt, one, priority, cache_salt) for prompt, one in zip(prompts, each, strict=True)]
         for request in requests:
-            self._engine.validate(request)
+            self._open_engine().validate(request)
             request.new_text_stream = self._tokenizer.stream_factory(
                 request.prompt, request.params.stop, continues_prompt=continues_prompt
             )
@@ -147,10 +162,41 @@ class LLM:
 
     def _stream(self, requests: list[Request], texts: Sequence[str | None]) -> Stream:
         indices = {request: index for index, request in enumerate(requests)}
-        with closing(self._engine.run(requests)) as deltas:
+        with closing(self._open_engine().run(requests)) as deltas:
             for delta in deltas:
                 index = indices[delta.request]
                 yield _output(delta, index, texts[index])
+
+
+class _Inboxes:
+    """Where each request's deltas go. Apart from `_SharedEngine`, so that no reference cycle holds the weights."""
+
+    def __init__(self) -> None:
+        self._inboxes: dict[Request, _Inbox] = {}
+        self._failure: str | None = None
+
+    @contextmanager
+    def open(self, requests: list[Request]) -> Iterator[_Inbox]:
+        inbox: _Inbox = SimpleQueue()
+        try:
+            # Registered before the check, so that a failure either shows here or finds this inbox.
+            self._inboxes.update(dict.fromkeys(requests, inbox))
+            if self._failure:
+                raise EngineDeadError(self._failure)
+            yield inbox
+        finally:
+            for request in requests:
+                self._inboxes.pop(request, None)
+
+    def deliver(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            if inbox := self._inboxes.get(delta.request):
+                inbox.put(delta)
+
+    def fail(self, error: EngineDeadError) -> None:
+        self._failure = str(error)
+        for inbox in set(self._inboxes.copy().values()):
+            inbox.put(EngineDeadError(self._failure))
 
 
 class _SharedEngine:
@@ -162,16 +208,14 @@ class _SharedEngine:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._inboxes: dict[Request, SimpleQueue[Delta | Exception]] = {}
-        self._failure: EngineDeadError | None = None
-        self._thread = EngineThread(runtime.engine, self._deliver, self._fail)
+        self._inboxes = _Inboxes()
+        self._thread = EngineThread(runtime.engine, self._inboxes.deliver, self._inboxes.fail)
         self._thread_id = self._thread.call(lambda _: threading.get_ident()).result()
 
     def validate(self, request: Request) -> None:
         self._thread.engine.validate(request)
 
     def run(self, requests: list[Request]) -> Generator[Delta, None, None]:
-        inbox: SimpleQueue[Delta | Exception] = SimpleQueue()
         unfinished = {request: request.params.n for request in requests}
 
         def add(engine: Engine) -> None:
@@ -181,45 +225,30 @@ class _SharedEngine:
             except Exception as error:
                 inbox.put(error)
 
-        try:
-            # Registered before the check, so that a failure either shows here or finds this inbox.
-            self._inboxes.update(dict.fromkeys(requests, inbox))
-            if self._failure:
-                raise EngineDeadError(str(self._failure))
-            # Not `submit`: its bound on the queue protects a server, and a batch here may be of any size.
-            self._thread.call(add)
-            while unfinished:
-                delta = inbox.get()
-                if isinstance(delta, Exception):
-                    raise delta
-                if delta.finish_reason:
-                    unfinished[delta.request] -= 1
-                    if not unfinished[delta.request]:
-                        del unfinished[delta.request]
-                yield delta
-        finally:
-            for request in unfinished:
-                self._thread.abort(request)
-            for request in requests:
-                self._inboxes.pop(request, None)
+        with self._inboxes.open(requests) as inbox:
+            try:
+                # Not `submit`: its bound on the queue protects a server, and a batch here may be of any size.
+                self._thread.call(add)
+                while unfinished:
+                    delta = inbox.get()
+                    if isinstance(delta, Exception):
+                        raise delta
+                    if delta.finish_reason:
+                        unfinished[delta.request] -= 1
+                        if not unfinished[delta.request]:
+                            del unfinished[delta.request]
+                    yield delta
+            finally:
+                for request in unfinished:
+                    self._thread.abort(request)
 
     def close(self) -> None:
         if threading.get_ident() == self._thread_id:  # a thread cannot wait for its own end
             threading.Thread(target=self.close).start()
             return
-        self._fail(EngineDeadError("this LLM is closed; make a new one"))
+        self._inboxes.fail(EngineDeadError(_CLOSED))
         self._thread.stop()
         self._runtime.close()
-
-    def _deliver(self, deltas: list[Delta]) -> None:
-        for delta in deltas:
-            if inbox := self._inboxes.get(delta.request):
-                inbox.put(delta)
-
-    def _fail(self, error: EngineDeadError) -> None:
-        self._failure = error
-        for inbox in set(self._inboxes.copy().values()):
-            inbox.put(EngineDeadError(str(error)))
 
 
 def _batch(name: str, value: object, part: type) -> list[Any]:
@@ -241,9 +270,13 @@ def _token_ids(prompt: object) -> list[int]:
 
 
 def _messages(chat: object) -> list[dict[str, Any]]:
-    if isinstance(chat, Sequence) and chat and all(isinstance(one, Mapping) and "role" in one for one in chat):
-        return [dict(message) for message in chat]
-    raise InvalidRequestError('messages must be a list such as [{"role": "user", "content": "Hi"}]', "messages")
+    if not (isinstance(chat, Sequence) and chat and all(isinstance(one, Mapping) and "role" in one for one in chat)):
+        raise InvalidRequestError('messages must be a list such as [{"role": "user", "content": "Hi"}]', "messages")
+    for index, message in enumerate(chat):
+        # Many templates would print a list of parts as Python writes it, and skip a misspelt key.
+        if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
+            raise InvalidRequestError(f"messages[{index}] must have a string as its content", "messages")
+    return [dict(message) for message in chat]
 
 
 def _output(delta: Delta, index: int, prompt: str | None) -> RequestOutput:

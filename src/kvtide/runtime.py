@@ -21,7 +21,7 @@ WORKING_BYTES = 250 * 2**20  # beside weights and pool: the interpreter, the tok
 # Freed blocks stay cached, so a busy server touches its whole pool in the end: leave most memory to others.
 _POOL_SHARE = 0.25
 _POOL_SHARE_FOR_ONE_CONTEXT = 0.75
-_QUANTIZED_SHARE = {None: 1.0, "int8": 0.55, "int4": 0.35}  # of a 16-bit checkpoint, scales included
+_QUANTIZED_BYTES = {"int8": 1.1, "int4": 0.7}  # for each weight, scales included
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,7 @@ def load(settings: Settings) -> Runtime:
         settings,
         block_bytes=config.layout.block_bytes,
         max_model_len=max_model_len,
-        weight_bytes=int(checkpoint.nbytes * _QUANTIZED_SHARE[settings.quantization]),
+        weight_bytes=_expected_weight_bytes(settings, checkpoint),
         available=host.available_memory(),
     )
     tokenizer = Tokenizer(folder, settings.chat_template)
@@ -91,6 +91,12 @@ def load(settings: Settings) -> Runtime:
         isa=isa,
     )
     return Runtime(settings=settings, model_config=config, tokenizer=tokenizer, engine=engine, plan=plan)
+
+
+def _expected_weight_bytes(settings: Settings, checkpoint: Checkpoint) -> int:
+    if settings.quantization:
+        return int(checkpoint.num_values * _QUANTIZED_BYTES[settings.quantization])
+    return 4 * checkpoint.num_values if settings.backend == "reference" else checkpoint.nbytes  # it widens to float32
 
 
 def size_pool(settings: Settings, *, block_bytes: int, max_model_len: int, weight_bytes: int, available: int) -> int:

@@ -73,8 +73,6 @@ class Settings(BaseModel):
     """The most tokens in a step. Longer prompts are computed in chunks."""
     enable_prefix_caching: bool = True
     """Reuse the blocks of earlier requests that began with the same tokens."""
-    max_waiting_requests: Positive = EngineConfig.max_waiting_requests
-    """The most requests in the server's queue; more get status 429."""
     max_n: Positive = EngineConfig.max_n
     """The most samples of one request."""
     max_logprobs: Integer = Field(EngineConfig.max_logprobs, ge=0)
@@ -92,7 +90,8 @@ class Settings(BaseModel):
         config = explicit.pop("config", None) or os.environ.get("KVTIDE_CONFIG")
         for name in explicit.keys() - cls.model_fields.keys():
             raise KvtideError(f"there is no setting {name!r}{_suggest(name, cls.model_fields)}")
-        merged = dict(_from_file(Path(str(config)).expanduser())) if config else {}
+        path = Path(os.path.expanduser(str(config)))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+        merged = dict(_from_file(path)) if config else {}
         merged.update(_from_variables(cls))
         merged.update({name: _Given(value, flag(name) if as_flags else name) for name, value in explicit.items()})
         if "model" not in merged:
@@ -119,6 +118,8 @@ class ServerSettings(Settings):
     """Require this key. Repeats; each key is a tenant."""
     served_model_name: Texts = []
     """The name that clients use for the model, in place of MODEL. Repeats."""
+    max_waiting_requests: Positive = EngineConfig.max_waiting_requests
+    """The most requests in the server's queue; more get status 429."""
     max_body_bytes: Size = 32 * 2**20
     """The largest request body."""
     max_json_depth: Positive = 64

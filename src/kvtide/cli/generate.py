@@ -1,5 +1,6 @@
 """kvtide generate"""
 
+import os
 import sys
 from typing import Annotated
 
@@ -23,7 +24,8 @@ def generate(
 
     from kvtide.llm import LLM
 
-    with LLM(**settings.model_dump()) as llm:
+    # The settings are complete: KVTIDE_CONFIG must not fill in what --config left out.
+    with LLM(**settings.model_dump(), config=os.devnull) as llm:
         for update in llm.generate_stream(prompt, params):
             # As bytes: the locale's encoding may lack what the model writes.
             sys.stdout.buffer.write(update.outputs[0].text.encode())

@@ -46,6 +46,8 @@ def main() -> None:
         app(prog_name="kvtide")
     except KvtideError as error:
         _fail(str(error))
+    except OSError as error:  # such as a folder that we may not enter, or a full disk under standard output
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MemoryError:
         _fail("out of memory; lower --kv-cache-memory-bytes, or use a smaller model or --quantization")
 
