@@ -51,10 +51,14 @@ class SamplingParams:
     prompt_logprobs: int | None = None  # likewise for the prompt's tokens
 
     def __post_init__(self) -> None:
-        for kind, ranges in ((Integral, _INTEGER_RANGES), (Real, _REAL_RANGES)):
+        for kind, plain, ranges in ((Integral, int, _INTEGER_RANGES), (Real, float, _REAL_RANGES)):
             for name, (low, high) in ranges.items():
                 if getattr(self, name) is not None or name not in _OPTIONAL:
                     _check_number(name, getattr(self, name), kind, low, high)
+                    object.__setattr__(self, name, plain(getattr(self, name)))  # NumPy's integers overflow
+        # Copied, so that what was checked is what the engine's thread reads.
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
         for token, bias in self.logit_bias.items():
             _check_number("logit_bias", token, Integral, 0, _INT32_MAX)
             _check_number("logit_bias", bias, Real, -100, 100)

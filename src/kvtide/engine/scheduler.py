@@ -92,7 +92,7 @@ class Scheduler:
                     overtaken.times_overtaken += 1
                 if too_large and too_large[0].times_overtaken >= MAX_OVERTAKES:
                     return
-            elif not too_large and self._outranks_last_runner(sequence):
+            elif not too_large and self._can_displace(sequence, match):
                 self.preempt(self.running[-1])
             elif len(self.running) >= self._num_seats or sequence.times_overtaken >= MAX_OVERTAKES:
                 return
@@ -113,22 +113,29 @@ class Scheduler:
         return self._cache.match(sequence.table, len(sequence.tokens) - 1 if unscored is None else unscored)
 
     def _fits(self, sequence: Sequence, match: Match) -> bool:
-        # A spare block for each runner: otherwise the newcomer would be preempted within a few steps.
-        needed = self._cache.blocks_needed(sequence.table, match) + len(self.running)
-        return len(self.running) < self._num_seats and needed <= self._cache.num_free
+        return len(self.running) < self._num_seats and self._blocks_missing(sequence, match) <= 0
 
-    def _outranks_last_runner(self, sequence: Sequence) -> bool:
-        if not self.running:
-            return False
-        last = self.running[-1]
-        return sequence.group.request.priority < last.group.request.priority and sequence.rank < last.rank
+    def _blocks_missing(self, sequence: Sequence, match: Match) -> int:
+        # A spare block for each runner: otherwise the newcomer would be preempted within a few steps.
+        return self._cache.blocks_needed(sequence.table, match) + len(self.running) - self._cache.num_free
+
+    def _can_displace(self, sequence: Sequence, match: Match) -> bool:
+        """Whether preempting runners of lower priority would make room."""
+        missing = self._blocks_missing(sequence, match)
+        for runner in reversed(self.running):
+            if runner.priority <= sequence.priority or runner.rank < sequence.rank:
+                break
+            missing -= len(runner.table.blocks) + 1
+            if missing <= 0:
+                return True
+        return False
 
     def _share(self, budget: int) -> list[Chunk]:
         """Half goes to the best-ranked prompt, so none starves; the rest to the shortest, so those answer soon."""
         prompts = [sequence for sequence in self.running if sequence.num_pending > 1]
         shares = {prompts[0]: min(prompts[0].num_pending, (budget + 1) // 2)}
         budget -= shares[prompts[0]]
-        for sequence in sorted(prompts, key=lambda other: (other.group.request.priority, other.num_pending)):
+        for sequence in sorted(prompts, key=lambda other: (other.priority, other.num_pending)):
             if budget == 0:
                 break
             extra = min(budget, sequence.num_pending - shares.get(sequence, 0))

@@ -42,7 +42,8 @@ class Sequence:
         self.tokens = table.tokens
         self.params = params
         self.prompt_len = len(request.prompt)
-        self.rank = (group.arrival + request.priority * PLACES_PER_PRIORITY, group.arrival, index)  # lower first
+        self.priority = int(request.priority)
+        self.rank = (group.arrival + self.priority * PLACES_PER_PRIORITY, group.arrival, index)  # lower first
         self.seed = splitmix64(secrets.randbits(64) if params.seed is None else params.seed, index)
         self.edits = LogitEdits(params, request.prompt, group.stop_tokens) if LogitEdits.are_needed(params) else None
         self.lookup: PromptLookup | None = None

@@ -12,7 +12,7 @@ LATENCY_BOUNDS = (
 
 @dataclass(slots=True)
 class Latencies:
-    """A histogram of seconds. counts[i] holds those in (LATENCY_BOUNDS[i - 1], LATENCY_BOUNDS[i]]; the last, all above."""
+    """A histogram of seconds. counts[i] holds those whose least bound is LATENCY_BOUNDS[i]; the last, all above."""
 
     counts: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
     total: float = 0.0

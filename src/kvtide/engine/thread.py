@@ -5,7 +5,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Delta, Request
@@ -27,12 +27,14 @@ class EngineThread:
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._num_posted = 0  # requests still in the inbox
+        self._calls: set[Future[Any]] = set()  # not answered yet
+        self._alive = True
         self._thread = threading.Thread(target=self._run, name="kvtide-engine", daemon=True)
         self._thread.start()
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return self._alive
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue all of the requests, or raise and queue none."""
@@ -40,9 +42,10 @@ class EngineThread:
             self.engine.validate(request)
         limit = self.engine.config.max_waiting_requests
         with self._lock:
+            self._require_alive()
             if self.engine.stats.waiting + self._num_posted + len(requests) > limit:
                 raise OverloadedError(f"the queue is full ({limit:,} waiting requests, --max-waiting-requests)")
-            self._post(lambda: self._add(requests))
+            self._inbox.put(lambda: self._add(requests))
             self._num_posted += len(requests)
 
     def abort(self, request: Request) -> None:
@@ -54,23 +57,26 @@ class EngineThread:
         future: Future[T] = Future()
 
         def run() -> None:
+            self._calls.discard(future)
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function(self.engine))
                 except Exception as error:
                     future.set_exception(error)
 
-        self._post(run)
+        with self._lock:
+            self._require_alive()
+            self._calls.add(future)
+            self._inbox.put(run)
         return future
 
     def stop(self) -> None:
         self._inbox.put(None)
         self._thread.join()
 
-    def _post(self, command: Callable[[], None]) -> None:
-        if not self.alive:
+    def _require_alive(self) -> None:
+        if not self._alive:
             raise EngineDeadError("the engine has stopped")
-        self._inbox.put(command)
 
     def _add(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -85,7 +91,20 @@ class EngineThread:
                     self._deliver(deltas)
         except Exception as error:
             logger.exception("the engine failed")
-            self._on_death(EngineDeadError(f"the engine failed: {error}"))
+            death = EngineDeadError(f"the engine failed: {error}")
+            self._refuse_commands(death)
+            self._on_death(death)
+        else:
+            self._refuse_commands(EngineDeadError("the engine has stopped"))
+
+    def _refuse_commands(self, error: EngineDeadError) -> None:
+        """From here on a command fails at once, so whoever is told of the end knows of all that went unanswered."""
+        with self._lock:
+            self._alive = False
+            unanswered = list(self._calls)
+        for future in unanswered:
+            if future.set_running_or_notify_cancel():
+                future.set_exception(error)
 
     def _obey(self) -> bool:
         """Carry out commands, sleeping for the next while there is no work. False means stop."""

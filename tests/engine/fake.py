@@ -1,0 +1,133 @@
+"""A backend whose every answer depends on every row of the context, and the means to drive an engine on it."""
+
+import hashlib
+import random
+import zlib
+from collections import defaultdict
+
+import numpy as np
+
+from kvtide.backends.base import HostPool
+from kvtide.backends.reference_sampling import sample
+from kvtide.engine.config import EngineConfig
+from kvtide.engine.core import Engine
+from kvtide.engine.params import SamplingParams
+from kvtide.engine.request import Request
+from kvtide.kv.cache import KVCache
+from kvtide.layout import BLOCK_TOKENS, BlockLayout, blocks_for
+
+VOCAB_SIZE = 24
+LAYOUT = BlockLayout(num_layers=1, num_kv_heads=1, head_dim=4)
+_LEVELS = ((np.arange(256) - 128) / 37).astype(np.float16)
+
+
+class FakeBackend(HostPool):
+    """A row names its token, its position and the rows before it, so one wrong page changes all that follows.
+
+    The next token in the vocabulary is usually the likeliest, which gives drafts both hits and misses.
+    """
+
+    weight_bytes = 0
+    weight_format = "fake"
+
+    def __init__(self, num_blocks):
+        super().__init__(LAYOUT, num_blocks)
+        self.pool[:] = np.nan
+        self._rows = self.pool.reshape(num_blocks * BLOCK_TOKENS, -1)
+
+    def run(self, step):
+        assert len(set(step.slots.tolist())) == len(step.slots), "two tokens share a slot"
+        contexts, first_block = [], 0  # for each token, the slots that it attends to
+        for num_tokens, num_rows in zip(step.token_counts.tolist(), step.row_counts.tolist(), strict=True):
+            entries, offsets = np.divmod(np.arange(num_rows), BLOCK_TOKENS)
+            slots = step.block_tables[first_block + entries] * BLOCK_TOKENS + offsets
+            first_block += blocks_for(num_rows)
+            history = zlib.crc32(self._rows[slots[: num_rows - num_tokens]])
+            for row in range(num_rows - num_tokens, num_rows):
+                at = len(contexts)
+                identity = hashlib.md5(b"%d %d %d" % (step.tokens[at], step.positions[at], history)).digest()
+                self._rows[step.slots[at]] = _LEVELS[list(identity[: self._rows.shape[1]])]
+                history = zlib.crc32(self._rows[slots[row]], history)
+                contexts.append(slots[: row + 1])
+        assert first_block == len(step.block_tables)
+        logits = [self._logits(step.tokens[at], contexts[at]) for at in step.draws["token_index"]]
+        return sample(np.array(logits, np.float32).reshape(-1, VOCAB_SIZE), step.draws, step.edits)
+
+    def _logits(self, token, slots):
+        context = self._rows[slots]
+        assert not np.isnan(context).any(), "a row was read before it was written"
+        logits = np.frombuffer(hashlib.sha256(context).digest(), np.uint8, VOCAB_SIZE) / 64
+        logits[(token + 1) % VOCAB_SIZE] += 3.2
+        return logits
+
+
+def make_engine(num_blocks=64, *, prefix_caching=True, **config):
+    config = EngineConfig(**{"vocab_size": VOCAB_SIZE, "max_model_len": 4096} | config)
+    return Engine(config, FakeBackend(num_blocks), KVCache(num_blocks, prefix_caching=prefix_caching))
+
+
+def text(length, seed=0):
+    """Tokens that share no block with those of another seed."""
+    return random.Random(seed).choices(range(VOCAB_SIZE), k=length)
+
+
+def ask(prompt, max_tokens=4, **fields):
+    """A greedy request with logprobs. `fields` are those of Request and SamplingParams."""
+    own = {name: fields.pop(name) for name in fields.keys() & Request.__dataclass_fields__.keys()}
+    return Request(
+        prompt, SamplingParams(**{"max_tokens": max_tokens, "temperature": 0, "logprobs": 0} | fields), **own
+    )
+
+
+class Client:
+    """Steps an engine, checks it after each step, and keeps what comes out."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.deltas = defaultdict(list)
+        self.finish_order = []
+
+    def add(self, *requests):
+        for request in requests:
+            self.engine.validate(request)
+            self.engine.add(request)
+
+    def step(self, count=1):
+        for _ in range(count):
+            for delta in self.engine.step():
+                self.deltas[delta.request].append(delta)
+                if delta.finish_reason:
+                    self.finish_order.append(delta.request)
+            self.engine.check()
+
+    def run(self, *requests):
+        self.add(*requests)
+        for _ in range(5000):
+            if not self.engine.has_work:
+                return self
+            self.step()
+        raise AssertionError("the engine makes no progress")
+
+    def answer(self, request):
+        """For each sample, its (token, logprob, top) triples."""
+        deltas = self.deltas[request]
+        return [
+            [entry for delta in deltas if delta.index == index for entry in delta.logprobs]
+            for index in range(request.params.n)
+        ]
+
+    def tokens(self, request, index=0):
+        return [entry.token for entry in self.answer(request)[index]]
+
+    def cached_tokens(self, request):
+        return self.deltas[request][0].cached_tokens
+
+    def is_right(self, request):
+        return self.answer(request) == solo(request).answer(request)
+
+
+def solo(request):
+    """The request run cold, alone, in one chunk and with nothing shared."""
+    length = len(request.prompt) + request.params.max_tokens
+    engine = make_engine(blocks_for(length), prefix_caching=False, max_num_seqs=1, max_num_batched_tokens=length)
+    return Client(engine).run(request)
