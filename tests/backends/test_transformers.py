@@ -1,0 +1,144 @@
+"""Every backend, on every kind of checkpoint, against transformers in float32."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from kvtide.text.tokenizer import Tokenizer
+from tests.backends.harness import BACKENDS, load_backend, score
+from tests.tiny import FAMILIES, PROSE, VOCAB_SIZE, make_checkpoint
+
+TOKENS = np.random.default_rng(0).integers(VOCAB_SIZE, size=150).tolist()
+ORIGINAL = {"original_max_position_embeddings": 64}
+ROPES = {
+    "default": {},
+    "linear": {"factor": 4.0},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    "yarn": {"factor": 32.0, **ORIGINAL},
+}
+OPTIONS = {
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama without grouping": ("llama", {"num_key_value_heads": 6}),
+    "llama with a large epsilon": ("llama", {"rms_norm_eps": 0.1}),
+    "tied embeddings": ("llama", {"tie_word_embeddings": True}),
+    "a window within a block": ("mistral", {"sliding_window": 7}),
+    "a window across blocks": ("mistral", {"sliding_window": 45}),
+    "no window": ("mistral", {"sliding_window": None}),
+    "a window in later layers": ("qwen2", {"use_sliding_window": True, "sliding_window": 32, "max_window_layers": 1}),
+    "qwen3 with biases": ("qwen3", {"attention_bias": True}),
+}
+
+
+def oracle(folder, tokens):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        logits = model(torch.tensor([tokens[:-1]]), use_cache=False).logits[0]
+        return -torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[1:]), reduction="none").numpy()
+
+
+def assert_agrees(folder):
+    expected = oracle(folder, TOKENS)
+    for name in BACKENDS:
+        # What is left is the rounding of keys and values to 16 bits.
+        np.testing.assert_allclose(score(load_backend(name, folder), TOKENS, 70), expected, atol=0.01, err_msg=name)
+
+
+def edit_config(folder, *, drop=(), **fields):
+    path = folder / "config.json"
+    kept = {name: value for name, value in json.loads(path.read_text()).items() if name not in drop}
+    path.write_text(json.dumps(kept | fields))
+
+
+def edit_weights(folder, edit):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(tensors | edit(tensors), path, {"format": "pt"})
+
+
+@pytest.fixture
+def llama(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "llama")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_agrees_in_each_dtype(tmp_path, family, dtype):
+    assert_agrees(make_checkpoint(tmp_path, family, dtype))
+
+
+@pytest.mark.parametrize(("family", "fields"), OPTIONS.values(), ids=OPTIONS)
+def test_each_option_of_a_family_agrees(tmp_path, family, fields):
+    assert_agrees(make_checkpoint(tmp_path, family, **fields))
+
+
+def test_a_qwen_window_counts_only_when_it_is_switched_on(tmp_path):
+    make_checkpoint(tmp_path, "qwen2")
+    edit_config(tmp_path, drop=["layer_types"], sliding_window=8, use_sliding_window=False, max_window_layers=0)
+    assert_agrees(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ROPES)
+@pytest.mark.parametrize("spelling", ["rope_parameters", "rope_type", "type"])
+def test_each_rope_agrees_in_each_spelling(llama, kind, spelling):
+    if spelling == "rope_parameters":
+        edit_config(llama, rope_parameters={"rope_type": kind, "rope_theta": 500.0, **ROPES[kind]})
+    else:
+        edit_config(llama, drop=["rope_parameters"], rope_theta=500.0, rope_scaling={spelling: kind, **ROPES[kind]})
+    assert_agrees(llama)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"attention_factor": 0.8},
+        {"beta_fast": 4.0, "beta_slow": 2.0},
+        {"truncate": False},
+        {"mscale": 1.0, "mscale_all_dim": 0.5},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_each_option_of_yarn_agrees(llama, fields):
+    edit_config(llama, rope_parameters={"rope_type": "yarn", "rope_theta": 500.0, **ROPES["yarn"], **fields})
+    assert_agrees(llama)
+
+
+@pytest.mark.parametrize("scale", [1, -1], ids=["equal", "different"])
+def test_a_tied_model_that_also_stores_its_head_agrees(llama, scale):
+    edit_config(llama, tie_word_embeddings=True)
+    edit_weights(llama, lambda tensors: {"lm_head.weight": tensors["model.embed_tokens.weight"] * scale})
+    assert_agrees(llama)
+
+
+def test_mixed_dtypes_agree(llama):
+    names = ["model.layers.0.self_attn.k_proj.weight", "model.layers.1.mlp.up_proj.weight", "model.norm.weight"]
+    edit_weights(llama, lambda tensors: {name: tensors[name].float() * 1.01 for name in names})
+    assert_agrees(llama)
+
+
+@pytest.mark.parametrize("stray", ["consolidated.safetensors", "model-00009-of-00009.safetensors", "model.safetensors"])
+def test_shards_beside_a_stray_file_agree(tiny_model, tmp_path, stray):
+    make_checkpoint(tmp_path, seed=1, max_shard_size="60KB")
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
+    shutil.copy(tiny_model / "model.safetensors", tmp_path / stray)
+    assert_agrees(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def smollm_prose(smollm):
+    tokens = Tokenizer(smollm).encode(PROSE)[:1501]
+    assert len(tokens) == 1501
+    return tokens, oracle(smollm, tokens)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_smollm_agrees_over_1500_tokens(smollm, smollm_prose, name):
+    tokens, expected = smollm_prose
+    errors = np.abs(score(load_backend(name, smollm, num_blocks=48), tokens, chunk=500) - expected)
+    print(f"{name}: mean {errors.mean():.5f}, max {errors.max():.5f}")
+    assert errors.mean() < 0.003
+    assert errors.max() < 0.05
