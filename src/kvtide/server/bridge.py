@@ -1,0 +1,112 @@
+"""Carries deltas from the engine's thread to the event loop: one wake-up a step, however many requests run."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from kvtide.engine.core import Engine
+from kvtide.engine.request import Delta, Request
+from kvtide.engine.thread import EngineThread
+from kvtide.errors import EngineDeadError
+
+
+class Generation:
+    """The samples of one HTTP request, numbered by prompt and then by sample.
+
+    Deltas that have not been taken yet merge, so a reader who lags holds no queue: at most the reply itself.
+    """
+
+    def __init__(self, requests: Sequence[Request], streamed: bool) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._streamed = streamed
+        self._first_index: dict[Request, int] = {}
+        self.num_unfinished = 0
+        for request in requests:
+            self._first_index[request] = self.num_unfinished
+            self.num_unfinished += request.params.n
+        self._untaken: dict[int, Delta] = {}
+        self._waiter: asyncio.Future[None] | None = None
+        self._error: Exception | None = None
+        self._unstarted = set(requests)
+        self.prompt_tokens = sum(len(request.prompt) for request in requests)
+        self.cached_tokens = 0
+        self.output_tokens = 0
+
+    def add(self, delta: Delta) -> None:
+        if self._unstarted and delta.request in self._unstarted:
+            self._unstarted.remove(delta.request)
+            self.cached_tokens += delta.cached_tokens
+        self.output_tokens += len(delta.tokens)
+        earlier = self._untaken.setdefault(self._first_index[delta.request] + delta.index, delta)
+        if earlier is not delta:
+            earlier.tokens += delta.tokens
+            earlier.text += delta.text
+            earlier.finish_reason = delta.finish_reason
+            if earlier.logprobs is not None:
+                earlier.logprobs += delta.logprobs or ()
+        if delta.finish_reason:
+            self.num_unfinished -= 1
+        if self._streamed or not self.num_unfinished:
+            self._wake()
+
+    def fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        self._wake()
+
+    async def take(self) -> dict[int, Delta]:
+        """What is new in each sample, or nothing once all is taken. If not streamed, it waits for whole samples."""
+        while self.num_unfinished and not (self._streamed and self._untaken):
+            if self._error:
+                raise self._error
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        taken, self._untaken = self._untaken, {}
+        return taken
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class Bridge:
+    """Owns the engine's thread. It is made and used on the event loop, where `on_death` is called too."""
+
+    def __init__(self, engine: Engine, on_death: Callable[[EngineDeadError], None]) -> None:
+        post = asyncio.get_running_loop().call_soon_threadsafe
+        self._generations: dict[Request, Generation] = {}
+        self.failure: EngineDeadError | None = None
+        deliver: Callable[..., Any] = partial(post, self._deal)
+        report: Callable[..., Any] = partial(post, on_death)
+        self.thread = EngineThread(engine, deliver, report)
+
+    @contextmanager
+    def generate(self, requests: Sequence[Request], streamed: bool) -> Iterator[Generation]:
+        """Queue all of the requests or none. Leaving aborts those that are unfinished."""
+        self.check_health()
+        generation = Generation(requests, streamed)
+        self.thread.submit(requests)
+        self._generations.update(dict.fromkeys(requests, generation))
+        try:
+            yield generation
+        finally:
+            for request in requests:
+                del self._generations[request]
+                if generation.num_unfinished:
+                    self.thread.abort(request)
+
+    def check_health(self) -> None:
+        if self.failure:
+            raise EngineDeadError(str(self.failure))
+
+    def fail(self, error: EngineDeadError) -> None:
+        """End every generation with the error, and refuse new ones."""
+        self.failure = self.failure or error
+        for generation in self._generations.values():
+            generation.fail(EngineDeadError(str(self.failure)))
+
+    def _deal(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            if generation := self._generations.get(delta.request):
+                generation.add(delta)

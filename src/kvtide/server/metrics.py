@@ -1,0 +1,78 @@
+"""Prometheus metrics, read from the engine's counts at each scrape: a step pays nothing for them."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvtide.engine.stats import LATENCY_BOUNDS
+from kvtide.layout import BLOCK_TOKENS
+from kvtide.server.service import Service
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def render(service: Service) -> bytes:
+    return generate_latest(_EngineCollector(service))
+
+
+class _EngineCollector(Collector):
+    def __init__(self, service: Service) -> None:
+        self._stats = service.runtime.engine.stats
+        self._settings = service.settings
+        self._model = service.model_names[0]
+
+    def collect(self) -> Iterator[Metric]:
+        for family in (*self._gauges(), *self._counters(), *self._histograms()):
+            for sample in family.samples:
+                sample.labels["model_name"] = self._model  # vLLM's dashboards select by it
+            yield family
+
+    def _gauges(self) -> Iterator[Metric]:
+        stats = self._stats
+        for name, text, value in (
+            ("vllm:num_requests_running", "Sequences that hold blocks.", stats.running),
+            ("vllm:num_requests_waiting", "Sequences in the queue.", stats.waiting),
+            ("vllm:kv_cache_usage_perc", "Share of the pool in use, 0 to 1.", stats.held_blocks / stats.num_blocks),
+        ):
+            yield GaugeMetricFamily(name, text, value)
+        config = {
+            "block_size": BLOCK_TOKENS,
+            "num_gpu_blocks": stats.num_blocks,
+            "enable_prefix_caching": self._settings.enable_prefix_caching,
+        }
+        info = GaugeMetricFamily("vllm:cache_config_info", "The pool's shape.", labels=list(config))
+        info.add_metric([str(value) for value in config.values()], 1)
+        yield info
+
+    def _counters(self) -> Iterator[Metric]:
+        stats = self._stats
+        for name, text, value in (
+            ("vllm:prefix_cache_queries", "Prompt tokens looked up in the cache.", stats.prefix_queries),
+            ("vllm:prefix_cache_hits", "Prompt tokens found in the cache.", stats.prefix_hits),
+            ("vllm:num_preemptions", "Times that a running sequence gave its blocks up.", stats.preemptions),
+            ("vllm:prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),
+            ("vllm:generation_tokens", "Generated tokens.", stats.generated_tokens),
+            ("kvtide_computed_tokens", "Tokens that ran through the model.", stats.computed_tokens),
+            ("kvtide_drafted_tokens", "Tokens that speculation guessed.", stats.drafted_tokens),
+            ("kvtide_accepted_tokens", "Guessed tokens that were right.", stats.accepted_tokens),
+        ):
+            yield CounterMetricFamily(name, text, value)
+        finished = CounterMetricFamily("vllm:request_success", "Finished sequences.", labels=["finished_reason"])
+        for reason, count in list(stats.finished.items()):
+            finished.add_metric([reason], count)
+        yield finished
+
+    def _histograms(self) -> Iterator[Metric]:
+        stats = self._stats
+        bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
+        for name, text, latencies in (
+            ("vllm:time_to_first_token_seconds", "From arrival to the first token.", stats.time_to_first_token),
+            ("vllm:inter_token_latency_seconds", "Between a sequence's steps.", stats.inter_token),
+            ("vllm:e2e_request_latency_seconds", "From arrival to the last token.", stats.end_to_end),
+            ("vllm:request_queue_time_seconds", "From arrival to the first step.", stats.queue_time),
+        ):
+            buckets = list(zip(bounds, accumulate(latencies.counts.copy()), strict=True))
+            yield HistogramMetricFamily(name, text, buckets, latencies.total)

@@ -1,0 +1,142 @@
+"""/v1/completions"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import field_validator
+
+from kvtide.engine.request import Delta, Request, TextStream, TokenLogprobs
+from kvtide.errors import InvalidRequestError
+from kvtide.server.openai.fields import Integer, SamplingFields
+from kvtide.server.openai.wire import OpenAIWire, finite, token_label
+from kvtide.server.reply import Job
+from kvtide.server.service import Service
+from kvtide.text.tokenizer import Tokenizer
+
+Prompt = str | list[int]
+
+
+class CompletionFields(SamplingFields):
+    prompt: list[Prompt]
+    max_tokens: Integer = 16
+    logprobs: Integer | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    @field_validator("prompt", mode="plain")
+    @classmethod
+    def _list_prompts(cls, given: object) -> object:
+        if isinstance(given, str) or _is_list_of(int, given):
+            return [given]
+        if _is_list_of(str, given) or (isinstance(given, list) and all(_is_list_of(int, one) for one in given)):
+            return given
+        raise ValueError("must be a string, a list of strings, a list of token ids, or a list of such lists")
+
+
+def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
+    fields = CompletionFields.read(body)
+    model = service.model_name(fields.model)
+    params = fields.sampling_params(
+        max_tokens=fields.max_tokens, logprobs=fields.logprobs, prompt_logprobs=fields.logprobs if fields.echo else None
+    )
+    tokenizer, config = service.runtime.tokenizer, service.runtime.engine.config
+    # Such a batch would not fit an empty queue, so a 429 would have the client retry for ever.
+    if len(fields.prompt) > max(1, config.max_waiting_requests // params.n):
+        raise InvalidRequestError(
+            f"prompt has {len(fields.prompt):,} entries of {params.n:,} samples each, but the queue holds "
+            f"{config.max_waiting_requests:,} (--max-waiting-requests); send fewer at a time",
+            "prompt",
+        )
+    prompts = {}
+    for prompt in fields.prompt:
+        if isinstance(prompt, str):
+            ids = tokenizer.encode(prompt, fields.add_special_tokens, context_length=config.max_model_len)
+        else:
+            ids = prompt
+        prompts[fields.engine_request(service, ids, params, tenant, continues_prompt=True)] = prompt
+    return Job(list(prompts), _CompletionWire(fields, model, tokenizer, prompts), fields.stream)
+
+
+@dataclass(slots=True)
+class _Cursor:
+    """Follows a text token by token, to say where in it each token begins."""
+
+    stream: TextStream
+    offset: int = 0
+
+    def advance(self, tokens: Iterable[int]) -> list[int]:
+        starts = []
+        for token in tokens:
+            starts.append(self.offset)
+            self.offset += len(self.stream.push(token, False))
+        return starts
+
+
+class _CompletionWire(OpenAIWire):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(
+        self, fields: CompletionFields, model: str, tokenizer: Tokenizer, prompts: dict[Request, Prompt]
+    ) -> None:
+        super().__init__(fields, model)
+        self._fields = fields
+        self._tokenizer = tokenizer
+        self._prompts = prompts
+        self._is_plain = not fields.echo and fields.logprobs is None
+        self._cursors: dict[int, _Cursor] = {}
+
+    def choice(self, index: int, delta: Delta) -> dict[str, Any]:
+        text, logprobs = (delta.text, None) if self._is_plain else self._with_echo_and_logprobs(index, delta)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+
+    def _with_echo_and_logprobs(self, index: int, delta: Delta) -> tuple[str, dict[str, list[Any]] | None]:
+        request, echo = delta.request, ""
+        if index not in self._cursors:
+            echo = self._prompt_text(request) if self._fields.echo else ""
+            self._cursors[index] = self._cursor(request.prompt, self._fields.skip_special_tokens, len(echo))
+        if delta.logprobs is None:
+            return echo + delta.text, None
+        table: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        if delta.prompt_logprobs is not None:  # nothing comes before the first token, so it has no logprob
+            table = {
+                "tokens": [self._label(request.prompt[0])],
+                "token_logprobs": [None],
+                "top_logprobs": [None],
+                "text_offset": self._prompt_offsets(request),
+            }
+        for entry in (*(delta.prompt_logprobs or ()), *delta.logprobs):
+            table["tokens"].append(self._label(entry.token))
+            table["token_logprobs"].append(finite(entry.logprob))
+            table["top_logprobs"].append(self._top(entry))
+        table["text_offset"] += self._cursors[index].advance(delta.tokens)
+        return echo + delta.text, table
+
+    def _prompt_text(self, request: Request) -> str:
+        prompt = self._prompts[request]
+        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, skip_special_tokens=False)
+
+    def _prompt_offsets(self, request: Request) -> list[int]:
+        prompt = self._prompts[request]
+        if isinstance(prompt, str):
+            return self._tokenizer.offsets(prompt, self._fields.add_special_tokens)
+        return self._cursor([], False, 0).advance(prompt)
+
+    def _cursor(self, before: list[int], skip_special: bool, offset: int) -> _Cursor:
+        new_stream = self._tokenizer.stream_factory(before, (), continues_prompt=True, skip_special_tokens=skip_special)
+        return _Cursor(new_stream(), offset)
+
+    def _top(self, entry: TokenLogprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in (*entry.top, (entry.token, entry.logprob)):
+            # Two tokens may be spelled alike. The likelier stays: evaluators compare with the maximum.
+            top.setdefault(self._label(token), finite(logprob))
+        return top
+
+    def _label(self, token: int) -> str:
+        return token_label(self._tokenizer.token_bytes(token))
+
+
+def _is_list_of(kind: type, given: object) -> bool:
+    return isinstance(given, list) and set(map(type, given)) <= {kind}

@@ -1,0 +1,102 @@
+"""Runs a job and writes its reply, streamed or whole, for as long as the client stays."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kvtide.engine.request import Delta, Request
+from kvtide.server.bridge import Bridge, Generation
+from kvtide.server.errors import EXPECTED, Problem, describe
+
+PING_SECONDS = 5.0  # proxies and clients give up on a stream that stays silent
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds tokens back
+]
+
+
+class Wire(Protocol):
+    """How an API writes one reply. The keys of `deltas` number the samples; `generation` has the token counts."""
+
+    def whole(self, deltas: dict[int, Delta], generation: Generation) -> bytes:
+        """The JSON body of a reply that is not streamed."""
+
+    def events(self, deltas: dict[int, Delta], generation: Generation) -> bytes:
+        """Server-sent events for what is new. This runs for each token."""
+
+    def closing_events(self, generation: Generation) -> bytes: ...
+
+    def error_events(self, problem: Problem) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every API's request comes down to."""
+
+    requests: Sequence[Request]
+    wire: Wire
+    streamed: bool
+
+
+class Reply(Response):
+    def __init__(self, bridge: Bridge, job: Job) -> None:
+        super().__init__()
+        self._bridge = bridge
+        self._job = job
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Queued here and not in the route, so that nothing can come between the start and the abort that ends it.
+        with self._bridge.generate(self._job.requests, self._job.streamed) as generation:
+            watcher = asyncio.create_task(_fail_on_disconnect(receive, generation))
+            try:
+                if self._job.streamed:
+                    await self._stream(generation, send)
+                else:
+                    await Response(await self._whole(generation), media_type="application/json")(scope, receive, send)
+            finally:
+                watcher.cancel()
+
+    async def _whole(self, generation: Generation) -> bytes:
+        deltas = await generation.take()
+        if any(delta.logprobs for delta in deltas.values()):  # spelling them all out would stall the other streams
+            return await asyncio.to_thread(self._job.wire.whole, deltas, generation)
+        return self._job.wire.whole(deltas, generation)
+
+    async def _stream(self, generation: Generation, send: Send) -> None:
+        wire = self._job.wire
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        pinger = asyncio.create_task(_ping_while_silent(send, generation))
+        ending = b""
+        try:
+            while deltas := await generation.take():
+                await send({"type": "http.response.body", "body": wire.events(deltas, generation), "more_body": True})
+            ending = wire.closing_events(generation)
+        except Exception as error:
+            # The status has gone out, and clients take a stream that just ends for a complete one.
+            ending = wire.error_events(describe(error))
+            if not isinstance(error, EXPECTED):
+                raise
+        finally:
+            pinger.cancel()
+            if ending:
+                await send({"type": "http.response.body", "body": ending})
+
+
+async def _fail_on_disconnect(receive: Receive, generation: Generation) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    generation.fail(ClientDisconnect())
+
+
+async def _ping_while_silent(send: Send, generation: Generation) -> None:
+    while True:
+        num_before = generation.output_tokens
+        await asyncio.sleep(PING_SECONDS)
+        if generation.output_tokens == num_before:
+            await send({"type": "http.response.body", "body": b": ping\n\n", "more_body": True})

@@ -1,0 +1,142 @@
+"""The server's life: its socket, its start, and its end by a signal or by the engine's death."""
+
+import asyncio
+import errno
+import gc
+import ipaddress
+import resource
+import socket
+import sys
+from contextlib import suppress
+from types import FrameType
+
+import uvicorn
+import uvloop
+
+from kvtide.errors import EngineDeadError, KvtideError
+from kvtide.runtime import Runtime
+from kvtide.server.app import create_app
+from kvtide.server.bridge import Bridge
+from kvtide.server.service import Service
+from kvtide.settings import ServerSettings
+
+DRAIN_SECONDS = 20.0  # Kubernetes kills after 30, and the runtime has yet to close
+_LAST_WORDS_SECONDS = 0.5  # for error replies to reach those who still read
+_KEEP_ALIVE_SECONDS = 120  # longer than clients and load balancers pool a connection, so that they close it first
+_STALL_SECONDS = 300
+_BACKLOG = 4096
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A listening socket, to be used in a `with`. Whoever connects before the model is loaded waits."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise KvtideError(f"--host {host!r} is not an address or a known name; try 127.0.0.1 or 0.0.0.0") from error
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # `localhost` has both kinds
+    try:
+        everywhere = address[0] == "::" and socket.has_dualstack_ipv6()
+        sock = socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=everywhere)
+    except OSError as error:
+        reasons = {
+            errno.EADDRINUSE: "the port is in use; stop what holds it, or choose another with --port",
+            errno.EACCES: "the port needs privileges; choose one above 1023 with --port",
+            errno.EADDRNOTAVAIL: "this machine has no such address; try --host 127.0.0.1 or 0.0.0.0",
+        }
+        reason = reasons.get(error.errno or 0, f"{error.strerror}; check --host and --port")
+        raise KvtideError(f"cannot listen on {host} port {port}: {reason}") from error
+    # Connections inherit this: the kernel drops a client that has taken no byte for so long, which frees its reply.
+    with suppress(AttributeError, OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_SECONDS * 1000)
+    return sock
+
+
+def serve(runtime: Runtime, settings: ServerSettings, sock: socket.socket) -> None:
+    """Returns after SIGINT or SIGTERM, with the engine's thread stopped. Raises if the engine died."""
+    if not settings.api_key and not ipaddress.ip_address(sock.getsockname()[0]).is_loopback:
+        _say(f"Warning: anyone who can reach {settings.host} can use this server; set --api-key")
+    with suppress(ValueError, OSError):  # a full queue needs more connections than the usual soft limit allows
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.freeze()  # what is loaded stays for good, and a collection that walked it would stall a step
+
+    async def run() -> None:
+        await Server(runtime, settings).run_on(sock)
+
+    uvloop.run(run())
+
+
+def url_of(sock: socket.socket) -> str:
+    host, port, *_ = sock.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """Made on its event loop. Unlike uvicorn's, it sleeps while idle, and tells the clients that it cuts off why."""
+
+    def __init__(self, runtime: Runtime, settings: ServerSettings) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._stopping = asyncio.Event()
+        self._death: EngineDeadError | None = None
+        self.bridge = Bridge(runtime.engine, self._on_death)
+        config = uvicorn.Config(
+            create_app(Service(runtime, settings, self.bridge)),
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+
+    async def run_on(self, sock: socket.socket) -> None:
+        try:
+            await self.serve([sock])
+        finally:
+            self.bridge.thread.stop()
+        if self._death:
+            raise self._death
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for sock in sockets or ():
+            _say(f"Ready at {url_of(sock)}")
+
+    async def main_loop(self) -> None:
+        await self._stopping.wait()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The signal handler; any thread may call it. uvicorn's own would raise the signal again at the end."""
+        self._loop.call_soon_threadsafe(self._on_signal)
+
+    def _on_signal(self) -> None:
+        error = EngineDeadError("the server is shutting down")
+        if self._stopping.is_set():
+            self._cut_off(error)
+            return
+        if self.server_state.tasks:
+            _say(f"Finishing the requests in progress, for at most {DRAIN_SECONDS:.0f} s; Ctrl-C again stops at once")
+        self._stopping.set()
+        self._loop.call_later(DRAIN_SECONDS, self._cut_off, error)
+
+    def _on_death(self, error: EngineDeadError) -> None:
+        self._death = error
+        self._stopping.set()
+        self._cut_off(error)
+
+    def _cut_off(self, error: EngineDeadError) -> None:
+        self.bridge.fail(error)
+        self._loop.call_later(_LAST_WORDS_SECONDS, self._drop_connections)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # Ctrl-C also ends a `tee` that the log runs through
+        print(line, file=sys.stderr, flush=True)
