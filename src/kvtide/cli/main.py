@@ -6,6 +6,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from kvtide import __version__
+from kvtide.cli.bench import bench
 from kvtide.cli.generate import generate
 from kvtide.cli.serve import serve
 from kvtide.errors import KvtideError
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(generate)
+app.command()(bench)
 
 
 def _show_version(wanted: bool) -> None:

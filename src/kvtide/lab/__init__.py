@@ -1,0 +1,1 @@
+"""Tools that measure a server or a model."""

@@ -1,0 +1,95 @@
+"""Run `kvtide serve` for the length of a benchmark."""
+
+import http.client
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from kvtide.errors import KvtideError
+
+_HOST = "127.0.0.1"
+_SHUTDOWN_S = 60  # Time for a server to write its cache to its tiers.
+
+
+def describe_server(arguments: str) -> str:
+    """The command, fit to be shared: a tier's URL may hold a password."""
+    return "kvtide serve " + re.sub(r"://\S*@", "://", arguments)
+
+
+@contextmanager
+def launch_server(arguments: str) -> Iterator[str]:
+    """Yield the URL of a healthy server on a free loopback port, and stop it whatever happens."""
+    serve_args = _split(arguments)
+    with socket.create_server((_HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "kvtide", "serve", "--host", _HOST, "--port", str(port), *serve_args]
+    # A file, not a pipe: nobody reads during the run, and a full pipe would stall the server.
+    with tempfile.NamedTemporaryFile(prefix="kvtide-serve-", suffix=".log") as log, _unwind_on_sigterm():
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            while not _is_healthy(port):
+                _check_alive(server, Path(log.name), "did not start")
+                time.sleep(0.1)
+            try:
+                yield f"http://{_HOST}:{port}"
+            except KvtideError:
+                _check_alive(server, Path(log.name), "stopped during the benchmark")
+                raise
+            _check_alive(server, Path(log.name), "stopped during the benchmark")
+        finally:
+            _stop(server)
+
+
+def _split(arguments: str) -> list[str]:
+    try:
+        words = shlex.split(arguments)
+    except ValueError as error:
+        raise KvtideError(f"cannot read --serve ({error}); quote it as you would in a shell") from error
+    for flag in (word.partition("=")[0].replace("_", "-") for word in words):
+        if flag in ("--host", "--port", "--api-key"):
+            raise KvtideError(f"the server of --serve is private; leave out {flag}, or start one and give --url")
+    # No shell has seen the inside of the quotes.
+    return [os.path.expanduser(word) for word in words]  # noqa: PTH111 (Path would turn a URL's // into /)
+
+
+@contextmanager
+def _unwind_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM ends Python without running `finally`, which would leave the server behind."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _is_healthy(port: int) -> bool:
+    with closing(http.client.HTTPConnection(_HOST, port, timeout=5)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+def _check_alive(server: subprocess.Popen[bytes], log: Path, fault: str) -> None:
+    if server.poll() is not None:
+        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("kvtide: ")
+        raise KvtideError(f"the server {fault} (exit status {server.returncode}); its last line was: {last_line}")
+
+
+def _stop(server: subprocess.Popen[bytes]) -> None:
+    server.terminate()
+    try:
+        server.wait(_SHUTDOWN_S)
+    except (subprocess.TimeoutExpired, KeyboardInterrupt):
+        server.kill()
+        server.wait()

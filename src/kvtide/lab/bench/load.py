@@ -1,0 +1,118 @@
+"""Shape open-loop load: which requests are sent, how long they are and when they arrive."""
+
+import math
+import random
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+from kvtide.errors import KvtideError
+from kvtide.lab.bench.traces import HASH_BLOCK_TOKENS, MAX_TOKENS, TraceRequest, from_zero
+
+# A conversation forks a few times at most, when a turn is edited. A system prompt forks once for each conversation.
+_MAX_FORKS = 8
+
+
+@dataclass(frozen=True)
+class Load:
+    """Requests in order of arrival, the first at 0 s."""
+
+    requests: list[TraceRequest]
+    block_tokens: int = HASH_BLOCK_TOKENS
+    """How many tokens one hash id stands for."""
+
+    @property
+    def duration_s(self) -> float:
+        return self.requests[-1].arrival_s
+
+    @property
+    def rate(self) -> float | None:
+        """Mean arrivals a second, or None if all come at once."""
+        return (len(self.requests) - 1) / self.duration_s if self.duration_s else None
+
+    @property
+    def has_prefixes(self) -> bool:
+        return any(request.hash_ids for request in self.requests)
+
+    def limited(self, limit: int, seed: int) -> "Load":
+        """The first `limit` requests, or whole conversations at random where the trace records prefixes.
+
+        A short slice of such a trace holds hardly any second turns, so it would show no reuse.
+        """
+        if not self.has_prefixes:
+            return replace(self, requests=self.requests[:limit])
+        conversations = _conversations(self.requests)
+        random.Random(seed).shuffle(conversations)
+        chosen: list[int] = []
+        for conversation in conversations:
+            if len(chosen) + len(conversation) <= limit:
+                chosen += conversation
+        if not chosen:
+            shortest = min(map(len, conversations))
+            raise KvtideError(f"the trace's shortest conversation has {shortest} requests; raise --limit")
+        return replace(self, requests=from_zero([self.requests[index] for index in sorted(chosen)]))
+
+    def scaled(self, factor: float) -> "Load":
+        """Multiply every length. Blocks shrink alike, so the shared part of each prompt stays the same."""
+        block_tokens = scale_length(self.block_tokens, factor)
+
+        def scale(request: TraceRequest) -> TraceRequest:
+            if request.hash_ids:
+                input_length = math.ceil(request.input_length * block_tokens / self.block_tokens)
+            else:
+                input_length = scale_length(request.input_length, factor)
+            output_length = scale_length(request.output_length, factor)
+            return replace(request, input_length=input_length, output_length=output_length)
+
+        return Load([scale(request) for request in self.requests], block_tokens)
+
+    def clipped(self, max_length: int) -> "Load":
+        """Cut the end off long prompts. An output is cut only if it would leave its prompt less than half."""
+
+        def clip(request: TraceRequest) -> TraceRequest:
+            output_length = min(request.output_length, max(max_length // 2, max_length - request.input_length))
+            input_length = min(request.input_length, max_length - output_length)
+            hash_ids = request.hash_ids[: math.ceil(input_length / self.block_tokens)]
+            return TraceRequest(request.arrival_s, input_length, output_length, hash_ids)
+
+        return replace(self, requests=[clip(request) for request in self.requests])
+
+    def stretched(self, factor: float) -> "Load":
+        """Multiply every arrival time. Bursts stay bursts."""
+        return replace(self, requests=[replace(each, arrival_s=each.arrival_s * factor) for each in self.requests])
+
+    def time_scale_for(self, rate: float) -> float:
+        """The stretch that gives a mean of `rate` arrivals a second."""
+        if self.rate is None:
+            raise KvtideError("--rate needs requests that arrive at different times; raise --limit")
+        return self.rate / rate
+
+
+def poisson_load(count: int, input_length: int, output_length: int, seed: int) -> Load:
+    """Requests of one size with exponential gaps, about one a second."""
+    draw = random.Random(seed)
+    arrivals = accumulate((draw.expovariate(1) for _ in range(count - 1)), initial=0.0)
+    return Load([TraceRequest(arrival, input_length, output_length) for arrival in arrivals])
+
+
+def scale_length(length: int, factor: float) -> int:
+    if length * factor > MAX_TOKENS:
+        raise KvtideError(f"{length:,} tokens times {factor:g} is over the limit of {MAX_TOKENS:,}; lower --scale")
+    return max(1, round(length * factor))
+
+
+def _conversations(requests: list[TraceRequest]) -> list[list[int]]:
+    """Group request indices by the first block after the system prompt: traces carry no conversation ids."""
+    forks: dict[int, set[int]] = defaultdict(set)
+    for request in requests:
+        # The last block is partial, and so differs from turn to turn without being a fork.
+        for block, following in pairwise(request.hash_ids[:-1]):
+            forks[block].add(following)
+    common = {block for block, following in forks.items() if len(following) > _MAX_FORKS}
+    common |= set(requests[0].hash_ids).intersection(*(request.hash_ids for request in requests))
+
+    groups: dict[tuple[int, ...] | int, list[int]] = defaultdict(list)
+    for index, request in enumerate(requests):
+        start = max((depth for depth, block in enumerate(request.hash_ids, 1) if block in common), default=0)
+        groups[request.hash_ids[start : start + 1] or index].append(index)
+    return list(groups.values())

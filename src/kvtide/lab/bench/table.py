@@ -1,0 +1,118 @@
+"""Show results on a terminal."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from kvtide.lab.bench.replies import printable
+from kvtide.lab.bench.results import Result, Run, Spread
+
+_NOTHING = "-"
+_LATE_S = 0.1
+_MAX_CAUSES = 5
+
+
+def print_results(results: Sequence[Result]) -> None:
+    # Wide, because a terminal that wraps a line does less harm than a table that cuts a number short.
+    console = Console(markup=False, emoji=False, highlight=False, width=1000)
+    for result in results:
+        for block in (*describe(result), _throughput(result.runs), _times(result.runs), *_warnings(result.runs)):
+            console.print(block)
+        console.print()
+    if len(results) > 1:
+        console.print(_comparison(results))
+        if any((each.scale, each.load) != (results[0].scale, results[0].load) for each in results):
+            console.print("These results differ in scale or load, so they did not measure the same work.")
+
+
+def describe(result: Result) -> Iterator[str]:
+    yield printable(f"{result.label}: {result.server}")
+    yield printable(f"Model {result.model}, seed {result.seed}, lengths x{result.scale:g}")
+    if load := result.load:
+        text = (
+            f"{load.source}: {load.requests:,} requests, "
+            f"mean {load.mean_input_length:,.0f} tokens in and {load.mean_output_length:,.0f} out"
+        )
+        text += f", {load.tokens_per_hash_id} tokens a hash id" if load.tokens_per_hash_id else ""
+        text += f", {load.clipped:,} cut to {load.max_length:,} tokens" if load.max_length else ""
+        yield printable(text)
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, or all that stand before the point."""
+    if value is None:
+        return _NOTHING
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="right" if index else "left")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    return table
+
+
+def _throughput(runs: Sequence[Run]) -> Table:
+    paced = any(run.time_scale for run in runs)
+
+    def row(run: Run) -> list[str]:
+        measured = [_NOTHING] * 4
+        if figures := run.figures:
+            speeds = figures.requests_per_s, figures.prompt_tokens_per_s, figures.output_tokens_per_s
+            cached = _NOTHING if figures.cached_share is None else f"{figures.cached_share:.1%}"
+            measured = [*map(number, speeds), cached]
+        pace = [f"x{number(run.time_scale)}" if run.time_scale else _NOTHING] * paced
+        return [run.name, *pace, str(run.completed), str(sum(run.failures.values())), *measured, _headline(run)]
+
+    headers = ["Run", *["Time"] * paced, "Done", "Failed", "Req/s", "In tok/s", "Out tok/s", "Cached", "Figure"]
+    return _table(headers, map(row, runs))
+
+
+def _times(runs: Sequence[Run]) -> Table:
+    def cells(spread: Spread | None) -> list[str]:
+        return [number(1000 * s) for s in (spread.mean, spread.p50, spread.p99)] if spread else [_NOTHING] * 3
+
+    def row(run: Run) -> list[str]:
+        spreads = (run.figures.ttft_s, run.figures.tbt_s, run.figures.latency_s) if run.figures else (None,) * 3
+        return [run.name, *(cell for spread in spreads for cell in cells(spread))]
+
+    headers = [header for name in ("TTFT", "TBT", "Latency") for header in (f"{name}\nmean", "p50", "p99")]
+    return _table(["In ms", *headers], map(row, runs))
+
+
+def _warnings(runs: Sequence[Run]) -> Iterator[str]:
+    for run in runs:
+        name, counts = printable(run.name), list(run.failures.items())
+        for cause, count in counts[:_MAX_CAUSES]:
+            yield f"{name}: {count} failed: {printable(cause)}"
+        if counts[_MAX_CAUSES:]:
+            yield f"{name}: {sum(count for _, count in counts[_MAX_CAUSES:])} more failed; --json keeps every cause"
+        if not counts and run.headline.value is None:
+            yield f"{name}: no decoding speed, because a reply came in one piece"
+        if run.max_send_delay_s and run.max_send_delay_s > _LATE_S:
+            yield f"{name}: the client sent up to {run.max_send_delay_s:.2f} s late, which counts as latency"
+
+
+def _comparison(results: Sequence[Result]) -> Table:
+    """Each result's headlines, and their ratio to the first result's."""
+    runs = [{run.name: run for run in result.runs} for result in results]
+
+    def cell(run: Run | None, base: Run | None) -> str:
+        if run is None:
+            return _NOTHING
+        if base is None or run is base or not base.headline.value or run.headline.value is None:
+            return "failed" if run.failures else number(run.headline.value)
+        ratio = run.headline.value / base.headline.value
+        return f"{number(run.headline.value)} ({ratio:.2f}x, {ratio - 1:+.0%})"
+
+    units = {run.name: run.headline.unit for result in results for run in result.runs}
+    rows = ([name, unit, *(cell(each.get(name), runs[0].get(name)) for each in runs)] for name, unit in units.items())
+    return _table(["Run", "Figure", *(printable(result.label) for result in results)], rows)
+
+
+def _headline(run: Run) -> str:
+    return _NOTHING if run.headline.value is None else f"{number(run.headline.value)} {run.headline.unit}"

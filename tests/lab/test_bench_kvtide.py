@@ -1,0 +1,51 @@
+"""Bench against a real kvtide server, which it starts."""
+
+import shlex
+
+import psutil
+import pytest
+
+from kvtide.lab.bench.launch import describe_server
+from kvtide.lab.bench.workloads import WORKLOADS
+
+
+@pytest.fixture
+def serving(tiny_model):
+    before = set(psutil.Process().children())
+    yield lambda flags="": ("--vocab-size", 500, "--serve", f"{shlex.quote(str(tiny_model))} --threads 1 {flags}")
+    assert set(psutil.Process().children()) <= before
+
+
+def test_every_workload_runs_and_finds_its_prefixes_cached(bench, serving):
+    done = bench(*WORKLOADS, "--scale", 1 / 16, *serving())
+    assert done.status == 0, done.out + done.err
+    cached = {name: run["figures"]["cached_share"] for name, run in done.runs.items()}
+    assert [cached[name] for name in ("solo", "prefill", "crowd", "document")] == [0] * 4
+    assert (cached["deep"], cached["return"], cached["shared"]) == (128 / 129, 64 / 70, 256 / 257)
+    assert done.runs["crowd"]["headline"]["value"] == done.runs["crowd"]["figures"]["output_tokens_per_s"] > 0
+
+
+def test_flags_reach_the_server_and_its_refusals_reach_the_table(bench, serving):
+    done = bench("deep", "document", "--scale", 1 / 16, *serving("--no-enable-prefix-caching --max-model-len 200"))
+    assert done.status == 1
+    assert done.runs["deep"]["figures"]["cached_share"] == 0
+    assert "document: 1 failed: HTTP 400: This model's maximum context length is 200" in done.out
+
+
+def test_a_sweep_finds_nothing_cached(bench, serving):
+    done = bench("--rate", "50,100", "--limit", 4, "--input-length", 100, "--output-length", 3, *serving())
+    assert [(run["completed"], run["figures"]["cached_share"]) for run in done.runs.values()] == [(4, 0), (4, 0)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [("--max-num-seqs 0", "did not start (exit status 1); its last line was: --max-num-seqs"), ("--port=1", "--port")],
+)
+def test_a_server_that_cannot_start_says_why(bench, serving, flags, words):
+    done = bench(*serving(flags))
+    assert (done.status, done.result) == (1, None)
+    assert words in done.err
+
+
+def test_a_password_in_the_flags_is_not_recorded():
+    assert describe_server("m --kv-tier redis://:p@ss@cache/0") == "kvtide serve m --kv-tier redis://cache/0"
