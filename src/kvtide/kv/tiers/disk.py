@@ -17,9 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
-import numpy as np
-
-from kvtide.kv.tiers.base import Bytes, Entry, Item, Key, TierError, Usage, require_room
+from kvtide.kv.tiers.base import Bytes, Entry, Item, Key, TierError, Usage, read_record, require_room
 from kvtide.kv.tiers.ledger import Ledger
 from kvtide.kv.tiers.naming import NAMESPACE, is_note, key_of, note_name, record_name
 from kvtide.kv.tiers.url import TierURL
@@ -274,10 +272,7 @@ def _start_reading(path: Path, stack: ExitStack) -> FileIO | None:
 
 
 def _read(file: FileIO, buffer: memoryview | None) -> memoryview:
-    size = os.fstat(file.fileno()).st_size
-    if buffer is None or len(buffer) < size:
-        buffer = np.empty(size, np.uint8).data  # a bytearray would be zeroed first
-    return buffer[: file.readinto(buffer[:size])]
+    return read_record(file, os.fstat(file.fileno()).st_size, buffer)
 
 
 def _is_damaged(error: sqlite3.Error) -> bool:
