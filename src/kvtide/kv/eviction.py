@@ -8,24 +8,16 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from kvtide.kv.reuse import ReuseHistory
-
-
-class Forecast(NamedTuple):
-    """When to have a released block ready."""
-
-    at: float  # on the policy's clock, never in the past; three in four of the returns still to come are later
-    probability: float  # that it returns at all
+from kvtide.kv.reuse import Forecast, Release, ReuseHistory
 
 
 class _Cached(NamedTuple):
-    order: int  # of release; unique, so it alone decides how two of these compare
+    release: Release
+    order: int  # unique, so these two fields decide which block is older
     block: int
     key: bytes
     parent: bytes
     tenant: str
-    kind: int
-    released_at: float
 
 
 @dataclass(slots=True)
@@ -35,16 +27,20 @@ class _Tenant:
 
 
 class EvictionPolicy:
-    """The cached blocks (those with a key and no reference), and the order in which they leave."""
+    """The cached blocks (those with a key and no reference), and the order in which they leave.
+
+    Only a tail, a block that no cached block follows, can leave. Of the oldest and the newest tail of each kind, the
+    one goes that promises the fewest hits for its room. The newest matters when chats take turns in too small a pool.
+    """
 
     def __init__(self, num_blocks: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._num_blocks = num_blocks
         self._clock = clock
-        self._history = ReuseHistory(min(max(32 * num_blocks, 1 << 13), 1 << 18))
+        self._history = ReuseHistory(_history_length(num_blocks))
         self._by_block: dict[int, _Cached] = {}
         self._by_key: dict[bytes, _Cached] = {}
-        self._num_children: dict[bytes, int] = {}
-        self._tenants: dict[str, _Tenant] = {}
+        self._num_children: dict[bytes, int] = {}  # cached blocks that follow a key, if there are any
+        self._tenants: dict[str, _Tenant] = {}  # those with cached blocks
         self._order = count()
 
     def __len__(self) -> int:
@@ -58,55 +54,57 @@ class EvictionPolicy:
         self._history.record_use(keys, self._clock())
 
     def release(self, keys: Sequence[bytes], blocks: Sequence[int | None], tenant: str) -> None:
-        """A sequence lets go of its full blocks, first block first. None stands for one that is not freed by this."""
+        """A sequence lets go of its full blocks, first block first. None stands for one that this does not free.
+
+        Blocks that were loaded ahead of need, with no `touch`, keep the kind and age that the history gives them.
+        """
+        freed = {index: block for index, block in enumerate(blocks) if block is not None}
+        if not freed:
+            return
         now = self._clock()
-        kinds = self._history.record_release(keys, blocks, now)
-        for index in reversed(range(len(keys))):
-            if (block := blocks[index]) is not None:
-                parent = keys[index - 1] if index else b""
-                self._add(_Cached(next(self._order), block, keys[index], parent, tenant, kinds[index], now))
+        releases = self._history.record_release(keys, freed, now)
+        self._tenants.setdefault(tenant, _Tenant()).num_cached += len(freed)
+        for (index, block), release in zip(reversed(freed.items()), reversed(releases), strict=True):
+            parent = keys[index - 1] if index else b""
+            self._add(_Cached(release, next(self._order), block, keys[index], parent, tenant))
 
     def remove(self, block: int) -> None:
         """A cached block is referenced again, or dropped."""
-        cached = self._by_block.pop(block)
-        del self._by_key[cached.key]
+        cached = self._by_block[block]
         if cached.key not in self._num_children:
-            self._unlist(cached)
-        self._num_children[cached.parent] -= 1
-        if not self._num_children[cached.parent]:
-            del self._num_children[cached.parent]
-            if parent := self._by_key.get(cached.parent):
-                insort(self._tails(parent), parent)
-        self._tenants[cached.tenant].num_cached -= 1
-        if not self._tenants[cached.tenant].num_cached:
-            del self._tenants[cached.tenant]
+            self._unlist_tail(cached)
+        if parent := self._drop(cached):
+            self._list_tail(parent)
 
-    def evict(self, count: int, tenant: str) -> list[int]:
-        """Remove and return `count` blocks, to make room for `tenant`. That many must be cached."""
+    def evict(self, num_blocks: int, tenant: str) -> list[int]:
+        """Remove and return `num_blocks` blocks, to make room for `tenant`. That many must be cached."""
         now = self._clock()
         victims: list[int] = []
-        while len(victims) < count:
-            donors, floor = self._donors(tenant)
-            ends = (end for donor in donors for tails in donor.tails.values() for end in tails[:1] + tails[-1:])
-            tail = min(ends, key=lambda end: (self._history.density(end.kind, now - end.released_at), end.order))
-            # The blocks released with it rank as it does, so they follow without another search.
-            for _ in range(min(count - len(victims), self._tenants[tail.tenant].num_cached - floor)):
-                self.remove(tail.block)
-                victims.append(tail.block)
-                parent = self._by_key.get(tail.parent)
-                if not parent or parent.order != tail.order + 1 or parent.kind != tail.kind:
-                    break
-                if parent.key in self._num_children:
-                    break
-                tail = parent
+        while len(victims) < num_blocks:
+            donors, num_kept = self._find_donors(tenant)
+            _, tail = self._find_victim(donors, now)
+            limit = min(num_blocks - len(victims), self._tenants[tail.tenant].num_cached - num_kept)
+            victims += self._trim(tail, limit)
         return victims
 
     def expected_return(self, key: bytes) -> Forecast | None:
-        """When a released key, cached or not, will be asked for. None if in use, forgotten or not expected."""
-        forecast = self._history.expected_return(key, self._clock())
-        return Forecast(*forecast) if forecast else None
+        """When a released key, cached or not, will be asked for. None if it is in use, forgotten or not expected."""
+        return self._history.forecast(key, self._clock())
 
-    def _donors(self, tenant: str) -> tuple[list[_Tenant], int]:
+    def outranks_victim(self, key: bytes, tenant: str) -> bool:
+        """Whether an evicted key promises more hits than the block that would leave to make room for it."""
+        if not self._by_block or (release := self._history.find(key)) is None:
+            return False
+        now = self._clock()
+        donors, _ = self._find_donors(tenant)
+        lowest, _ = self._find_victim(donors, now)
+        return self._history.density(release, now) > lowest
+
+    def _find_victim(self, donors: list[_Tenant], now: float) -> tuple[float, _Cached]:
+        ends = (tails[end] for donor in donors for tails in donor.tails.values() if tails for end in (0, -1))
+        return min((self._history.density(end.release, now), end) for end in ends)
+
+    def _find_donors(self, tenant: str) -> tuple[list[_Tenant], int]:
         """Whose blocks may make room for `tenant`, and how many each of them keeps."""
         share = self._num_blocks // (len(self._tenants) + (tenant not in self._tenants))
         if above := [other for other in self._tenants.values() if other.num_cached > share]:
@@ -117,21 +115,47 @@ class EvictionPolicy:
         richest = max(self._tenants.values(), key=lambda other: other.num_cached)
         return [richest], richest.num_cached - 1
 
+    def _trim(self, tail: _Cached, limit: int) -> list[int]:
+        """Remove a tail, and the blocks before it that were released with it and so rank the same: `limit` at most."""
+        self._unlist_tail(tail)
+        blocks = [tail.block]
+        while parent := self._drop(tail):
+            if len(blocks) == limit or parent.order != tail.order + 1 or parent.release != tail.release:
+                self._list_tail(parent)
+                break
+            blocks.append(parent.block)
+            tail = parent
+        return blocks
+
     def _add(self, cached: _Cached) -> None:
         self._by_block[cached.block] = self._by_key[cached.key] = cached
-        if cached.tenant not in self._tenants:
-            self._tenants[cached.tenant] = _Tenant()
-        self._tenants[cached.tenant].num_cached += 1
         if cached.key not in self._num_children:
-            self._tails(cached).append(cached)
-        siblings = self._num_children.get(cached.parent, 0)
-        self._num_children[cached.parent] = siblings + 1
-        if not siblings and (parent := self._by_key.get(cached.parent)):
-            self._unlist(parent)
+            self._list_tail(cached)
+        num_siblings = self._num_children.get(cached.parent, 0)
+        self._num_children[cached.parent] = num_siblings + 1
+        if not num_siblings and (parent := self._by_key.get(cached.parent)):
+            self._unlist_tail(parent)
 
-    def _tails(self, cached: _Cached) -> list[_Cached]:
-        return self._tenants[cached.tenant].tails[cached.kind]
+    def _drop(self, cached: _Cached) -> _Cached | None:
+        """Forget an unlisted block, and return its parent if that becomes a tail."""
+        del self._by_block[cached.block], self._by_key[cached.key]
+        owner = self._tenants[cached.tenant]
+        owner.num_cached -= 1
+        if not owner.num_cached:
+            del self._tenants[cached.tenant]
+        if num_siblings := self._num_children.pop(cached.parent) - 1:
+            self._num_children[cached.parent] = num_siblings
+            return None
+        return self._by_key.get(cached.parent)
 
-    def _unlist(self, cached: _Cached) -> None:
-        tails = self._tails(cached)
+    def _list_tail(self, cached: _Cached) -> None:
+        insort(self._tenants[cached.tenant].tails[cached.release.kind], cached)
+
+    def _unlist_tail(self, cached: _Cached) -> None:
+        tails = self._tenants[cached.tenant].tails[cached.release.kind]
         del tails[bisect_left(tails, cached)]
+
+
+def _history_length(num_blocks: int) -> int:
+    # Many pools' worth, to see the returns that the pool is too small to wait for. An entry takes about 160 bytes.
+    return max(1 << 15, min(32 * num_blocks, 1 << 18), 4 * num_blocks)

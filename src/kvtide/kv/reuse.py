@@ -1,40 +1,68 @@
-"""Learns from the traffic how soon, and how surely, each kind of released block is asked for again."""
+"""Learns from the traffic how soon, and how surely, each kind of released block is asked for again.
+
+Blocks are ranked by hit density, as in LHD (Beckmann, Chen and Cidon, 2018). Unlike LHD, this follows keys beyond
+their eviction, so what it learns does not depend on what the pool happened to keep.
+"""
 
 import math
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-# Ages are binned geometrically, from a microsecond to half a year, so no pace of traffic is special.
-_EDGES = np.concatenate([[0.0], 2.0 ** np.arange(-20, 24, 1 / 3)])
-_STARTS: list[float] = _EDGES[:-1].tolist()
+# Ages are binned geometrically, from a microsecond to half a year, so that no pace of traffic is special.
+_EDGES = [0.0, *(2 ** (third / 3) for third in range(-60, 73))]
 _WIDTHS = np.diff(_EDGES)
-_NUM_BINS = len(_STARTS)
+_NUM_BINS = len(_WIDTHS)
 
+# Kinds of block: a conversation's, by its turn and by how much the turn added; then a shared prefix's, by popularity.
 _LEVELS = 4
-_NUM_KINDS = 2 * _LEVELS
-_VOID = _NUM_KINDS
-_PRIOR = 64.0
+_FIRST_SHARED_KIND = _LEVELS * _LEVELS
+_NUM_KINDS = _FIRST_SHARED_KIND + _LEVELS
+
+_MAX_SAMPLES = 8192  # keeps a refit near a millisecond, however long the history is
+_PRIOR_SEQUENCES = 8  # how much evidence a kind needs before it counts as much as all kinds together
+_PRIOR_HAZARD = 1e-6  # the same in every bin: without evidence, density then falls with age, which is LRU
+_LATE_HAZARD = 0.1  # until shown otherwise, a kind that mostly returns may also return later than it ever has
+_MAX_HAZARD = 0.98
+
+
+class Forecast(NamedTuple):
+    """When to have a released block ready."""
+
+    at: float  # never in the past; three in four of the returns still to come are later
+    probability: float  # that it returns at all
+
+
+class Release(NamedTuple):
+    at: float
+    kind: int
 
 
 class ReuseHistory:
-    """The last `capacity` releases of a block, evicted since or not, and what became of each."""
+    """The last `capacity` releases of a block, in a ring, and what became of each."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._slots: dict[bytes, int] = {}
+        self._slots: dict[bytes, int] = {}  # each key's latest release
         self._keys = [b""] * capacity
-        self._kinds = array("b", [_VOID]) * capacity
-        self._turns = [0] * capacity
-        self._forks = [0] * capacity
+        self._kinds = array("b", [0]) * capacity
+        self._turns = [0] * capacity  # how often its conversation had come back
+        self._forks = [0] * capacity  # how many requests knew the way up to this key, and no further
         self._released = array("d", [0.0]) * capacity
         self._returned = array("d", [math.inf]) * capacity
-        self._count = 0
+        self._num_releases = 0
+        self._blocks_per_sequence = 1.0
         self._next_fit = 0
-        self._density = [[0.0] * _NUM_BINS] * _NUM_KINDS
+        # By kind and bin of age: the chance that a block which is still away returns at that age.
         self._hazard = np.zeros((_NUM_KINDS, _NUM_BINS))
+        self._doubt = np.full_like(self._hazard, _PRIOR_HAZARD)  # added to it for ranking; fades with evidence
+        self._densities: dict[tuple[int, int], float] = {}
+
+    def __len__(self) -> int:
+        return len(self._slots)
 
     def record_use(self, keys: Sequence[bytes], now: float) -> None:
         known = [slot for slot in map(self._slots.get, keys) if slot is not None]
@@ -44,62 +72,112 @@ class ReuseHistory:
         if known:
             self._forks[known[-1]] += 1
 
-    def record_release(self, keys: Sequence[bytes], blocks: Sequence[int | None], now: float) -> list[int]:
+    def record_release(self, keys: Sequence[bytes], freed: Collection[int], now: float) -> list[Release]:
+        """Remember the keys at the indices `freed`, and return the release that each of them now waits under."""
         slots = list(map(self._slots.get, keys))
         forks = [0 if slot is None else self._forks[slot] for slot in slots]
-        last = next((slot for slot in reversed(slots) if slot is not None), None)
-        turn = 0
-        if last is not None and self._forks[last] < 2:
-            turn = self._turns[last] + (self._returned[last] < math.inf)
-        kind = min(turn.bit_length(), _LEVELS - 1)
-        kinds = [0] * len(keys)
-        for index in reversed(range(len(keys))):
-            if forks[index] >= 2:
-                kind = max(kind, _LEVELS + min(forks[index].bit_length() - 2, _LEVELS - 1))
-            kinds[index] = kind
-            if blocks[index] is None:
-                continue
-            slot = self._count % self._capacity
-            self._count += 1
-            if self._slots.get(self._keys[slot]) == slot:
-                del self._slots[self._keys[slot]]
-            self._slots[keys[index]] = slot
-            self._keys[slot], self._kinds[slot], self._turns[slot] = keys[index], kind, turn
-            self._forks[slot], self._released[slot], self._returned[slot] = forks[index], now, math.inf
-        if self._count >= self._next_fit:
+        turn, num_new = self._find_turn(slots)
+        kinds = _classify(turn, num_new, forks)
+        new = {kind: Release(now, kind) for kind in set(kinds)}
+        releases = []
+        for index in freed:
+            # A key that was warmed or resumed has not been asked for again: the wait for its return goes on.
+            if slots[index] is None or (release := self.find(keys[index])) is None:
+                release = new[kinds[index]]
+                self._append(keys[index], release, turn, forks[index])
+            releases.append(release)
+        self._blocks_per_sequence += (len(freed) - self._blocks_per_sequence) / 32
+        if self._num_releases >= self._next_fit:
             self._fit(now)
-        return kinds
+        return releases
 
-    def density(self, kind: int, age: float) -> float:
-        return self._density[kind][bisect_right(_STARTS, age) - 1]
-
-    def expected_return(self, key: bytes, now: float) -> tuple[float, float] | None:
+    def find(self, key: bytes) -> Release | None:
+        """The key's last release, unless it has returned since or is forgotten."""
         slot = self._slots.get(key)
         if slot is None or self._returned[slot] < math.inf:
             return None
-        first = bisect_right(_STARTS, now - self._released[slot]) - 1
-        back = 1 - np.cumprod(1 - self._hazard[self._kinds[slot], first:])
-        if back[-1] <= 0:
+        return Release(self._released[slot], self._kinds[slot])
+
+    def density(self, release: Release, now: float) -> float:
+        """The hits a second that such a block earns from now on, if it is kept for as long as pays best."""
+        kind, first = release.kind, _bin(now - release.at)
+        if (kind, first) not in self._densities:
+            hazard = np.minimum(self._hazard[kind, first:] + self._doubt[kind, first:], _MAX_HAZARD)
+            away = (1 - hazard).cumprod()
+            seconds = ((away / (1 - hazard) + away) / 2 * _WIDTHS[first:]).cumsum()
+            self._densities[kind, first] = float(((1 - away) / seconds).max())
+        return self._densities[kind, first]
+
+    def forecast(self, key: bytes, now: float) -> Forecast | None:
+        if (release := self.find(key)) is None:
             return None
-        age = _STARTS[first + int(np.searchsorted(back, back[-1] / 4))]
-        return max(now, self._released[slot] + age), float(back[-1])
+        first = _bin(now - release.at)
+        back = 1 - (1 - self._hazard[release.kind, first:]).cumprod()
+        if not back[-1]:
+            return None
+        age = _EDGES[first + int(back.searchsorted(back[-1] / 4))]
+        return Forecast(max(now, release.at + age), float(back[-1]))
+
+    def _append(self, key: bytes, release: Release, turn: int, num_forks: int) -> None:
+        slot = self._num_releases % self._capacity
+        self._num_releases += 1
+        if self._slots.get(self._keys[slot]) == slot:
+            del self._slots[self._keys[slot]]
+        self._slots[key] = slot
+        self._keys[slot], self._turns[slot], self._forks[slot] = key, turn, num_forks
+        self._kinds[slot], self._released[slot], self._returned[slot] = release.kind, release.at, math.inf
+
+    def _find_turn(self, slots: list[int | None]) -> tuple[int, int]:
+        """How often this conversation has come back, and how many of its blocks are new."""
+        for num_new, slot in enumerate(reversed(slots)):
+            if slot is not None:
+                if self._forks[slot] > 1:
+                    return 0, num_new  # one more conversation on a shared prefix
+                return self._turns[slot] + (self._returned[slot] < math.inf), num_new
+        return 0, len(slots)
 
     def _fit(self, now: float) -> None:
-        size = min(self._count, self._capacity)
-        self._next_fit = self._count + max(32, size // 32)
-        sample = slice(0, size, size // 16384 + 1)
-        returned = np.frombuffer(self._returned)[sample]
-        ages = np.minimum(returned, now) - np.frombuffer(self._released)[sample]
-        cells = np.frombuffer(self._kinds, np.int8)[sample].astype(int) * _NUM_BINS
-        cells += np.searchsorted(_EDGES[1:-1], ages, side="right")
-        ended = np.bincount(cells, minlength=_NUM_KINDS * _NUM_BINS).reshape(_NUM_KINDS, -1)
-        hits = np.bincount(cells[returned < math.inf], minlength=_NUM_KINDS * _NUM_BINS).reshape(_NUM_KINDS, -1)
+        """Estimate the hazards from a life table, in which a key that is still away counts only up to its age."""
+        size = min(self._num_releases, self._capacity)
+        self._next_fit = self._num_releases + max(32, size // 16)
+        stride = size // _MAX_SAMPLES + 1
+        sample = slice(0, size, stride)
+        returned = np.asarray(self._returned)[sample]
+        ages = np.minimum(returned, now) - np.asarray(self._released)[sample]
+        kinds = np.asarray(self._kinds)[sample].astype(int)
+        cells = kinds * _NUM_BINS + np.searchsorted(_EDGES[1:-1], ages, side="right")
+        ended, hits = (
+            np.bincount(some, minlength=self._hazard.size).reshape(self._hazard.shape)
+            for some in (cells, cells[returned < math.inf])
+        )
         at_risk = ended[:, ::-1].cumsum(axis=1)[:, ::-1] - (ended - hits) / 2
-        pooled = hits.sum(axis=0) / (at_risk.sum(axis=0) + _PRIOR)
-        self._hazard = (hits + _PRIOR * pooled) / (at_risk + _PRIOR)
-        hazard = self._hazard + 0.01 * _PRIOR / (at_risk + _PRIOR)
-        survival = np.cumprod(1 - hazard, axis=1) / (1 - hazard)
-        gain, cost = survival * hazard, survival * (1 - hazard / 2) * _WIDTHS
-        ahead = np.triu(np.ones((_NUM_BINS, _NUM_BINS)))
-        gains, costs = (gain[:, None] * ahead).cumsum(axis=2), (cost[:, None] * ahead).cumsum(axis=2)
-        self._density = (gains / (costs + 1e-300)).max(axis=2).tolist()
+        # A sequence's blocks return together, so evidence is counted in sequences.
+        prior = _PRIOR_SEQUENCES * max(1, self._blocks_per_sequence / stride)
+        pooled = hits.sum(axis=0) / (at_risk.sum(axis=0) + prior)
+        returned_by = hits.cumsum(axis=1) / (ended.sum(axis=1, keepdims=True) + prior)
+        self._doubt = (_PRIOR_HAZARD + _LATE_HAZARD * returned_by) * prior / (at_risk + prior)
+        # A burst of one-off prompts can flush the pool before any is old enough to be judged. So a first turn counts
+        # as lost until it returns: steady traffic hardly notices, and a burst lowers its own rank as it grows.
+        first_hits = hits[:_LEVELS]
+        at_risk[:_LEVELS] = ended[:_LEVELS].sum(axis=1, keepdims=True) - first_hits.cumsum(axis=1) + first_hits
+        self._hazard = (hits + prior * pooled) / (at_risk + prior)
+        self._densities.clear()
+
+
+def _classify(turn: int, num_new: int, forks: list[int]) -> list[int]:
+    """The kind of each block of a sequence. What lies before a key that several requests forked from is shared."""
+    kind = _LEVELS * _level(turn.bit_length()) + _level(num_new.bit_length() // 2)
+    kinds = []
+    for num_forks in reversed(forks):
+        if num_forks > 1:
+            kind = max(kind, _FIRST_SHARED_KIND + _level(num_forks.bit_length() - 2))
+        kinds.append(kind)
+    return kinds[::-1]
+
+
+def _level(magnitude: int) -> int:
+    return min(magnitude, _LEVELS - 1)
+
+
+def _bin(age: float) -> int:
+    return bisect_right(_EDGES, age, 1, _NUM_BINS) - 1
