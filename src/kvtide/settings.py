@@ -1,6 +1,7 @@
 """Every setting, declared once. Flags, KVTIDE_* variables, --config keys and LLM's keywords all come from here."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -65,6 +66,10 @@ class Settings(BaseModel):
     """Draft this many tokens a step by prompt lookup."""
     kv_cache_memory_bytes: Size | None = None
     """The KV pool's size, such as 2GiB. By default it follows free memory."""
+    kv_tier: Texts = Field([], repr=False)
+    """Keep blocks beyond the pool: a folder, memory://, redis://HOST or s3://BUCKET. Repeats, fastest first."""
+    kv_warming: bool = EngineConfig.kv_warming
+    """While idle, load from the tiers the blocks that are likely to be asked for."""
     max_model_len: Count | None = None
     """The most tokens in a prompt and its output together. By default, the model's context."""
     max_num_seqs: Positive = EngineConfig.max_num_seqs
@@ -184,9 +189,10 @@ def _read_yaml(path: Path) -> Iterator[tuple[str, object, int]]:
     try:
         root = yaml.compose(read_text(path), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        # The library's own message quotes the line, which may hold a key.
+        # The library's own message quotes the line, and a problem may quote a word of it: either may be a key.
+        problem = re.sub(r" '[\w!-][^' ]+'", "", error.problem or "")
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise KvtideError(f"{path}{line}: not valid YAML ({error.problem})") from None
+        raise KvtideError(f"{path}{line}: not valid YAML ({problem})") from None
     except yaml.YAMLError:
         raise KvtideError(f"{path} holds control characters; save it as plain text") from None
     if root is None or root.tag.endswith(":null"):
