@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ _ENCODINGS = (
 
 
 def read_text(path: Path) -> str:
-    """Decode UTF-8, or UTF-16 or UTF-32 with a byte order mark. Every line ends in LF."""
+    """Decode UTF-8, or UTF-16 or UTF-32 with a byte order mark. Every line ends in LF. The path may begin with ~."""
     try:
-        data = path.read_bytes()
+        data = Path(os.path.expanduser(path)).read_bytes()  # noqa: PTH111 - Path's own raises for an unknown user
     except OSError as error:
         raise KvtideError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from error
     encoding = next((name for marks, name in _ENCODINGS if data.startswith(marks)), "utf-8")

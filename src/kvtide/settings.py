@@ -33,7 +33,7 @@ Positive = Annotated[Integer, Field(gt=0)]
 Count = Annotated[Positive, _from_text(parse_count)]
 Size = Annotated[Positive, _from_text(parse_size)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
-Texts = Annotated[list[Text], _from_text(lambda text: [text])]
+Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str | os.PathLike) else v)]
 BackendName = Annotated[Literal["auto", "cpu", "reference"], _from_text(str.lower)]
 Quantization = Annotated[Literal["int8", "int4"], _from_text(str.lower)]
 
@@ -95,8 +95,7 @@ class Settings(BaseModel):
         config = explicit.pop("config", None) or os.environ.get("KVTIDE_CONFIG")
         for name in explicit.keys() - cls.model_fields.keys():
             raise KvtideError(f"there is no setting {name!r}{_suggest(name, cls.model_fields)}")
-        path = Path(os.path.expanduser(str(config)))  # noqa: PTH111 - Path.expanduser raises for an unknown user
-        merged = dict(_from_file(path)) if config else {}
+        merged = dict(_from_file(Path(str(config)))) if config else {}
         merged.update(_from_variables(cls))
         merged.update({name: _Given(value, flag(name) if as_flags else name) for name, value in explicit.items()})
         if "model" not in merged:
