@@ -1,6 +1,15 @@
 import pytest
 
 from kvtide.models.hub import locate
+from kvtide.settings import ServerSettings
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_settings_from_the_shell():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("config", *ServerSettings.model_fields):
+            patch.delenv(f"KVTIDE_{name.upper()}", raising=False)
+        yield
 
 
 @pytest.fixture(scope="session")

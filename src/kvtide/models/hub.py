@@ -11,6 +11,7 @@ from kvtide.sizes import format_size
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _OPTIONAL_FILES = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja")
+_LISTING_SECONDS = 60
 
 
 def locate(model: str, revision: str | None = None) -> Path:
@@ -43,13 +44,13 @@ def _find_cached(model: str, revision: str) -> Path | None:
 
 
 def _download(model: str, revision: str | None) -> Path:
-    from huggingface_hub.hf_api import HfApi, RepoFile
+    from huggingface_hub.hf_api import HfApi
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 
     hub = HfApi()
-    sizes = {
-        file.path: file.size for file in hub.list_repo_tree(model, revision=revision) if isinstance(file, RepoFile)
-    }
+    # Unlike the client's other calls this one does not retry, so a machine without a network hears of it at once.
+    listing = hub.model_info(model, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS)
+    sizes = {file.rfilename: file.size for file in listing.siblings or ()}
     if "config.json" not in sizes or not sizes.keys() & {SINGLE_FILE, INDEX_FILE}:
         raise KvtideError(f"{model} has no config.json with safetensors weights; choose a model in that format")
     folder = Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent
@@ -74,7 +75,10 @@ def _download(model: str, revision: str | None) -> Path:
             raise KvtideError(f"{model} lacks the shard {name}; choose another revision or model")
         # The client draws its bars only on a terminal, and a log should show why the start is slow too.
         if not (folder / name).is_file() and not are_progress_bars_disabled():
-            print(f"Downloading {model}: {name}, {format_size(sizes[name])}", file=sys.stderr, flush=True)
+            size = sizes[name]  # a mirror may not tell
+            print(
+                f"Downloading {model}: {name}" + (f", {format_size(size)}" if size else ""), file=sys.stderr, flush=True
+            )
         fetch(name)
     return folder
 
@@ -82,6 +86,8 @@ def _download(model: str, revision: str | None) -> Path:
 def _explain(error: Exception, model: str, revision: str | None) -> str:
     from huggingface_hub import errors
 
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__  # the wrapper only says that something went wrong
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     if isinstance(error, errors.HFValidationError):
         return f"there is no folder {model!r}; give a model's folder, or a hub name of the form owner/model"

@@ -1,0 +1,80 @@
+import json
+import shutil
+from contextlib import closing
+
+import pytest
+
+from kvtide import host
+from kvtide.errors import KvtideError
+from kvtide.models.checkpoint import Checkpoint
+from kvtide.runtime import WORKING_BYTES, load, size_pool
+from kvtide.settings import Settings
+
+MIB = 2**20
+
+
+def pool_blocks(spare_mib, **settings):
+    """For blocks of 1 MiB and a context of 100 blocks."""
+    available = 1000 * MIB + WORKING_BYTES + spare_mib * MIB
+    sizes = {"block_bytes": MIB, "max_model_len": 3200, "weight_bytes": 1000 * MIB, "available": available}
+    return size_pool(Settings(model="m", **settings), **sizes)
+
+
+def test_the_default_pool_is_a_quarter_of_spare_memory_but_no_more_than_can_be_in_use():
+    assert pool_blocks(4000) == 1000
+    assert pool_blocks(4000, max_num_seqs=3) == 300
+
+
+def test_the_default_pool_takes_a_larger_share_to_hold_one_context():
+    assert [pool_blocks(spare) for spare in (200, 100, 1)] == [100, 75, 1]
+
+
+def test_a_given_size_is_rounded_down_to_blocks():
+    assert pool_blocks(100, kv_cache_memory_bytes="10.9MiB") == 10
+
+
+@pytest.mark.parametrize(
+    ("spare", "size", "message"),
+    [
+        (-500, None, r"the model needs 1\.2 GiB of memory but 750\.0 MiB is available"),
+        (100, "1000", r"one block of 32 tokens takes 1\.0 MiB; raise it"),
+        (100, "101MiB", r"only 100\.0 MiB of memory is available beside the model; lower it"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_the_figures(spare, size, message):
+    with pytest.raises(KvtideError, match=message):
+        pool_blocks(spare, kv_cache_memory_bytes=size)
+
+
+def test_settings_reach_the_engine_and_the_plan(tiny_model):
+    settings = Settings(model=tiny_model, max_model_len=100, max_num_seqs=3, max_n=2, kv_cache_memory_bytes="80KiB")
+    with closing(load(settings)) as runtime:
+        config, plan = runtime.engine.config, runtime.plan
+        assert (config.max_model_len, config.max_num_seqs, config.max_n) == (100, 3, 2)
+        assert (plan.pool_bytes, plan.pool_tokens, runtime.engine.cache.num_blocks) == (80 * 1024, 320, 10)
+
+
+def test_the_plan_knows_that_the_reference_backend_widens_weights(tiny_model, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: WORKING_BYTES + Checkpoint(tiny_model).nbytes * 3 // 2)
+    with pytest.raises(KvtideError, match="the model needs"):
+        load(Settings(model=tiny_model, backend="reference"))
+
+
+def test_the_tokenizer_and_both_configs_each_name_an_eos(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    for name, tokens in (("config.json", 10), ("generation_config.json", [11, 12])):
+        (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | {"eos_token_id": tokens}))
+    with closing(load(Settings(model=tmp_path))) as runtime:
+        assert runtime.engine.config.eos_token_ids == {2, 10, 11, 12}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_model_len": 2049}, "the model's context is 2,048 tokens"),
+        ({"backend": "reference", "quantization": "int8"}, "the reference backend has no --quantization"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(tiny_model, settings, message):
+    with pytest.raises(KvtideError, match=message):
+        load(Settings(model=tiny_model, **settings))
