@@ -40,7 +40,7 @@ def test_an_empty_variable_and_the_port_that_kubernetes_sets_are_ignored(monkeyp
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("max-model-len: 4096\nenable-prefix-caching: false\nbackend: reference\n", "utf-8"),
+        ("max-model-len:\xa04096\nenable-prefix-caching: false\nbackend: reference\n", "utf-8"),
         ("version: 1\r\nmax_model_len: 4K\r\nenable_prefix_caching: No\r\nbackend: Reference", "utf-8-sig"),
         ("---\n# café\nMAX_MODEL_LEN: '4096'\nno-enable-prefix-caching: true\n--backend: reference\nport:\n", "utf-16"),
         ('{"max_model_len": 4096, "enable_prefix_caching": false, "backend": "reference", "threads": null}', "utf-8"),

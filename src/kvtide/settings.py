@@ -185,8 +185,9 @@ def _negate(value: object) -> object:
 
 def _read_yaml(path: Path) -> Iterator[tuple[str, object, int]]:
     """Each key, its value and its line. Values stay text, or YAML would read the revision 0123 as the number 83."""
+    text = re.sub(r"(?m)^([\w-]+):\xa0", r"\1: ", read_text(path))  # a no-break space, pasted from a web page
     try:
-        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         # The library's own message quotes the line, and a problem may quote a word of it: either may be a key.
         problem = re.sub(r" '[\w!-][^' ]+'", "", error.problem or "")

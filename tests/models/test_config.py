@@ -65,7 +65,7 @@ def test_the_context_includes_rope_scaling(read, scaling, context):
 
 
 def test_eos_ids_are_gathered_from_both_files(read, tmp_path):
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9, -1, 100]}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9.0, -1, 100]}')
     assert read(eos_token_id=2).eos_token_ids == {2, 7, 9}
 
 

@@ -179,8 +179,8 @@ def _read_eos(config: Fields, vocab_size: int) -> frozenset[int]:
     for fields in sources:
         value = fields.get("eos_token_id", [])
         tokens = value if isinstance(value, list) else [value]
-        if any(type(token) is not int for token in tokens):
+        if any(type(token) not in (int, float) or token % 1 for token in tokens):
             raise fields.invalid("eos_token_id", "a token id or a list of them")
         # Some configs write -1, or an id that the model cannot produce, to mean "none".
-        found.update(token for token in tokens if 0 <= token < vocab_size)
+        found.update(int(token) for token in tokens if 0 <= token < vocab_size)
     return frozenset(found)
