@@ -1,5 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
+# Keeps the KV cache across restarts. --kv-tier in ARGS replaces it, and TIER= turns it off.
+TIER ?= .kv_cache?size=4GiB
 PYTHON ?= python3
 
 BIN := .venv/bin
@@ -12,7 +14,7 @@ CXX_FILES := $(shell find . -name '.?*' -prune -o -name build -prune -o -type f 
 .PHONY: serve test lint
 
 serve: .venv/.runtime
-	$(BIN)/kvtide serve "$(MODEL)" $(ARGS)
+	$(if $(TIER),KVTIDE_KV_TIER="$${KVTIDE_KV_TIER:-$(TIER)}" )$(BIN)/kvtide serve "$(MODEL)" $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)

@@ -1,6 +1,9 @@
 """From settings to a loaded model: plans the memory, then puts the engine's parts together."""
 
-from dataclasses import dataclass, fields
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, fields
 
 from kvtide import host
 from kvtide.backends.base import Backend
@@ -9,6 +12,10 @@ from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
 from kvtide.errors import KvtideError
 from kvtide.kv.cache import KVCache
+from kvtide.kv.keys import digest_files
+from kvtide.kv.offload import Offloader
+from kvtide.kv.tiers import open_tier
+from kvtide.kv.tiers.base import Tier
 from kvtide.layout import BLOCK_TOKENS, blocks_for
 from kvtide.models import hub
 from kvtide.models.checkpoint import Checkpoint
@@ -22,6 +29,7 @@ WORKING_BYTES = 250 * 2**20  # beside weights and pool: the interpreter, the tok
 _POOL_SHARE = 0.25
 _POOL_SHARE_FOR_ONE_CONTEXT = 0.75
 _QUANTIZED_BYTES = {"int8": 1.1, "int4": 0.7}  # for each weight, scales included
+_GUESSED_FLOPS = 100e9  # of one thread; it only decides between loading and recomputing until a prefill is timed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +60,15 @@ class Runtime:
 
 def load(settings: Settings) -> Runtime:
     """Whatever can be refused is refused before the weights are read."""
+    if settings.kv_tier and not settings.enable_prefix_caching:
+        raise KvtideError("--kv-tier needs prefix caching; leave out either it or --no-enable-prefix-caching")
+    with ExitStack() as on_failure:
+        runtime = _load(settings, [on_failure.enter_context(closing(open_tier(url))) for url in settings.kv_tier])
+        on_failure.pop_all()
+    return runtime
+
+
+def _load(settings: Settings, tiers: list[Tier]) -> Runtime:
     if settings.backend == "reference":
         for name in ("quantization", "threads"):
             if getattr(settings, name) is not None:
@@ -70,10 +87,19 @@ def load(settings: Settings) -> Runtime:
         block_bytes=config.layout.block_bytes,
         max_model_len=max_model_len,
         weight_bytes=_expected_weight_bytes(settings, checkpoint),
-        available=host.available_memory(),
+        available=_memory_beside(tiers),
     )
     tokenizer = Tokenizer(folder, settings.chat_template)
-    backend, threads, isa = _make_backend(settings, config, checkpoint, num_blocks)
+    with ThreadPoolExecutor(1) as hasher:  # beside the loading, which brings the same bytes into the page cache
+        digest = hasher.submit(digest_files, checkpoint.files if any(tier.is_durable for tier in tiers) else [])
+        backend, threads, isa = _make_backend(settings, config, checkpoint, num_blocks)
+    block_seconds = 2 * checkpoint.num_values * BLOCK_TOKENS / (_GUESSED_FLOPS * (threads or 1))
+    cache = KVCache(
+        num_blocks,
+        prefix_caching=settings.enable_prefix_caching,
+        model=_identify(config, digest.result(), backend.weight_format),
+        tiers=Offloader(tiers, config.layout, backend, block_seconds) if tiers else None,
+    )
     engine_config = EngineConfig(
         vocab_size=config.vocab_size,
         max_model_len=max_model_len,
@@ -81,7 +107,7 @@ def load(settings: Settings) -> Runtime:
         # A setting reaches the engine by having the name of one of its fields.
         **settings.model_dump(include={field.name for field in fields(EngineConfig)} - {"max_model_len"}),
     )
-    engine = Engine(engine_config, backend, KVCache(num_blocks, prefix_caching=settings.enable_prefix_caching))
+    engine = Engine(engine_config, backend, cache)
     plan = MemoryPlan(
         weight_bytes=backend.weight_bytes,
         pool_bytes=num_blocks * config.layout.block_bytes,
@@ -91,6 +117,22 @@ def load(settings: Settings) -> Runtime:
         isa=isa,
     )
     return Runtime(settings=settings, model_config=config, tokenizer=tokenizer, engine=engine, plan=plan)
+
+
+def _identify(config: ModelConfig, weights_digest: str, weight_format: str) -> str:
+    """All that decides what a block holds for given tokens. Backends and instruction sets differ only in rounding."""
+    shape = {name: value for name, value in asdict(config).items() if name not in ("eos_token_ids", "max_positions")}
+    return json.dumps([weights_digest, weight_format, f"{BLOCK_TOKENS} x float16", shape], sort_keys=True)
+
+
+def _memory_beside(tiers: list[Tier]) -> int:
+    available = host.available_memory()
+    wanted = sum(tier.capacity or 0 for tier in tiers if not tier.is_durable)
+    if wanted and wanted >= available:
+        raise KvtideError(
+            f"memory tiers may take {format_size(wanted)} but {format_size(available)} is available; lower their size="
+        )
+    return available - wanted
 
 
 def _expected_weight_bytes(settings: Settings, checkpoint: Checkpoint) -> int:

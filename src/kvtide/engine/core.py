@@ -1,7 +1,9 @@
 """The engine: each step schedules, runs the backend once, and hands out what came of it."""
 
 import itertools
+import math
 import time
+from concurrent.futures import Future
 
 from kvtide.backends.base import Backend
 from kvtide.engine.batch import Batch
@@ -14,8 +16,10 @@ from kvtide.engine.speculate import PromptLookup
 from kvtide.engine.stats import Stats
 from kvtide.engine.validate import validate
 from kvtide.kv.cache import KVCache
+from kvtide.kv.tiers.base import tenant_id
+from kvtide.kv.warming import Warmer
 from kvtide.layout import BLOCK_TOKENS
-from kvtide.step import StepResult
+from kvtide.step import Step, StepResult
 
 
 class Engine:
@@ -27,6 +31,8 @@ class Engine:
         self.cache = cache
         self.stats = Stats(cache.num_blocks)
         self.scheduler = Scheduler(config, cache, self.stats)
+        self.pause = 0.0  # seconds until the next step is due, unless a request comes or a transfer ends
+        self._warmer = Warmer(cache, cache.tiers) if cache.tiers and config.kv_warming else None
         self._pool_tokens = cache.num_blocks * BLOCK_TOKENS
         self._groups: dict[Request, Group] = {}
         self._arrivals = itertools.count()
@@ -44,6 +50,8 @@ class Engine:
 
     def add(self, request: Request) -> None:
         """Queue a request that has passed `validate`."""
+        if self._warmer:
+            self._warmer.give_way()
         params = request.params
         max_len = min(self.config.max_model_len, self._pool_tokens + 1)  # the last token drawn needs no slot
         if params.max_tokens is not None:
@@ -53,7 +61,9 @@ class Engine:
             stop_tokens |= {token for token in self.config.eos_token_ids if token < self.config.vocab_size}
         group = self._groups[request] = Group(request, next(self._arrivals), max_len, stop_tokens)
         for index in range(params.n):
-            sequence = Sequence(group, index, self.cache.open(list(request.prompt), request.tenant, request.cache_salt))
+            table = self.cache.open(list(request.prompt), request.tenant, request.cache_salt, request.kv_cache)
+            table.is_first_run, table.is_warming = index == 0, request.is_warming
+            sequence = Sequence(group, index, table)
             # Penalties depend on the very tokens that a draft only guesses.
             if self.config.speculate and not has_penalties(params):
                 sequence.lookup = PromptLookup(sequence.tokens)
@@ -69,18 +79,20 @@ class Engine:
             self._update_gauges()
 
     def step(self) -> list[Delta]:
-        chunks = self.scheduler.schedule()
-        self._update_gauges()
+        self.scheduler.allocate()
         if copies := self.cache.take_copies():
             self.backend.copy_blocks(copies)
+        self.cache.receive()
+        chunks = self.scheduler.schedule()
+        self.pause = 0.0 if chunks else self._use_idle_time()
+        self._update_gauges()
         if not chunks:
             return []
         for chunk in chunks:
-            if chunk.sequence.group.cached_tokens is None:
+            if not chunk.sequence.group.has_started:
                 self._count_start(chunk.sequence)
         batch = Batch(chunks)
-        draws = _Draws(self.backend.run(batch.step))
-        self.stats.computed_tokens += len(batch.step.tokens)
+        draws = self._run(batch.step)
         now = time.monotonic()
         deltas = []
         for chunk, num_scored in zip(chunks, batch.num_scored, strict=True):
@@ -90,12 +102,43 @@ class Engine:
         self._update_gauges()
         return deltas
 
+    def reset_cache(self, tenant: str, *, tiers: bool) -> tuple[int, list[Future[int]]]:
+        """Drop a tenant's cached blocks. Return how many left the pool, and how many leave each tier if those too."""
+        if self._warmer:
+            self._warmer.forget(tenant_id(tenant))
+        num_dropped = self.cache.clear(tenant)
+        self._update_gauges()
+        return num_dropped, self.cache.tiers.erase(tenant_id(tenant)) if tiers and self.cache.tiers else []
+
     def close(self) -> None:
+        """Abort what is unfinished, and store what is not stored yet."""
         for request in list(self._groups):
             self.abort(request)
+        if self._warmer:
+            self._warmer.close()
+        if self.cache.tiers:
+            self.cache.tiers.close()
 
     def check(self) -> None:
-        self.cache.check(sequence.table for sequence in self.scheduler.running)
+        warming = [self._warmer.table] if self._warmer and self._warmer.table else []
+        self.cache.check([sequence.table for sequence in self.scheduler.running] + warming)
+
+    def _run(self, step: Step) -> "_Draws":
+        start = self.cache.clock()
+        result = self.backend.run(step)
+        self.stats.computed_tokens += len(step.tokens)
+        # In a step that mostly decodes, the time goes to reading weights and keys, and says little about prefill.
+        if self.cache.tiers and len(step.tokens) >= BLOCK_TOKENS + 2 * len(step.draws):
+            self.cache.tiers.compute_per_block.observe((self.cache.clock() - start) * BLOCK_TOKENS / len(step.tokens))
+        return _Draws(result)
+
+    def _use_idle_time(self) -> float:
+        """Return the seconds until there is more to do."""
+        if self._groups:
+            wake_at = self.cache.tiers.deadline if self.cache.tiers else 0
+        else:
+            wake_at = self._warmer.step() if self._warmer else math.inf
+        return max(0, wake_at - self.cache.clock())
 
     def _absorb(self, chunk: Chunk, num_scored: int, draws: "_Draws") -> Delta | None:
         sequence, num_known, draft = chunk
@@ -107,10 +150,13 @@ class Engine:
             self.cache.advance(sequence.table, known_end)
             return None
 
+        if group.cached_tokens is None:
+            group.cached_tokens = group.unfinished[0].table.num_reused
+            self._count_prompt(group.request, group.cached_tokens)
         is_first = known_end == sequence.prompt_len
         scores = group.prompt_logprobs if is_first and params.prompt_logprobs is not None else None
         logprobs: list[TokenLogprobs] | None = None if params.logprobs is None else []
-        delta = Delta(group.request, sequence.index, [], "", logprobs, scores, group.cached_tokens or 0, None)
+        delta = Delta(group.request, sequence.index, [], "", logprobs, scores, group.cached_tokens, None)
         if params.max_tokens == 0:
             delta.finish_reason = "length"
         else:
@@ -136,33 +182,45 @@ class Engine:
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         group = sequence.group
+        if self._warmer:
+            self._warmer.remember(sequence.table, sequence.prompt_len)
         self.scheduler.remove(sequence)
-        self.stats.finished[reason] += 1
+        stats = self._stats_of(group.request)
+        stats.finished[reason] += 1
         group.unfinished.remove(sequence)
         if not group.unfinished:
             del self._groups[group.request]
-            self.stats.end_to_end.observe(time.monotonic() - group.request.arrival_time)
+            stats.end_to_end.observe(time.monotonic() - group.request.arrival_time)
 
     def _count_start(self, sequence: Sequence) -> None:
-        group, stats = sequence.group, self.stats
-        group.cached_tokens = sequence.table.num_computed
-        stats.prompt_tokens += sequence.prompt_len
-        stats.prefix_queries += sequence.prompt_len
-        stats.prefix_hits += group.cached_tokens
-        stats.queue_time.observe(time.monotonic() - group.request.arrival_time)
+        sequence.group.has_started = True
+        request = sequence.group.request
+        self._stats_of(request).queue_time.observe(time.monotonic() - request.arrival_time)
+
+    def _count_prompt(self, request: Request, cached_tokens: int) -> None:
+        stats = self._stats_of(request)
+        stats.prompt_tokens += len(request.prompt)
+        stats.prefix_queries += len(request.prompt)
+        stats.prefix_hits += cached_tokens
 
     def _count_delta(self, sequence: Sequence, delta: Delta, now: float) -> None:
-        self.stats.generated_tokens += len(delta.tokens)
+        stats = self._stats_of(delta.request)
+        stats.generated_tokens += len(delta.tokens)
         if sequence.last_token_time is None:
-            self.stats.time_to_first_token.observe(now - delta.request.arrival_time)
+            stats.time_to_first_token.observe(now - delta.request.arrival_time)
         else:
-            self.stats.inter_token.observe(now - sequence.last_token_time)
+            stats.inter_token.observe(now - sequence.last_token_time)
         sequence.last_token_time = now
+
+    def _stats_of(self, request: Request) -> Stats:
+        """Warming is nobody's wait and nobody's miss, so its figures are thrown away."""
+        return Stats(0) if request.is_warming else self.stats
 
     def _update_gauges(self) -> None:
         self.stats.running = len(self.scheduler.running)
         self.stats.waiting = len(self.scheduler.waiting)
         self.stats.held_blocks = self.cache.num_blocks - self.cache.num_free
+        self.stats.cached_blocks = self.cache.num_free - self.cache.num_empty
 
 
 class _Draws:

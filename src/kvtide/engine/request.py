@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from kvtide.engine.params import SamplingParams
+from kvtide.kv.table import CacheOptions
 
 FinishReason = Literal["stop", "length"]
 
@@ -33,6 +34,8 @@ class Request:
     tenant: str = ""
     new_text_stream: Callable[[], TextStream] | None = None  # called once a sample; without it, deltas have no text
     arrival_time: float = field(default_factory=time.monotonic)
+    kv_cache: CacheOptions = field(default_factory=CacheOptions)
+    is_warming: bool = False  # it only fills the cache, and runs while no other request wants to
 
 
 class TokenLogprobs(NamedTuple):

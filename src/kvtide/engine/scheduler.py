@@ -13,7 +13,7 @@ from kvtide.engine.sequence import Sequence
 from kvtide.engine.speculate import break_even_odds
 from kvtide.engine.stats import Stats
 from kvtide.kv.cache import KVCache, Match
-from kvtide.layout import BLOCK_TOKENS
+from kvtide.layout import BLOCK_TOKENS, blocks_for
 
 MAX_OVERTAKES = 8  # smaller requests that may pass one that does not fit yet
 MAX_PASSED_OVER = 32  # keeps a step's cost apart from the length of the queue
@@ -40,25 +40,30 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_by_rank)
+        if self._cache.tiers and sequence.table.is_first_run and not sequence.table.is_warming:
+            self._cache.prefetch(sequence.table, self._match(sequence))
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.is_running:
-            self.running.remove(sequence)
-            self._cache.release(sequence.table)
-        else:
-            self.waiting.remove(sequence)
+        (self.running if sequence.is_running else self.waiting).remove(sequence)
+        self._cache.release(sequence.table)
 
     def preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self.add(sequence)
         # Whoever passed it now would evict the blocks that it has just left in the cache.
         sequence.times_overtaken = MAX_OVERTAKES
-        self._stats.preemptions += 1
+        self._stats.preemptions += not sequence.table.is_warming
 
-    def schedule(self) -> list[Chunk]:
+    def allocate(self) -> None:
+        """Decide which sequences hold blocks in the next step."""
         self._grow_running()
         if self.waiting:
+            if self.running and self.running[0].table.is_warming and not self.waiting[0].table.is_warming:
+                self.preempt(self.running[0])
             self._admit_waiting()
+
+    def schedule(self) -> list[Chunk]:
+        """Decide what they compute in it."""
         decoding = [sequence for sequence in self.running if sequence.num_pending == 1]
         budget = self._config.max_num_batched_tokens - len(decoding)
         prefills = self._share(budget) if len(decoding) < len(self.running) else []
@@ -82,6 +87,8 @@ class Scheduler:
         index = 0
         while index < min(len(self.waiting), MAX_PASSED_OVER):
             sequence = self.waiting[index]
+            if sequence.table.is_warming and self.running:
+                return
             match = self._match(sequence)
             if match.is_growing:
                 index += 1
@@ -117,7 +124,10 @@ class Scheduler:
 
     def _blocks_missing(self, sequence: Sequence, match: Match) -> int:
         # A spare block for each runner: otherwise the newcomer would be preempted within a few steps.
-        return self._cache.blocks_needed(sequence.table, match) + len(self.running) - self._cache.num_free
+        spare = len(self.running)
+        if spare and self._cache.thrash.is_thrashing:  # it must leave as many blocks cached as it evicts
+            spare += blocks_for(len(sequence.tokens)) - len(match.blocks)
+        return self._cache.blocks_needed(sequence.table, match) + spare - self._cache.num_free
 
     def _can_displace(self, sequence: Sequence, match: Match) -> bool:
         """Whether preempting runners of lower priority would make room."""
@@ -132,15 +142,20 @@ class Scheduler:
 
     def _share(self, budget: int) -> list[Chunk]:
         """Half goes to the best-ranked prompt, so none starves; the rest to the shortest, so those answer soon."""
-        prompts = [sequence for sequence in self.running if sequence.num_pending > 1]
-        shares = {prompts[0]: min(prompts[0].num_pending, (budget + 1) // 2)}
+        wants = {other: self._cache.computable(other.table) for other in self.running if other.num_pending > 1}
+        prompts = [sequence for sequence, count in wants.items() if count]  # the others wait for a tier
+        if not prompts:
+            return []
+        shares = {prompts[0]: min(wants[prompts[0]], (budget + 1) // 2)}
         budget -= shares[prompts[0]]
-        for sequence in sorted(prompts, key=lambda other: (other.priority, other.num_pending)):
+        for sequence in sorted(prompts, key=lambda other: (other.priority, wants[other])):
             if budget == 0:
                 break
-            extra = min(budget, sequence.num_pending - shares.get(sequence, 0))
+            extra = min(budget, wants[sequence] - shares.get(sequence, 0))
             shares[sequence] = shares.get(sequence, 0) + extra
             budget -= extra
+        for sequence, count in shares.items():
+            self._cache.claim(sequence.table, count)
         return [Chunk(sequence, count, []) for sequence, count in shares.items()]
 
     def _draft(self, sequence: Sequence, budget: int, min_odds: float) -> list[int]:

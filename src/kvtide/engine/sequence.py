@@ -1,5 +1,6 @@
 """The engine's state for a request and for each of its samples."""
 
+import math
 import secrets
 from dataclasses import dataclass, field
 
@@ -21,7 +22,8 @@ class Group:
     max_len: int  # prompt included
     stop_tokens: frozenset[int]
     unfinished: list["Sequence"] = field(default_factory=list)
-    cached_tokens: int | None = None  # None until a sample is first scheduled
+    has_started: bool = False
+    cached_tokens: int | None = None  # None until the prompt is computed
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # of tokens 1, 2, ...
 
     @property
@@ -42,7 +44,7 @@ class Sequence:
         self.tokens = table.tokens
         self.params = params
         self.prompt_len = len(request.prompt)
-        self.priority = int(request.priority)
+        self.priority = math.inf if request.is_warming else int(request.priority)
         self.rank = (group.arrival + self.priority * PLACES_PER_PRIORITY, group.arrival, index)  # lower first
         self.seed = splitmix64(secrets.randbits(64) if params.seed is None else params.seed, index)
         self.edits = LogitEdits(params, request.prompt, group.stop_tokens) if LogitEdits.are_needed(params) else None

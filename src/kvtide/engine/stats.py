@@ -26,6 +26,7 @@ class Latencies:
 class Stats:
     num_blocks: int
     held_blocks: int = 0  # by live sequences
+    cached_blocks: int = 0  # free, but findable until they are reused
     running: int = 0
     waiting: int = 0
     prefix_queries: int = 0  # in tokens

@@ -1,10 +1,12 @@
 """Runs an engine on a thread of its own, the only one that touches its state."""
 
 import logging
+import math
 import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from kvtide.engine.core import Engine
@@ -29,6 +31,8 @@ class EngineThread:
         self._num_posted = 0  # requests still in the inbox
         self._calls: set[Future[Any]] = set()  # not answered yet
         self._alive = True
+        if engine.cache.tiers:
+            engine.cache.tiers.wake = partial(self._inbox.put, lambda: None)
         self._thread = threading.Thread(target=self._run, name="kvtide-engine", daemon=True)
         self._thread.start()
 
@@ -107,10 +111,15 @@ class EngineThread:
                 future.set_exception(error)
 
     def _obey(self) -> bool:
-        """Carry out commands, sleeping for the next while there is no work. False means stop."""
-        while not (self.engine.has_work and self._inbox.empty()):
-            command = self._inbox.get()
+        """Sleep until a step is due or a command comes, and carry out all commands. False means stop."""
+        pause = self.engine.pause
+        while pause or not self._inbox.empty():
+            try:
+                command = self._inbox.get(timeout=None if pause == math.inf else pause)
+            except queue.Empty:
+                break
             if command is None:
                 return False
             command()
+            pause = 0
         return True

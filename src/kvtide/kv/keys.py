@@ -3,15 +3,47 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from xxhash import xxh3_128
 
 KEY_BYTES = 16
+KEY_VERSION = "1"  # raise it whenever the same model and tokens come to mean other bytes in a block
 
 
 def root_key(*namespace: str) -> bytes:
     # JSON keeps ("ab", "c") apart from ("a", "bc").
-    return hashlib.blake2b(json.dumps(namespace).encode(), digest_size=KEY_BYTES, person=b"root").digest()
+    return _digest(json.dumps([KEY_VERSION, *namespace]).encode(), person=b"root")
 
 
 def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=KEY_BYTES).digest()
+    return _digest(parent + array("i", tokens).tobytes())
+
+
+def encoded_key(key: bytes, codec: str) -> bytes:
+    """The key in a tier. Each codec has its own, so a lossy record can never pass for an exact one."""
+    return _digest(key + codec.encode(), person=b"codec")
+
+
+def inexact(key: bytes) -> bytes:
+    """The key in the pool of a block that went through a lossy codec, or was computed after one that did."""
+    return key + b"~"
+
+
+def is_inexact(key: bytes | None) -> bool:
+    return key is not None and len(key) > KEY_BYTES
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    """Of every byte, at several GB/s and without the GIL: a name, a size or a sample would miss a fine-tune."""
+    state, buffer = xxh3_128(), memoryview(bytearray(2**20))
+    for path in paths:
+        with path.open("rb", buffering=0) as file:
+            while size := file.readinto(buffer):
+                state.update(buffer[:size])
+    return state.hexdigest()
+
+
+def _digest(data: bytes, person: bytes = b"") -> bytes:
+    return hashlib.blake2b(data, digest_size=KEY_BYTES, person=person).digest()

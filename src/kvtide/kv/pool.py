@@ -1,4 +1,7 @@
-from collections import Counter, OrderedDict
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from kvtide.kv.eviction import EvictionPolicy
 
 
 class BlockPool:
@@ -7,14 +10,21 @@ class BlockPool:
     A block is held (referenced), cached (unreferenced, but findable by its key until it is reused) or empty.
     """
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, policy: EvictionPolicy, on_evict: Callable[[int, bytes], None]) -> None:
+        """`on_evict` gets each block that loses its key, while its contents are still there."""
         self.num_blocks = num_blocks
+        self._cached = policy
+        self._on_evict = on_evict
         self._references = [0] * num_blocks
         self._keys: list[bytes | None] = [None] * num_blocks
+        self._tenants = [b""] * num_blocks
         self._by_key: dict[bytes, int] = {}
-        self._cached: OrderedDict[int, None] = OrderedDict()  # in eviction order
         # A stack, lowest block on top: memory that was never needed is never touched, and so never resident.
         self._empty = list(reversed(range(num_blocks)))
+
+    @property
+    def num_empty(self) -> int:
+        return len(self._empty)
 
     @property
     def num_free(self) -> int:
@@ -23,30 +33,39 @@ class BlockPool:
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 
+    def key_of(self, block: int) -> bytes | None:
+        return self._keys[block]
+
     def is_held(self, block: int) -> bool:
         return self._references[block] > 0
 
-    def allocate(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        else:
-            block, _ = self._cached.popitem(last=False)
-            self._forget(block)
-        self._references[block] = 1
-        return block
+    def allocate(self, count: int, tenant: bytes) -> list[int]:
+        blocks = [self._empty.pop() for _ in range(min(count, len(self._empty)))]
+        if len(blocks) < count:
+            blocks += map(self._forget, self._cached.evict(count - len(blocks), tenant.hex()))
+        for block in blocks:
+            self._references[block] = 1
+            self._tenants[block] = tenant
+        return blocks
 
     def ref(self, block: int) -> None:
         if self._references[block] == 0:
-            del self._cached[block]
+            self._cached.remove(block)
         self._references[block] += 1
 
-    def unref(self, block: int) -> None:
-        self._references[block] -= 1
-        if self._references[block] == 0:
-            if self._keys[block] is None:
+    def release(self, blocks: Sequence[int], tenant: bytes) -> None:
+        """Drop a reference to each block. Those with keys must be a chain from its first block on."""
+        keys: list[bytes] = []
+        freed: list[int | None] = []
+        for block in blocks:
+            self._references[block] -= 1
+            if key := self._keys[block]:
+                keys.append(key)
+                freed.append(None if self._references[block] else block)
+            elif not self._references[block]:
                 self._empty.append(block)
-            else:
-                self._cached[block] = None
+        if keys:
+            self._cached.release(keys, freed, tenant.hex())
 
     def publish(self, block: int, key: bytes) -> int:
         """Make a written block findable, and return the block that the caller holds from now on.
@@ -58,8 +77,16 @@ class BlockPool:
             self._keys[block] = key
         else:
             self.ref(twin)
-            self.unref(block)
+            self.release([block], self._tenants[block])
         return twin
+
+    def clear(self, tenant: bytes) -> int:
+        """Empty a tenant's cached blocks, and return their number."""
+        blocks = [block for block in self._cached if self._tenants[block] == tenant]
+        for block in blocks:
+            self._cached.remove(block)
+            self._empty.append(self._forget(block))
+        return len(blocks)
 
     def check(self, references: Counter[int]) -> None:
         assert self._references == [references[block] for block in range(self.num_blocks)], "a count is wrong"
@@ -68,7 +95,9 @@ class BlockPool:
         assert all(self._keys[block] for block in self._cached), "a cached block has no key"
         assert not any(self._keys[block] for block in self._empty), "an empty block has a key"
 
-    def _forget(self, block: int) -> None:
-        if (key := self._keys[block]) is not None:
-            del self._by_key[key]
-            self._keys[block] = None
+    def _forget(self, block: int) -> int:
+        key, self._keys[block] = self._keys[block], None
+        assert key
+        del self._by_key[key]
+        self._on_evict(block, key)
+        return block

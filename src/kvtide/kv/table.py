@@ -1,7 +1,16 @@
 from dataclasses import dataclass, field
+from typing import Self
 
 from kvtide.kv.keys import block_key
 from kvtide.layout import BLOCK_TOKENS
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions:
+    """What one request asks of the cache."""
+
+    exact: bool = False  # refuse blocks that were stored lossily
+    store: bool = True  # let the tiers keep its blocks
 
 
 @dataclass(slots=True, eq=False)
@@ -14,9 +23,21 @@ class BlockTable:
 
     tokens: list[int]
     root: bytes
+    tenant: bytes
+    options: CacheOptions = field(default_factory=CacheOptions)
+    is_warming: bool = False  # nobody waits for it: it fills the cache for requests to come
+    is_first_run: bool = True  # a request's use of its blocks counts once: not for each sample, or after a preemption
     blocks: list[int] = field(default_factory=list)
-    num_computed: int = 0
+    num_computed: int = 0  # whether here, or earlier and found again
+    num_reused: int = 0  # tokens that its first run found in the pool or in a tier
+    reused_until: int = 0  # the end of the last tokens that it found instead of computing
+    lossy_until: int = 0  # likewise for inexact ones; all that it computes after them is inexact too
     _keys: list[bytes] = field(default_factory=list)
+
+    @classmethod
+    def for_warming(cls, tenant: bytes, keys: list[bytes]) -> Self:
+        """A table that can be loaded but never computed: its tokens are not known."""
+        return cls([0] * (len(keys) * BLOCK_TOKENS), b"", tenant, is_warming=True, is_first_run=False, _keys=keys)
 
     def keys(self) -> list[bytes]:
         """The key of each block that the tokens fill."""

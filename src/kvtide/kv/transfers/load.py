@@ -1,0 +1,132 @@
+"""One table's blocks on their way in, and the protocol that decides who writes each: a reader, or the step."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kvtide.kv.codecs.base import Block
+from kvtide.kv.table import BlockTable
+from kvtide.kv.transfers.link import BlockMemory, Link
+from kvtide.kv.transfers.workers import Job
+
+
+class Source(NamedTuple):
+    link: Link
+    is_confirmed: bool  # the tier seems to have the block; otherwise it is still being asked
+
+
+class Load:
+    """Shared by the engine's thread and the readers. Blocks go by their index in the table.
+
+    A reader fetches into memory of its own, and writes to the pool only under the lock, and only a block that is
+    still expected. So once `claim` or `cancel` returns, no late transfer can touch those blocks, and a stalled one
+    pins none.
+    """
+
+    def __init__(self, table: BlockTable, memory: BlockMemory, first: int) -> None:
+        self.keys = table.keys().copy()
+        self.tenant = table.tenant
+        self.is_exact = table.options.exact
+        # Nothing races a warming load, and what it has brought when it must yield is of use only as a prefix.
+        self.is_from_the_back = not table.is_warming
+        self.first = first  # of the blocks that have been asked for
+        self.waiting_since: float | None = None
+        self.allowance = 0  # blocks that it may hold in host memory until the table has room in the pool
+        self._memory = memory
+        self._lock = threading.Lock()
+        self._expected: dict[int, Source] = {}
+        self._landed: dict[int, Link] = {}
+        self._targets: list[int] | None = None
+        self._early: dict[int, Block] = {}
+        self._parked: deque[tuple[int, Job]] = deque()
+
+    # For the engine's thread.
+
+    @property
+    def is_over(self) -> bool:
+        with self._lock:
+            return not (self._expected or self._landed)
+
+    def expect(self, indices: Iterable[int], link: Link) -> None:
+        with self._lock:
+            self._expected.update(dict.fromkeys(indices, Source(link, False)))
+
+    def allow(self, num_blocks: int) -> None:
+        """Fetch up to this many more blocks before the table is admitted."""
+        while self._parked and self._parked[0][0] <= num_blocks:
+            size, start = self._parked.popleft()
+            num_blocks -= size
+            self.allowance += size
+            start()
+
+    def bind(self, blocks: list[int], first: int) -> None:
+        """The table has been admitted to these blocks, and already has those before `first`."""
+        with self._lock:
+            self._forget(first)
+            self._targets = blocks.copy()
+            for index in self._early.keys() & self._landed.keys():
+                self._memory.write_block(blocks[index], self._early[index])
+            self._early.clear()
+        while self._parked:
+            self._parked.popleft()[1]()
+
+    def take(self, index: int) -> Link | None:
+        """Where this block came from, if it has landed."""
+        with self._lock:
+            return self._landed.pop(index, None)
+
+    def survey(self) -> tuple[int | None, list[tuple[int, Source]]]:
+        """The first block that has landed, and those still expected, in order."""
+        with self._lock:
+            return min(self._landed, default=None), sorted(self._expected.items())
+
+    def claim(self, stop: int) -> None:
+        """The step will write all blocks before `stop`."""
+        with self._lock:
+            for link in self._forget(stop):
+                link.count("late")
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._forget(len(self.keys))
+            self._early.clear()
+            self._parked.clear()
+
+    # For the readers.
+
+    def wanted(self, indices: Iterable[int]) -> list[int]:
+        with self._lock:
+            return [index for index in indices if index in self._expected]
+
+    def route(self, indices: Iterable[int], source: Source | None) -> None:
+        """Expect these blocks from `source` now, or no longer."""
+        with self._lock:
+            for index in self._expected.keys() & indices:
+                if source:
+                    self._expected[index] = source
+                else:
+                    del self._expected[index]
+
+    def when_there_is_room(self, num_blocks: int, start: Job) -> None:
+        with self._lock:
+            if self._targets is None:
+                self._parked.append((num_blocks, start))
+                return
+        start()
+
+    def install(self, index: int, contents: Block, link: Link) -> None:
+        with self._lock:
+            if index in self._expected:
+                if self._targets is None:
+                    self._early[index] = contents.copy()
+                else:
+                    self._memory.write_block(self._targets[index], contents)
+                del self._expected[index]
+                self._landed[index] = link
+
+    def _forget(self, stop: int) -> list[Link]:
+        """Give up the blocks before `stop`, and return a link for each that a tier had."""
+        expected = [self._expected.pop(index) for index in list(self._expected) if index < stop]
+        landed = [self._landed.pop(index) for index in list(self._landed) if index < stop]
+        return landed + [source.link for source in expected if source.is_confirmed]

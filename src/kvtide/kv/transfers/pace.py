@@ -1,0 +1,85 @@
+"""Load or recompute: measures both, and splits a prompt's missing blocks between them.
+
+blocks  |-- had --|-- computed from the front -->      <-- loaded from the back --|
+"""
+
+import math
+import threading
+from collections.abc import Callable
+
+STALL_SECONDS = 5.0  # without an answer; the tier is then passed over
+_GAMBLE = 0.04  # of the time to recompute: what a request may lose by waiting for a tier in vain
+_MIN_PATIENCE = 0.05  # a healthy tier's thread can be kept off a core for this long
+_INSTANT = 0.005
+# Loading needs the cores too, so computing beside a load that takes less than this share of the time only slows it.
+_WORTH_A_RACE = 1 / 3
+
+
+class Estimate:
+    """A running geometric mean, which one stall does not throw far."""
+
+    def __init__(self, guess: float = 0.0) -> None:
+        self.seconds = guess
+        self.is_measured = False
+
+    def observe(self, seconds: float) -> None:
+        seconds = max(seconds, 1e-7)
+        self.seconds = self.seconds**0.7 * seconds**0.3 if self.is_measured else seconds
+        self.is_measured = True
+
+
+class TierPace:
+    """How fast a tier answers. One that has not been measured counts as instant, for as long as patience lasts."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.latency = Estimate()
+        self.per_block = Estimate()
+        self._lock = threading.Lock()
+        self._num_jobs = 0
+        self._quiet_since = 0.0
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.silence > STALL_SECONDS
+
+    @property
+    def silence(self) -> float:
+        """For how long it has had work and finished none."""
+        with self._lock:
+            return self.clock() - self._quiet_since if self._num_jobs else 0.0
+
+    def seconds_for(self, num_blocks: int) -> float:
+        return self.latency.seconds + num_blocks * self.per_block.seconds
+
+    def begin_job(self) -> None:
+        with self._lock:
+            if not self._num_jobs:
+                self._quiet_since = self.clock()
+            self._num_jobs += 1
+
+    def end_job(self) -> None:
+        with self._lock:
+            self._num_jobs -= 1
+            self._quiet_since = self.clock()
+
+    def observe_fetch(self, seconds: float, num_blocks: int, parallelism: int) -> None:
+        streaming = max(seconds - self.latency.seconds, seconds / 4)
+        self.per_block.observe(streaming / num_blocks / max(1, min(self._num_jobs, parallelism)))
+
+
+def blocks_to_compute(tier: TierPace, num_blocks: int, is_confirmed: bool, compute_per_block: float) -> int:
+    """How many of the blocks that a tier is asked for should be computed now. 0 means wait for it."""
+    compute = num_blocks * compute_per_block
+    if not is_confirmed:
+        return 0 if tier.latency.seconds <= max(_GAMBLE * compute, _INSTANT) else num_blocks
+    load = tier.seconds_for(num_blocks)
+    if load <= max(_WORTH_A_RACE * compute, compute_per_block, _INSTANT):
+        return 0
+    return max(1, math.floor(num_blocks * load / (load + compute)))
+
+
+def patience(tier: TierPace, waited: float, compute: float, in_flight: int) -> float:
+    """How much longer to wait for blocks that take `compute` seconds to recompute, and come `in_flight` at once."""
+    for_an_answer = max(_MIN_PATIENCE, _GAMBLE * compute) + 2 * tier.seconds_for(in_flight)
+    return min(for_an_answer - tier.silence, _MIN_PATIENCE + compute - waited)

@@ -1,0 +1,120 @@
+"""Brings blocks in from one tier: probe, then fetch, check, decode and install, a batch a job."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from kvtide.kv import record
+from kvtide.kv.transfers.link import Link
+from kvtide.kv.transfers.load import Load, Source
+from kvtide.kv.transfers.workers import Job, Workers
+from kvtide.kv.transfers.writer import Writer
+
+_PROBE_STRIDE = 8
+
+
+class Reader:
+    """What it cannot bring, it passes on to the reader `below`."""
+
+    def __init__(
+        self, link: Link, workers: Workers, wake: Callable[[], None], above: Sequence[Writer], below: "Reader | None"
+    ) -> None:
+        self.link = link
+        self.workers = workers
+        self._wake = wake
+        self._below = below
+        # Other blocks are promoted from the pool. Those of a lossy tier must go up as they were encoded.
+        self._peers = [writer for writer in above if link.is_lossy and writer.link.codec.name == link.codec.name]
+        self._spare_buffers: list[list[memoryview]] = []
+
+    def ask(self, load: Load, indices: list[int]) -> None:
+        link = self.link
+        if load.is_exact and link.is_lossy:
+            self._pass_on(load, indices)
+        elif link.reads.allows_calls and not link.pace.is_stalled:
+            load.route(indices, Source(link, False))
+            self._submit(partial(self._probe, load, indices), urgent=True)
+        else:
+            self._miss(load, indices)
+
+    def _probe(self, load: Load, indices: list[int]) -> None:
+        """Find about where the stored run ends. A sample is enough, since tiers evict tails first."""
+        link, indices = self.link, load.wanted(indices)
+        if not indices:
+            return
+        last = len(indices) - 1
+        sample = sorted({0, min(1, last), *range(0, last, _PROBE_STRIDE), last})
+        reach = 0
+        if link.reads.allows_calls:
+            with link.reads.guard():
+                start = link.pace.clock()
+                found = link.tier.contains([link.key(load.tenant, load.keys[indices[at]]) for at in sample])
+                link.pace.latency.observe(link.pace.clock() - start)
+                ends = [*sample[1:], len(indices)]
+                reach = max((end for end, is_there in zip(ends, found, strict=True) if is_there), default=0)
+        likely = indices[:reach][::-1] if load.is_from_the_back else indices[:reach]
+        load.route(likely, Source(link, True))
+        self._miss(load, indices[reach:])
+        for at in range(0, reach, link.batch_blocks):
+            batch = likely[at : at + link.batch_blocks]
+            load.when_there_is_room(len(batch), partial(self._submit, partial(self._fetch, load, batch)))
+
+    def _fetch(self, load: Load, indices: list[int]) -> None:
+        link, indices = self.link, load.wanted(indices)
+        if indices and link.reads.allows_calls:
+            buffers = self._take_buffers()
+            with link.reads.guard():
+                start = link.pace.clock()
+                keys = [link.key(load.tenant, load.keys[index]) for index in indices]
+                records = zip(indices, link.tier.get(keys, buffers[: len(keys)]), strict=True)
+                found = {index: data for index, data in records if data is not None}
+                damaged = [index for index, data in found.items() if not self._install(load, index, data)]
+                if found:
+                    link.pace.observe_fetch(link.pace.clock() - start, len(found), link.tier.parallelism)
+                if damaged:
+                    link.count("damaged", len(damaged))
+                    with link.writes.guard():  # so that the recomputed block takes its place
+                        link.tier.delete([keys[indices.index(index)] for index in damaged])
+            self._spare_buffers.append(buffers)
+        self._miss(load, sorted(load.wanted(indices)))
+
+    def _install(self, load: Load, index: int, data: memoryview) -> bool:
+        link = self.link
+        try:
+            payload = record.unpack(link.key(load.tenant, load.keys[index]), link.codec.name, data)
+            contents = link.codec.decode(payload)
+        except (record.RecordError, ValueError):
+            return False
+        load.install(index, contents, link)
+        for writer in self._peers:
+            writer.forward(load.tenant, load.keys, index, payload)
+        return True
+
+    def _miss(self, load: Load, indices: list[int]) -> None:
+        self.link.count("missed", len(indices))
+        self._pass_on(load, indices)
+
+    def _pass_on(self, load: Load, indices: list[int]) -> None:
+        if self._below and indices:
+            self._below.ask(load, indices)
+        else:
+            load.route(indices, None)
+
+    def _submit(self, job: Job, *, urgent: bool = False) -> None:
+        def run() -> None:
+            try:
+                job()
+            finally:
+                self.link.pace.end_job()
+                self._wake()
+
+        self.link.pace.begin_job()
+        self.workers.submit(run, urgent=urgent)
+
+    def _take_buffers(self) -> list[memoryview]:
+        try:
+            return self._spare_buffers.pop()
+        except IndexError:
+            size = record.HEADER_BYTES + self.link.codec.max_payload_bytes
+            return [np.empty(size, np.uint8).data for _ in range(self.link.batch_blocks)]

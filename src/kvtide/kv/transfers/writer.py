@@ -1,0 +1,176 @@
+"""Stores the pool's blocks in one tier, behind the engine's back."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from kvtide.kv import record
+from kvtide.kv.codecs.base import Block
+from kvtide.kv.tiers.base import Bytes, Item
+from kvtide.kv.transfers.link import BlockMemory, Link
+from kvtide.kv.transfers.workers import Workers
+
+MAX_COPY_BYTES = 64 * 2**20  # of blocks that wait outside the pool
+_MAX_TOUCHES = 256
+
+
+@dataclass(slots=True, eq=False)
+class _Write:
+    tenant: bytes
+    key: bytes
+    parent: bytes | None
+    depth: int
+    uses: int
+    block: int | None = None  # while the pool has it
+    copy: Block | None = None  # once it has left the pool
+    payload: bytes | None = None  # if it comes encoded from another tier
+
+
+class Writer:
+    """A queued block stays in the pool, and holds no reference there: a slow tier never takes room from a request.
+
+    If the pool wants the block back first, it is copied out; beyond MAX_COPY_BYTES, it is dropped.
+    """
+
+    def __init__(self, link: Link, workers: Workers, memory: BlockMemory) -> None:
+        self.link = link
+        self.workers = workers
+        self._memory = memory
+        self._lock = threading.Lock()
+        self._offered: dict[int, _Write | None] = {}  # pool blocks that are on their way, or (None) stored
+        self._queue: dict[_Write, None] = {}
+        self._touches: deque[tuple[bytes, Sequence[bytes]]] = deque(maxlen=_MAX_TOUCHES)
+        self._num_copies = 0
+        self._max_copies = max(1, MAX_COPY_BYTES // link.layout.block_bytes)
+        self._is_busy = False
+
+    @property
+    def num_queued(self) -> int:
+        return len(self._queue)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._is_busy
+
+    def offer(self, tenant: bytes, keys: Sequence[bytes], index: int, block: int, uses: int) -> None:
+        """Have the tier hold this published block, which is number `index` in the chain of `keys`."""
+        if block not in self._offered:
+            with self._lock:
+                write = _Write(tenant, keys[index], keys[index - 1] if index else None, index, uses, block=block)
+                if self._enqueue(write):
+                    self._offered[block] = write
+
+    def forward(self, tenant: bytes, keys: Sequence[bytes], index: int, payload: Bytes) -> None:
+        with self._lock:
+            write = _Write(tenant, keys[index], keys[index - 1] if index else None, index, uses=2)
+            if self._num_copies < self._max_copies and self._enqueue(write):
+                write.payload = bytes(payload)
+                self._num_copies += 1
+
+    def mark_stored(self, block: int) -> None:
+        with self._lock:
+            self._offered.setdefault(block, None)
+
+    def touch(self, tenant: bytes, keys: Sequence[bytes]) -> None:
+        with self._lock:
+            self._touches.append((tenant, keys))
+            self._start()
+
+    def let_go(self, block: int) -> None:
+        """The pool is about to reuse this block."""
+        with self._lock:
+            if write := self._offered.pop(block, None):
+                write.block = None
+                if self._num_copies < self._max_copies:
+                    write.copy = self._memory.read_block(block).copy()
+                    self._num_copies += 1
+                else:
+                    self._queue.pop(write, None)
+                    self.link.count("dropped")
+
+    def erase(self, tenant: bytes) -> int:
+        """Delete a tenant's records, and return their number. Run it on `workers`, after the writes before it."""
+        with self._lock:
+            writes = [write for write in self._queue if write.tenant == tenant]
+            for write in writes:
+                del self._queue[write]
+            self._finish(writes, is_stored=False)
+        keys = [entry.key for entry in self.link.tier.entries() if entry.key.tenant == tenant]
+        for start in range(0, len(keys), 1000):
+            self.link.tier.delete(keys[start : start + 1000])
+        return len(keys)
+
+    def _enqueue(self, write: _Write) -> bool:
+        if not self.link.writes.allows_calls:
+            self.link.count("dropped")
+            return False
+        self._queue[write] = None
+        self._start()
+        return True
+
+    def _start(self) -> None:
+        if not self._is_busy:
+            self._is_busy = True
+            self.workers.submit(self._work)
+
+    def _work(self) -> None:
+        link = self.link
+        with self._lock:
+            touches = [self._touches.popleft() for _ in range(len(self._touches))]
+            batch = [write for write, _ in zip(self._queue, range(link.batch_blocks), strict=False)]
+            for write in batch:
+                del self._queue[write]
+        is_stored = False
+        if link.writes.allows_calls and (batch or (touches and link.writes.is_healthy)):
+            with link.writes.guard():
+                for tenant, keys in touches:
+                    link.tier.touch([link.key(tenant, key) for key in keys])
+                self._store(batch)
+                is_stored = True
+        with self._lock:
+            if not is_stored:
+                link.count("dropped", len(batch))
+            self._finish(batch, is_stored)
+            self._is_busy = False
+            if self._queue or self._touches:
+                self._start()
+
+    def _store(self, batch: list[_Write]) -> None:
+        link = self.link
+        found = link.tier.contains([link.key(write.tenant, write.key) for write in batch]) if batch else []
+        absent = [write for write, is_there in zip(batch, found, strict=True) if not is_there]
+        if items := [item for at, write in enumerate(absent) if (item := self._pack(write, self._staging[at]))]:
+            link.count("evicted", link.tier.put(items))
+            link.count("stored", len(items))
+
+    def _pack(self, write: _Write, staging: Block) -> Item | None:
+        link = self.link
+        with self._lock:
+            contents = write.copy
+            if write.block is not None:
+                np.copyto(staging, self._memory.read_block(write.block))
+                contents = staging
+                self._offered[write.block] = None
+                write.block = None
+        payload = write.payload if contents is None else link.codec.encode(contents)
+        if payload is None:
+            return None
+        key = link.key(write.tenant, write.key)
+        parent = link.key(write.tenant, write.parent).digest if write.parent else None
+        return Item(key, record.pack(key, link.codec.name, payload), write.depth, parent, write.uses)
+
+    def _finish(self, writes: list[_Write], is_stored: bool) -> None:
+        for write in writes:
+            self._num_copies -= write.copy is not None or write.payload is not None
+            if write.block is not None:
+                self._offered[write.block] = None
+        if not is_stored:  # forget what was thought stored, so that the next hit on a block offers it again
+            self._offered = {block: write for block, write in self._offered.items() if write}
+
+    @cached_property
+    def _staging(self) -> Block:
+        return np.empty((self.link.batch_blocks, *self.link.layout.shape), np.float16)

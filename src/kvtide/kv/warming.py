@@ -1,0 +1,151 @@
+"""Loads blocks into the pool before they are asked for, while the engine has nothing else to do."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+
+from kvtide.kv.cache import KVCache
+from kvtide.kv.keys import inexact
+from kvtide.kv.offload import Offloader
+from kvtide.kv.popular import Chain, PopularPrefixes
+from kvtide.kv.table import BlockTable
+from kvtide.kv.transfers.link import Link
+from kvtide.kv.transfers.pace import STALL_SECONDS
+from kvtide.layout import BLOCK_TOKENS, blocks_for
+
+SETTLE_SECONDS = 0.05  # a shorter lull is only a client on its way with the next request
+SAVE_SECONDS = 10.0
+_MAX_CONVERSATIONS = 256
+_MIN_PROBABILITY = 0.3
+
+
+@dataclass(slots=True)
+class _Conversation:
+    chain: Chain
+    due: float | None = None  # fixed once it is known, because a forecast recedes as time passes
+
+
+class Warmer:
+    """After a start, the most reused prefixes go into empty blocks. Later, a conversation that is about to return
+    may also take the place of cached blocks that promise less. All of it gives way to the first request.
+    """
+
+    def __init__(self, cache: KVCache, tiers: Offloader) -> None:
+        self.table: BlockTable | None = None  # being loaded
+        self._cache = cache
+        self._tiers = tiers
+        self._popular = PopularPrefixes(cache.model)
+        self._conversations: dict[bytes, _Conversation] = {}  # by the last key of the prompt, oldest first
+        self._notes: deque[bytes] = deque()
+        self._preloads: deque[Chain] = deque()
+        self._busy_at = -math.inf
+        self._save_at = math.inf
+        for reader in tiers.readers:
+            if reader.link.tier.is_durable:
+                reader.workers.submit(partial(self._read_note, reader.link))
+
+    def remember(self, table: BlockTable, prompt_len: int) -> None:
+        """Learn from a table that has finished, before it is released."""
+        keys = table.keys()[: table.num_computed // BLOCK_TOKENS]
+        if not table.options.store or prompt_len < BLOCK_TOKENS:
+            return
+        now = self._busy_at = self._cache.clock()
+        if table.is_first_run and (reused := keys if table.is_warming else keys[: blocks_for(table.reused_until)]):
+            self._popular.count(Chain(table.tenant, reused))
+            self._save_at = min(self._save_at, now + SAVE_SECONDS)
+        for key in keys:  # its earlier turns
+            self._conversations.pop(key, None)
+        self._conversations[keys[prompt_len // BLOCK_TOKENS - 1]] = _Conversation(Chain(table.tenant, keys))
+        if len(self._conversations) > _MAX_CONVERSATIONS:
+            del self._conversations[next(iter(self._conversations))]
+        if now >= self._save_at:
+            self._save()
+
+    def give_way(self) -> None:
+        """Keep what has arrived, and return the other blocks."""
+        if self.table:
+            self._cache.receive()
+            self._cache.release(self.table)
+            self.table = None
+
+    def forget(self, tenant: bytes) -> None:
+        self.give_way()
+        self._preloads = deque(chain for chain in self._preloads if chain.tenant != tenant)
+        self._conversations = {key: one for key, one in self._conversations.items() if one.chain.tenant != tenant}
+
+    def step(self) -> float:
+        """Use an idle moment. Return when to be called again, if no transfer has ended by then."""
+        now = self._cache.clock()
+        if now >= self._save_at:
+            self._save()
+        if self.table:
+            is_stalled = any(link.pace.is_stalled for link in self._tiers.links)
+            if self._tiers.is_loading(self.table) and not is_stalled:
+                return now + STALL_SECONDS
+            self.give_way()
+        if now < self._busy_at + SETTLE_SECONDS:
+            return self._busy_at + SETTLE_SECONDS
+        while self._notes:
+            self._preloads += self._popular.merge_note(self._notes.popleft())
+        while self._preloads:
+            if self._start(self._preloads.popleft(), self._cache.num_empty):
+                return now
+        return min(self._warm_a_conversation(now), self._save_at)
+
+    def close(self) -> None:
+        self.give_way()
+        if self._save_at < math.inf:
+            self._save()
+
+    def _warm_a_conversation(self, now: float) -> float:
+        away = {key: one for key, one in self._conversations.items() if self._cache.find(key) is None}
+        for key, one in away.items():
+            if one.due is None and (expected := self._expected_at(key)) is not None:
+                slowest = max(link.pace.seconds_for(len(one.chain.keys)) for link in self._tiers.links)
+                one.due = expected - 2 * slowest
+        for due, key in sorted((one.due, key) for key, one in away.items() if one.due is not None):
+            if due > now:
+                return due
+            chain, policy = away[key].chain, self._cache.policy
+            if self._expected_at(key) is None:
+                away[key].due = None
+                continue
+            is_better = any(policy.outranks_victim(name, chain.tenant.hex()) for name in (key, inexact(key)))
+            if self._start(chain, self._cache.num_free if is_better else self._cache.num_empty):
+                del self._conversations[key]  # once for each turn, so that two cannot keep displacing each other
+                return now
+        return math.inf
+
+    def _expected_at(self, key: bytes) -> float | None:
+        forecasts = filter(None, map(self._cache.policy.expected_return, (key, inexact(key))))
+        return next((forecast.at for forecast in forecasts if forecast.probability >= _MIN_PROBABILITY), None)
+
+    def _start(self, chain: Chain, room: int) -> bool:
+        """Begin to load as much of a chain as `room` more blocks can hold."""
+        num_present = next((at for at, key in enumerate(chain.keys) if self._cache.find(key) is None), len(chain.keys))
+        keys = chain.keys[: min(num_present + room, self._cache.num_blocks)]
+        if len(keys) == num_present:
+            return False
+        self.table = BlockTable.for_warming(chain.tenant, keys)
+        self._cache.admit(self.table, self._cache.match(self.table, len(self.table.tokens)))
+        return True
+
+    def _read_note(self, link: Link) -> None:
+        with link.reads.guard():
+            if note := link.tier.read_note(self._popular.note_name):
+                self._notes.append(note)
+                self._tiers.wake()
+
+    def _save(self) -> None:
+        self._save_at = math.inf
+        while self._notes:  # or a server that has never been idle would overwrite what it has not read
+            self._preloads += self._popular.merge_note(self._notes.popleft())
+        note = self._popular.to_note()
+        for writer in self._tiers.writers:
+            if writer.link.tier.is_durable and writer.link.writes.is_healthy:
+                writer.workers.submit(partial(self._write_note, writer.link, note))
+
+    def _write_note(self, link: Link, note: bytes) -> None:
+        with link.writes.guard():
+            link.tier.write_note(self._popular.note_name, note)
