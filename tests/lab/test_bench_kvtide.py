@@ -1,11 +1,15 @@
 """Bench against a real kvtide server, which it starts."""
 
 import shlex
+import subprocess
+import sys
+import time
 
 import psutil
 import pytest
 
 from kvtide.lab.bench.launch import describe_server
+from kvtide.lab.bench.results import read_result
 from kvtide.lab.bench.workloads import WORKLOADS
 
 
@@ -32,9 +36,22 @@ def test_flags_reach_the_server_and_its_refusals_reach_the_table(bench, serving)
     assert "document: 1 failed: HTTP 400: This model's maximum context length is 200" in done.out
 
 
-def test_a_sweep_finds_nothing_cached(bench, serving):
-    done = bench("--rate", "50,100", "--limit", 4, "--input-length", 100, "--output-length", 3, *serving())
-    assert [(run["completed"], run["figures"]["cached_share"]) for run in done.runs.values()] == [(4, 0), (4, 0)]
+def test_a_sweep_that_is_stopped_keeps_its_finished_runs_and_leaves_no_server(serving, tmp_path):
+    saved = tmp_path / "sweep.json"
+    sweep = "--rate", "50,100,0.0001", "--limit", 4, "--input-length", 100, "--output-length", 3, "--json", saved
+    command = [sys.executable, "-m", "kvtide", "bench", *map(str, (*sweep, *serving()))]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            while not (saved.exists() and '"100/s"' in saved.read_text()):
+                assert process.poll() is None
+                time.sleep(0.05)
+            [server] = psutil.Process(process.pid).children()
+        finally:
+            process.terminate()
+        assert "100/s" in process.communicate()[0]
+    assert process.returncode != 0
+    assert not server.is_running()
+    assert [(run.completed, run.figures.cached_share) for run in read_result(saved).runs] == [(4, 0), (4, 0)]
 
 
 @pytest.mark.parametrize(

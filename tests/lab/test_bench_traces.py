@@ -36,7 +36,7 @@ def test_an_azure_trace_reads_the_same_however_it_was_saved(tmp_path, content):
 
 
 def test_a_mooncake_trace_counts_in_milliseconds(tmp_path):
-    content = "\ufeff" + MOONCAKE.replace("500", "2000") + "\r\n" + MOONCAKE
+    content = "\ufeff" + MOONCAKE.replace("500", "2000").replace("600", "600.0") + "\r\n" + MOONCAKE
     assert read(tmp_path, content) == [TraceRequest(0, 600, 5, (0, 1)), TraceRequest(1.5, 600, 5, (0, 1))]
 
 

@@ -29,7 +29,7 @@ def bench(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[WORKLOAD]...",
+            metavar="WORKLOAD",
             help="solo, prefill, crowd, deep, return, document, shared, edit or prose; by default the first four.",
         ),
     ] = None,

@@ -86,8 +86,8 @@ def _api_root(url: str) -> str:
     """Accept a server's address with or without its scheme and its /v1."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.hostname.encode("idna")
-        valid = valid and parts.port != 0
+        host = (parts.hostname or "").encode("idna")
+        valid = parts.scheme in ("http", "https") and bool(host) and parts.port != 0
     except ValueError:
         valid = False
     if not valid or parts.username is not None or parts.query:

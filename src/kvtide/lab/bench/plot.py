@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -13,7 +14,7 @@ from matplotlib.lines import Line2D
 from kvtide.errors import KvtideError
 from kvtide.lab.bench.replies import printable
 from kvtide.lab.bench.results import Figures, Result
-from kvtide.lab.bench.table import describe, number
+from kvtide.lab.bench.table import describe_work, number
 
 _CURVES: dict[str, Callable[[Figures], float]] = {
     "Mean latency (s)": lambda figures: figures.latency_s.mean,
@@ -24,7 +25,7 @@ _CURVES: dict[str, Callable[[Figures], float]] = {
     "Output tokens/s": lambda figures: figures.output_tokens_per_s,
 }
 _COLUMNS = 3
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a label may hold dollar signs
     "svg.fonttype": "none",
     "axes.spines.top": False,
@@ -53,8 +54,7 @@ def _draw(results: Sequence[Result]) -> Figure:
     for place, draw in enumerate(panels, 1):
         draw(figure.add_subplot(rows, columns, place), results)
 
-    _, *work = describe(results[0])
-    figure.suptitle("\n".join(work), fontsize="medium")
+    figure.suptitle(describe_work(results), fontsize="medium")
     keys = [(Line2D([], [], color=f"C{index}", marker="o"), each.label) for index, each in enumerate(results)]
     if any(run.failures and run.rate for run in runs):
         keys.append((Line2D([], [], color="black", marker="x", linestyle=""), "only the requests that did not fail"))

@@ -18,26 +18,29 @@ def print_results(results: Sequence[Result]) -> None:
     # Wide, because a terminal that wraps a line does less harm than a table that cuts a number short.
     console = Console(markup=False, emoji=False, highlight=False, width=1000)
     for result in results:
-        for block in (*describe(result), _throughput(result.runs), _times(result.runs), *_warnings(result.runs)):
+        console.print(printable(f"{result.label}: {result.server}"), style="bold")
+        console.print(printable(f"Model {result.model}, seed {result.seed}"))
+        for block in (describe_work([result]), "", _throughput(result.runs), "", _times(result.runs), ""):
             console.print(block)
-        console.print()
+        if warnings := list(_warnings(result.runs)):
+            console.print(*warnings, "", sep="\n")
     if len(results) > 1:
+        console.print(describe_work(results), end="\n\n")
         console.print(_comparison(results))
-        if any((each.scale, each.load) != (results[0].scale, results[0].load) for each in results):
-            console.print("These results differ in scale or load, so they did not measure the same work.")
 
 
-def describe(result: Result) -> Iterator[str]:
-    yield printable(f"{result.label}: {result.server}")
-    yield printable(f"Model {result.model}, seed {result.seed}, lengths x{result.scale:g}")
-    if load := result.load:
-        text = (
-            f"{load.source}: {load.requests:,} requests, "
-            f"mean {load.mean_input_length:,.0f} tokens in and {load.mean_output_length:,.0f} out"
-        )
-        text += f", {load.tokens_per_hash_id} tokens a hash id" if load.tokens_per_hash_id else ""
-        text += f", {load.clipped:,} cut to {load.max_length:,} tokens" if load.max_length else ""
-        yield printable(text)
+def describe_work(results: Sequence[Result]) -> str:
+    scale, load = results[0].scale, results[0].load
+    if any((result.scale, result.load) != (scale, load) for result in results):
+        return "These results differ in scale or load, so they did not measure the same work"
+    if load is None:
+        return f"Named workloads, lengths x{scale:g}"
+    text = (
+        f"{printable(load.source)}, lengths x{scale:g}\n{load.requests:,} requests, "
+        f"mean {load.mean_input_length:,.0f} tokens in and {load.mean_output_length:,.0f} out"
+    )
+    text += f", {load.tokens_per_hash_id} tokens a hash id" if load.tokens_per_hash_id else ""
+    return text + (f", {load.clipped:,} cut to {load.max_length:,} tokens" if load.max_length else "")
 
 
 def number(value: float | None) -> str:
@@ -48,7 +51,7 @@ def number(value: float | None) -> str:
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
         table.add_column(header, justify="right" if index else "left")
     for row in rows:
@@ -68,7 +71,7 @@ def _throughput(runs: Sequence[Run]) -> Table:
         pace = [f"x{number(run.time_scale)}" if run.time_scale else _NOTHING] * paced
         return [run.name, *pace, str(run.completed), str(sum(run.failures.values())), *measured, _headline(run)]
 
-    headers = ["Run", *["Time"] * paced, "Done", "Failed", "Req/s", "In tok/s", "Out tok/s", "Cached", "Figure"]
+    headers = ["Run", *["Time"] * paced, "Done", "Failed", "Req/s", "In\ntok/s", "Out\ntok/s", "Cached", "Figure"]
     return _table(headers, map(row, runs))
 
 

@@ -51,7 +51,7 @@ def from_zero(requests: list[TraceRequest]) -> list[TraceRequest]:
     return [replace(request, arrival_s=round(request.arrival_s - ordered[0].arrival_s, 6)) for request in ordered]
 
 
-class _MooncakeLine(BaseModel, strict=True):
+class _MooncakeLine(BaseModel):
     timestamp: Annotated[float, Field(allow_inf_nan=False)]
     input_length: Annotated[int, Field(ge=0, le=MAX_TOKENS)]
     output_length: Annotated[int, Field(ge=0, le=MAX_TOKENS)]
