@@ -1,7 +1,10 @@
 """Drive a backend without the engine."""
 
+from functools import partial
+
 import numpy as np
 
+from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.layout import BLOCK_TOKENS, blocks_for
 from kvtide.models.checkpoint import Checkpoint
@@ -9,7 +12,7 @@ from kvtide.models.config import ModelConfig
 from kvtide.step import DRAW, EDIT, Step
 
 # name -> factory(config, checkpoint, num_blocks)
-BACKENDS = {"reference": ReferenceBackend}
+BACKENDS = {"reference": ReferenceBackend, "cpu": partial(CpuBackend, threads=2)}
 
 
 def load_backend(name, folder, num_blocks=16):

@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.18)
+project(kvtide LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE
+  csrc/bindings.cpp csrc/isa.cpp csrc/matrices.cpp csrc/memory.cpp csrc/model.cpp csrc/paged_attention.cpp
+  csrc/step.cpp csrc/threads.cpp)
+target_include_directories(_native PRIVATE csrc)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The kernels are written once and compiled for each instruction set. The compiler may not fuse a multiply and an add
+# by itself: it would do so in some tile shapes and not in others, and a row's result would depend on its batch.
+function(add_kernels isa header)
+  add_library(${isa} OBJECT csrc/kernels/table.cpp)
+  target_include_directories(${isa} PRIVATE csrc)
+  target_compile_definitions(${isa} PRIVATE KVTIDE_ISA=${isa} KVTIDE_SIMD_HEADER="simd/${header}.h")
+  target_compile_options(${isa} PRIVATE -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra
+    -Wno-uninitialized -Wno-maybe-uninitialized  # GCC 12 warns about its own AVX-512 headers
+    ${ARGN})
+  target_link_libraries(_native PRIVATE ${isa})
+endfunction()
+
+add_kernels(portable portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 avx2 ${avx2_flags})
+  add_kernels(avx512 avx512 ${avx512_flags})
+  add_kernels(avx512_vnni avx512 ${avx512_flags} -mavx512vnni -DKVTIDE_VNNI)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon neon -march=armv8.2-a+dotprod)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION kvtide/backends/cpu)

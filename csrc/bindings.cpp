@@ -1,0 +1,114 @@
+// The module kvtide.backends.cpu._native; _native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "isa.h"
+#include "model.h"
+#include "require.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace kvtide {
+namespace {
+
+template <class Value, size_t Axes = 1>
+using Array = nb::ndarray<Value, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
+using FloatArray = Array<const float>;
+using IntArray = Array<const int32_t>;
+using ByteArray = Array<const uint8_t>;
+using Pool = Array<uint16_t, 5>;
+
+template <class Record, class Value>
+std::vector<Record> copy(const Array<const Value>& array) {
+  require(array.nbytes() % sizeof(Record) == 0, "an array does not hold whole records");
+  std::vector<Record> records(array.nbytes() / sizeof(Record));
+  if (!records.empty()) std::memcpy(records.data(), array.data(), array.nbytes());
+  return records;
+}
+
+template <class Value, class... Sizes>
+auto to_numpy(std::vector<Value>& values, Sizes... shape) {
+  values.reserve(1);  // NumPy wants an address even for an empty array
+  return nb::ndarray<nb::numpy, Value>(values.data(), {shape...}).cast(nb::rv_policy::copy);
+}
+
+Shape shape_of(const Pool& pool, int heads, float epsilon) {
+  require(pool.shape(3) == 2 && pool.shape(4) % kPageRows == 0, "the pool's pages must hold keys and values");
+  require(reinterpret_cast<uintptr_t>(pool.data()) % sizeof(uint16_t) == 0, "the pool is misaligned");
+  for (size_t axis = 0; axis < pool.ndim(); ++axis) require(pool.shape(axis) <= INT32_MAX, "the pool is too large");
+  return {int(pool.shape(1)), heads, int(pool.shape(2)), int(pool.shape(4) / kPageRows), int(pool.shape(0)), epsilon};
+}
+
+struct BoundModel : Model {
+  BoundModel(const std::string& isa, int threads, Pool pool, int heads, float epsilon, const FloatArray& frequencies,
+             float rope_factor, bool share_pages)
+      : Model(isa, threads, shape_of(pool, heads, epsilon), pool.data(),
+              {copy<float>(frequencies), rope_factor, share_pages}),
+        kept_alive(std::move(pool)) {}
+
+  Pool kept_alive;
+};
+
+Format to_format(int code) {
+  require(code >= 0 && code <= int(Format::kInt4), "there is no such format");
+  return Format(code);
+}
+
+int add_matrix(BoundModel& model, const Array<const uint8_t, 2>& rows, int source, bool gated, int format,
+               const FloatArray& smoothing) {
+  const size_t element = to_format(source) == Format::kFloat32 ? 4 : 2;
+  require(rows.shape(1) % element == 0 && reinterpret_cast<uintptr_t>(rows.data()) % element == 0,
+          "a matrix's rows must hold whole, aligned numbers");
+  const nb::gil_scoped_release released;
+  return model.add_matrix({Format(source), rows.data()}, rows.shape(0), rows.shape(1) / element, gated,
+                          to_format(format), copy<float>(smoothing));
+}
+
+nb::tuple run(BoundModel& model, const IntArray& tokens, const IntArray& positions, const IntArray& slots,
+              const IntArray& token_counts, const IntArray& row_counts, const IntArray& block_tables,
+              const ByteArray& draws, const ByteArray& edits, const Array<float>& logits) {
+  const Step step{copy<int32_t>(tokens),     copy<int32_t>(positions),    copy<int32_t>(slots), copy<int32_t>(token_counts),
+                  copy<int32_t>(row_counts), copy<int32_t>(block_tables), copy<Draw>(draws),    copy<Edit>(edits)};
+  StepResult result;
+  {
+    const nb::gil_scoped_release released;
+    result = model.run(step, {logits.data(), logits.size()});
+  }
+  const size_t count = step.draws.size();
+  return nb::make_tuple(to_numpy(result.tokens, count), to_numpy(result.logprobs, count),
+                        to_numpy(result.top_tokens, count, result.width),
+                        to_numpy(result.top_logprobs, count, result.width));
+}
+
+}  // namespace
+}  // namespace kvtide
+
+NB_MODULE(_native, module) {
+  using namespace kvtide;
+  nb::set_leak_warnings(false);  // a daemon thread may hold a model at exit
+  module.def("supported_isas", supported_isas);
+  nb::class_<BoundModel>(module, "Model")
+      .def(nb::init<const std::string&, int, Pool, int, float, const FloatArray&, float, bool>(), "isa"_a, "threads"_a,
+           "pool"_a.noconvert(), "heads"_a, "epsilon"_a, "frequencies"_a, "rope_factor"_a, "share_pages"_a)
+      .def("weight_bytes", [](BoundModel& model) { return model.weight_bytes(); })
+      .def("add_matrix", add_matrix)
+      .def("embed", [](BoundModel& model, int matrix) { return model.embed(matrix); })
+      .def("linear",
+           [](BoundModel& model, int x, const FloatArray& gain, int matrix, const FloatArray& bias, int residual) {
+             return model.linear(x, copy<float>(gain), matrix, copy<float>(bias), residual);
+           })
+      .def("attend",
+           [](BoundModel& model, int qkv, int layer, int window, const FloatArray& query_gain, const FloatArray& key_gain) {
+             return model.attend(qkv, layer, window, copy<float>(query_gain), copy<float>(key_gain));
+           })
+      .def("select", [](BoundModel& model, int x) { return model.select(x); })
+      .def("head", [](BoundModel& model, int x, const FloatArray& gain, int matrix) {
+        model.head(x, copy<float>(gain), matrix);
+      })
+      .def("run", run);
+}

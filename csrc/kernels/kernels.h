@@ -1,0 +1,129 @@
+// What the kernels are handed, and the table of them that each instruction set fills in.
+// Only plain data here: a function would be compiled once for each instruction set, and the linker would pick any.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvtide {
+
+constexpr int kGroup = 32;       // inputs that share a scale; rows of activations are padded with zeros to a multiple
+constexpr int kPageRows = 32;    // BLOCK_TOKENS
+constexpr int kSpanRows = 256;   // attention takes a softmax over each span of rows, then folds the spans in order
+constexpr int kMaxHeadDim = 256;
+constexpr int kLineBytes = 64;
+
+enum class Format { kBfloat16, kFloat16, kFloat32, kInt8, kInt4 };
+
+// Weights in panels of two vectors' worth of outputs, each panel contiguous along the inputs.
+// A gated matrix has gates in each panel's first vector, and their up projections in the second.
+struct Matrix {
+  Format format;
+  bool gated;
+  int inputs, outputs;
+  int groups, panels;
+  size_t panel_bytes;
+  uint8_t* data;
+  const float* smoothing;  // quantized formats: multiplies the inputs and divides the weights; padded with ones
+};
+
+// A matrix as the checkpoint has it: [outputs, inputs], all gates before all up projections.
+struct Source {
+  Format format;
+  const void* data;
+};
+
+// y = residual + matrix(norm(x)) + bias.
+struct Product {
+  Matrix matrix;
+  const float* x;
+  const float* gain;  // if set, x is RMS-normalized first
+  float epsilon;
+  const float* bias;      // optional; padded as y is, and twice over if gated
+  const float* residual;  // optional; laid out as y
+  float* y;
+  size_t y_stride;
+  int rows;
+  int block_rows;   // rows that one pass over a panel serves
+  uint8_t* staged;  // x as the matrix's format wants it: [block][group][block_rows]
+};
+
+// How a format's kernel wants its work.
+struct Tiling {
+  size_t panel_bytes;
+  int staged_bytes;  // for one group of one row
+  int max_block_rows;
+};
+
+struct Attention {
+  int heads, kv_heads, head_dim;
+  int window;          // rows that a token sees, its own included
+  uint16_t* pages;     // this layer's in block 0
+  size_t block_stride;
+  float* qkv;          // [token][queries, keys, values]
+  size_t qkv_stride;
+  const float *query_gain, *key_gain;  // optional
+  float epsilon;
+  const float* rotations;  // [token][cosines, sines]
+  float* mixed;            // [token][heads * head_dim]
+  size_t mixed_stride;
+  float* partials;  // [partial][head][partial_stride]
+  int partial_stride;
+};
+
+struct Query {
+  int token;
+  int end_row;        // one past its own
+  int first_partial;  // of one for each span; negative if one task takes all its spans
+};
+
+// Queries that read the same pages in these spans.
+struct AttentionTask {
+  const Query* queries;
+  int num_queries;
+  const int32_t* blocks;  // from the sequence's row 0
+  int first_span, end_span;
+};
+
+// As DRAW and EDIT in step.py.
+struct Draw {
+  int32_t token_index, forced, num_logprobs, num_edits, top_k;
+  float top_p, min_p, temperature, uniform;
+};
+
+struct Edit {
+  int32_t token;
+  float penalty, bias;
+};
+
+struct Outcome {
+  int32_t* token;
+  float* logprob;
+  int32_t* top_tokens;
+  float* top_logprobs;
+};
+
+constexpr int kAttentionStride = 288;  // of scratch rows: holds a span or a partial, and is no power of two
+constexpr int kMaxTileRows = 12;
+
+struct Kernels {
+  int lanes;
+  Tiling (*tiling)(Format, int groups);
+  // Scratch: groups * (kGroup + 1) floats.
+  void (*pack_panel)(const Matrix&, const Source&, int panel, float* scratch);
+  // Writes one output's weights, padded.
+  void (*unpack_row)(const Matrix&, int output, float* target);
+  void (*stage_row)(const Product&, int row);
+  void (*multiply)(const Product&, int panel, int first_block, int end_block);
+
+  // Rotates one KV head's queries and key, and writes its key and value to the slot.
+  void (*rotate_and_store)(const Attention&, int token, int kv_head, int slot);
+  // Scratch: 2 * (queries * heads / kv_heads + kMaxTileRows) * kAttentionStride floats.
+  void (*attend)(const Attention&, const AttentionTask&, int kv_head, float* scratch);
+  void (*fold_partials)(const Attention&, const Query&);
+
+  // Overwrites the padding of `logits`. Scratch: four padded rows.
+  void (*sample)(float* logits, int vocab, const Draw&, const Edit*, const Outcome&, float* scratch);
+};
+
+}  // namespace kvtide

@@ -1,0 +1,156 @@
+// Matrices of int8 or int4 weights, multiplied with int8 inputs.
+//
+// A panel is: a float scale for each column; a byte scale for each [group][column]; then the codes, as
+// [group][quad of inputs][column][4]. In int4, a byte's high bits are the code of the quad four further on.
+#pragma once
+
+#include "kernels/panel.h"
+#include "kernels/quantize.h"
+
+namespace kvtide::KVTIDE_ISA {
+
+template <class Code>
+struct Quantized {
+  static constexpr int kQuads = kGroup / 4;
+  static constexpr int kStoredQuads = kQuads * Code::kBits / 8;
+  static constexpr int kGroupBytes = kStoredQuads * kPanelWidth * 4;
+  static constexpr int kBlockRows = 128;  // their sums fill half of the nearest cache
+
+  static Tiling tiling(int groups) {
+    return {header_bytes(groups) + size_t(groups) * kGroupBytes, sizeof(InputGroup), kBlockRows};
+  }
+
+  static void pack_panel(const Matrix& matrix, const Source& source, int panel, float* scratch) {
+    const size_t row_bytes = size_t(matrix.inputs) * (source.format == Format::kFloat32 ? 4 : 2);
+    for (int column = 0; column < kPanelWidth; ++column) {
+      const int row = source_row(matrix, panel, column);
+      std::memset(scratch, 0, matrix.groups * sizeof(Group));
+      if (row >= 0) {
+        widen(source.format, static_cast<const uint8_t*>(source.data) + row * row_bytes, matrix.inputs, scratch);
+      }
+      pack_column(matrix, panel_at(matrix, panel), column, scratch);
+    }
+  }
+
+  static void unpack_row(const Matrix& matrix, int output, float* target) {
+    const uint8_t* panel = panel_at(matrix, output / kPanelWidth);
+    const int column = output % kPanelWidth;
+    const float column_scale = load<float>(panel + column * sizeof(float));
+    for (int group = 0; group < matrix.groups; ++group) {
+      const float step = column_scale * panel[sizeof(Pair) + group * kPanelWidth + column];
+      const uint8_t* codes = panel + header_bytes(matrix.groups) + size_t(group) * kGroupBytes;
+      uint8_t stored[kGroup];
+      for (int quad = 0; quad < kQuads; ++quad) {
+        store(stored + 4 * quad, Ints(read(codes, quad, column / kLanes))[column % kLanes]);
+      }
+      Group x;
+      for (int part = 0; part < kGroupVectors; ++part) {
+        x[part] = __builtin_convertvector(load_bytes(stored + part * kLanes) - 128, Floats) * step;
+      }
+      hadamard(x);
+      for (int part = 0, at = group * kGroup; part < kGroupVectors; ++part, at += kLanes) {
+        store(target + at, x[part] * load(matrix.smoothing + at));
+      }
+    }
+    for (int at = matrix.inputs; at < matrix.groups * kGroup; ++at) target[at] = 0;
+  }
+
+  static void stage_row(const Product& product, int row) {
+    const float* smoothing = product.matrix.smoothing;
+    for_each_input_group<InputGroup>(product, row, [smoothing](int group, Group& x, InputGroup& staged) {
+      KVTIDE_UNROLL
+      for (int part = 0; part < kGroupVectors; ++part) x[part] *= load(smoothing + group * kGroup + part * kLanes);
+      quantize_inputs(x, staged);
+    });
+  }
+
+  // A group's weights stay in registers while the rows pass by. So the weights stream through once, at an even pace
+  // and decoded once, and one kernel serves every row count.
+  static void multiply(const Product& product, int panel_index, int first_block, int end_block) {
+    const int groups = product.matrix.groups, block_rows = product.block_rows;
+    const uint8_t* panel = panel_at(product.matrix, panel_index);
+    const size_t stream_step = product.matrix.panel_bytes / groups;
+    for (int first_row = first_block * block_rows; first_row < end_block * block_rows; first_row += block_rows) {
+      const int rows = min(block_rows, product.rows - first_row);
+      const auto* inputs = reinterpret_cast<const InputGroup*>(product.staged) + size_t(first_row) * groups;
+      const uint8_t* codes = panel + header_bytes(groups);
+      const uint8_t* stream = codes + kStreamAhead;
+      Pair sums[kBlockRows];
+      for (int row = 0; row < rows; ++row) sums[row] = Pair{};
+      for (int group = 0; group < groups; ++group, codes += kGroupBytes, inputs += block_rows, stream += stream_step) {
+        KVTIDE_UNROLL
+        for (int at = 0; at <= kGroupBytes; at += kLineBytes) prefetch_far(stream + at);
+        add_group(codes, panel + sizeof(Pair) + group * kPanelWidth, inputs, rows, sums);
+      }
+      finish_panel(product, panel_index, first_row, rows, sums, load<Pair>(panel));
+    }
+  }
+
+ private:
+  static constexpr size_t header_bytes(int groups) {
+    return (sizeof(Pair) + size_t(groups) * kPanelWidth + kLineBytes - 1) / kLineBytes * kLineBytes;
+  }
+
+  static KVTIDE_INLINE Bytes read(const uint8_t* codes, int quad, int vector) {
+    const Words stored = load<Words>(codes + (quad % kStoredQuads * 2 + vector) * sizeof(Words));
+    return Code::decode(Bytes(quad < kStoredQuads ? stored : stored >> 4));
+  }
+
+  static KVTIDE_INLINE void add_group(const uint8_t* codes, const uint8_t* scales, const InputGroup* inputs, int rows,
+                                      Pair* sums) {
+    Dot::Weights weights[kQuads][2];
+    KVTIDE_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) {
+      weights[quad][0] = Dot::weights(read(codes, quad, 0));
+      weights[quad][1] = Dot::weights(read(codes, quad, 1));
+    }
+    const Dot::Scale first_scale = Dot::scale(load_bytes(scales)), second_scale = Dot::scale(load_bytes(scales + kLanes));
+    for (int row = 0; row < rows; ++row) {
+      const InputGroup& input = inputs[row];
+      Dot::Sum first = Dot::start(input.correction), second = first;
+      KVTIDE_UNROLL
+      for (int quad = 0; quad < kQuads; ++quad) {
+        first = Dot::add(first, weights[quad][0], input.values + 4 * quad);
+        second = Dot::add(second, weights[quad][1], input.values + 4 * quad);
+      }
+      const Floats step = splat(input.step);
+      sums[row].first = fma(Dot::finish(first, first_scale), step, sums[row].first);
+      sums[row].second = fma(Dot::finish(second, second_scale), step, sums[row].second);
+    }
+  }
+
+  static void pack_column(const Matrix& matrix, uint8_t* panel, int column, float* weights) {
+    auto* rotated = reinterpret_cast<Group*>(weights);
+    float* steps = weights + matrix.groups * kGroup;
+    float largest = 0;
+    for (int group = 0; group < matrix.groups; ++group) {
+      // The transform's own factor goes to the weights, so that the inputs need none.
+      for (int part = 0; part < kGroupVectors; ++part) {
+        rotated[group][part] /= load(matrix.smoothing + group * kGroup + part * kLanes) * float(kGroup);
+      }
+      hadamard(rotated[group]);
+      steps[group] = Code::step(rotated[group]);
+      largest = max(largest, steps[group]);
+    }
+    const float column_scale = largest / 255;
+    store(panel + column * sizeof(float), column_scale);
+    for (int group = 0; group < matrix.groups; ++group) {
+      // Rounded up where a finer step would break the bounds.
+      const float scale = min(steps[group] / column_scale + (Code::kBits == 8 ? 0.9999f : 0.5f), 255.0f);
+      const uint8_t group_scale = uint8_t(max(scale, 1.0f));
+      panel[sizeof(Pair) + group * kPanelWidth + column] = group_scale;
+      uint8_t codes[kGroup];
+      for (int part = 0; part < kGroupVectors; ++part) {
+        store_bytes(codes + part * kLanes, Code::encode(rotated[group][part] * (1 / (column_scale * group_scale))));
+      }
+      uint8_t* target = panel + header_bytes(matrix.groups) + size_t(group) * kGroupBytes + 4 * column;
+      for (int quad = 0; quad < kStoredQuads; ++quad) {
+        uint32_t packed = load<uint32_t>(codes + 4 * quad);
+        if constexpr (Code::kBits == 4) packed |= load<uint32_t>(codes + 4 * (quad + kStoredQuads)) << 4;
+        store(target + quad * kPanelWidth * 4, packed);
+      }
+    }
+  }
+};
+
+}  // namespace kvtide::KVTIDE_ISA

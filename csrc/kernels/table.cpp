@@ -1,0 +1,52 @@
+// Compiled once for each instruction set.
+#include "kernels/attention.h"
+#include "kernels/dense.h"
+#include "kernels/quantized.h"
+#include "kernels/sample.h"
+
+namespace kvtide::KVTIDE_ISA {
+namespace {
+
+template <class Body>
+auto with_format(Format format, const Body& body) {
+  switch (format) {
+    case Format::kBfloat16:
+      return body(Dense<Bfloat16>());
+    case Format::kFloat16:
+      return body(Dense<Float16>());
+    case Format::kFloat32:
+      return body(Dense<Float32>());
+    case Format::kInt8:
+      return body(Quantized<Int8>());
+    default:
+      return body(Quantized<Int4>());
+  }
+}
+
+Tiling tiling(Format format, int groups) {
+  return with_format(format, [&](auto kind) { return kind.tiling(groups); });
+}
+
+void pack_panel(const Matrix& matrix, const Source& source, int panel, float* scratch) {
+  with_format(matrix.format, [&](auto kind) { kind.pack_panel(matrix, source, panel, scratch); });
+}
+
+void unpack_row(const Matrix& matrix, int output, float* target) {
+  with_format(matrix.format, [&](auto kind) { kind.unpack_row(matrix, output, target); });
+}
+
+void stage_row(const Product& product, int row) {
+  with_format(product.matrix.format, [&](auto kind) { kind.stage_row(product, row); });
+}
+
+void multiply(const Product& product, int panel, int first_block, int end_block) {
+  with_format(product.matrix.format, [&](auto kind) { kind.multiply(product, panel, first_block, end_block); });
+}
+
+}  // namespace
+
+extern constinit const Kernels kernels{
+    kLanes, tiling, pack_panel, unpack_row, stage_row, multiply, rotate_and_store, attend, fold_partials, sample,
+};
+
+}  // namespace kvtide::KVTIDE_ISA

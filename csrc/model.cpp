@@ -1,0 +1,189 @@
+#include "model.h"
+
+#include <algorithm>
+
+#include "isa.h"
+#include "require.h"
+
+namespace kvtide {
+namespace {
+
+constexpr int kHeadRows = 64;  // logits exist for this many draws at a time
+
+size_t padded(int width) { return round_up(width, kGroup); }
+
+const Shape& checked(const Shape& shape) {
+  shape.check();
+  return shape;
+}
+
+}  // namespace
+
+Model::Model(const std::string& isa, int threads, const Shape& shape, uint16_t* pool, AttentionSettings settings)
+    : kernels_(kernels_for(isa)),
+      shape_(checked(shape)),
+      threads_(threads),
+      matrices_(kernels_, threads_),
+      attention_(kernels_, threads_, shape_, pool, std::move(settings)) {}
+
+int Model::add_matrix(const Source& source, size_t rows, size_t inputs, bool gated, Format format, Vector smoothing) {
+  const std::lock_guard lock(mutex_);
+  return matrices_.pack(source, rows, inputs, gated, format, smoothing);
+}
+
+size_t Model::weight_bytes() {
+  const std::lock_guard lock(mutex_);
+  return matrices_.bytes();
+}
+
+int Model::embed(int number) {
+  const std::lock_guard lock(mutex_);
+  const Matrix matrix = matrices_.at(number);
+  require(!matrix.gated, "an embedding cannot be gated");
+  vocab_ = std::min(vocab_, matrix.outputs);
+  return define(matrix.inputs, false, [this, matrix](float* result) {
+    threads_.run(rows(false), [&](int token, int) {
+      kernels_.unpack_row(matrix, step_->tokens[token], result + token * padded(matrix.inputs));
+    });
+  });
+}
+
+int Model::linear(int x, Vector gain, int matrix, Vector bias, int residual) {
+  const std::lock_guard lock(mutex_);
+  Product product = describe_product(x, gain, matrix);
+  const int width = product.matrix.outputs;
+  const bool per_draw = values_[x].per_draw;
+  product.bias = matrices_.keep(bias, width, product.matrix.gated ? 2 : 1);
+  if (residual != -1) {
+    const Value& added = use(residual);
+    require(added.width == width && added.per_draw == per_draw, "a residual must have the product's shape");
+    require(!product.matrix.gated, "a gated product takes no residual");
+  }
+  return define(width, per_draw, [=, this](float* result) mutable {
+    product.x = data(x);
+    product.residual = residual == -1 ? nullptr : data(residual);
+    product.y = result;
+    product.rows = rows(per_draw);
+    matrices_.multiply(product);
+  });
+}
+
+int Model::attend(int qkv, int index, int window, Vector query_gain, Vector key_gain) {
+  const std::lock_guard lock(mutex_);
+  const Value& input = use(qkv);
+  require(input.width == (shape_.heads + 2 * shape_.kv_heads) * shape_.head_dim && !input.per_draw,
+          "attention needs queries, keys and values for every token");
+  require(index >= 0 && index < shape_.layers, "the pool has no such layer");
+  require(window >= 1, "a window must have a row");
+  const AttentionLayer layer{index, window, matrices_.keep(query_gain, shape_.head_dim),
+                             matrices_.keep(key_gain, shape_.head_dim)};
+  return define(shape_.heads * shape_.head_dim, false,
+                [=, this](float* result) { attention_.run(layer, data(qkv), result); });
+}
+
+int Model::select(int x) {
+  const std::lock_guard lock(mutex_);
+  require(!use(x).per_draw, "the draws' rows are already selected");
+  const size_t stride = padded(values_[x].width);
+  return define(values_[x].width, true, [=, this](float* result) {
+    for (const Draw& draw : step_->draws) result = std::copy_n(data(x) + draw.token_index * stride, stride, result);
+  });
+}
+
+void Model::head(int x, Vector gain, int matrix) {
+  const std::lock_guard lock(mutex_);
+  const Product product = describe_product(x, gain, matrix);
+  require(values_[x].per_draw && !product.matrix.gated, "the head is a plain product of the draws' rows");
+  vocab_ = std::min(vocab_, product.matrix.outputs);
+  assign_slots();
+  head_ = product;
+  head_input_ = x;
+}
+
+Model::Value& Model::use(int value) {
+  require(!head_, "the recording has ended");
+  require(size_t(value) < values_.size(), "there is no such value");
+  values_[value].last_use = values_.size();
+  return values_[value];
+}
+
+int Model::define(int width, bool per_draw, std::function<void(float*)> compute) {
+  require(!head_, "the recording has ended");
+  widest_ = std::max(widest_, padded(width));
+  values_.push_back({width, per_draw, values_.size(), -1, std::move(compute)});
+  return int(values_.size()) - 1;
+}
+
+Product Model::describe_product(int x, Vector gain, int matrix) {
+  Product product{};
+  product.matrix = matrices_.at(matrix);
+  require(use(x).width == product.matrix.inputs, "a value is not as wide as the matrix's inputs");
+  product.gain = matrices_.keep(gain, product.matrix.inputs);
+  product.epsilon = shape_.epsilon;
+  product.y_stride = padded(product.matrix.outputs);
+  return product;
+}
+
+// A value takes the memory of one that is no longer needed, so a step works in a few buffers that stay in the cache.
+void Model::assign_slots() {
+  std::vector<size_t> busy_until;
+  for (size_t number = 0; number < values_.size(); ++number) {
+    auto free = std::ranges::find_if(busy_until, [&](size_t last_use) { return last_use < number; });
+    if (free == busy_until.end()) free = busy_until.insert(free, 0);
+    *free = values_[number].last_use;
+    values_[number].slot = int(free - busy_until.begin());
+  }
+  num_slots_ = int(busy_until.size());
+}
+
+StepResult Model::run(const Step& step, std::span<float> logits) {
+  const std::lock_guard lock(mutex_);
+  require(head_.has_value(), "the recording has no head yet");
+  step.check(shape_, vocab_);
+  require(logits.empty() || logits.size() == step.draws.size() * head_->matrix.outputs, "the logits do not fit");
+  step_ = &step;
+  slot_floats_ = std::max(rows(false), rows(true)) * widest_;
+  activations_ = activation_memory_.reserve<float>(num_slots_ * slot_floats_);
+  attention_.plan(step);
+  for (size_t number = 0; number < values_.size(); ++number) values_[number].compute(data(int(number)));
+  StepResult result = sample(logits);
+  threads_.rest();
+  return result;
+}
+
+StepResult Model::sample(std::span<float> logits) {
+  const std::vector<Draw>& draws = step_->draws;
+  StepResult result;
+  std::vector<const Edit*> edits{step_->edits.data()};
+  for (const Draw& draw : draws) {
+    result.width = std::max<size_t>(result.width, std::max(draw.num_logprobs, 0));
+    edits.push_back(edits.back() + draw.num_edits);
+  }
+  result.tokens.resize(draws.size());
+  result.logprobs.resize(draws.size());
+  result.top_tokens.resize(draws.size() * result.width);
+  result.top_logprobs.resize(draws.size() * result.width);
+
+  Product product = *head_;
+  const int count = rows(true), batch = count ? ceil_div(count, ceil_div(count, kHeadRows)) : 0;
+  const size_t stride = product.y_stride += kGroup;  // vocabularies are round numbers: rows would share cache sets
+  float* scratch = logits_memory_.reserve<float>((4 * threads_.size() + batch) * stride);
+  product.y = scratch + 4 * threads_.size() * stride;
+  for (int first = 0; first < count; first += batch) {
+    product.x = data(head_input_) + first * padded(product.matrix.inputs);
+    product.rows = std::min(batch, count - first);
+    matrices_.multiply(product);
+    threads_.run(product.rows, [&](int row, int thread) {
+      const size_t at = first + row, top = at * result.width;
+      const int vocab = product.matrix.outputs;
+      if (!logits.empty()) std::copy_n(product.y + row * stride, vocab, &logits[at * vocab]);
+      const Outcome outcome{&result.tokens[at], &result.logprobs[at], result.top_tokens.data() + top,
+                            result.top_logprobs.data() + top};
+      kernels_.sample(product.y + row * stride, vocab, draws[at], edits[at], outcome,
+                      scratch + 4 * thread * stride);
+    });
+  }
+  return result;
+}
+
+}  // namespace kvtide

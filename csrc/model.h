@@ -1,0 +1,72 @@
+// A decoder that Python records once, as operations on numbered values, and then runs a step at a time.
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "matrices.h"
+#include "paged_attention.h"
+
+namespace kvtide {
+
+// Every method checks its arguments, and throws std::invalid_argument before it changes anything that a step reads.
+class Model {
+ public:
+  using Vector = std::span<const float>;  // empty where it is absent
+
+  // The pool must outlive the model.
+  Model(const std::string& isa, int threads, const Shape& shape, uint16_t* pool, AttentionSettings settings);
+
+  int add_matrix(const Source& source, size_t rows, size_t inputs, bool gated, Format format, Vector smoothing);
+  size_t weight_bytes();
+
+  // Each returns the number of its result. A gain normalizes the input first; a residual of -1 is none.
+  int embed(int matrix);
+  int linear(int x, Vector gain, int matrix, Vector bias, int residual);
+  int attend(int qkv, int layer, int window, Vector query_gain, Vector key_gain);
+  int select(int x);
+  // Ends the recording: the draws are sampled from this product.
+  void head(int x, Vector gain, int matrix);
+
+  // `logits`, unless empty, gets a copy of the draws' logits.
+  StepResult run(const Step& step, std::span<float> logits = {});
+
+ private:
+  struct Value {
+    int width;
+    bool per_draw;    // otherwise it has a row for each token
+    size_t last_use;  // the number of the last value that is computed from it
+    int slot = -1;    // in the activations' memory
+    std::function<void(float* result)> compute;
+  };
+
+  Value& use(int value);
+  int define(int width, bool per_draw, std::function<void(float*)> compute);
+  Product describe_product(int x, Vector gain, int matrix);
+  void assign_slots();
+  float* data(int value) const { return activations_ + values_[value].slot * slot_floats_; }
+  int rows(bool per_draw) const { return int(per_draw ? step_->draws.size() : step_->tokens.size()); }
+  StepResult sample(std::span<float> logits);
+
+  std::mutex mutex_;
+  const Kernels& kernels_;
+  const Shape shape_;
+  ThreadPool threads_;
+  Matrices matrices_;
+  PagedAttention attention_;
+
+  std::vector<Value> values_;
+  std::optional<Product> head_;
+  int head_input_ = -1, vocab_ = INT32_MAX, num_slots_ = 0;
+  size_t widest_ = 0;
+
+  const Step* step_ = nullptr;
+  float* activations_ = nullptr;
+  size_t slot_floats_ = 0;
+  Buffer activation_memory_, logits_memory_;
+};
+
+}  // namespace kvtide

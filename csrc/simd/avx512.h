@@ -1,0 +1,57 @@
+// AVX-512 F, BW, DQ and VL; with VNNI if KVTIDE_VNNI is set. See portable.h for what each name means.
+#pragma once
+
+#ifndef KVTIDE_EMULATED  // the tests supply the intrinsics on hosts without them
+#include <immintrin.h>
+#endif
+
+#define KVTIDE_LANES 16
+#include "simd/types.h"
+
+namespace kvtide::KVTIDE_ISA {
+
+constexpr int kTileRows = 12;
+
+KVTIDE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+KVTIDE_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+KVTIDE_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+
+KVTIDE_INLINE Floats load_halves(const uint16_t* source) { return _mm512_cvtph_ps(load<__m256i_u>(source)); }
+KVTIDE_INLINE void store_halves(uint16_t* target, Floats x) { store(target, _mm512_cvtps_ph(x, 0)); }
+
+KVTIDE_INLINE Ints load_bytes(const uint8_t* source) { return Ints(_mm512_cvtepu8_epi32(load<__m128i_u>(source))); }
+KVTIDE_INLINE void store_bytes(uint8_t* target, Ints x) { store(target, _mm512_cvtepi32_epi8(__m512i(x))); }
+
+KVTIDE_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
+  return Bytes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i_u>(table)), __m512i(indices)));
+}
+
+#ifdef KVTIDE_VNNI
+
+struct Dot {
+  using Weights = Bytes;
+  using Sum = Ints;
+  using Scale = Floats;
+
+  static KVTIDE_INLINE int32_t correction(int32_t first, int32_t second) { return -128 * (first + second); }
+  static KVTIDE_INLINE Sum start(int32_t correction) { return splat(correction); }
+  static KVTIDE_INLINE Weights weights(Bytes stored) { return stored; }
+  static KVTIDE_INLINE Sum add(Sum sum, Weights weights, const int8_t* inputs) {
+    return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(splat(load<int32_t>(inputs)))));
+  }
+  static KVTIDE_INLINE Scale scale(Ints stored) { return __builtin_convertvector(stored, Floats); }
+  static KVTIDE_INLINE Floats finish(Sum sum, Scale scale) { return __builtin_convertvector(sum, Floats) * scale; }
+};
+
+#else
+
+KVTIDE_INLINE Ints multiply_byte_pairs(Bytes a, Ints b) { return Ints(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
+KVTIDE_INLINE Ints multiply_short_pairs(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+
+#endif
+
+}  // namespace kvtide::KVTIDE_ISA
+
+#ifndef KVTIDE_VNNI
+#include "simd/pair_dot.h"
+#endif

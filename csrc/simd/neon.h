@@ -1,0 +1,46 @@
+// 64-bit Arm with the dot product extension. See portable.h for what each name means.
+#pragma once
+
+#include <arm_neon.h>
+
+#define KVTIDE_LANES 4
+#include "simd/types.h"
+
+namespace kvtide::KVTIDE_ISA {
+
+constexpr int kTileRows = 8;  // a multiply reads its scalar from a register, so each row takes three
+
+KVTIDE_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+KVTIDE_INLINE Floats max(Floats a, Floats b) { return vmaxnmq_f32(a, b); }
+KVTIDE_INLINE Floats min(Floats a, Floats b) { return vminnmq_f32(a, b); }
+
+KVTIDE_INLINE Floats load_halves(const uint16_t* source) { return vcvt_f32_f16(load<float16x4_t>(source)); }
+KVTIDE_INLINE void store_halves(uint16_t* target, Floats x) { store(target, vcvt_f16_f32(x)); }
+
+KVTIDE_INLINE Ints load_bytes(const uint8_t* source) {
+  return Ints(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(source))))));
+}
+KVTIDE_INLINE void store_bytes(uint8_t* target, Ints x) {
+  store(target, Ints(vqtbl1q_u8(uint8x16_t(x), uint8x16_t(vdupq_n_u32(0x0c080400))))[0]);
+}
+
+KVTIDE_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
+  return Bytes(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
+}
+
+struct Dot {
+  using Weights = int8x16_t;
+  using Sum = int32x4_t;
+  using Scale = Floats;
+
+  static KVTIDE_INLINE int32_t correction(int32_t, int32_t) { return 0; }
+  static KVTIDE_INLINE Sum start(int32_t) { return vdupq_n_s32(0); }
+  static KVTIDE_INLINE Weights weights(Bytes stored) { return Weights(stored ^ 128); }
+  static KVTIDE_INLINE Sum add(Sum sum, Weights weights, const int8_t* inputs) {
+    return vdotq_s32(sum, weights, int8x16_t(vdupq_n_s32(load<int32_t>(inputs))));
+  }
+  static KVTIDE_INLINE Scale scale(Ints stored) { return __builtin_convertvector(stored, Floats); }
+  static KVTIDE_INLINE Floats finish(Sum sum, Scale scale) { return Floats(vcvtq_f32_s32(sum)) * scale; }
+};
+
+}  // namespace kvtide::KVTIDE_ISA

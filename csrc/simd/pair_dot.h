@@ -1,0 +1,29 @@
+// Dot (see portable.h) for x86 without VNNI.
+//
+// vpmaddubsw yields 16-bit sums of two products, and the usual next step widens every one of them. Here they are
+// added up in 16 bits, which saves a third of the instructions. The quantizer (kernels/quantize.h) bounds its values
+// so that no pair saturates and each finished sum fits; what wraps on the way does no harm.
+#pragma once
+
+namespace kvtide::KVTIDE_ISA {
+
+struct Dot {
+  using Weights = Bytes;
+  using Sum = uint16_t __attribute__((vector_size(4 * kLanes)));
+  using Scale = Ints;
+
+  static KVTIDE_INLINE int32_t correction(int32_t first, int32_t second) {
+    return int32_t(uint32_t(-128 * second) << 16 | uint16_t(-128 * first));
+  }
+  static KVTIDE_INLINE Sum start(int32_t correction) { return Sum(splat(correction)); }
+  static KVTIDE_INLINE Weights weights(Bytes stored) { return stored; }
+  static KVTIDE_INLINE Sum add(Sum sum, Weights weights, const int8_t* inputs) {
+    return sum + Sum(multiply_byte_pairs(weights, splat(load<int32_t>(inputs))));
+  }
+  static KVTIDE_INLINE Scale scale(Ints stored) { return stored << 16 | stored; }
+  static KVTIDE_INLINE Floats finish(Sum sum, Scale scale) {
+    return __builtin_convertvector(multiply_short_pairs(Ints(sum), scale), Floats);
+  }
+};
+
+}  // namespace kvtide::KVTIDE_ISA

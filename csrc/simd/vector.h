@@ -1,0 +1,79 @@
+// The instruction set that the build names in KVTIDE_SIMD_HEADER, and what follows from its few primitives.
+#pragma once
+
+#include <utility>
+
+#include KVTIDE_SIMD_HEADER
+
+namespace kvtide::KVTIDE_ISA {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504f;
+
+// Ours, not the standard library's: the linker would merge those across instruction sets.
+constexpr int min(int a, int b) { return a < b ? a : b; }
+constexpr int max(int a, int b) { return a > b ? a : b; }
+constexpr float min(float a, float b) { return a < b ? a : b; }
+constexpr float max(float a, float b) { return a > b ? a : b; }
+
+KVTIDE_INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+template <int... Lane>
+KVTIDE_INLINE Ints lane_numbers(std::integer_sequence<int, Lane...>) {
+  return Ints{Lane...};
+}
+KVTIDE_INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, kLanes>()); }
+
+template <int Distance, class Vector, int... Lane>
+KVTIDE_INLINE Vector exchange(Vector x, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(x, Ints{(Lane ^ Distance)...});
+#endif
+}
+
+// Lane i takes the value of lane i ^ Distance.
+template <int Distance, class Vector>
+KVTIDE_INLINE Vector exchange(Vector x) {
+  return exchange<Distance>(x, std::make_integer_sequence<int, kLanes>());
+}
+
+// Each lane becomes the sum of those that equal it modulo Distance.
+template <int Distance = 1, class Vector>
+KVTIDE_INLINE Vector sum_across(Vector x) {
+  if constexpr (Distance < kLanes) {
+    return sum_across<2 * Distance>(x + exchange<Distance>(x));
+  } else {
+    return x;
+  }
+}
+
+template <int Distance = 1>
+KVTIDE_INLINE Floats max_across(Floats x) {
+  if constexpr (Distance < kLanes) {
+    return max_across<2 * Distance>(max(x, exchange<Distance>(x)));
+  } else {
+    return x;
+  }
+}
+
+// Adding this leaves a small number's nearest integer in the low bits of the float.
+constexpr float kRounder = 0x1.8p23f;
+
+KVTIDE_INLINE Ints round_to_int(Floats x) { return Ints(Words(x + kRounder) - Words(splat(kRounder))); }
+
+// 2^x for x <= 126, within 3e-7. Below -100, and for NaN, exactly 0: subnormal products are slow.
+KVTIDE_INLINE Floats exp2(Floats x) {
+  const Floats shifted = x + kRounder;
+  const Floats fraction = x - (shifted - kRounder);
+  Floats power = splat(0.00132647273f);
+  power = fma(power, fraction, splat(0.00967151305f));
+  power = fma(power, fraction, splat(0.0555073375f));
+  power = fma(power, fraction, splat(0.240222421f));
+  power = fma(power, fraction, splat(0.693146978f));
+  power = fma(power, fraction, splat(1.0f));
+  return x >= -100.0f ? Floats(Words(power) + (Words(shifted) << 23)) : Floats{};
+}
+
+}  // namespace kvtide::KVTIDE_ISA

@@ -1,0 +1,42 @@
+"""An empty vector stands for an absent one. Whatever does not fit raises ValueError or TypeError."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtide.step import Floats, Ints
+
+def supported_isas() -> list[str]:
+    """Fastest first."""
+
+class Model:
+    def __init__(
+        self,
+        isa: str,
+        threads: int,
+        pool: NDArray[np.uint16],
+        heads: int,
+        epsilon: float,
+        frequencies: Floats,
+        rope_factor: float,
+        share_pages: bool,
+    ) -> None: ...
+    def weight_bytes(self) -> int: ...
+    def add_matrix(self, rows: NDArray[np.uint8], source: int, gated: bool, target: int, smoothing: Floats, /) -> int: ...
+    def embed(self, matrix: int, /) -> int: ...
+    def linear(self, x: int, gain: Floats, matrix: int, bias: Floats, residual: int, /) -> int: ...
+    def attend(self, qkv: int, layer: int, window: int, query_gain: Floats, key_gain: Floats, /) -> int: ...
+    def select(self, x: int, /) -> int: ...
+    def head(self, x: int, gain: Floats, matrix: int, /) -> None: ...
+    def run(
+        self,
+        tokens: Ints,
+        positions: Ints,
+        slots: Ints,
+        token_counts: Ints,
+        row_counts: Ints,
+        block_tables: Ints,
+        draws: NDArray[np.uint8],
+        edits: NDArray[np.uint8],
+        logits: Floats,
+        /,
+    ) -> tuple[Ints, Floats, Ints, Floats]: ...

@@ -1,0 +1,82 @@
+import os
+
+import numpy as np
+
+from kvtide.backends.base import HostPool
+from kvtide.backends.cpu import _native
+from kvtide.backends.cpu.recorder import ABSENT, Recorder
+from kvtide.backends.cpu.smoothing import smoothing_factors
+from kvtide.errors import KvtideError
+from kvtide.models.checkpoint import Checkpoint, Tensor
+from kvtide.models.config import ModelConfig
+from kvtide.models.decoder import decode
+from kvtide.models.rope import rope_frequencies
+from kvtide.models.weights import Role, load_weights
+from kvtide.step import Floats, Step, StepResult
+
+_FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2, "int8": 3, "int4": 4}  # Format in kernels.h
+# Raise this when quantized weights come out differently: blocks stored with the old ones must then miss.
+_QUANTIZER_VERSION = 1
+
+
+def choose_isa() -> str:
+    """The fastest instruction set that this processor runs, unless KVTIDE_ISA names another."""
+    supported = _native.supported_isas()
+    isa = os.environ.get("KVTIDE_ISA", "").strip().lower() or supported[0]
+    if isa not in supported:
+        raise KvtideError(f"KVTIDE_ISA is {isa!r} but this processor runs only {', '.join(supported)}")
+    return isa
+
+
+class CpuBackend(HostPool):
+    """Records the decoder at load. A step is then one native call, sampling included, without the GIL."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        num_blocks: int,
+        *,
+        threads: int = 1,
+        quantization: str | None = None,
+        isa: str | None = None,
+        share_pages: bool = True,
+    ) -> None:
+        super().__init__(config.layout, num_blocks)
+        self.isa = isa or choose_isa()
+        self.weight_format = f"{quantization}.{_QUANTIZER_VERSION}" if quantization else "checkpoint"
+        self._quantization = quantization
+        self._vocab_size = config.vocab_size
+        frequencies, factor = rope_frequencies(config)
+        pool = self.pool.view(np.uint16)
+        try:
+            self._model = _native.Model(
+                self.isa, threads, pool, config.num_heads, config.norm_eps, frequencies, factor, share_pages
+            )
+        except ValueError as error:
+            raise KvtideError(f"the cpu backend cannot run this model ({error}); try --backend reference") from error
+        except RuntimeError as error:
+            raise KvtideError(f"cannot start {threads} threads ({error}); lower --threads") from error
+        decode(Recorder(self._model, config), load_weights(checkpoint, config, self._pack))
+        self.weight_bytes = self._model.weight_bytes()
+
+    def run(self, step: Step) -> StepResult:
+        return self._run(step, ABSENT)
+
+    def logits(self, step: Step) -> Floats:
+        """Run a step, and return [draws, vocabulary] before any edit."""
+        logits = np.empty((len(step.draws), self._vocab_size), np.float32)
+        self._run(step, logits.reshape(-1))
+        return logits
+
+    def _run(self, step: Step, logits: Floats) -> StepResult:
+        return StepResult(*self._model.run(*step[:6], step.draws.view(np.uint8), step.edits.view(np.uint8), logits))
+
+    def _pack(self, matrix: Tensor, role: Role, input_gain: Floats | None) -> int:
+        target, smoothing = matrix.dtype.name, ABSENT
+        if self._quantization:
+            # Four bits cost far more quality in the vocabulary's matrices than in the layers'.
+            target = "int8" if role in ("embedding", "head") else self._quantization
+            smoothing = smoothing_factors(matrix, input_gain)
+        source = _FORMATS[matrix.dtype.name]
+        return self._model.add_matrix(matrix.view(np.uint8), source, role == "gate_up", _FORMATS[target], smoothing)
