@@ -7,6 +7,7 @@ import typer
 
 from kvtide import __version__
 from kvtide.cli.bench import bench
+from kvtide.cli.cache import cache
 from kvtide.cli.generate import generate
 from kvtide.cli.serve import serve
 from kvtide.errors import KvtideError
@@ -25,6 +26,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(generate)
 app.command()(bench)
+app.add_typer(cache, name="cache")
 
 
 def _show_version(wanted: bool) -> None:

@@ -57,8 +57,10 @@ class Ledger:
             uses, old_rank = self._sql(f"SELECT uses, rank FROM records WHERE {_KEY}", item.key).fetchone() or (1, 0)
             uses = max(uses, item.uses)
             rank = max(old_rank, self._tick(item.size) + self._bonus(uses) - item.depth)
-            for (parent_rank,) in self._sql(f"SELECT rank FROM records WHERE {_KEY}", (item.key.tenant, item.parent)):
-                rank = min(rank, parent_rank - 1)
+            if parent := self._sql(f"SELECT rank FROM records WHERE {_KEY}", (item.key.tenant, item.parent)).fetchone():
+                rank = min(rank, parent[0] - 1)
+            elif item.parent:  # as if written with its chain's head, or a long chain's tail would evict that
+                rank -= item.depth * item.size
             self._enter(Entry(item.key, item.size, uses), item.depth, rank)
         self._see(item.key for item in items)
         victims: list[Key] = []

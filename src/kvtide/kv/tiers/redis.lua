@@ -43,22 +43,35 @@ local function enter(name, size, uses, depth, rank)
   redis.call("HSET", seen, tenant, now)
 end
 
-local function forget(tenant)
-  redis.call("HDEL", held, tenant)
-  redis.call("HDEL", seen, tenant)
-end
-
 local function remove(name)
-  local tenant = tenant_of(name)
-  local size = look_up(name) or redis.call("STRLEN", prefix .. name)
+  local tenant, size = tenant_of(name), look_up(name)
   redis.call("DEL", prefix .. name)
+  if not size then return end
   redis.call("HDEL", records, name)
   redis.call("ZREM", ranks_of(tenant), name)
-  if redis.call("HINCRBY", held, tenant, 0 - size) <= 0 then forget(tenant) end
+  redis.call("HINCRBY", held, tenant, 0 - size)
+  if redis.call("EXISTS", ranks_of(tenant)) == 0 then
+    redis.call("HDEL", held, tenant)
+    redis.call("HDEL", seen, tenant)
+  end
 end
 
--- Takes one step towards the cap, and returns how many records that evicted; nothing if the cap holds.
-local function evict()
+-- The server's own maxmemory policy may have taken a part of the ledger. Without it no cap would hold: start afresh.
+local function restart_if_torn()
+  local tenants, num_ranked = redis.call("HKEYS", held), 0
+  for _, tenant in ipairs(tenants) do num_ranked = num_ranked + redis.call("ZCARD", ranks_of(tenant)) end
+  local has_clock = redis.call("EXISTS", prefix .. "clock") == 1
+  if num_ranked == redis.call("HLEN", records) and (has_clock or num_ranked == 0) then return end
+  for _, tenant in ipairs(tenants) do
+    for _, name in ipairs(redis.call("ZRANGE", ranks_of(tenant), 0, -1)) do redis.call("DEL", prefix .. name) end
+  end
+  for _, name in ipairs(redis.call("HKEYS", records)) do redis.call("DEL", prefix .. name, ranks_of(tenant_of(name))) end
+  for _, tenant in ipairs(tenants) do redis.call("DEL", ranks_of(tenant)) end
+  redis.call("DEL", records, held, seen)
+end
+
+-- Nothing, if the cap holds.
+local function next_victim()
   local holdings, tenants, total, num_active = redis.call("HGETALL", held), {}, 0, 0
   for i = 1, #holdings, 2 do
     local is_idle = (tonumber(redis.call("HGET", seen, holdings[i])) or 0) < now - idle_seconds
@@ -70,27 +83,29 @@ local function evict()
   for _, tenant in ipairs(tenants) do
     if tenant.is_idle or tenant.bytes * num_active > capacity then
       local first = redis.call("ZRANGE", ranks_of(tenant.name), 0, 0, "WITHSCORES")
-      if #first == 0 then -- the server's own maxmemory has taken this part of the ledger
-        forget(tenant.name)
-        return 0
-      end
-      if tonumber(first[2]) < lowest then victim, lowest = first[1], tonumber(first[2]) end
+      if first[1] and tonumber(first[2]) < lowest then victim, lowest = first[1], tonumber(first[2]) end
     end
   end
-  remove(victim)
-  return 1
+  return victim
 end
 
+restart_if_torn()
 if action == "admit" then
   for i = FIRST, #ARGV, 5 do
     local name, size, depth, parent = ARGV[i], tonumber(ARGV[i + 1]), tonumber(ARGV[i + 2]), ARGV[i + 4]
     local uses = math.max(tonumber(ARGV[i + 3]), select(2, look_up(name)) or 1)
     local rank = math.max(rank_of(name) or 0, tick(size) + bonus(uses) - depth)
-    local parent_rank = parent ~= "" and rank_of(parent) or math.huge
-    enter(name, size, uses, depth, math.min(rank, parent_rank - 1))
+    if parent ~= "" then
+      local parent_rank = rank_of(parent)
+      rank = parent_rank and math.min(rank, parent_rank - 1) or rank - depth * size
+    end
+    enter(name, size, uses, depth, rank)
   end
   local num_evicted = 0
-  for count in evict do num_evicted = num_evicted + count end
+  for victim in next_victim do
+    remove(victim)
+    num_evicted = num_evicted + 1
+  end
   return num_evicted
 elseif action == "touch" then
   local clock = tick(#ARGV - FIRST + 1)

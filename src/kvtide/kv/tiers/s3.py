@@ -35,6 +35,8 @@ _KEY_VARIABLES = (
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_CONTAINER_CREDENTIALS_FULL_URI",
 )
+_ENDPOINT_VARIABLES = "AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"
+_HEADER_VARIABLES = "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"
 
 logger = logging.getLogger(__name__)
 
@@ -224,12 +226,21 @@ def _connect(url: TierURL) -> S3Store:
             raise url.error("region must be a name such as us-east-1")
         config["region"] = region
     if endpoint := url.options.get("endpoint"):
-        if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-f:]+\])(:[1-9]\d{0,4})?(/[\w./-]*)?", endpoint, re.A | re.I):
+        if not _is_endpoint(endpoint):
             raise url.error("endpoint must be like https://HOST:PORT, without credentials")
         # Left without keys, the client would ask for a cloud machine's own, and show them to this endpoint.
         if not url.username and not any(map(os.environ.get, _KEY_VARIABLES)):
             raise url.error("an endpoint needs keys; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-        config["endpoint"] = endpoint.rstrip("/")
+        # Under both names, or AWS_ENDPOINT_URL_S3 would win over the URL.
+        config["endpoint"] = config["aws_endpoint_url_s3"] = endpoint.rstrip("/")
+    # The client panics on values that do not fit in an address or a header.
+    for name, value in os.environ.items():
+        if name in _ENDPOINT_VARIABLES and not _is_endpoint(value):
+            raise url.error(f"{name} must be like https://HOST:PORT, without credentials")
+        if name in _HEADER_VARIABLES and not value.isprintable():
+            raise url.error(f"{name} holds a line break or a control character; give the value alone")
+    if not url.username.isprintable():
+        raise url.error("its key holds a control character")
     timeout = timedelta(seconds=url.seconds("timeout", DEFAULT_TIMEOUT))
     try:
         return S3Store(
@@ -242,3 +253,8 @@ def _connect(url: TierURL) -> S3Store:
         )
     except (BaseError, ValueError):
         raise url.error("its prefix, or an AWS_* variable, is not valid") from None
+
+
+def _is_endpoint(text: str) -> bool:
+    match = re.fullmatch(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::(\d{1,5}))?(?:/[\w./-]*)?", text, re.ASCII)
+    return match is not None and 0 < int(match[1] or 443) < 2**16

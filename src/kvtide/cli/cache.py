@@ -1,0 +1,213 @@
+"""kvtide cache"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kvtide.errors import KvtideError
+from kvtide.files import read_text
+from kvtide.settings import ServerSettings
+from kvtide.sizes import format_size
+
+if TYPE_CHECKING:
+    from kvtide.kv.tiers.base import Key, Tier
+
+cache = typer.Typer(help="Look after the tiers of the KV cache.", no_args_is_help=True, rich_markup_mode=None)
+
+URLs = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[TIER]...", help="As for --kv-tier. By default, those of KVTIDE_KV_TIER or --config."),
+]
+Config = Annotated[str | None, typer.Option(metavar="FILE", help="The server's YAML file of settings.")]
+Body = dict[str, Any]
+
+_VERIFY_RECORDS = 16  # in memory at once
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_BODY_START = re.compile(r'\s*\{.*"(prompt|messages)"\s*:')
+_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte order marks
+
+
+@cache.command("list")
+def list_tiers(urls: URLs = None, config: Config = None) -> None:
+    """Show what each tier holds, by tenant."""
+    with _open_tiers(urls, config) as tiers:
+        for tier in tiers:
+            counts: Counter[bytes] = Counter()
+            sizes: Counter[bytes] = Counter()
+            for entry in tier.entries():
+                counts[entry.key.tenant] += 1
+                sizes[entry.key.tenant] += entry.size
+            print(f"{tier.name}: {_count(counts.total(), 'block')}, {format_size(sizes.total())}")
+            for tenant, size in sizes.most_common():
+                print(f"  tenant {tenant.hex()}: {_count(counts[tenant], 'block')}, {format_size(size)}")
+
+
+@cache.command()
+def verify(
+    urls: URLs = None,
+    config: Config = None,
+    delete: Annotated[bool, typer.Option("--delete", help="Delete the damaged blocks.")] = False,
+) -> None:
+    """Read and check every block. Exits with status 1 if damaged ones remain."""
+    num_remaining = 0
+    with _open_tiers(urls, config) as tiers:
+        for tier in tiers:
+            num_checked, damaged = _find_damage(tier)
+            print(f"{tier.name}: {_count(num_checked, 'block')} checked, {len(damaged):,} damaged")
+            if delete and damaged:
+                tier.delete(damaged)
+                print(f"{tier.name}: deleted {_count(len(damaged), 'block')}")
+            else:
+                num_remaining += len(damaged)
+    if num_remaining:
+        raise KvtideError(
+            f"found {_count(num_remaining, 'damaged block')}; a server skips them, and --delete removes them"
+        )
+
+
+@cache.command()
+def clear(urls: URLs = None, config: Config = None) -> None:
+    """Delete every tenant's blocks, and nothing that is not kvtide's."""
+    with _open_tiers(urls, config) as tiers:
+        for tier in tiers:
+            print(f"{tier.name}: deleted {_count(tier.clear(), 'block')}")
+
+
+@cache.command()
+def warm(
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="One prompt as plain text, or JSON Lines of completion or chat bodies."),
+    ],
+    url: Annotated[str, typer.Option("--url", metavar="URL", help="A running server.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="KVTIDE_API_KEY", help="The key of the tenant to warm for.")
+    ] = None,
+    timeout: Annotated[
+        int, typer.Option(metavar="SECONDS", min=1, help="For each document; the server works on it only when idle.")
+    ] = 3600,
+) -> None:
+    """Have a running server cache known documents."""
+    documents = [document for file in files for document in _read_documents(file)]
+
+    import asyncio
+
+    if num_refused := asyncio.run(_post_documents(documents, url, api_key, timeout)):
+        raise KvtideError(f"the server refused {num_refused:,} of {_count(len(documents), 'document')}")
+
+
+@contextmanager
+def _open_tiers(urls: list[str] | None, config: str | None) -> Iterator[list["Tier"]]:
+    """All of them before any is changed, so that a slip in the last one costs nothing."""
+    from kvtide.kv.tiers import open_tier
+    from kvtide.kv.tiers.naming import NAMESPACE
+    from kvtide.kv.tiers.url import parse_url
+
+    urls = urls or ServerSettings.resolve({"config": config, "model": "unused"}).kv_tier
+    if not urls:
+        raise KvtideError("no tier given; name a folder or a URL, or set --config or KVTIDE_KV_TIER")
+    stored = {text: url for text in urls if (url := parse_url(text)).scheme != "memory"}
+    if not stored:
+        raise KvtideError("a memory tier lives inside its server; use GET /v1/cache or POST /reset_prefix_cache")
+    for url in stored.values():
+        with suppress(PermissionError):  # opening it will say so
+            if url.scheme == "file" and not Path(url.path, NAMESPACE).is_dir():
+                raise url.error("no server has used this folder; check the path")
+    with ExitStack() as stack:
+        yield [stack.enter_context(closing(open_tier(text, must_answer=True))) for text in stored]
+
+
+def _find_damage(tier: "Tier") -> tuple[int, list["Key"]]:
+    from kvtide.kv.record import RecordError, unpack
+    from kvtide.kv.tiers.naming import record_name
+
+    num_checked, damaged = 0, []
+    entries = tier.entries()
+    while keys := [entry.key for entry in islice(entries, _VERIFY_RECORDS)]:
+        for key, record in zip(keys, tier.get(keys), strict=True):
+            if record is not None:  # else it has been evicted since
+                num_checked += 1
+                try:
+                    unpack(key, None, record)
+                except RecordError as error:
+                    print(f"{tier.name}: {record_name(key)}: {error}")
+                    damaged.append(key)
+    return num_checked, damaged
+
+
+def _read_documents(file: Path) -> Iterator[tuple[str, Body]]:
+    """Each request body, and where it came from."""
+    text = read_text(file)
+    if not text.strip():
+        raise KvtideError(f"{file} is empty")
+    if file.suffix.lower() not in _JSON_SUFFIXES and not _BODY_START.match(text):
+        yield str(file), {"prompt": text}
+        return
+    for line, value in _json_values(file, text):
+        for body in value if isinstance(value, list) and value else [value]:
+            if not isinstance(body, dict) or body.keys().isdisjoint(("prompt", "messages")):
+                raise KvtideError(f'{file}, line {line}: expected an object with "prompt" or "messages"')
+            yield f"{file}, line {line}", body
+
+
+def _json_values(file: Path, text: str) -> Iterator[tuple[int, object]]:
+    """Each value and its first line. A value may span lines, as it does once an editor has formatted it."""
+    decoder = json.JSONDecoder()
+    line, start, end = 1, 0, 0
+    while (space := _SPACE.match(text, end)) and space.end() < len(text):
+        line += text.count("\n", start, space.end())
+        start = space.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise KvtideError(f"{file}, line {line}: not valid JSON ({error}); write one object a line") from None
+        yield line, value
+
+
+async def _post_documents(documents: list[tuple[str, Body]], url: str, api_key: str | None, timeout: int) -> int:
+    """Return how many the server refused as invalid. Any other failure would befall the rest too, and ends the run."""
+    import aiohttp
+
+    from kvtide.lab.bench.client import Endpoint, connect
+    from kvtide.lab.bench.replies import error_message
+
+    num_refused = 0
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    async with (
+        connect(Endpoint(url, api_key, "unused", timeout)) as client,  # checks the URL and the key
+        aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(timeout)) as session,
+    ):
+        route = f"{client.api_root}/cache/warm"
+        for origin, body in documents:
+            try:
+                async with session.post(route, json=body, allow_redirects=False) as response:
+                    status, reply = response.status, await response.read()
+            except TimeoutError:
+                raise KvtideError(
+                    f"{origin}: no answer in {timeout} s; raise --timeout if the server is busy"
+                ) from None
+            except aiohttp.ClientError as error:
+                raise KvtideError(f"cannot reach {route} ({error}); start the server or check --url") from None
+            if status in (400, 413) or b"model_not_found" in reply:
+                print(f"{origin}: refused: {error_message(reply)}", flush=True)
+                num_refused += 1
+                continue
+            try:
+                counts = json.loads(reply)
+                outcome = f"{_count(counts['prompt_tokens'], 'token')}, {counts['cached_tokens']:,} cached before"
+            except (ValueError, TypeError, KeyError):
+                advice = "check --api-key" if status in (401, 403) else "check --url and the server's log"
+                raise KvtideError(f"{route} answered HTTP {status} ({error_message(reply)}); {advice}") from None
+            print(f"{origin}: {outcome}", flush=True)
+    return num_refused
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,60 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kvtide.kv.codecs import CODECS
+from kvtide.kv.record import HEADER_BYTES, RecordError, pack, unpack
+from kvtide.kv.tiers.base import Key, tenant_id
+from kvtide.layout import BlockLayout
+
+KEY = Key(tenant_id("a"), bytes(range(16)))
+PAYLOAD = b"the payload of a block"
+RECORD = b"".join(pack(KEY, "raw", PAYLOAD))
+
+
+def cause(record, key=KEY, codec="raw"):
+    with pytest.raises(RecordError) as caught:
+        unpack(key, codec, record)
+    return caught.value.cause
+
+
+def test_the_payload_comes_back_without_a_copy():
+    payload = unpack(KEY, "raw", RECORD)
+    assert payload == PAYLOAD
+    assert payload.obj is RECORD
+
+
+def test_every_truncation_is_caught():
+    assert {cause(RECORD[:size]) for size in range(len(RECORD))} == {"truncated"}
+
+
+def test_every_flipped_bit_is_caught():
+    causes = []
+    for bit in range(8 * len(RECORD)):
+        altered = bytearray(RECORD)
+        altered[bit // 8] ^= 1 << bit % 8
+        causes.append(cause(altered))
+    assert set(causes[: 8 * 6]) == {"foreign"}
+    assert set(causes[8 * 6 : 8 * 8]) == {"version"}
+    assert set(causes[8 * HEADER_BYTES :]) == {"checksum"}
+    assert cause(RECORD + b"\0") == "checksum"
+
+
+def test_a_record_is_bound_to_its_key_and_codec():
+    assert cause(RECORD, KEY._replace(digest=bytes(16))) == "key"
+    assert cause(RECORD, KEY._replace(tenant=tenant_id("b"))) == "key"
+    assert cause(RECORD, codec="int8") == "codec"
+    assert unpack(KEY, None, RECORD) == PAYLOAD
+
+
+@pytest.mark.parametrize(("codec", "tolerance"), [("raw", 0), ("int8", 0.04)])
+def test_a_tier_of_format_1_is_still_read(opened, tmp_path, codec, tolerance):
+    """Never write golden/ again: it stands for what users have on their disks."""
+    shutil.copytree(Path(__file__).with_name("golden"), tmp_path / "tier")
+    tier = opened(str(tmp_path / "tier"))
+    key, layout = Key(tenant_id("golden"), codec.encode().ljust(16, b".")), BlockLayout(1, 1, 2)
+    block = CODECS[codec](layout).decode(unpack(key, codec, tier.get([key])[0]))
+    np.testing.assert_allclose(block.ravel(), np.arange(-64, 64) / 8, atol=tolerance, rtol=0)
+    assert ([entry.uses for entry in tier.entries()], tier.read_note("golden")) == ([3, 3], b"a note\n")
