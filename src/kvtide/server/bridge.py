@@ -74,12 +74,10 @@ class Bridge:
     """Owns the engine's thread. It is made and used on the event loop, where `on_death` is called too."""
 
     def __init__(self, engine: Engine, on_death: Callable[[EngineDeadError], None]) -> None:
-        post = asyncio.get_running_loop().call_soon_threadsafe
+        post: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
         self._generations: dict[Request, Generation] = {}
         self.failure: EngineDeadError | None = None
-        deliver: Callable[..., Any] = partial(post, self._deal)
-        report: Callable[..., Any] = partial(post, on_death)
-        self.thread = EngineThread(engine, deliver, report)
+        self.thread = EngineThread(engine, partial(post, self._deal), partial(post, on_death))
 
     @contextmanager
     def generate(self, requests: Sequence[Request], streamed: bool) -> Iterator[Generation]:

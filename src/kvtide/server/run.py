@@ -7,6 +7,7 @@ import ipaddress
 import resource
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
 
@@ -53,8 +54,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 def serve(runtime: Runtime, settings: ServerSettings, sock: socket.socket) -> None:
     """Returns after SIGINT or SIGTERM, with the engine's thread stopped. Raises if the engine died."""
-    if not settings.api_key and not ipaddress.ip_address(sock.getsockname()[0]).is_loopback:
-        _say(f"Warning: anyone who can reach {settings.host} can use this server; set --api-key")
+    warn_if_open(sock.getsockname()[0], settings.api_key)
     with suppress(ValueError, OSError):  # a full queue needs more connections than the usual soft limit allows
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -64,6 +64,11 @@ def serve(runtime: Runtime, settings: ServerSettings, sock: socket.socket) -> No
         await Server(runtime, settings).run_on(sock)
 
     uvloop.run(run())
+
+
+def warn_if_open(address: str, keys: Sequence[str]) -> None:
+    if not keys and not ipaddress.ip_address(address).is_loopback:
+        _say(f"Warning: listening on {address} without --api-key; anyone who can reach this machine can use the server")
 
 
 def url_of(sock: socket.socket) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import FailFast, Field, field_validator
@@ -9,6 +10,7 @@ from pydantic import FailFast, Field, field_validator
 from kvtide.engine.request import Delta, TokenLogprobs
 from kvtide.errors import InvalidRequestError
 from kvtide.server.body import Fields
+from kvtide.server.bridge import Generation
 from kvtide.server.openai.fields import Integer, SamplingFields, unsupported
 from kvtide.server.openai.wire import OpenAIWire, finite, token_label
 from kvtide.server.reply import Job
@@ -62,6 +64,14 @@ class ChatFields(SamplingFields):
 
 
 def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
+    context_length = service.runtime.engine.config.max_model_len
+    if isinstance(body.get("messages"), list) and len(body["messages"]) > context_length:  # before each is checked
+        raise InvalidRequestError(
+            f"This model's maximum context length is {context_length} tokens, but there are "
+            f"{len(body['messages']):,} messages. Send fewer.",
+            "messages",
+            "context_length_exceeded",
+        )
     fields = ChatFields.read(body)
     model = service.model_name(fields.model)
     for name in ("echo", "add_special_tokens"):  # only completions have these
@@ -83,7 +93,7 @@ def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
             add_generation_prompt=fields.add_generation_prompt is not False,
             continue_final_message=fields.continue_final_message,
             template_kwargs=fields.chat_template_kwargs,
-            context_length=service.runtime.engine.config.max_model_len,
+            context_length=context_length,
         )
         request = fields.engine_request(service, prompt, params, tenant, continues_prompt=fields.continue_final_message)
     return Job([request], _ChatWire(fields, model, tokenizer), fields.stream)
@@ -113,6 +123,14 @@ class _ChatWire(OpenAIWire):
         self._tokenizer = tokenizer
         self._key = "delta" if fields.stream else "message"
         self._begun: set[int] = set()
+        self._has_logprobs = fields.logprobs
+
+    def events(self, deltas: dict[int, Delta], generation: Generation) -> bytes:
+        # The openai SDK counts the logprobs of a sample's first chunk twice, so that chunk must hold none.
+        if self._has_logprobs and (new := sorted(deltas.keys() - self._begun)):
+            roles = {index: replace(deltas[index], text="", logprobs=[], finish_reason=None) for index in new}
+            return super().events(roles, generation) + super().events(deltas, generation)
+        return super().events(deltas, generation)
 
     def choice(self, index: int, delta: Delta) -> dict[str, Any]:
         if index in self._begun:

@@ -1,0 +1,125 @@
+"""Clients that leave, lag, wait, or are too many."""
+
+import json
+import socket
+from contextlib import closing
+
+import openai
+import pytest
+
+from kvtide.server import reply
+from kvtide.server.openai.wire import OpenAIWire
+from tests.server.harness import COMPLETIONS, events, serving, wait_until
+
+LONG = {"prompt": "The tide", "max_tokens": 1000, "ignore_eos": True}
+
+
+def leave(server, connection):
+    """Hang up, and return once the server's side of the request has ended."""
+    tasks = server.server.server_state.tasks
+    num_tasks = len(tasks)
+    connection.close()
+    wait_until(lambda: len(tasks) < num_tasks)
+
+
+def start_and_hold(server, body, num_steps):
+    """Send a request to an idle server, and return its connection while the step after `num_steps` is held."""
+    wait_until(lambda: not server.server.server_state.tasks)
+    held_step = server.backend.num_steps + num_steps + 1
+    server.backend.allow(num_steps)
+    connection = server.send(COMPLETIONS, body)
+    wait_until(lambda: server.backend.num_steps == held_step)
+    return connection
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("prompt_length", [100, 600], ids=["decoding", "prefilling"])
+def test_a_disconnect_stops_within_a_step_and_keeps_the_prefix_cached(server, stream, prompt_length):
+    prompt, salt = [9] * prompt_length, f"{stream} {prompt_length}"
+    connection = start_and_hold(server, LONG | {"prompt": prompt, "cache_salt": salt, "stream": stream}, 1)
+    num_steps = server.backend.num_steps
+    leave(server, connection)
+    server.backend.allow()
+    wait_until(lambda: server.stats.held_blocks == 0)
+    assert server.backend.num_steps == num_steps
+    assert server.complete(prompt, cache_salt=salt, max_tokens=1).usage.prompt_tokens_details.cached_tokens >= 96
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_leaves_the_queue_is_never_computed(tiny_model, stream):
+    with serving(tiny_model, max_num_seqs=1) as server:
+        with closing(start_and_hold(server, LONG | {"prompt": [1], "max_tokens": 500}, 0)) as first:
+            second = server.send(COMPLETIONS, LONG | {"stream": stream})
+            wait_until(lambda: server.backend.allow(1) or server.stats.waiting == 1)
+            leave(server, second)
+            server.backend.allow(2)
+            wait_until(lambda: server.stats.waiting == 0)
+            leave(server, first)
+        assert server.stats.prompt_tokens == 1
+
+
+def test_a_full_queue_answers_429_and_recovers(tiny_model):
+    with serving(tiny_model, max_waiting_requests=2) as server:
+        running = start_and_hold(server, {"prompt": "a", "max_tokens": 2}, 0)
+        with closing(running), server.complete(["b", "c"], stream=True) as waiting:
+            with pytest.raises(openai.RateLimitError, match="--max-waiting-requests") as caught:
+                server.complete()
+            assert caught.value.response.headers["Retry-After"] == "1"
+            server.backend.allow()
+            assert sum(bool(chunk.choices[0].finish_reason) for chunk in waiting) == 2
+        assert server.complete().usage.completion_tokens == 8
+
+
+def test_priority_reaches_the_scheduler(tiny_model):
+    with (
+        serving(tiny_model, max_num_seqs=1) as server,
+        closing(start_and_hold(server, LONG, 0)),
+        server.complete(stream=True, priority=-1, max_tokens=1) as urgent,
+    ):
+        server.backend.allow(2)
+        assert next(urgent).choices[0].finish_reason == "length"
+
+
+def test_a_long_wait_is_filled_with_pings(server, monkeypatch):
+    monkeypatch.setattr(reply, "PING_SECONDS", 0.01)
+    with closing(start_and_hold(server, {"prompt": "a", "max_tokens": 1, "stream": True}, 0)) as connection:
+        response = connection.getresponse()
+        assert response.read(16) == b": ping\n\n" * 2
+        server.backend.allow()
+        assert len(events(response.read())) == 1
+
+
+def test_a_reader_that_lags_gets_merged_chunks_and_stalls_nobody(server):
+    body = {"prompt": "a", "n": 8, "max_tokens": 100, "ignore_eos": True, "logprobs": 20, "stream": True}
+    finished = server.stats.finished["length"]
+    with closing(start_and_hold(server, body, 0)) as connection:
+        port = connection.sock.getsockname()[1]
+        (transport,) = (one.transport for one in server.server.server_state.connections if one.client[1] == port)
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        server.backend.allow()
+        wait_until(lambda: server.stats.finished["length"] == finished + 8)
+        assert server.complete().usage.completion_tokens == 8
+        buffered = transport.get_write_buffer_size()
+        data = connection.getresponse().read()
+    counts = [len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in events(data)]
+    assert sum(counts) == 8 * 100
+    assert max(counts) > 20
+    assert 0 < buffered < len(data) / 2
+
+
+def test_a_connection_serves_one_request_after_another(server):
+    with closing(server.send("/health")) as connection:
+        sock = connection.sock
+        for stream in (True, False, True):
+            assert connection.getresponse().read() is not None
+            connection.request("POST", COMPLETIONS, json.dumps({"prompt": "a", "max_tokens": 2, "stream": stream}))
+        assert events(connection.getresponse().read())
+        assert connection.sock is sock
+    assert server.server.config.timeout_keep_alive > 15
+
+
+def test_a_fault_in_mid_stream_reaches_the_client_and_frees_the_blocks(shared_server, monkeypatch):
+    monkeypatch.setattr(OpenAIWire, "events", lambda *_: 1 / 0)
+    with pytest.raises(openai.APIError, match="the server failed"):
+        list(shared_server.complete(stream=True, max_tokens=1000))
+    wait_until(lambda: shared_server.stats.held_blocks == 0)

@@ -1,0 +1,129 @@
+"""Starting, stopping and dying."""
+
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+
+import openai
+import pytest
+
+from kvtide.errors import EngineDeadError, KvtideError
+from kvtide.server import run
+from tests.server.harness import COMPLETIONS, PATIENCE, serving, wait_until
+
+
+def refuses_connections(server):
+    with socket.socket() as probe:
+        return probe.connect_ex(server.address) != 0
+
+
+def test_a_busy_port_is_one_plain_error():
+    with run.bind("127.0.0.1", 0) as taken, pytest.raises(KvtideError, match=r"in use.*--port"):
+        run.bind("127.0.0.1", taken.getsockname()[1])
+
+
+def test_a_malformed_host_is_one_plain_error():
+    with pytest.raises(KvtideError, match="--host"):
+        run.bind("a..b", 0)
+
+
+@pytest.mark.parametrize(
+    ("address", "keys", "warns"),
+    [
+        ("0.0.0.0", [], True),
+        ("::", [], True),
+        ("0.0.0.0", ["key"], False),
+        ("127.0.0.1", [], False),
+        ("::1", [], False),
+    ],
+)
+def test_an_open_server_beyond_loopback_draws_a_warning(capsys, address, keys, warns):
+    run.warn_if_open(address, keys)
+    assert ("--api-key" in capsys.readouterr().err) == warns
+
+
+def test_a_signal_lets_running_requests_finish_and_admits_no_more(tiny_model):
+    with serving(tiny_model) as server:
+        server.backend.allow(0)
+        with server.complete(stream=True) as stream:
+            server.signal()
+            wait_until(lambda: refuses_connections(server))
+            server.backend.allow()
+            assert [*stream][-1].choices[0].finish_reason == "length"
+        assert server.ended.result(PATIENCE) is None
+        assert not server.server.bridge.thread.alive
+
+
+@pytest.mark.parametrize(("num_signals", "drain_seconds"), [(2, 10 * PATIENCE), (1, 0.01)])
+def test_a_second_signal_or_the_deadline_cuts_requests_off(tiny_model, monkeypatch, num_signals, drain_seconds):
+    monkeypatch.setattr(run, "DRAIN_SECONDS", drain_seconds)
+    with serving(tiny_model) as server:
+        server.backend.allow(0)
+        stalled_upload = server.send(COMPLETIONS, b"{", {"Content-Length": 100})
+        with closing(stalled_upload), server.complete(stream=True) as stream:
+            for _ in range(num_signals):
+                server.signal()
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(stream)
+            server.backend.allow()
+            assert server.ended.result(PATIENCE) is None
+
+
+def test_when_the_engine_dies_every_client_is_told(tiny_model):
+    with serving(tiny_model) as server:
+        server.backend.allow(0)
+        server.backend.edit = lambda *_: 1 / 0
+        with closing(server.send(COMPLETIONS, {"prompt": "a"})) as whole:
+            wait_until(lambda: server.backend.num_steps == 1)
+            with server.complete(stream=True) as stream:
+                server.backend.allow()
+                with pytest.raises(openai.APIError, match="the engine failed"):
+                    list(stream)
+            assert whole.getresponse().status == 503
+        with pytest.raises(EngineDeadError):
+            server.ended.result(PATIENCE)
+        assert refuses_connections(server)
+
+
+def test_health_fails_once_the_engine_is_gone(tiny_model):
+    with serving(tiny_model) as server:
+        server.server.bridge.fail(EngineDeadError("gone"))
+        assert server.refusal("/health", None, 503)["message"] == "gone"
+        server.refusal(COMPLETIONS, {"prompt": "a"}, 503)
+
+
+@contextmanager
+def process_serving(model, prelude):
+    """`kvtide serve --port 0` in a process of its own, after `prelude` has run there."""
+    script = f"{prelude}\nfrom kvtide.cli.main import main\nmain()"
+    command = [sys.executable, "-c", script, "serve", model, "--port", "0", "--served-model-name", "tiny"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(found[1] for line in process.stderr if (found := re.match(r"Ready at (\S+)", line)))
+            with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
+                yield process, client
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_an_idle_process_stops_on_a_signal_and_closes_its_runtime(tiny_model, stop):
+    prelude = "from kvtide.runtime import Runtime; Runtime.close = lambda _: print('closed')"
+    with process_serving(tiny_model, prelude) as (process, client):
+        assert client.completions.create(model="tiny", prompt="a", max_tokens=1).usage.completion_tokens == 1
+        process.send_signal(stop)
+        out, log = process.communicate(timeout=PATIENCE)
+        assert (process.returncode, out) == (0, "closed\n")
+        assert "Traceback" not in log
+
+
+def test_the_process_fails_when_its_engine_dies(tiny_model):
+    prelude = "from kvtide.engine.core import Engine; Engine.add = lambda *_: 1 / 0"
+    with process_serving(tiny_model, prelude) as (process, client):
+        with pytest.raises(openai.InternalServerError, match="the engine failed"):
+            client.completions.create(model="tiny", prompt="a")
+        assert process.wait(PATIENCE) == 1
+        assert process.stderr.read().endswith("kvtide: the engine failed: division by zero\n")
