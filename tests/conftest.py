@@ -3,6 +3,8 @@ import pytest
 from kvtide.models.hub import locate
 from kvtide.settings import ServerSettings
 
+pytest_plugins = ["tests.services"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _no_settings_from_the_shell():

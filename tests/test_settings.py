@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -124,3 +125,9 @@ def test_keys_are_never_shown(from_file):
         with pytest.raises(KvtideError) as failure:
             from_file(text)
         assert "hunter2" not in str(failure.value)
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text(encoding="utf-8")
+    listed = {name.replace("-", "_") for name in re.findall(r"(?m)^\| `--(?:no-)?([\w-]+)`", manual)}
+    assert listed == ServerSettings.model_fields.keys() - {"model"}

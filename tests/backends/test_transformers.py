@@ -130,7 +130,12 @@ def test_shards_beside_a_stray_file_agree(tiny_model, tmp_path, stray):
 
 @pytest.fixture(scope="module")
 def smollm_prose(smollm):
-    tokens = Tokenizer(smollm).encode(PROSE)[:1501]
+    ending = (
+        "\nAsk her what it is for, and she will tell you that the forecast was wrong twice last autumn, and that her "
+        "grandmother keeps the potatoes in the cellar. She has filled two books so far. She keeps them in a tin under "
+        "her bed, and she has asked for another for her birthday."
+    )
+    tokens = Tokenizer(smollm).encode(PROSE + ending)[:1501]
     assert len(tokens) == 1501
     return tokens, oracle(smollm, tokens)
 
