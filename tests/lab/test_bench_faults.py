@@ -46,6 +46,12 @@ def test_a_silent_server_times_out(bench, scripted):
     assert "warming up: the server was silent for longer than --timeout" in done.out
 
 
+def test_a_small_vocabulary_points_to_the_flag(bench, scripted):
+    scripted.answers_warm_up = True
+    scripted.answer = lambda to, body, index: to.send(b"prompt has the token id 12515; ids run from 0 to 514", 400)
+    assert "lower --vocab-size" in bench("solo", "--url", scripted.url).out
+
+
 def test_a_cache_that_was_not_filled_gives_no_figures(bench, scripted):
     scripted.answer = lambda to, body, index: to.send(b"too long", 400) if index == 0 else to.send(stream(body))
     done = bench("shared", "prefill", "--url", scripted.url)

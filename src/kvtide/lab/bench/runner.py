@@ -1,6 +1,7 @@
 """Run a plan against a server, and put the result where it was asked for."""
 
 import os
+import re
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -106,7 +107,7 @@ def compare(paths: list[Path], outputs: Outputs) -> None:
 async def _run_job(name: str, job: Job, client: Client, prompts: Prompts, console: Console) -> Run:
     warm_up = await client.complete(job.warm_up_prompt(prompts), _WARM_UP_TOKENS)
     if isinstance(warm_up, Failure):
-        advice = "; lower --vocab-size" if "vocab" in warm_up.cause else ""
+        advice = "; lower --vocab-size" if re.search("vocab|token id", warm_up.cause) else ""
         return summarize(name, [Failure(f"warming up: {warm_up.cause}{advice}")], job.metric)
 
     with progress_bar(name, job.num_requests, console) as advance:
