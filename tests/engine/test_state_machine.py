@@ -1,15 +1,20 @@
 """Whatever happens, in whatever order: every block is accounted for, and every answer is that of a solo cold run."""
 
+import os
+
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from kvtide.kv.table import CacheOptions
 from kvtide.layout import BLOCK_TOKENS
 from tests.engine.fake import VOCAB_SIZE, Client, ask, make_engine, solo, text
+from tests.kv.rig import Rig, stored
 
 MAX_PROMPT, MAX_REPLY = 150, 40
 DOCUMENTS = [text(MAX_PROMPT), text(64) + text(MAX_PROMPT - 64, 1), (list(range(VOCAB_SIZE)) * 7)[:MAX_PROMPT]]
 lengths = st.sampled_from([1, 31, 32, 33, 64, 65, 96, 128, MAX_PROMPT]) | st.integers(1, MAX_PROMPT)
+choices = st.integers(0, 11)
 options = st.fixed_dictionaries(
     {
         "max_tokens": st.sampled_from([0, 1, 3, 34, MAX_REPLY]),
@@ -32,12 +37,16 @@ configs = st.fixed_dictionaries(
 )
 
 
+def pick(items, choice):
+    return items[-1 - choice % len(items)]
+
+
 class EngineMachine(RuleBasedStateMachine):
     client = None
 
-    def begin(self, engine):
-        self.engine = engine
-        self.client = Client(engine)
+    def begin(self, client):
+        self.client = client
+        self.engine = client.engine
         self.requests = []
         self.aborted = set()
 
@@ -50,9 +59,9 @@ class EngineMachine(RuleBasedStateMachine):
         self.submit(ask(document[:length], **options))
 
     @precondition(lambda self: self.requests)
-    @rule(data=st.data(), options=options)
-    def send_a_reply_back(self, data, options):
-        earlier = data.draw(st.sampled_from(self.requests))
+    @rule(choice=choices, options=options)
+    def send_a_reply_back(self, choice, options):
+        earlier = pick(self.requests, choice)
         self.submit(ask((earlier.prompt + self.client.tokens(earlier))[:MAX_PROMPT], **options))
 
     @rule(count=st.sampled_from([1, 2, 5, 30]))
@@ -60,16 +69,18 @@ class EngineMachine(RuleBasedStateMachine):
         self.client.step(count)
 
     @precondition(lambda self: self.requests)
-    @rule(data=st.data())
-    def abort(self, data):
-        request = data.draw(st.sampled_from(self.requests))
+    @rule(choice=choices)
+    def abort(self, choice):
+        self.abort_request(pick(self.requests, choice))
+
+    def abort_request(self, request):
         self.aborted.add(request)
         self.engine.abort(request)
 
     @precondition(lambda self: self.engine.scheduler.running)
-    @rule(data=st.data())
-    def preempt(self, data):
-        self.engine.scheduler.preempt(data.draw(st.sampled_from(self.engine.scheduler.running)))
+    @rule(choice=choices)
+    def preempt(self, choice):
+        self.engine.scheduler.preempt(pick(self.engine.scheduler.running, choice))
 
     @invariant()
     def every_block_is_accounted_for(self):
@@ -84,6 +95,7 @@ class EngineMachine(RuleBasedStateMachine):
         if self.client is None:
             return
         self.client.run()
+        self.engine.reset_cache("nobody", tiers=False)  # ends any warming
         assert self.engine.cache.num_free == self.engine.cache.num_blocks
         for request in self.requests:
             self.check_answer(request)
@@ -100,10 +112,74 @@ class EngineMachine(RuleBasedStateMachine):
 class PoolMachine(EngineMachine):
     @initialize(config=configs, prefix_caching=st.sampled_from([True, True, False]))
     def start(self, config, prefix_caching):
-        self.begin(make_engine(prefix_caching=prefix_caching, **config))
+        self.begin(Client(make_engine(prefix_caching=prefix_caching, **config)))
 
 
-TestPool = PoolMachine.TestCase
-TestPool.settings = settings(
-    max_examples=25, stateful_step_count=25, deadline=None, suppress_health_check=list(HealthCheck)
+class TierMachine(EngineMachine):
+    """Transfers end late, in any order, or in failure, and the engine moves on while they are under way."""
+
+    @initialize(config=configs, is_lossy=st.booleans(), kv_warming=st.booleans())
+    def start(self, config, is_lossy, kv_warming):
+        self.is_lossy = is_lossy
+        self.stores = [stored(DOCUMENTS[0][:100], options="codec=int8" * is_lossy), stored(*DOCUMENTS[:2])]
+        rig = Rig(*self.stores, kv_warming=kv_warming, **config)
+        rig.held = {"kvtide-load", "kvtide-store"}
+        self.begin(rig)
+
+    @rule(document=st.sampled_from(DOCUMENTS), length=lengths, options=options, store=st.booleans())
+    def admit_exact(self, document, length, options, store):
+        self.submit(ask(document[:length], kv_cache=CacheOptions(exact=True, store=store), **options))
+
+    @rule(held=st.sets(st.sampled_from(["kvtide-load", "kvtide-store"])))
+    def hold_transfers(self, held):
+        self.client.held = held
+
+    @precondition(lambda self: self.client.jobs)
+    @rule(choice=choices, steps=st.integers(0, 3), abort=st.booleans())
+    def finish_a_transfer(self, choice, steps, abort):
+        def meanwhile(_):
+            if abort and self.engine.scheduler.running:
+                self.abort_request(self.engine.scheduler.running[0].group.request)
+            for _ in range(steps):
+                self.client.now += 0.03
+                Client.step(self.client)
+
+        jobs = self.client.jobs
+        for store in self.stores:
+            store.after = dict.fromkeys(["get", "contains", "put"], meanwhile)
+        jobs.pop(choice % len(jobs))[1]()
+        for store in self.stores:
+            store.after = {}
+
+    @rule(level=st.integers(0, 1), calls=st.sets(st.sampled_from(["contains", "get", "put"]), max_size=1))
+    def fail(self, level, calls):
+        self.stores[level].failing = calls
+
+    @rule(tiers=st.booleans())
+    def reset(self, tiers):
+        self.engine.reset_cache("", tiers=tiers)
+
+    @rule(document=st.sampled_from(DOCUMENTS))
+    def warm(self, document):
+        self.submit(ask(document, 0, is_warming=True))
+
+    def teardown(self):
+        super().teardown()
+        if self.client:  # whatever reached the raw tier must be right too
+            self.engine.close()
+            self.stores[1].failing = set()
+            for document in DOCUMENTS:
+                Rig(self.stores[1]).ask(document)
+
+    def check_answer(self, request):
+        if request.kv_cache.exact or not self.is_lossy:
+            super().check_answer(request)
+
+
+TestPool, TestTiers = PoolMachine.TestCase, TierMachine.TestCase
+TestPool.settings = TestTiers.settings = settings(
+    max_examples=int(os.environ.get("KVTIDE_TEST_EXAMPLES", 25)),
+    stateful_step_count=30,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )

@@ -24,7 +24,7 @@ def test_an_exact_request_takes_neither_lossy_blocks_nor_those_computed_after_th
     rig = Rig(stored(DOCUMENT, options="codec=int8"))
     assert ask_lossily(rig, LONGER) == 128
     assert ask_lossily(rig, LONGER) == 192
-    assert rig.ask(DOCUMENT + [1], kv_cache=EXACT) == 0
+    assert rig.ask([*DOCUMENT, 1], kv_cache=EXACT) == 0
     assert rig.ask(LONGER, kv_cache=EXACT) == 128
     assert rig.ask(LONGER) == 192, "exact blocks are preferred"
 

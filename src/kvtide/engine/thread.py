@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Delta, Request
 from kvtide.errors import EngineDeadError, OverloadedError
+from kvtide.kv.transfers.workers import resolve
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -62,11 +63,7 @@ class EngineThread:
 
         def run() -> None:
             self._calls.discard(future)
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(self.engine))
-                except Exception as error:
-                    future.set_exception(error)
+            resolve(future, partial(function, self.engine))
 
         with self._lock:
             self._require_alive()

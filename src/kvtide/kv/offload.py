@@ -152,10 +152,7 @@ class Offloader:
 
     def erase(self, tenant: bytes) -> list[Future[int]]:
         """Delete a tenant's records from each tier, and count them."""
-        futures: list[Future[int]] = [Future() for _ in self.writers]
-        for writer, future in zip(self.writers, futures, strict=True):
-            writer.workers.submit(partial(_resolve, future, partial(writer.erase, tenant)))
-        return futures
+        return [writer.call(partial(writer.erase, tenant)) for writer in self.writers]
 
     def close(self) -> None:
         """Finish the queued writes, for at most FLUSH_SECONDS."""
@@ -174,11 +171,3 @@ class Offloader:
         del self._queued[load]
         self._prefetch_room += load.allowance
         return True
-
-
-def _resolve(future: Future[int], function: Callable[[], int]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)

@@ -19,13 +19,16 @@ class Estimate:
     """A running geometric mean, which one stall does not throw far."""
 
     def __init__(self, guess: float = 0.0) -> None:
-        self.seconds = guess
-        self.is_measured = False
+        self._guess = guess
+        self.measured: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.measured or self._guess
 
     def observe(self, seconds: float) -> None:
         seconds = max(seconds, 1e-7)
-        self.seconds = self.seconds**0.7 * seconds**0.3 if self.is_measured else seconds
-        self.is_measured = True
+        self.measured = (self.measured or seconds) ** 0.7 * seconds**0.3
 
 
 class TierPace:

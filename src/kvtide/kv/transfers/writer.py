@@ -2,9 +2,12 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,10 +15,12 @@ from kvtide.kv import record
 from kvtide.kv.codecs.base import Block
 from kvtide.kv.tiers.base import Bytes, Item
 from kvtide.kv.transfers.link import BlockMemory, Link
-from kvtide.kv.transfers.workers import Workers
+from kvtide.kv.transfers.workers import Workers, resolve
 
 MAX_COPY_BYTES = 64 * 2**20  # of blocks that wait outside the pool
 _MAX_TOUCHES = 256
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True, eq=False)
@@ -44,17 +49,19 @@ class Writer:
         self._offered: dict[int, _Write | None] = {}  # pool blocks that are on their way, or (None) stored
         self._queue: dict[_Write, None] = {}
         self._touches: deque[tuple[bytes, Sequence[bytes]]] = deque(maxlen=_MAX_TOUCHES)
-        self._num_copies = 0
+        self._num_in_flight = self._num_copies = 0
         self._max_copies = max(1, MAX_COPY_BYTES // link.layout.block_bytes)
         self._is_busy = False
 
     @property
     def num_queued(self) -> int:
-        return len(self._queue)
+        return len(self._queue) + self._num_in_flight
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._is_busy
+    def call(self, function: Callable[[], T]) -> Future[T]:
+        """Run `function` between two batches. Any thread may ask."""
+        future: Future[T] = Future()
+        self.workers.submit(partial(resolve, future, function))
+        return future
 
     def offer(self, tenant: bytes, keys: Sequence[bytes], index: int, block: int, uses: int) -> None:
         """Have the tier hold this published block, which is number `index` in the chain of `keys`."""
@@ -93,7 +100,7 @@ class Writer:
                     self.link.count("dropped")
 
     def erase(self, tenant: bytes) -> int:
-        """Delete a tenant's records, and return their number. Run it on `workers`, after the writes before it."""
+        """Delete a tenant's records, and return their number. Run it by `call`, so that no write overlaps it."""
         with self._lock:
             writes = [write for write in self._queue if write.tenant == tenant]
             for write in writes:
@@ -121,7 +128,8 @@ class Writer:
         link = self.link
         with self._lock:
             touches = [self._touches.popleft() for _ in range(len(self._touches))]
-            batch = [write for write, _ in zip(self._queue, range(link.batch_blocks), strict=False)]
+            batch = list(islice(self._queue, link.batch_blocks))
+            self._num_in_flight = len(batch)
             for write in batch:
                 del self._queue[write]
         is_stored = False
@@ -135,7 +143,7 @@ class Writer:
             if not is_stored:
                 link.count("dropped", len(batch))
             self._finish(batch, is_stored)
-            self._is_busy = False
+            self._is_busy, self._num_in_flight = False, 0
             if self._queue or self._touches:
                 self._start()
 
