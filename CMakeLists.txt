@@ -19,25 +19,25 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The kernels are written once and compiled for each instruction set. The compiler may not fuse a multiply and an add
 # by itself: it would do so in some tile shapes and not in others, and a row's result would depend on its batch.
-function(add_kernels isa header)
+function(add_kernels isa)
   add_library(${isa} OBJECT csrc/kernels/table.cpp)
   target_include_directories(${isa} PRIVATE csrc)
-  target_compile_definitions(${isa} PRIVATE KVTIDE_ISA=${isa} KVTIDE_SIMD_HEADER="simd/${header}.h")
+  target_compile_definitions(${isa} PRIVATE KVTIDE_ISA=${isa})
   target_compile_options(${isa} PRIVATE -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra
     -Wno-uninitialized -Wno-maybe-uninitialized  # GCC 12 warns about its own AVX-512 headers
     ${ARGN})
   target_link_libraries(_native PRIVATE ${isa})
 endfunction()
 
-add_kernels(portable portable)
+add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_kernels(avx2 avx2 ${avx2_flags})
-  add_kernels(avx512 avx512 ${avx512_flags})
-  add_kernels(avx512_vnni avx512 ${avx512_flags} -mavx512vnni -DKVTIDE_VNNI)
+  add_kernels(avx2 ${avx2_flags})
+  add_kernels(avx512 ${avx512_flags})
+  add_kernels(avx512_vnni ${avx512_flags} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernels(neon neon -march=armv8.2-a+dotprod)
+  add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION kvtide/backends/cpu)

@@ -47,7 +47,7 @@ Shape shape_of(const Pool& pool, int heads, float epsilon) {
 struct BoundModel : Model {
   BoundModel(const std::string& isa, int threads, Pool pool, int heads, float epsilon, const FloatArray& frequencies,
              float rope_factor, bool share_pages)
-      : Model(isa, threads, shape_of(pool, heads, epsilon), pool.data(),
+      : Model(kernels_for(isa), threads, shape_of(pool, heads, epsilon), pool.data(),
               {copy<float>(frequencies), rope_factor, share_pages}),
         kept_alive(std::move(pool)) {}
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "isa.h"
 #include "require.h"
 
 namespace kvtide {
@@ -19,8 +18,8 @@ const Shape& checked(const Shape& shape) {
 
 }  // namespace
 
-Model::Model(const std::string& isa, int threads, const Shape& shape, uint16_t* pool, AttentionSettings settings)
-    : kernels_(kernels_for(isa)),
+Model::Model(const Kernels& kernels, int threads, const Shape& shape, uint16_t* pool, AttentionSettings settings)
+    : kernels_(kernels),
       shape_(checked(shape)),
       threads_(threads),
       matrices_(kernels_, threads_),

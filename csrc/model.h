@@ -5,7 +5,6 @@
 #include <mutex>
 #include <optional>
 #include <span>
-#include <string>
 
 #include "matrices.h"
 #include "paged_attention.h"
@@ -18,7 +17,7 @@ class Model {
   using Vector = std::span<const float>;  // empty where it is absent
 
   // The pool must outlive the model.
-  Model(const std::string& isa, int threads, const Shape& shape, uint16_t* pool, AttentionSettings settings);
+  Model(const Kernels& kernels, int threads, const Shape& shape, uint16_t* pool, AttentionSettings settings);
 
   int add_matrix(const Source& source, size_t rows, size_t inputs, bool gated, Format format, Vector smoothing);
   size_t weight_bytes();

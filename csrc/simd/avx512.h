@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ and VL; with VNNI if KVTIDE_VNNI is set. See portable.h for what each name means.
+// AVX-512 F, BW, DQ and VL, with or without VNNI. See portable.h for what each name means.
 #pragma once
 
 #ifndef KVTIDE_EMULATED  // the tests supply the intrinsics on hosts without them
@@ -26,7 +26,7 @@ KVTIDE_INLINE Bytes look_up(const uint8_t (&table)[16], Bytes indices) {
   return Bytes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i_u>(table)), __m512i(indices)));
 }
 
-#ifdef KVTIDE_VNNI
+#if defined(__AVX512VNNI__) || defined(KVTIDE_EMULATED_VNNI)
 
 struct Dot {
   using Weights = Bytes;
@@ -52,6 +52,6 @@ KVTIDE_INLINE Ints multiply_short_pairs(Ints a, Ints b) { return Ints(_mm512_mad
 
 }  // namespace kvtide::KVTIDE_ISA
 
-#ifndef KVTIDE_VNNI
+#if !defined(__AVX512VNNI__) && !defined(KVTIDE_EMULATED_VNNI)
 #include "simd/pair_dot.h"
 #endif

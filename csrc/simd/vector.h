@@ -1,9 +1,17 @@
-// The instruction set that the build names in KVTIDE_SIMD_HEADER, and what follows from its few primitives.
+// The best instruction set that the compiler's flags allow, and what follows from its few primitives.
 #pragma once
 
 #include <utility>
 
-#include KVTIDE_SIMD_HEADER
+#if defined(__AVX512BW__) || defined(KVTIDE_EMULATED)
+#include "simd/avx512.h"
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#include "simd/avx2.h"
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include "simd/neon.h"
+#else
+#include "simd/portable.h"
+#endif
 
 namespace kvtide::KVTIDE_ISA {
 

@@ -5,7 +5,7 @@ import numpy as np
 from kvtide.backends.base import HostPool
 from kvtide.backends.cpu import _native
 from kvtide.backends.cpu.recorder import ABSENT, Recorder
-from kvtide.backends.cpu.smoothing import smoothing_factors
+from kvtide.backends.cpu.smoothing import balancing_factors, random_signs
 from kvtide.errors import KvtideError
 from kvtide.models.checkpoint import Checkpoint, Tensor
 from kvtide.models.config import ModelConfig
@@ -75,8 +75,10 @@ class CpuBackend(HostPool):
     def _pack(self, matrix: Tensor, role: Role, input_gain: Floats | None) -> int:
         target, smoothing = matrix.dtype.name, ABSENT
         if self._quantization:
-            # Four bits cost far more quality in the vocabulary's matrices than in the layers'.
-            target = "int8" if role in ("embedding", "head") else self._quantization
-            smoothing = smoothing_factors(matrix, input_gain)
+            # The vocabulary's matrices lose far more than the layers' at four bits. And an embedding is read, not
+            # multiplied, so smoothing would only add to the noise in its large channels.
+            is_vocabulary = role in ("embedding", "head")
+            target = "int8" if is_vocabulary else self._quantization
+            smoothing = random_signs(matrix.shape[1]) * (1 if is_vocabulary else balancing_factors(matrix))
         source = _FORMATS[matrix.dtype.name]
         return self._model.add_matrix(matrix.view(np.uint8), source, role == "gate_up", _FORMATS[target], smoothing)

@@ -1,0 +1,178 @@
+// Prints what the kernels achieve beside what this machine can do. Run it with `make bench-kernels`.
+// usage: kernels [THREADS [HIDDEN INTERMEDIATE HEADS KV_HEADS HEAD_DIM]]
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+
+#include "kernels/table.cpp"
+#include "matrices.h"
+#include "paged_attention.h"
+
+namespace kvtide::KVTIDE_ISA {
+namespace {
+
+constexpr size_t kWorkingBytes = 256 << 20;  // more than any cache, as a model is
+
+template <class Work>
+double best_seconds(const Work& work) {
+  double best = 1e9, spent = 0;
+  for (int trial = 0; trial < 3 || spent < 0.4; ++trial) {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    best = std::min(best, seconds);
+    spent += seconds;
+  }
+  return best;
+}
+
+template <class Value>
+void keep(const Value& value) {
+  asm volatile("" : : "r"(&value) : "memory");
+}
+
+struct Ceilings {
+  double bytes, float_operations, integer_operations;  // a second
+
+  explicit Ceilings(ThreadPool& threads) {
+    constexpr int kTasks = 256, kTurns = 20000;
+    Buffer buffer;
+    uint8_t* data = buffer.reserve<uint8_t>(kWorkingBytes);
+    std::fill_n(data, kWorkingBytes, 1);
+    const auto rate = [&](double each, const auto& task) {
+      return each * kTasks / best_seconds([&] { threads.run(kTasks, [&](int index, int) { task(index); }); });
+    };
+    bytes = rate(kWorkingBytes / kTasks, [&](int task) {
+      Words total{};
+      for (size_t at = kWorkingBytes / kTasks * task; at < kWorkingBytes / kTasks * (task + 1); at += kLineBytes) {
+        prefetch_far(data + at + kStreamAhead);
+        total += load<Words>(data + at);
+      }
+      keep(Words(total));
+    });
+    float_operations = rate(2.0 * kTurns * kTileRows * kPanelWidth, [&](int) {
+      Pair sums[kTileRows] = {};
+      const Pair pair = load<Pair>(data);
+      const float scalars[2 * kTileRows] = {};
+      keep(scalars);
+      for (int turn = 0; turn < kTurns; ++turn) add_outer_product<1>(sums, scalars + turn % 4, pair);
+      KVTIDE_UNROLL
+      for (const Pair& sum : sums) keep(sum.first + sum.second);
+    });
+    integer_operations = rate(2.0 * kTurns * 5 * kPanelWidth * 4, [&](int) {
+      Dot::Sum sums[5][2] = {};
+      const Dot::Weights weights[2] = {Dot::weights(load<Bytes>(data)), Dot::weights(load<Bytes>(data + 64))};
+      for (int turn = 0; turn < kTurns; ++turn) {
+        KVTIDE_UNROLL
+        for (int at = 0; at < 10; ++at) {
+          const auto* inputs = reinterpret_cast<const int8_t*>(data) + turn % 4 * 64 + at / 2 * 4;
+          sums[at / 2][at % 2] = Dot::add(sums[at / 2][at % 2], weights[at % 2], inputs);
+        }
+      }
+      KVTIDE_UNROLL
+      for (const auto& sum : sums) keep(sum[0] + sum[1]);
+    });
+    std::printf("ceilings: %.1f GB/s, %.0f GOP/s in floats, %.0f GOP/s in integers\n", bytes / 1e9,
+                float_operations / 1e9, integer_operations / 1e9);
+  }
+
+  void report(double seconds, double read, double operations, bool is_integer) const {
+    const double peak = is_integer ? integer_operations : float_operations;
+    std::printf("%6.1f GB/s (%3.0f%%) %6.0f GOP/s (%3.0f%%)\n", read / seconds / 1e9, 100 * read / seconds / bytes,
+                operations / seconds / 1e9, 100 * operations / seconds / peak);
+  }
+};
+
+// A stack of gated MLPs, with the staging of their inputs.
+void time_products(ThreadPool& threads, const Ceilings& ceilings, int hidden, int inner, Format format, const char* name) {
+  constexpr int kMaxRows = 256;
+  std::mt19937 random;
+  std::vector<uint16_t> weights(size_t(2) * hidden * inner);
+  for (uint16_t& bits : weights) bits = 0x3c00 | (random() & 0x807f);
+  const auto ones = [&](int count) { return std::vector<float>(format == Format::kBfloat16 ? 0 : count, 1); };
+  Matrices matrices(kernels, threads);
+  const Source source{Format::kBfloat16, weights.data()};
+  int layers = 0;
+  for (; matrices.bytes() < kWorkingBytes / 2; ++layers) {
+    matrices.pack(source, 2 * inner, hidden, true, format, ones(hidden));
+    matrices.pack(source, hidden, inner, false, format, ones(inner));
+  }
+  Buffer buffer;
+  const size_t slot = size_t(kMaxRows) * (std::max(hidden, inner) + kGroup);
+  float* x = buffer.reserve<float>(3 * slot);
+  std::generate_n(x, slot, [&] { return float(random() % 200) / 100 - 1; });
+  for (int rows : {1, 2, 3, 4, 7, 8, 16, 64, kMaxRows}) {
+    const double seconds = best_seconds([&] {
+      for (int number = 0; number < 2 * layers; ++number) {
+        Product product{};
+        product.matrix = matrices.at(number);
+        product.x = x + number % 2 * slot;
+        product.y = x + (number % 2 + 1) * slot;
+        product.y_stride = (product.matrix.outputs + kGroup - 1) / kGroup * kGroup;
+        product.rows = rows;
+        matrices.multiply(product);
+      }
+    });
+    std::printf("%-4s x %3d rows                   ", name, rows);
+    ceilings.report(seconds, matrices.bytes(), 6.0 * layers * hidden * inner * rows, format != Format::kBfloat16);
+  }
+}
+
+// Each sequence has 2,048 rows in shuffled blocks.
+void time_attention(ThreadPool& threads, const Ceilings& ceilings, Shape shape, int sequences, int tokens, bool shared) {
+  constexpr int kRows = 2048, kBlocks = kRows / kPageRows;
+  shape.blocks = sequences * kBlocks;
+  shape.layers = std::clamp<int>(kWorkingBytes / (shape.blocks * shape.layer_stride() * 2), 1, 32);
+  Buffer pool_memory, activations;
+  uint16_t* pool = pool_memory.reserve<uint16_t>(shape.blocks * shape.block_stride());
+  std::fill_n(pool, shape.blocks * shape.block_stride(), 0x3800);
+  Step step;
+  step.block_tables.resize(shape.blocks);
+  std::iota(step.block_tables.begin(), step.block_tables.end(), 0);
+  std::ranges::shuffle(step.block_tables, std::mt19937());
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    int32_t* table = &step.block_tables[sequence * kBlocks];
+    if (shared && sequence) std::copy_n(step.block_tables.data(), kBlocks - 1, table);
+    step.token_counts.push_back(tokens);
+    step.row_counts.push_back(kRows);
+    for (int row = kRows - tokens; row < kRows; ++row) {
+      step.slots.push_back(table[row / kPageRows] * kPageRows + row % kPageRows);
+    }
+  }
+  step.tokens = step.positions = step.slots;
+  PagedAttention attention(kernels, threads, shape, pool, {std::vector<float>(shape.head_dim / 2), 1, true});
+  const size_t slot = step.tokens.size() * (3 * shape.heads * shape.head_dim + kGroup);
+  float* qkv = activations.reserve<float>(2 * slot);
+  const double seconds = best_seconds([&] {
+    attention.plan(step);
+    for (int layer = 0; layer < shape.layers; ++layer) attention.run({layer, kRows, nullptr, nullptr}, qkv, qkv + slot);
+  });
+  const double seen = double(sequences) * tokens * (kRows - (tokens - 1) / 2.0);
+  std::printf("attention, %2d x %3d tokens%-8s", sequences, tokens, shared ? ", shared" : "");
+  ceilings.report(seconds, 2.0 * (shared ? kBlocks : shape.blocks) * shape.block_stride(),
+                  4 * seen * shape.layers * shape.heads * shape.head_dim, false);
+}
+
+}  // namespace
+}  // namespace kvtide::KVTIDE_ISA
+
+int main(int count, char** arguments) {
+  using namespace kvtide;
+  using namespace kvtide::KVTIDE_ISA;
+  const auto argument = [&](int at, int otherwise) { return at < count ? std::atoi(arguments[at]) : otherwise; };
+  ThreadPool threads(argument(1, int(std::thread::hardware_concurrency())));
+  const int hidden = argument(2, 576), inner = argument(3, 1536);
+  const Shape shape{1, argument(4, 9), argument(5, 3), argument(6, 64), 1, 0};
+  shape.check();
+  const Ceilings ceilings(threads);
+  time_products(threads, ceilings, hidden, inner, Format::kBfloat16, "bf16");
+  time_products(threads, ceilings, hidden, inner, Format::kInt8, "int8");
+  time_products(threads, ceilings, hidden, inner, Format::kInt4, "int4");
+  time_attention(threads, ceilings, shape, 1, 1, false);
+  time_attention(threads, ceilings, shape, 8, 1, false);
+  time_attention(threads, ceilings, shape, 16, 1, true);
+  time_attention(threads, ceilings, shape, 1, 256, false);
+}

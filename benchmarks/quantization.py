@@ -1,0 +1,64 @@
+"""What int8 and int4 weights cost: KL divergence from the unquantized model, and bytes.
+
+usage: python benchmarks/quantization.py MODEL TEXT_FILE [--chunks N]
+
+As in llama.cpp's llama-perplexity, the text is cut into chunks of 1,024 tokens and each one's second half is scored.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from kvtide import host
+from kvtide.backends.cpu.backend import CpuBackend
+from kvtide.files import read_text
+from kvtide.layout import blocks_for
+from kvtide.models import hub
+from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.config import ModelConfig
+from kvtide.step import DRAW, EDIT, Step
+from kvtide.text.tokenizer import Tokenizer
+
+CHUNK = 1024
+
+
+def logprobs(backend, tokens):
+    draws = np.zeros(CHUNK // 2, DRAW)
+    draws["token_index"], draws["num_logprobs"] = range(CHUNK // 2, CHUNK), -1
+    rows = range(CHUNK)
+    arrays = (np.array(values, np.int32) for values in (tokens, rows, rows, [CHUNK], [CHUNK], range(blocks_for(CHUNK))))
+    logits = backend.logits(Step(*arrays, draws, np.empty(0, EDIT)))
+    logits -= logits.max(axis=1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--chunks", type=int, default=4)
+    args = parser.parse_args()
+    folder = hub.locate(args.model)
+    config, checkpoint = ModelConfig.read(folder), Checkpoint(folder)
+    tokens = Tokenizer(folder).encode(read_text(args.text)[: args.chunks * CHUNK * 16])
+    if len(tokens) < args.chunks * CHUNK:
+        parser.error(f"{args.text} has only {len(tokens):,} tokens")
+    exact, *quantized = (
+        CpuBackend(config, checkpoint, blocks_for(CHUNK), threads=host.usable_threads(), quantization=quantization)
+        for quantization in (None, "int8", "int4")
+    )
+    divergences, agreements = np.zeros((2, len(quantized)))
+    for chunk in np.reshape(tokens[: args.chunks * CHUNK], (-1, CHUNK)):
+        wanted = logprobs(exact, chunk)
+        for index, backend in enumerate(quantized):
+            got = logprobs(backend, chunk)
+            divergences[index] += (np.exp(wanted) * (wanted - got)).sum(axis=1).mean() / args.chunks
+            agreements[index] += (wanted.argmax(axis=1) == got.argmax(axis=1)).mean() / args.chunks
+    print(f"unquantized: {exact.weight_bytes:,} bytes")
+    for name, backend, divergence, agreement in zip(("int8", "int4"), quantized, divergences, agreements, strict=True):
+        print(f"{name}: {backend.weight_bytes:,} bytes, KL {divergence:.5f}, same top token {agreement:.1%}")
+
+
+if __name__ == "__main__":
+    main()
