@@ -4,7 +4,6 @@ from urllib.parse import urlencode
 import pytest
 
 from kvtide.kv.tiers import open_tier
-from tests.services import redis_server, s3_server, shared_s3_server  # noqa: F401
 
 
 @pytest.fixture

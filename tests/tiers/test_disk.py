@@ -185,3 +185,13 @@ def test_an_unusable_folder_is_named(tmp_path, path):
     (tmp_path / "file").touch()
     with pytest.raises(KvtideError, match=f"{tmp_path / path}: .*name a folder that this user can write to"):
         open_tier(str(tmp_path / path))
+
+
+def test_a_bad_sector_reads_as_a_damaged_record(opened, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    tier = opened(str(tmp_path))
+    tier.put(chain("a", 1))
+    monkeypatch.setattr(disk, "read_record", fail)
+    assert stored(tier, chain("a", 1)) == [b""]

@@ -197,3 +197,9 @@ def test_s3_renews_a_used_record_once_half_its_life_is_over(opened, s3_server, m
         tier.touch(keys(items[:2]))
     assert len(rewritten) == num_rewritten
     assert stored(tier, items) == contents(items)
+
+
+def test_s3_keys_in_the_url_are_not_mixed_with_the_environments(opened, s3_server, monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        monkeypatch.setenv(name, "of-another-account")
+    assert opened(s3_server.url()).usage() == (0, 0)

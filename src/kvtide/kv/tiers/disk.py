@@ -272,7 +272,12 @@ def _start_reading(path: Path, stack: ExitStack) -> FileIO | None:
 
 
 def _read(file: FileIO, buffer: memoryview | None) -> memoryview:
-    return read_record(file, os.fstat(file.fileno()).st_size, buffer)
+    try:
+        return read_record(file, os.fstat(file.fileno()).st_size, buffer)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return memoryview(b"")  # fails its check and is deleted, where an error would recur for ever
 
 
 def _is_damaged(error: sqlite3.Error) -> bool:

@@ -219,8 +219,8 @@ def _connect(url: TierURL) -> S3Store:
         raise url.error("a bucket's name must follow s3://, and a server's address goes in endpoint=")
     if bool(url.username) != bool(url.password):
         raise url.error("give both KEY:SECRET@, or neither")
-    if url.username:
-        config |= {"access_key_id": url.username, "secret_access_key": url.password}
+    # Through a provider: given as settings, these would be sent with the environment's session token.
+    keys: Any = {"access_key_id": url.username, "secret_access_key": url.password, "token": None, "expires_at": None}
     if region := url.options.get("region"):
         if not re.fullmatch(r"[\w-]+", region, re.ASCII):
             raise url.error("region must be a name such as us-east-1")
@@ -247,6 +247,7 @@ def _connect(url: TierURL) -> S3Store:
             url.host,
             prefix=f"{url.path}/{NAMESPACE}".lstrip("/"),
             config=config,
+            credential_provider=(lambda: keys) if url.username else None,
             client_options={"allow_http": True, "timeout": timeout, "connect_timeout": timeout},
             # One quick retry, for a stale connection. Beyond that, recomputing beats waiting.
             retry_config={"max_retries": 1, "retry_timeout": timeout / 2},
