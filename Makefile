@@ -1,7 +1,8 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
 # Keeps the KV cache across restarts. --kv-tier in ARGS replaces it, and TIER= turns it off.
-TIER ?= .kv_cache?size=4GiB
+# A tier needs prefix caching, so the flag that turns that off leaves it out too.
+TIER ?= $(if $(filter --no-enable-prefix-caching,$(ARGS)),,.kv_cache?size=4GiB)
 PYTHON ?= python3
 
 BIN := .venv/bin
