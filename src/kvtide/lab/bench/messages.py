@@ -24,16 +24,17 @@ travel with a bicycle should arive twenty minutes early, because the lower deck 
 crossing is sometimes cancelled becuase of high winds, and tickets are then valid for any sailing in the following \
 week. A small kitchen on the upper deck sells soup, bread and coffee, but it does not acept cards once the boat is \
 out of sight of land.""",
-    """Change the port to 9090 in this JSON. Reply with the whole JSON.
+    """Change the limit to 50 in this query. Reply with the whole query.
 
-```json
-{
-  "name": "inventory",
-  "listen": {"host": "localhost", "port": 8080},
-  "database": {"path": "data/inventory.db", "pool_size": 12, "timeout_seconds": 30},
-  "logging": {"level": "warning", "file": "logs/inventory.log", "rotate_daily": true},
-  "features": ["barcode_search", "low_stock_alerts", "weekly_report"]
-}
+```sql
+SELECT customers.name, COUNT(orders.id) AS order_count, SUM(orders.amount) AS revenue
+FROM customers
+JOIN orders ON orders.customer_id = customers.id
+WHERE orders.status <> 'cancelled' AND customers.country = 'Portugal'
+GROUP BY customers.name
+HAVING COUNT(orders.id) > 3
+ORDER BY revenue DESC
+LIMIT 20;
 ```""",
     """Rewrite this email with the meeting on Thursday instead of Tuesday. Keep everything else the same.
 
