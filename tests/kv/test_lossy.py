@@ -57,3 +57,9 @@ def test_a_lossy_block_is_promoted_as_it_was_encoded_and_never_encoded_again(pro
         store.clear()
     ask_lossily(rig, prompt)
     assert len(upper) == len(lower) == 0
+
+
+def test_store_false_promotes_no_lossy_block():
+    upper = Store("codec=int8")
+    Rig(upper, stored(DOCUMENT, options="codec=int8")).run(ask(LONGER, kv_cache=CacheOptions(store=False)))
+    assert len(upper) == 0

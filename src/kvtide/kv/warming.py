@@ -125,7 +125,7 @@ class Warmer:
         """Begin to load as much of a chain as `room` more blocks can hold."""
         num_present = next((at for at, key in enumerate(chain.keys) if self._cache.find(key) is None), len(chain.keys))
         keys = chain.keys[: min(num_present + room, self._cache.num_blocks)]
-        if len(keys) == num_present:
+        if len(keys) == num_present or not any(link.reads.is_healthy for link in self._tiers.links):
             return False
         self.table = BlockTable.for_warming(chain.tenant, keys)
         self._cache.admit(self.table, self._cache.match(self.table, len(self.table.tokens)))

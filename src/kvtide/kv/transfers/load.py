@@ -27,7 +27,7 @@ class Load:
     def __init__(self, table: BlockTable, memory: BlockMemory, first: int) -> None:
         self.keys = table.keys().copy()
         self.tenant = table.tenant
-        self.is_exact = table.options.exact
+        self.options = table.options
         # Nothing races a warming load, and what it has brought when it must yield is of use only as a prefix.
         self.is_from_the_back = not table.is_warming
         self.first = first  # of the blocks that have been asked for

@@ -30,7 +30,7 @@ class Reader:
 
     def ask(self, load: Load, indices: list[int]) -> None:
         link = self.link
-        if load.is_exact and link.is_lossy:
+        if load.options.exact and link.is_lossy:
             self._pass_on(load, indices)
         elif link.reads.allows_calls and not link.pace.is_stalled:
             load.route(indices, Source(link, False))
@@ -87,7 +87,7 @@ class Reader:
         except (record.RecordError, ValueError):
             return False
         load.install(index, contents, link)
-        for writer in self._peers:
+        for writer in self._peers if load.options.store else ():
             writer.forward(load.tenant, load.keys, index, payload)
         return True
 
