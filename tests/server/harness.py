@@ -51,6 +51,9 @@ class Puppet:
             self.edit(step, result)
         return result
 
+    def is_holding(self):
+        return self.num_steps > self._allowed
+
     def allow(self, count=float("inf")):
         """Let the step that is held and those after it run, `count` in all, and hold the next."""
         with self._changed:

@@ -25,10 +25,9 @@ def leave(server, connection):
 def start_and_hold(server, body, num_steps):
     """Send a request to an idle server, and return its connection while the step after `num_steps` is held."""
     wait_until(lambda: not server.server.server_state.tasks)
-    held_step = server.backend.num_steps + num_steps + 1
     server.backend.allow(num_steps)
     connection = server.send(COMPLETIONS, body)
-    wait_until(lambda: server.backend.num_steps == held_step)
+    wait_until(server.backend.is_holding)
     return connection
 
 
@@ -96,6 +95,10 @@ def test_a_reader_that_lags_gets_merged_chunks_and_stalls_nobody(server):
         port = connection.sock.getsockname()[1]
         (transport,) = (one.transport for one in server.server.server_state.connections if one.client[1] == port)
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        for _ in range(9):  # the event loop catches up each time, so only the reader's lag can merge many steps
+            server.backend.allow(10)
+            wait_until(server.backend.is_holding)
+            server.fetch("/health")
         server.backend.allow()
         wait_until(lambda: server.stats.finished["length"] == finished + 8)
         assert server.complete().usage.completion_tokens == 8
@@ -111,7 +114,7 @@ def test_a_connection_serves_one_request_after_another(server):
     with closing(server.send("/health")) as connection:
         sock = connection.sock
         for stream in (True, False, True):
-            assert connection.getresponse().read() is not None
+            connection.getresponse().read()
             connection.request("POST", COMPLETIONS, json.dumps({"prompt": "a", "max_tokens": 2, "stream": stream}))
         assert events(connection.getresponse().read())
         assert connection.sock is sock

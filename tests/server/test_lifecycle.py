@@ -77,7 +77,7 @@ def test_when_the_engine_dies_every_client_is_told(tiny_model):
         server.backend.allow(0)
         server.backend.edit = lambda *_: 1 / 0
         with closing(server.send(COMPLETIONS, {"prompt": "a"})) as whole:
-            wait_until(lambda: server.backend.num_steps == 1)
+            wait_until(server.backend.is_holding)
             with server.complete(stream=True) as stream:
                 server.backend.allow()
                 with pytest.raises(openai.APIError, match="the engine failed"):

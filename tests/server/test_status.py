@@ -51,10 +51,9 @@ def test_metrics_count_what_was_served_under_vllms_names(tiny_model):
 
 
 def test_gauges_can_be_read_in_the_middle_of_a_step(server):
-    num_steps = server.backend.num_steps
     server.backend.allow(0)
     with server.complete([8] * 65, stream=True):
-        wait_until(lambda: server.backend.num_steps > num_steps)
+        wait_until(server.backend.is_holding)
         metrics = server.metrics()
     assert metrics["vllm:num_requests_running"] == 1
     assert metrics["vllm:kv_cache_usage_perc"] == 3 / server.stats.num_blocks

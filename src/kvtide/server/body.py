@@ -52,6 +52,8 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
     if max(declared, size) > max_bytes:
         message = f"the request body is larger than {format_size(max_bytes)} (--max-body-bytes)"
         raise InvalidRequestError(message, code="request_too_large")
+    if not size and "upgrade" in request.headers:  # the HTTP parser takes the body for the new protocol's bytes
+        raise InvalidRequestError("a request with an Upgrade header loses its body; set the client to HTTP/1.1")
     return b"".join(parts)
 
 

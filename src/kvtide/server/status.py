@@ -4,6 +4,7 @@ from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
 from kvtide import __version__
+from kvtide.server.metrics import CONTENT_TYPE, render
 from kvtide.server.service import Service
 
 
@@ -21,8 +22,6 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        from kvtide.server.metrics import CONTENT_TYPE, render  # prometheus_client would slow every start
-
         return Response(render(service), media_type=CONTENT_TYPE)
 
     return router

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import decoders, pre_tokenizers
 
 from kvtide.errors import InvalidRequestError, KvtideError
 from kvtide.files import read_json, read_text
@@ -28,6 +29,7 @@ class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self._tokenizer = _load(folder / "tokenizer.json")
         config = _read_optional(folder / "tokenizer_config.json")
+        _mark_words_as_configured(self._tokenizer, config)
         named = _named_tokens(_read_optional(folder / "special_tokens_map.json")) | _named_tokens(config)
         added = self._tokenizer.get_added_tokens_decoder()
         self._special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
@@ -140,6 +142,18 @@ def _load(path: Path) -> tokenizers.Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _mark_words_as_configured(tokenizer: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
+    """Older Llama and Mistral files put a space after every special token. transformers goes by the config instead."""
+    is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if not is_llama or not getattr(tokenizer.model, "byte_fallback", False):  # some byte-level ones claim the class
+        return
+    scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+    stages = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    tokenizer.decoder = decoders.Sequence(stages if scheme == "never" else [*stages, decoders.Strip(" ", left=1)])
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
