@@ -157,5 +157,5 @@ class EvictionPolicy:
 
 
 def _history_length(num_blocks: int) -> int:
-    # Many pools' worth, to see the returns that the pool is too small to wait for. An entry takes about 160 bytes.
+    # Many pools' worth, to see the returns that the pool is too small to wait for. An entry takes about 200 bytes.
     return max(1 << 15, min(32 * num_blocks, 1 << 18), 4 * num_blocks)

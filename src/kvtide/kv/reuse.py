@@ -18,15 +18,17 @@ _WIDTHS = np.diff(_EDGES)
 _NUM_BINS = len(_WIDTHS)
 
 # Kinds of block: a conversation's, by its turn and by how much the turn added; then a shared prefix's, by popularity.
-_LEVELS = 4
-_FIRST_SHARED_KIND = _LEVELS * _LEVELS
-_NUM_KINDS = _FIRST_SHARED_KIND + _LEVELS
+_TURN_LEVELS = 4  # it has come back 0, 1, 2 or 3, or more times
+_GROWTH_LEVELS = 7  # by powers of four, up to thousands of blocks
+_FORK_LEVELS = 4  # by powers of two
+_FIRST_SHARED_KIND = _TURN_LEVELS * _GROWTH_LEVELS
+_NUM_KINDS = _FIRST_SHARED_KIND + _FORK_LEVELS
 
 _MAX_SAMPLES = 8192  # keeps a refit near a millisecond, however long the history is
 _PRIOR_SEQUENCES = 8  # how much evidence a kind needs before it counts as much as all kinds together
 _PRIOR_HAZARD = 1e-6  # the same in every bin: without evidence, density then falls with age, which is LRU
 _LATE_HAZARD = 0.1  # until shown otherwise, a kind that mostly returns may also return later than it ever has
-_MAX_HAZARD = 0.98
+_MAX_HAZARD = 0.98  # no return is certain, and a sum of hazards must stay below 1
 
 
 class Forecast(NamedTuple):
@@ -37,6 +39,8 @@ class Forecast(NamedTuple):
 
 
 class Release(NamedTuple):
+    """All that a block is ranked by."""
+
     at: float
     kind: int
 
@@ -101,12 +105,12 @@ class ReuseHistory:
     def density(self, release: Release, now: float) -> float:
         """The hits a second that such a block earns from now on, if it is kept for as long as pays best."""
         kind, first = release.kind, _bin(now - release.at)
-        if (kind, first) not in self._densities:
+        if (density := self._densities.get((kind, first))) is None:
             hazard = np.minimum(self._hazard[kind, first:] + self._doubt[kind, first:], _MAX_HAZARD)
             away = (1 - hazard).cumprod()
             seconds = ((away / (1 - hazard) + away) / 2 * _WIDTHS[first:]).cumsum()
-            self._densities[kind, first] = float(((1 - away) / seconds).max())
-        return self._densities[kind, first]
+            density = self._densities[kind, first] = float(((1 - away) / seconds).max())
+        return density
 
     def forecast(self, key: bytes, now: float) -> Forecast | None:
         if (release := self.find(key)) is None:
@@ -154,29 +158,27 @@ class ReuseHistory:
         # A sequence's blocks return together, so evidence is counted in sequences.
         prior = _PRIOR_SEQUENCES * max(1, self._blocks_per_sequence / stride)
         pooled = hits.sum(axis=0) / (at_risk.sum(axis=0) + prior)
-        returned_by = hits.cumsum(axis=1) / (ended.sum(axis=1, keepdims=True) + prior)
+        totals = ended.sum(axis=1, keepdims=True)
+        returned_by = hits.cumsum(axis=1) / (totals + prior)
         self._doubt = (_PRIOR_HAZARD + _LATE_HAZARD * returned_by) * prior / (at_risk + prior)
         # A burst of one-off prompts can flush the pool before any is old enough to be judged. So a first turn counts
         # as lost until it returns: steady traffic hardly notices, and a burst lowers its own rank as it grows.
-        first_hits = hits[:_LEVELS]
-        at_risk[:_LEVELS] = ended[:_LEVELS].sum(axis=1, keepdims=True) - first_hits.cumsum(axis=1) + first_hits
+        first_turns = slice(_GROWTH_LEVELS)
+        at_risk[first_turns] = (totals - hits.cumsum(axis=1) + hits)[first_turns]
         self._hazard = (hits + prior * pooled) / (at_risk + prior)
         self._densities.clear()
 
 
 def _classify(turn: int, num_new: int, forks: list[int]) -> list[int]:
     """The kind of each block of a sequence. What lies before a key that several requests forked from is shared."""
-    kind = _LEVELS * _level(turn.bit_length()) + _level(num_new.bit_length() // 2)
+    growth = min(num_new.bit_length() // 2, _GROWTH_LEVELS - 1)
+    kind = min(turn.bit_length(), _TURN_LEVELS - 1) * _GROWTH_LEVELS + growth
     kinds = []
     for num_forks in reversed(forks):
         if num_forks > 1:
-            kind = max(kind, _FIRST_SHARED_KIND + _level(num_forks.bit_length() - 2))
+            kind = max(kind, _FIRST_SHARED_KIND + min(num_forks.bit_length() - 2, _FORK_LEVELS - 1))
         kinds.append(kind)
     return kinds[::-1]
-
-
-def _level(magnitude: int) -> int:
-    return min(magnitude, _LEVELS - 1)
 
 
 def _bin(age: float) -> int:
