@@ -96,6 +96,16 @@ def test_a_queued_request_is_fetched_before_it_has_room_within_a_bound(monkeypat
     assert len(fetched) == 24
 
 
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_block_is_copied_before_a_prefetched_one_takes_its_place(seed):
+    rig = Rig(stored(DOCUMENT), num_blocks=6, max_num_seqs=2)
+    rig.run(ask(text(32, 1), 1), ask(text(32, 2), 1))
+    repeat, loaded = ask(text(32, seed), 1), ask(DOCUMENT[:128], 1)
+    rig.run(ask([1], 5), ask([2], 5), repeat, loaded)
+    assert rig.is_right(repeat)
+    assert (rig.cached_tokens(repeat), rig.cached_tokens(loaded)) == (31, 127)
+
+
 def test_a_prefix_that_leaves_the_pool_while_its_request_waits_is_loaded():
     rig = Rig(stored(DOCUMENT), num_blocks=10)
     rig.ask(DOCUMENT[:129])
