@@ -4,13 +4,13 @@ from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import Response
 
-from kvtide.server import openai, status
+from kvtide.server import cache_routes, openai, status
 from kvtide.server.auth import Authenticate
 from kvtide.server.errors import EXPECTED, describe
 from kvtide.server.service import Service
 
 # Each makes a router from the service. A new group of routes is a module with such a function, listed here.
-_ROUTES = (openai.routes, status.routes)
+_ROUTES = (openai.routes, status.routes, cache_routes.routes)
 
 
 def create_app(service: Service) -> FastAPI:

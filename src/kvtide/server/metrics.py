@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from kvtide.engine.stats import LATENCY_BOUNDS
 from kvtide.layout import BLOCK_TOKENS
+from kvtide.server.cache_metrics import cache_metrics
 from kvtide.server.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -21,11 +22,12 @@ def render(service: Service) -> bytes:
 class _EngineCollector(Collector):
     def __init__(self, service: Service) -> None:
         self._stats = service.runtime.engine.stats
+        self._cache = service.runtime.engine.cache
         self._settings = service.settings
         self._model = service.model_names[0]
 
     def collect(self) -> Iterator[Metric]:
-        for family in (*self._gauges(), *self._counters(), *self._histograms()):
+        for family in (*self._gauges(), *self._counters(), *self._histograms(), *cache_metrics(self._cache)):
             for sample in family.samples:
                 sample.labels["model_name"] = self._model  # vLLM's dashboards select by it
             yield family
