@@ -23,7 +23,7 @@ _END_MARK = "KVTIDE_MESSAGE_ENDS_HERE "
 def find_template(folder: Path, config: Mapping[str, Any], override: str | None) -> str | None:
     """`override` is a path or the template itself."""
     if override is not None:
-        return override if "{{" in override or "{%" in override else read_text(Path(override).expanduser())
+        return override if "{{" in override or "{%" in override else read_text(Path(override))
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)
     source = config.get("chat_template")

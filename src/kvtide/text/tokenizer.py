@@ -90,7 +90,7 @@ class Tokenizer:
     def stream_factory(
         self, prompt: Sequence[int], stop: Sequence[str], *, continues_prompt: bool, skip_special_tokens: bool = True
     ) -> Callable[[], TextStream]:
-        """With `continues_prompt`, the text joins on to the prompt's; without, it stands alone, as a chat reply does."""
+        """With `continues_prompt`, the text joins on to the prompt's; without, it stands alone, as a chat's does."""
         spelling = self._spelling(skip_special_tokens)
         before = b""
         if continues_prompt:
