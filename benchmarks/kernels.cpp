@@ -19,7 +19,7 @@ constexpr size_t kWorkingBytes = 256 << 20;  // more than any cache, as a model 
 template <class Work>
 double best_seconds(const Work& work) {
   double best = 1e9, spent = 0;
-  for (int trial = 0; trial < 3 || spent < 0.4; ++trial) {
+  for (int trial = 0; trial < 3 || spent < 0.25; ++trial) {
     const auto start = std::chrono::steady_clock::now();
     work();
     const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -87,7 +87,8 @@ struct Ceilings {
 };
 
 // A stack of gated MLPs, with the staging of their inputs.
-void time_products(ThreadPool& threads, const Ceilings& ceilings, int hidden, int inner, Format format, const char* name) {
+void time_products(ThreadPool& threads, const Ceilings& ceilings, int hidden, int inner, Format format,
+                   const char* name) {
   constexpr int kMaxRows = 256;
   std::mt19937 random;
   std::vector<uint16_t> weights(size_t(2) * hidden * inner);
@@ -122,7 +123,8 @@ void time_products(ThreadPool& threads, const Ceilings& ceilings, int hidden, in
 }
 
 // Each sequence has 2,048 rows in shuffled blocks.
-void time_attention(ThreadPool& threads, const Ceilings& ceilings, Shape shape, int sequences, int tokens, bool shared) {
+void time_attention(ThreadPool& threads, const Ceilings& ceilings, Shape shape, int sequences, int tokens,
+                    bool shared) {
   constexpr int kRows = 2048, kBlocks = kRows / kPageRows;
   shape.blocks = sequences * kBlocks;
   shape.layers = std::clamp<int>(kWorkingBytes / (shape.blocks * shape.layer_stride() * 2), 1, 32);

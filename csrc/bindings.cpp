@@ -72,8 +72,9 @@ int add_matrix(BoundModel& model, const Array<const uint8_t, 2>& rows, int sourc
 nb::tuple run(BoundModel& model, const IntArray& tokens, const IntArray& positions, const IntArray& slots,
               const IntArray& token_counts, const IntArray& row_counts, const IntArray& block_tables,
               const ByteArray& draws, const ByteArray& edits, const Array<float>& logits) {
-  const Step step{copy<int32_t>(tokens),     copy<int32_t>(positions),    copy<int32_t>(slots), copy<int32_t>(token_counts),
-                  copy<int32_t>(row_counts), copy<int32_t>(block_tables), copy<Draw>(draws),    copy<Edit>(edits)};
+  const Step step{copy<int32_t>(tokens),       copy<int32_t>(positions),  copy<int32_t>(slots),
+                  copy<int32_t>(token_counts), copy<int32_t>(row_counts), copy<int32_t>(block_tables),
+                  copy<Draw>(draws),           copy<Edit>(edits)};
   StepResult result;
   {
     const nb::gil_scoped_release released;
@@ -103,12 +104,12 @@ NB_MODULE(_native, module) {
              return model.linear(x, copy<float>(gain), matrix, copy<float>(bias), residual);
            })
       .def("attend",
-           [](BoundModel& model, int qkv, int layer, int window, const FloatArray& query_gain, const FloatArray& key_gain) {
+           [](BoundModel& model, int qkv, int layer, int window, const FloatArray& query_gain,
+              const FloatArray& key_gain) {
              return model.attend(qkv, layer, window, copy<float>(query_gain), copy<float>(key_gain));
            })
       .def("select", [](BoundModel& model, int x) { return model.select(x); })
-      .def("head", [](BoundModel& model, int x, const FloatArray& gain, int matrix) {
-        model.head(x, copy<float>(gain), matrix);
-      })
+      .def("head", [](BoundModel& model, int x, const FloatArray& gain,
+                      int matrix) { model.head(x, copy<float>(gain), matrix); })
       .def("run", run);
 }

@@ -10,7 +10,7 @@ namespace {
 constexpr size_t kMaxWidth = 1 << 24;
 // Staged rows are read again for every panel, so a thread works on as many as its second-level cache holds with ease.
 constexpr size_t kChunkBytes = 256 << 10;
-constexpr int kMinChunkRows = 48;      // with fewer, reading the weights again for each chunk would be the limit
+constexpr int kMinChunkRows = 48;       // with fewer, reading the weights again for each chunk would be the limit
 constexpr int kMinParallelGroups = 64;  // staging fewer takes less time than handing them to another core
 
 }  // namespace

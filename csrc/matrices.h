@@ -15,7 +15,8 @@ class Matrices {
   Matrices(const Kernels& kernels, ThreadPool& threads) : kernels_(kernels), threads_(threads) {}
 
   // Returns the matrix's number. `smoothing` has a factor for each input, or is empty.
-  int pack(const Source& source, size_t rows, size_t inputs, bool gated, Format format, std::span<const float> smoothing);
+  int pack(const Source& source, size_t rows, size_t inputs, bool gated, Format format,
+           std::span<const float> smoothing);
   const Matrix& at(int number) const;
 
   // A lasting copy of `parts` vectors of `size`, each padded to whole groups; null for no values.

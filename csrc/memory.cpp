@@ -12,7 +12,7 @@ namespace kvtide {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20;
-constexpr size_t kChunkBytes = 256 << 20;  // only what is written becomes resident
+constexpr size_t kArenaChunkBytes = 256 << 20;  // only what is written becomes resident
 
 }  // namespace
 
@@ -40,7 +40,7 @@ void Buffer::release() {
 uint8_t* Arena::allocate(size_t bytes) {
   bytes = round_up<size_t>(bytes, kLineBytes);
   if (bytes > left_) {
-    const size_t size = std::max(bytes, kChunkBytes);
+    const size_t size = std::max(bytes, kArenaChunkBytes);
     next_ = chunks_.emplace_back().reserve<uint8_t>(size);
     left_ = size;
   }

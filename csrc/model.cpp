@@ -39,7 +39,7 @@ int Model::embed(int number) {
   const std::lock_guard lock(mutex_);
   const Matrix matrix = matrices_.at(number);
   require(!matrix.gated, "an embedding cannot be gated");
-  vocab_ = std::min(vocab_, matrix.outputs);
+  embeddings_ = std::min(embeddings_, matrix.outputs);
   return define(matrix.inputs, false, [this, matrix](float* result) {
     threads_.run(rows(false), [&](int token, int) {
       kernels_.unpack_row(matrix, step_->tokens[token], result + token * padded(matrix.inputs));
@@ -93,7 +93,6 @@ void Model::head(int x, Vector gain, int matrix) {
   const std::lock_guard lock(mutex_);
   const Product product = describe_product(x, gain, matrix);
   require(values_[x].per_draw && !product.matrix.gated, "the head is a plain product of the draws' rows");
-  vocab_ = std::min(vocab_, product.matrix.outputs);
   assign_slots();
   head_ = product;
   head_input_ = x;
@@ -138,7 +137,7 @@ void Model::assign_slots() {
 StepResult Model::run(const Step& step, std::span<float> logits) {
   const std::lock_guard lock(mutex_);
   require(head_.has_value(), "the recording has no head yet");
-  step.check(shape_, vocab_);
+  step.check(shape_, embeddings_, head_->matrix.outputs);
   require(logits.empty() || logits.size() == step.draws.size() * head_->matrix.outputs, "the logits do not fit");
   step_ = &step;
   slot_floats_ = std::max(rows(false), rows(true)) * widest_;
@@ -178,8 +177,7 @@ StepResult Model::sample(std::span<float> logits) {
       if (!logits.empty()) std::copy_n(product.y + row * stride, vocab, &logits[at * vocab]);
       const Outcome outcome{&result.tokens[at], &result.logprobs[at], result.top_tokens.data() + top,
                             result.top_logprobs.data() + top};
-      kernels_.sample(product.y + row * stride, vocab, draws[at], edits[at], outcome,
-                      scratch + 4 * thread * stride);
+      kernels_.sample(product.y + row * stride, vocab, draws[at], edits[at], outcome, scratch + 4 * thread * stride);
     });
   }
   return result;

@@ -59,7 +59,7 @@ class Model {
 
   std::vector<Value> values_;
   std::optional<Product> head_;
-  int head_input_ = -1, vocab_ = INT32_MAX, num_slots_ = 0;
+  int head_input_ = -1, embeddings_ = INT32_MAX, num_slots_ = 0;
   size_t widest_ = 0;
 
   const Step* step_ = nullptr;

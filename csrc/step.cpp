@@ -23,11 +23,11 @@ void Shape::check() const {
   require(head_dim >= 2 && head_dim <= kMaxHeadDim && head_dim % 2 == 0, "head_dim must be even and at most 256");
 }
 
-void Step::check(const Shape& shape, int vocab) const {
+void Step::check(const Shape& shape, int embeddings, int vocab) const {
   require(tokens.size() <= kMaxTokens && draws.size() <= kMaxTokens, "the step has too many tokens or draws");
   require(positions.size() == tokens.size() && slots.size() == tokens.size(), "each token needs a position and a slot");
   require(row_counts.size() == token_counts.size(), "each sequence needs a token count and a row count");
-  require(all_below(tokens, vocab), "a token is outside the vocabulary");
+  require(all_below(tokens, embeddings), "a token is outside the vocabulary");
   require(all_below(slots, int64_t(shape.blocks) * kPageRows), "a slot is outside the pool");
   require(all_below(block_tables, shape.blocks), "a block is outside the pool");
 
@@ -43,14 +43,16 @@ void Step::check(const Shape& shape, int vocab) const {
 
   size_t num_edits = 0;
   for (const Draw& draw : draws) {
-    require(draw.token_index >= 0 && size_t(draw.token_index) < tokens.size(), "a draw's token index is outside the step");
+    require(draw.token_index >= 0 && size_t(draw.token_index) < tokens.size(),
+            "a draw's token index is outside the step");
     require(draw.forced < vocab, "a forced token is outside the vocabulary");
     require(draw.num_logprobs <= vocab, "a draw asks for more logprobs than there are tokens");
     require(draw.num_edits >= 0, "a draw has a negative number of edits");
     num_edits += draw.num_edits;
   }
   require(num_edits == edits.size(), "the draws' edit counts do not add up to the edits");
-  for (const Edit& edit : edits) require(edit.token >= 0 && edit.token < vocab, "an edited token is outside the vocabulary");
+  for (const Edit& edit : edits)
+    require(edit.token >= 0 && edit.token < vocab, "an edited token is outside the vocabulary");
 }
 
 }  // namespace kvtide

@@ -23,7 +23,7 @@ struct Step {
   std::vector<Draw> draws;
   std::vector<Edit> edits;
 
-  void check(const Shape& shape, int vocab) const;
+  void check(const Shape& shape, int embeddings, int vocab) const;
 };
 
 struct StepResult {

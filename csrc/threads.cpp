@@ -86,7 +86,8 @@ void ThreadPool::work(int thread) {
 void ThreadPool::serve(int thread) {
   for (uint32_t seen = stage_; !stopping_; seen = stage_) {
     work(thread);
-    spin_until([&] { return stage_.load(std::memory_order_relaxed) != seen || resting_.load(std::memory_order_relaxed); });
+    spin_until(
+        [&] { return stage_.load(std::memory_order_relaxed) != seen || resting_.load(std::memory_order_relaxed); });
     stage_.wait(seen);
   }
 }

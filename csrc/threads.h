@@ -21,7 +21,9 @@ class ThreadPool {
   template <class Task>
   void run(int count, const Task& task, bool in_parallel = true) {
     if (in_parallel && count > 1 && size() > 1) {
-      const auto call = [](const void* task, int index, int thread) { (*static_cast<const Task*>(task))(index, thread); };
+      const auto call = [](const void* task, int index, int thread) {
+        (*static_cast<const Task*>(task))(index, thread);
+      };
       dispatch(count, {call, &task});
     } else {
       for (int index = 0; index < count; ++index) task(index, 0);

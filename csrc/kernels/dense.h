@@ -61,9 +61,8 @@ struct Dense {
   }
 
   static void stage_row(const Product& product, int row) {
-    for_each_input_group<FloatGroup>(product, row, [](int, const auto& values, FloatGroup& staged) {
-      std::memcpy(&staged, values, sizeof staged);
-    });
+    for_each_input_group<FloatGroup>(
+        product, row, [](int, const auto& values, FloatGroup& staged) { std::memcpy(&staged, values, sizeof staged); });
   }
 
   static void multiply(const Product& product, int panel, int first_block, int end_block) {

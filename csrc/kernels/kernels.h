@@ -7,9 +7,9 @@
 
 namespace kvtide {
 
-constexpr int kGroup = 32;       // inputs that share a scale; rows of activations are padded with zeros to a multiple
-constexpr int kPageRows = 32;    // BLOCK_TOKENS
-constexpr int kSpanRows = 256;   // attention takes a softmax over each span of rows, then folds the spans in order
+constexpr int kGroup = 32;      // inputs that share a scale; rows of activations are padded with zeros to a multiple
+constexpr int kPageRows = 32;   // BLOCK_TOKENS
+constexpr int kSpanRows = 256;  // attention takes a softmax over each span of rows, then folds the spans in order
 constexpr int kMaxHeadDim = 256;
 constexpr int kLineBytes = 64;
 
@@ -57,10 +57,10 @@ struct Tiling {
 
 struct Attention {
   int heads, kv_heads, head_dim;
-  int window;          // rows that a token sees, its own included
-  uint16_t* pages;     // this layer's in block 0
+  int window;       // rows that a token sees, its own included
+  uint16_t* pages;  // this layer's in block 0
   size_t block_stride;
-  float* qkv;          // [token][queries, keys, values]
+  float* qkv;  // [token][queries, keys, values]
   size_t qkv_stride;
   const float *query_gain, *key_gain;  // optional
   float epsilon;

@@ -100,9 +100,10 @@ struct Int4 {
     for (const Floats part : x) squares = fma(part, part, squares);
     const float spread = __builtin_sqrtf(max(sum_across(squares)[0] / kGroup, 1e-32f));
     float best_step = spread / 16, least_error = kInfinity;
-    for (int trial = 0; trial < 16; ++trial) {
-      const float step = spread / 16 * (0.72f + 0.045f * float(trial));
+    for (int trial = 0; trial < 10; ++trial) {
+      const float step = spread / 16 * (0.78f + 0.055f * float(trial));
       Floats errors{};
+      KVTIDE_UNROLL
       for (const Floats part : x) {
         const Floats size = abs(part) * (1 / step);
         const Floats error = (size - nearest_level(size)) * step;
@@ -115,6 +116,7 @@ struct Int4 {
 
   static KVTIDE_INLINE Ints encode(Floats in_steps) {
     Ints codes = in_steps < 0 ? splat(8) : splat(0);
+    KVTIDE_UNROLL
     for (int level = 1; level < 8; ++level) codes = abs(in_steps) > boundary(level) ? codes + 1 : codes;
     return codes;
   }
@@ -125,6 +127,7 @@ struct Int4 {
 
   static KVTIDE_INLINE Floats nearest_level(Floats size) {
     Floats nearest = splat(float(kLevels[0]));
+    KVTIDE_UNROLL
     for (int level = 1; level < 8; ++level) nearest = size > boundary(level) ? splat(float(kLevels[level])) : nearest;
     return nearest;
   }

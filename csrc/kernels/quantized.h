@@ -66,23 +66,13 @@ struct Quantized {
 
   // A group's weights stay in registers while the rows pass by. So the weights stream through once, at an even pace
   // and decoded once, and one kernel serves every row count.
-  static void multiply(const Product& product, int panel_index, int first_block, int end_block) {
-    const int groups = product.matrix.groups, block_rows = product.block_rows;
-    const uint8_t* panel = panel_at(product.matrix, panel_index);
-    const size_t stream_step = product.matrix.panel_bytes / groups;
-    for (int first_row = first_block * block_rows; first_row < end_block * block_rows; first_row += block_rows) {
-      const int rows = min(block_rows, product.rows - first_row);
-      const auto* inputs = reinterpret_cast<const InputGroup*>(product.staged) + size_t(first_row) * groups;
-      const uint8_t* codes = panel + header_bytes(groups);
-      const uint8_t* stream = codes + kStreamAhead;
+  static void multiply(const Product& product, int panel, int first_block, int end_block) {
+    for (int block = first_block; block < end_block; ++block) {
+      const int first_row = block * product.block_rows, rows = min(product.block_rows, product.rows - first_row);
       Pair sums[kBlockRows];
       for (int row = 0; row < rows; ++row) sums[row] = Pair{};
-      for (int group = 0; group < groups; ++group, codes += kGroupBytes, inputs += block_rows, stream += stream_step) {
-        KVTIDE_UNROLL
-        for (int at = 0; at <= kGroupBytes; at += kLineBytes) prefetch_far(stream + at);
-        add_group(codes, panel + sizeof(Pair) + group * kPanelWidth, inputs, rows, sums);
-      }
-      finish_panel(product, panel_index, first_row, rows, sums, load<Pair>(panel));
+      add_panel(product, panel_at(product.matrix, panel), first_row, rows, sums);
+      finish_panel(product, panel, first_row, rows, sums, load<Pair>(panel_at(product.matrix, panel)));
     }
   }
 
@@ -96,16 +86,40 @@ struct Quantized {
     return Code::decode(Bytes(quad < kStoredQuads ? stored : stored >> 4));
   }
 
+  // Each row prefetches its share of a group to come. In one burst, the prefetches would stall the arithmetic.
+  template <int Prefetches = 1>
+  static void add_panel(const Product& product, const uint8_t* panel, int first_row, int rows, Pair* sums) {
+    if constexpr (Prefetches * kLineBytes < kGroupBytes) {
+      if (rows * Prefetches * kLineBytes < kGroupBytes) {
+        return add_panel<2 * Prefetches>(product, panel, first_row, rows, sums);
+      }
+    }
+    const int groups = product.matrix.groups, block_rows = product.block_rows;
+    const auto* inputs = reinterpret_cast<const InputGroup*>(product.staged) + size_t(first_row) * groups;
+    const uint8_t* codes = panel + header_bytes(groups);
+    const uint8_t* ahead = codes + kStreamAhead;
+    // The prefetches also cover the next panel's scales.
+    const int group_step = int(product.matrix.panel_bytes / groups), row_step = group_step / rows;
+    for (int group = 0; group < groups; ++group, codes += kGroupBytes, inputs += block_rows, ahead += group_step) {
+      prefetch_far(ahead + group_step - kLineBytes);
+      add_group<Prefetches>(codes, panel + sizeof(Pair) + group * kPanelWidth, inputs, rows, sums, ahead, row_step);
+    }
+  }
+
+  template <int Prefetches>
   static KVTIDE_INLINE void add_group(const uint8_t* codes, const uint8_t* scales, const InputGroup* inputs, int rows,
-                                      Pair* sums) {
+                                      Pair* sums, const uint8_t* ahead, int row_step) {
     Dot::Weights weights[kQuads][2];
     KVTIDE_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
       weights[quad][0] = Dot::weights(read(codes, quad, 0));
       weights[quad][1] = Dot::weights(read(codes, quad, 1));
     }
-    const Dot::Scale first_scale = Dot::scale(load_bytes(scales)), second_scale = Dot::scale(load_bytes(scales + kLanes));
-    for (int row = 0; row < rows; ++row) {
+    const Dot::Scale first_scale = Dot::scale(load_bytes(scales)),
+                     second_scale = Dot::scale(load_bytes(scales + kLanes));
+    for (int row = 0; row < rows; ++row, ahead += row_step) {
+      KVTIDE_UNROLL
+      for (int line = 0; line < Prefetches; ++line) prefetch_far(ahead + line * kLineBytes);
       const InputGroup& input = inputs[row];
       Dot::Sum first = Dot::start(input.correction), second = first;
       KVTIDE_UNROLL

@@ -7,6 +7,15 @@
 
 namespace kvtide::KVTIDE_ISA {
 
+// Hides a value's origin. Otherwise GCC turns a chain of sums into a tree, which needs more registers than there are.
+template <class Vector>
+KVTIDE_INLINE Vector opaque(Vector x) {
+#ifndef KVTIDE_EMULATED
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 struct Dot {
   using Weights = Bytes;
   using Sum = uint16_t __attribute__((vector_size(4 * kLanes)));
@@ -18,7 +27,7 @@ struct Dot {
   static KVTIDE_INLINE Sum start(int32_t correction) { return Sum(splat(correction)); }
   static KVTIDE_INLINE Weights weights(Bytes stored) { return stored; }
   static KVTIDE_INLINE Sum add(Sum sum, Weights weights, const int8_t* inputs) {
-    return sum + Sum(multiply_byte_pairs(weights, splat(load<int32_t>(inputs))));
+    return opaque(sum + Sum(multiply_byte_pairs(weights, splat(load<int32_t>(inputs)))));
   }
   static KVTIDE_INLINE Scale scale(Ints stored) { return stored << 16 | stored; }
   static KVTIDE_INLINE Floats finish(Sum sum, Scale scale) {

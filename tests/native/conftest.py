@@ -1,0 +1,50 @@
+import os
+from functools import partial
+
+import pytest
+
+from kvtide.backends.cpu import _native
+from tests.native import emulation
+
+
+@pytest.fixture(scope="session")
+def builds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("emulated")
+    started = {
+        isa: emulation.start_build(isa, folder) for isa in emulation.EMULATED if not emulation.missing_package(isa)
+    }
+    yield started
+    for compiler, _ in started.values():
+        compiler.wait()
+
+
+@pytest.fixture(params=[*_native.supported_isas(), *emulation.EMULATED])
+def isa(request, monkeypatch):
+    """Every instruction set. For an emulated one, `_native.Model` of that name runs in another process."""
+    name = request.param
+    if name in emulation.EMULATED:
+        if package := emulation.missing_package(name):
+            give_up = pytest.fail if os.environ.get("KVTIDE_TEST_REQUIRE_SERVICES") else pytest.skip
+            give_up(f"emulating {name} needs the Debian package {package}")
+        compiler, command = request.getfixturevalue("builds")[name]
+        assert compiler.wait() == 0
+        real, piped = _native.Model, partial(emulation.PipedModel, command)
+        monkeypatch.setattr(_native, "Model", lambda isa, *rest: (piped if isa == name else real)(isa, *rest))
+    return name
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Between them: every dtype, biases, a window, normalized heads, tied embeddings and four head sizes."""
+    from tests.tiny import make_checkpoint
+
+    recipes = {
+        "llama": ("bfloat16", {"mlp_bias": True, "attention_bias": True}),
+        "mistral": ("float16", {"sliding_window": 70}),
+        "qwen2": ("float32", {"tie_word_embeddings": True}),
+        "qwen3": ("bfloat16", {}),
+    }
+    return {
+        family: make_checkpoint(tmp_path_factory.mktemp(family), family, dtype, **fields)
+        for family, (dtype, fields) in recipes.items()
+    }
