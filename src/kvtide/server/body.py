@@ -87,7 +87,7 @@ def _depth(data: bytes) -> int:
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     steps = np.frombuffer(unescaped.translate(_STEPS, _OTHER_BYTES), np.int8)
     in_string = np.logical_xor.accumulate(steps == 0)
-    return int(np.cumsum(steps[~in_string], dtype=np.int32).max(initial=0))
+    return int(np.cumsum(steps[~in_string], dtype=np.int16).max(initial=0))  # it wraps far beyond what orjson parses
 
 
 def _field_with_surrogate(data: bytes) -> str | None:
