@@ -127,7 +127,7 @@ def test_a_faulty_model_ends_in_one_line(kvtide, served, tiny_model, tmp_path, c
         (["Hi", "--kv-cache-memory-bytes", "900TiB"], "of memory is available beside the model; lower it"),
         (["Hi", "--temperature", "-1"], "temperature must be"),
         (["Hi", "--config", "no\nsuch\x1b[0m.yaml"], r"cannot read no such\\x1b\[0m\.yaml"),
-        (["Hi", "--chat-template", "absent.jinja"], r"cannot read absent\.jinja"),
+        (["Hi", "--chat-template", "~nobody-here/chat.jinja"], "cannot read ~nobody-here"),
         ([""], "the prompt is empty"),
     ],
 )

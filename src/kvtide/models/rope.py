@@ -18,7 +18,7 @@ def rope_frequencies(config: ModelConfig) -> tuple[Floats, float]:
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     frequencies = 1 / (rope.theta ** exponents.astype(np.float64)).astype(np.float32)
     if rope.kind == "llama3":
-        turns = rope.original_positions * frequencies / (2 * math.pi)
+        turns = (rope.original_positions * frequencies / (2 * math.pi)).astype(np.float32)
         kept = _ramp(turns, rope.slow_turns, rope.fast_turns)
     elif rope.kind == "yarn":
         kept = 1 - _ramp(np.arange(head_dim // 2, dtype=np.float32), *_yarn_blend(rope, head_dim))
