@@ -1,5 +1,6 @@
 import pytest
 
+from kvtide.kv.transfers import pace
 from kvtide.models.hub import locate
 from kvtide.settings import ServerSettings
 
@@ -25,3 +26,10 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm():
     return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """Wait for every load. Otherwise a tiny model on a busy machine would rightly recompute."""
+    monkeypatch.setattr(pace, "_INSTANT", 60)
+    monkeypatch.setattr(pace, "_MIN_PATIENCE", 60)

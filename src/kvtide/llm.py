@@ -2,9 +2,10 @@
 
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
 from os import PathLike
 from queue import SimpleQueue
@@ -15,6 +16,7 @@ from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Delta, FinishReason, Request, TokenLogprobs
 from kvtide.engine.thread import EngineThread
 from kvtide.errors import EngineDeadError, InvalidRequestError
+from kvtide.kv.table import CacheOptions
 from kvtide.runtime import Runtime, load
 from kvtide.settings import Settings
 
@@ -73,9 +75,13 @@ class LLM:
         *,
         priority: int = 0,
         cache_salt: str = "",
+        kv_cache: Mapping[str, bool] | None = None,
     ) -> list[RequestOutput]:
         """Continue one prompt or many, each text or token ids. Results come in the prompts' order."""
-        return _gather(self.generate_stream(prompts, sampling_params, priority=priority, cache_salt=cache_salt))
+        stream = self.generate_stream(
+            prompts, sampling_params, priority=priority, cache_salt=cache_salt, kv_cache=kv_cache
+        )
+        return _gather(stream)
 
     def chat(
         self,
@@ -84,6 +90,7 @@ class LLM:
         *,
         priority: int = 0,
         cache_salt: str = "",
+        kv_cache: Mapping[str, bool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, each a list of messages with a role and content."""
@@ -92,6 +99,7 @@ class LLM:
             sampling_params,
             priority=priority,
             cache_salt=cache_salt,
+            kv_cache=kv_cache,
             chat_template_kwargs=chat_template_kwargs,
         )
         return _gather(stream)
@@ -103,12 +111,14 @@ class LLM:
         *,
         priority: int = 0,
         cache_salt: str = "",
+        kv_cache: Mapping[str, bool] | None = None,
     ) -> Stream:
         """As `generate`, piece by piece. Closing or dropping the stream aborts what is unfinished."""
         batch = _batch("prompts", prompts, Integral)
         texts = [prompt if isinstance(prompt, str) else None for prompt in batch]
         tokens = [self._tokenizer.encode(prompt) if isinstance(prompt, str) else _token_ids(prompt) for prompt in batch]
-        return self._stream(self._requests(tokens, sampling_params, priority, cache_salt, continues_prompt=True), texts)
+        new_request = partial(Request, priority=priority, cache_salt=cache_salt, kv_cache=_cache_options(kv_cache))
+        return self._stream(self._requests(tokens, sampling_params, new_request, continues_prompt=True), texts)
 
     def chat_stream(
         self,
@@ -117,12 +127,14 @@ class LLM:
         *,
         priority: int = 0,
         cache_salt: str = "",
+        kv_cache: Mapping[str, bool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Stream:
         """As `chat`, piece by piece. Closing or dropping the stream aborts what is unfinished."""
         chats = [_messages(chat) for chat in _batch("messages", messages, Mapping)]
         tokens = [self._tokenizer.encode_chat(chat, template_kwargs=chat_template_kwargs) for chat in chats]
-        requests = self._requests(tokens, sampling_params, priority, cache_salt, continues_prompt=False)
+        new_request = partial(Request, priority=priority, cache_salt=cache_salt, kv_cache=_cache_options(kv_cache))
+        requests = self._requests(tokens, sampling_params, new_request, continues_prompt=False)
         return self._stream(requests, [None] * len(requests))
 
     def close(self) -> None:
@@ -142,7 +154,7 @@ class LLM:
         return engine
 
     def _requests(
-        self, prompts: list[list[int]], params: Params, priority: int, cache_salt: str, *, continues_prompt: bool
+        self, prompts: list[list[int]], params: Params, new_request: Callable[..., Request], *, continues_prompt: bool
     ) -> list[Request]:
         each = (
             params if isinstance(params, Sequence) else [SamplingParams() if params is None else params] * len(prompts)
@@ -152,7 +164,7 @@ class LLM:
                 f"sampling_params must be a SamplingParams, or a list of {len(prompts)}: one a prompt",
                 "sampling_params",
             )
-        requests = [Request(prompt, one, priority, cache_salt) for prompt, one in zip(prompts, each, strict=True)]
+        requests = [new_request(prompt, one) for prompt, one in zip(prompts, each, strict=True)]
         for request in requests:
             self._open_engine().validate(request)
             request.new_text_stream = self._tokenizer.stream_factory(
@@ -259,6 +271,13 @@ def _batch(name: str, value: object, part: type) -> list[Any]:
         raise InvalidRequestError(f"{name} must be a list, not {type(value).__name__}", name)
     items = list(value)
     return [items] if items and isinstance(items[0], part) else items
+
+
+def _cache_options(given: Mapping[str, bool] | None) -> CacheOptions:
+    with suppress(TypeError):
+        if all(isinstance(value, bool) for value in dict(**given or {}).values()):
+            return CacheOptions(**given or {})
+    raise InvalidRequestError(f'kv_cache must be like {{"exact": True, "store": False}}, not {given!r}', "kv_cache")
 
 
 def _token_ids(prompt: object) -> list[int]:

@@ -201,3 +201,11 @@ def test_loading_and_computing_share_a_prompt_by_their_measured_rates(slowness):
     ideal = slowness / (1 + slowness)
     assert shares[0] < min(ideal + 0.15, 1.05), "before the tier has been measured"
     assert shares[1] < min(ideal + 0.08, 1.001)
+
+
+def test_a_load_that_keeps_its_pace_is_waited_for_to_its_end():
+    store = stored(text(40 * 32 + 1))
+    store.parallelism = 1
+    rig = Rig(store)
+    store.after["get"] = lambda keys: rig.pass_time(len(keys) * 8 * SECONDS_PER_TOKEN, with_jobs=False)
+    assert rig.ask(text(40 * 32 + 1)) == 40 * 32

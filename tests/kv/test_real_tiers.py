@@ -12,11 +12,11 @@ from queue import SimpleQueue
 
 import pytest
 
+from kvtide import LLM
 from kvtide.engine.thread import EngineThread
 from kvtide.errors import KvtideError
 from kvtide.kv.tiers import open_tier
 from kvtide.kv.tiers.disk import DiskTier
-from kvtide.kv.transfers import pace
 from kvtide.runtime import load
 from kvtide.settings import Settings
 from tests.engine.fake import ask, text
@@ -24,13 +24,6 @@ from tests.server.harness import wait_until
 from tests.services import Proxy
 
 DOCUMENT = text(8 * 32 + 5)
-
-
-@pytest.fixture
-def patient(monkeypatch):
-    """Wait for every load. Otherwise a tiny model on a busy machine would rightly recompute."""
-    monkeypatch.setattr(pace, "_INSTANT", 60)
-    monkeypatch.setattr(pace, "_MIN_PATIENCE", 60)
 
 
 class Served:
@@ -188,3 +181,13 @@ def test_a_tier_that_cannot_work_stops_the_start(settings, message, tiny_model):
     with pytest.raises(KvtideError, match=message) as refusal:
         load(Settings.model_validate({"model": tiny_model, **settings}))
     assert "hunter2" not in str(refusal.value)
+
+
+def test_the_library_takes_kv_cache_as_the_server_does(tiny_model, tmp_path):
+    with LLM(tiny_model, kv_tier=tmp_path) as llm:
+        llm.generate(DOCUMENT, kv_cache={"store": False})
+        llm.chat([{"role": "user", "content": "tide " * 50}], kv_cache={"store": False, "exact": True})
+        for slip in ({"stored": False}, {"store": "no"}, "exact"):
+            with pytest.raises(KvtideError, match="kv_cache must be like"):
+                llm.generate(DOCUMENT, kv_cache=slip)
+    assert not list(tmp_path.rglob("*.kv"))

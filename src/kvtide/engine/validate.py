@@ -6,7 +6,6 @@ from numbers import Integral
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.request import Request
 from kvtide.errors import InvalidRequestError
-from kvtide.kv.table import CacheOptions
 
 
 def validate(request: Request, config: EngineConfig, pool_tokens: int) -> None:
@@ -26,8 +25,6 @@ def validate(request: Request, config: EngineConfig, pool_tokens: int) -> None:
             raise InvalidRequestError(f"{field} is limited to {limit:,} ({flag}), but has {value:,}", field)
     if not isinstance(request.priority, Integral):
         raise InvalidRequestError(f"priority must be an integer, not {request.priority!r}", "priority")
-    if not isinstance(request.kv_cache, CacheOptions):
-        raise InvalidRequestError(f"kv_cache must be a CacheOptions, not {request.kv_cache!r}", "kv_cache")
     if not isinstance(request.cache_salt, str):
         raise InvalidRequestError(f"cache_salt must be a string, not {request.cache_salt!r}", "cache_salt")
 

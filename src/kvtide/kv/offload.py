@@ -12,7 +12,7 @@ from kvtide.kv.table import BlockTable
 from kvtide.kv.tiers.base import Tier
 from kvtide.kv.transfers.link import BlockMemory, Link
 from kvtide.kv.transfers.load import Load
-from kvtide.kv.transfers.pace import Estimate, blocks_to_compute, patience
+from kvtide.kv.transfers.pace import Estimate, Wait, blocks_to_compute
 from kvtide.kv.transfers.reader import Reader
 from kvtide.kv.transfers.workers import Workers
 from kvtide.kv.transfers.writer import Writer
@@ -110,11 +110,8 @@ class Offloader:
         count = blocks_to_compute(link.pace, num_blocks, source.is_confirmed, per_block)
         if count == 0 and first * BLOCK_TOKENS == table.num_computed:
             now = self._clock()
-            if load.waiting_since is None:
-                load.waiting_since = now
-            in_flight = link.batch_blocks * link.tier.parallelism
-            seconds = patience(link.pace, now - load.waiting_since, len(expected) * per_block, in_flight)
-            if seconds > 0:
+            load.wait = load.wait or Wait(now, len(expected) * per_block)
+            if (seconds := load.wait.patience(link.pace, link.batch_blocks * link.tier.parallelism)) > 0:
                 self.deadline = min(self.deadline, now + seconds)
             else:
                 count = num_blocks

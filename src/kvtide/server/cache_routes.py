@@ -85,7 +85,7 @@ async def _describe_tier(writer: Writer) -> dict[str, Any]:
         "latency_seconds": link.pace.latency.measured,
         "load_seconds_per_block": link.pace.per_block.measured,
         "errors": link.reads.num_errors + link.writes.num_errors,
-        **link.counts,
+        **{str(outcome): count for outcome, count in link.counts.items()},
     }
 
 

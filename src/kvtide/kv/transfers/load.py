@@ -8,6 +8,7 @@ from typing import NamedTuple
 from kvtide.kv.codecs.base import Block
 from kvtide.kv.table import BlockTable
 from kvtide.kv.transfers.link import BlockMemory, Link
+from kvtide.kv.transfers.pace import Wait
 from kvtide.kv.transfers.workers import Job
 
 
@@ -31,7 +32,7 @@ class Load:
         # Nothing races a warming load, and what it has brought when it must yield is of use only as a prefix.
         self.is_from_the_back = not table.is_warming
         self.first = first  # of the blocks that have been asked for
-        self.waiting_since: float | None = None
+        self.wait: Wait | None = None
         self.allowance = 0  # blocks that it may hold in host memory until the table has room in the pool
         self._memory = memory
         self._lock = threading.Lock()

@@ -6,6 +6,7 @@ blocks  |-- had --|-- computed from the front -->      <-- loaded from the back 
 import math
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 STALL_SECONDS = 5.0  # without an answer; the tier is then passed over
 _GAMBLE = 0.04  # of the time to recompute: what a request may lose by waiting for a tier in vain
@@ -82,7 +83,13 @@ def blocks_to_compute(tier: TierPace, num_blocks: int, is_confirmed: bool, compu
     return max(1, math.floor(num_blocks * load / (load + compute)))
 
 
-def patience(tier: TierPace, waited: float, compute: float, in_flight: int) -> float:
-    """How much longer to wait for blocks that take `compute` seconds to recompute, and come `in_flight` at once."""
-    for_an_answer = max(_MIN_PATIENCE, _GAMBLE * compute) + 2 * tier.seconds_for(in_flight)
-    return min(for_an_answer - tier.silence, _MIN_PATIENCE + compute - waited)
+class Wait(NamedTuple):
+    """A request's wait for a tier."""
+
+    since: float
+    stake: float  # the seconds that recomputing would have taken then
+
+    def patience(self, tier: TierPace, in_flight: int) -> float:
+        """For how much longer it may go on, if the tier fetches `in_flight` blocks at once."""
+        for_an_answer = max(_MIN_PATIENCE, _GAMBLE * self.stake) + 2 * tier.seconds_for(in_flight)
+        return min(for_an_answer - tier.silence, self.since + _MIN_PATIENCE + self.stake - tier.clock())

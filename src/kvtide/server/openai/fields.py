@@ -3,11 +3,12 @@
 from dataclasses import fields
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, FailFast, Field, field_validator
+from pydantic import BeforeValidator, ConfigDict, FailFast, Field, field_validator
 
 from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Request
 from kvtide.errors import InvalidRequestError
+from kvtide.kv.table import CacheOptions
 from kvtide.server.body import Fields
 from kvtide.server.service import Service
 
@@ -20,7 +21,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
     **dict.fromkeys(("json_schema", "allowed_token_ids", "chat_template", "audio", "web_search_options"), ()),
-    **dict.fromkeys(("prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens", "kv_cache"), ()),
+    **dict.fromkeys(("prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"), ()),
     **dict.fromkeys(("suffix", "grammar"), ("",)),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
@@ -39,6 +40,13 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = False
 
 
+class CacheFields(Fields):
+    model_config = ConfigDict(extra="forbid")  # a slip here would store what was meant to stay out
+
+    exact: bool = CacheOptions.exact
+    store: bool = CacheOptions.store
+
+
 class SamplingFields(Fields):
     """A field reaches the engine by having the name of one of `SamplingParams`, whose default it then has."""
 
@@ -47,6 +55,7 @@ class SamplingFields(Fields):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     priority: Integer = 0
     cache_salt: str = ""
+    kv_cache: CacheFields = Field(default_factory=CacheFields)
     skip_special_tokens: bool = True
 
     n: Integer = 1
@@ -93,7 +102,8 @@ class SamplingFields(Fields):
     def engine_request(
         self, service: Service, prompt: list[int], params: SamplingParams, tenant: str, *, continues_prompt: bool
     ) -> Request:
-        request = Request(prompt, params, priority=self.priority, cache_salt=self.cache_salt, tenant=tenant)
+        options = CacheOptions(exact=self.kv_cache.exact, store=self.kv_cache.store)
+        request = Request(prompt, params, self.priority, self.cache_salt, tenant, kv_cache=options)
         service.runtime.engine.validate(request)
         request.new_text_stream = service.runtime.tokenizer.stream_factory(
             prompt, params.stop, continues_prompt=continues_prompt, skip_special_tokens=self.skip_special_tokens
