@@ -140,7 +140,8 @@ def test_a_ruined_index_is_rebuilt_and_the_cap_holds(opened, tmp_path, damage):
     assert data_bytes(tmp_path) == 5 * SIZE
 
 
-def test_files_that_the_index_forgot_are_found_by_later_writes(opened, tmp_path):
+def test_files_that_the_index_forgot_are_found_by_later_writes(opened, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "AUDIT_TIME_SHARE", 1)
     opened(str(tmp_path / "other")).put(singles("stray", 10))
     tier = opened(f"{tmp_path}/tier?size={5 * SIZE}")
     shutil.copytree(tmp_path / "other", tmp_path / "tier", dirs_exist_ok=True, ignore=shutil.ignore_patterns("index*"))

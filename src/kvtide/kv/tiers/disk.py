@@ -24,6 +24,7 @@ from kvtide.kv.tiers.url import TierURL
 
 DEFAULT_SIZE = 10 * 2**30
 LOCK_SECONDS = 10
+AUDIT_TIME_SHARE = 0.01
 _SHARDS = range(256)  # a subfolder for each first byte of a digest
 _READ_AHEAD = 16  # files
 
@@ -43,8 +44,9 @@ class DiskTier:
         self._partial_file = self._root / "partial"
         self._lock = threading.Lock()
         self._index: _Index | None = None
-        # A power cut can make the index forget files. Each write audits one shard, so that the start need not.
+        # A power cut can make the index forget files. Writes audit shard after shard, so that the start need not.
         self._unaudited = random.sample(_SHARDS, len(_SHARDS))
+        self._next_audit = 0.0
         try:
             with self._turn():
                 self._root.chmod(0o700)
@@ -73,8 +75,7 @@ class DiskTier:
         with self._turn():
             index = self._open_index()
             with index.database:
-                if self._unaudited:
-                    self._audit(index.ledger, [self._unaudited.pop()])
+                self._audit_if_due(index.ledger)
                 victims = set(index.ledger.admit(items))
                 self._unlink(list(victims))
             admitted = [item for item in items if item.key not in victims]
@@ -82,9 +83,10 @@ class DiskTier:
                 try:
                     self._write(self._path(item.key), item.parts)
                 except OSError:
-                    self._unaudited += {lost.key.digest[0] for lost in admitted[num_written:]}
+                    shards = list({lost.key.digest[0] for lost in admitted[num_written:]})
+                    self._unaudited = list({*self._unaudited, *shards})
                     with suppress(OSError, sqlite3.Error), index.database:  # a full disk may refuse this too
-                        self._audit(index.ledger, [lost.key.digest[0] for lost in admitted[num_written:]])
+                        self._audit(index.ledger, shards)
                     raise
         return len(victims)
 
@@ -187,6 +189,11 @@ class DiskTier:
         self.close()
         for suffix in ("", "-wal", "-shm"):
             Path(f"{self._index_file}{suffix}").unlink(missing_ok=True)
+
+    def _audit_if_due(self, ledger: Ledger) -> None:
+        if self._unaudited and (start := time.monotonic()) >= self._next_audit:
+            self._audit(ledger, [self._unaudited.pop()])
+            self._next_audit = start + (time.monotonic() - start) / AUDIT_TIME_SHARE
 
     def _audit(self, ledger: Ledger, shards: Sequence[int]) -> None:
         for shard in shards:
