@@ -203,6 +203,14 @@ def test_loading_and_computing_share_a_prompt_by_their_measured_rates(slowness):
     assert shares[1] < min(ideal + 0.08, 1.001)
 
 
+def test_nobody_waits_for_a_slow_tier_that_is_still_busy_with_an_earlier_request():
+    rig = Rig(stored(DOCUMENT))
+    rig.offloader.links[0].pace.per_block.observe(1)
+    rig.held = {"kvtide-load"}
+    assert rig.ask(DOCUMENT) == 0
+    assert rig.now == pytest.approx(len(DOCUMENT) * SECONDS_PER_TOKEN)
+
+
 def test_a_load_that_keeps_its_pace_is_waited_for_to_its_end():
     store = stored(text(40 * 32 + 1))
     store.parallelism = 1

@@ -58,6 +58,16 @@ def test_warming_gives_its_blocks_to_the_first_request_and_keeps_what_has_arrive
     assert rig.cached_tokens(request) == 128
 
 
+def test_warming_goes_on_after_a_request_has_interrupted_it():
+    rig = Rig(used_store(), kv_warming=True)
+    rig.work()
+    rig.pass_time(1, with_jobs=False)
+    rig.ask(text(10, 9))
+    assert in_pool(rig, FAVOURITE) == 0
+    rig.pass_time(1)
+    assert in_pool(rig, FAVOURITE) == in_pool(rig, SECOND) == 4
+
+
 def test_a_stalled_warming_load_gives_its_blocks_back():
     rig = Rig(used_store(), kv_warming=True)
     rig.work()

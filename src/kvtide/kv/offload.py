@@ -111,7 +111,8 @@ class Offloader:
         if count == 0 and first * BLOCK_TOKENS == table.num_computed:
             now = self._clock()
             load.wait = load.wait or Wait(now, len(expected) * per_block)
-            if (seconds := load.wait.patience(link.pace, link.batch_blocks * link.tier.parallelism)) > 0:
+            in_flight = link.fetch_blocks * link.tier.parallelism
+            if (seconds := load.wait.patience(link.pace, source.is_confirmed, in_flight)) > 0:
                 self.deadline = min(self.deadline, now + seconds)
             else:
                 count = num_blocks

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -39,6 +40,7 @@ class Warmer:
         self._conversations: dict[bytes, _Conversation] = {}  # by the last key of the prompt, oldest first
         self._notes: deque[bytes] = deque()
         self._preloads: deque[Chain] = deque()
+        self._cross_off: Callable[[], object] = lambda: None  # once the table's load has run to its end
         self._busy_at = -math.inf
         self._save_at = math.inf
         for reader in tiers.readers:
@@ -63,7 +65,7 @@ class Warmer:
             self._save()
 
     def give_way(self) -> None:
-        """Keep what has arrived, and return the other blocks."""
+        """Keep what has arrived, and return the other blocks. The rest is loaded at the next idle moment."""
         if self.table:
             self._cache.receive()
             self._cache.release(self.table)
@@ -84,13 +86,16 @@ class Warmer:
             if self._tiers.is_loading(self.table) and not is_stalled:
                 return now + STALL_SECONDS
             self.give_way()
+            self._cross_off()
         if now < self._busy_at + SETTLE_SECONDS:
             return self._busy_at + SETTLE_SECONDS
         while self._notes:
             self._preloads += self._popular.merge_note(self._notes.popleft())
         while self._preloads:
-            if self._start(self._preloads.popleft(), self._cache.num_empty):
+            if self._start(self._preloads[0], self._cache.num_empty):
+                self._cross_off = self._preloads.popleft
                 return now
+            self._preloads.popleft()
         return min(self._warm_a_conversation(now), self._save_at)
 
     def close(self) -> None:
@@ -113,7 +118,8 @@ class Warmer:
                 continue
             is_better = any(policy.outranks_victim(name, chain.tenant.hex()) for name in (key, inexact(key)))
             if self._start(chain, self._cache.num_free if is_better else self._cache.num_empty):
-                del self._conversations[key]  # once for each turn, so that two cannot keep displacing each other
+                # Once for each turn, so that two cannot keep displacing each other.
+                self._cross_off = partial(self._conversations.pop, key, None)
                 return now
         return math.inf
 

@@ -94,6 +94,10 @@ class Link:
     def is_up(self) -> bool:
         return self.reads.is_healthy and self.writes.is_healthy and not self.pace.is_stalled
 
+    @property
+    def fetch_blocks(self) -> int:
+        return self.pace.batch_size(self.batch_blocks, self.tier.parallelism)
+
     def key(self, tenant: bytes, key: bytes) -> Key:
         return Key(tenant, encoded_key(key, self.codec.name))
 

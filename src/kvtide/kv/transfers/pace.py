@@ -12,6 +12,7 @@ STALL_SECONDS = 5.0  # without an answer; the tier is then passed over
 _GAMBLE = 0.04  # of the time to recompute: what a request may lose by waiting for a tier in vain
 _MIN_PATIENCE = 0.05  # a healthy tier's thread can be kept off a core for this long
 _INSTANT = 0.005
+_BATCH_SECONDS = 0.15
 # Loading needs the cores too, so computing beside a load that takes less than this share of the time only slows it.
 _WORTH_A_RACE = 1 / 3
 
@@ -56,6 +57,13 @@ class TierPace:
     def seconds_for(self, num_blocks: int) -> float:
         return self.latency.seconds + num_blocks * self.per_block.seconds
 
+    def batch_size(self, most: int, parallelism: int) -> int:
+        """Nothing of a batch lands before all of it has, so a slow tier gets smaller ones."""
+        if self.per_block.measured is None:
+            return most
+        seconds = max(_BATCH_SECONDS, 4 * self.latency.seconds)
+        return min(max(1, int(seconds / self.per_block.measured / parallelism)), most)
+
     def begin_job(self) -> None:
         with self._lock:
             if not self._num_jobs:
@@ -75,8 +83,8 @@ class TierPace:
 def blocks_to_compute(tier: TierPace, num_blocks: int, is_confirmed: bool, compute_per_block: float) -> int:
     """How many of the blocks that a tier is asked for should be computed now. 0 means wait for it."""
     compute = num_blocks * compute_per_block
-    if not is_confirmed:
-        return 0 if tier.latency.seconds <= max(_GAMBLE * compute, _INSTANT) else num_blocks
+    if not is_confirmed and tier.latency.seconds > max(_GAMBLE * compute, _INSTANT):
+        return num_blocks
     load = tier.seconds_for(num_blocks)
     if load <= max(_WORTH_A_RACE * compute, compute_per_block, _INSTANT):
         return 0
@@ -89,7 +97,9 @@ class Wait(NamedTuple):
     since: float
     stake: float  # the seconds that recomputing would have taken then
 
-    def patience(self, tier: TierPace, in_flight: int) -> float:
+    def patience(self, tier: TierPace, is_confirmed: bool, in_flight: int) -> float:
         """For how much longer it may go on, if the tier fetches `in_flight` blocks at once."""
-        for_an_answer = max(_MIN_PATIENCE, _GAMBLE * self.stake) + 2 * tier.seconds_for(in_flight)
-        return min(for_an_answer - tier.silence, self.since + _MIN_PATIENCE + self.stake - tier.clock())
+        gamble, waited = max(_MIN_PATIENCE, _GAMBLE * self.stake), tier.clock() - self.since
+        if not is_confirmed:
+            return gamble - max(waited, tier.silence - 2 * tier.seconds_for(in_flight))
+        return min(gamble + 2 * tier.seconds_for(in_flight) - tier.silence, _MIN_PATIENCE + self.stake - waited)

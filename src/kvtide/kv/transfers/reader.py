@@ -56,8 +56,9 @@ class Reader:
         likely = indices[:reach][::-1] if load.is_from_the_back else indices[:reach]
         load.route(likely, Source(link, True))
         self._miss(load, indices[reach:])
-        for at in range(0, reach, link.batch_blocks):
-            batch = likely[at : at + link.batch_blocks]
+        size = link.fetch_blocks
+        for at in range(0, reach, size):
+            batch = likely[at : at + size]
             load.when_there_is_room(len(batch), partial(self._submit, partial(self._fetch, load, batch)))
 
     def _fetch(self, load: Load, indices: list[int]) -> None:
