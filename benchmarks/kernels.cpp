@@ -48,7 +48,8 @@ struct Ceilings {
     bytes = rate(kWorkingBytes / kTasks, [&](int task) {
       Words total{};
       for (size_t at = kWorkingBytes / kTasks * task; at < kWorkingBytes / kTasks * (task + 1); at += kLineBytes) {
-        prefetch_far(data + at + kStreamAhead);
+        prefetch_far(data + at + kFarAhead);
+        prefetch_near(data + at + kNearAhead);
         total += load<Words>(data + at);
       }
       keep(Words(total));

@@ -76,13 +76,14 @@ int Model::attend(int qkv, int index, int window, Vector query_gain, Vector key_
   require(window >= 1, "a window must have a row");
   const AttentionLayer layer{index, window, matrices_.keep(query_gain, shape_.head_dim),
                              matrices_.keep(key_gain, shape_.head_dim)};
-  return define(shape_.heads * shape_.head_dim, false,
-                [=, this](float* result) { attention_.run(layer, data(qkv), result); });
+  return define(shape_.heads * shape_.head_dim, false, [=, this, number = values_.size()](float* result) {
+    attention_.run(layer, data(qkv), result, values_[number].only_drawn);
+  });
 }
 
 int Model::select(int x) {
   const std::lock_guard lock(mutex_);
-  require(!use(x).per_draw, "the draws' rows are already selected");
+  require(!use(x, true).per_draw, "the draws' rows are already selected");
   const size_t stride = padded(values_[x].width);
   return define(values_[x].width, true, [=, this](float* result) {
     for (const Draw& draw : step_->draws) result = std::copy_n(data(x) + draw.token_index * stride, stride, result);
@@ -98,10 +99,11 @@ void Model::head(int x, Vector gain, int matrix) {
   head_input_ = x;
 }
 
-Model::Value& Model::use(int value) {
+Model::Value& Model::use(int value, bool only_drawn) {
   require(!head_, "the recording has ended");
   require(size_t(value) < values_.size(), "there is no such value");
   values_[value].last_use = values_.size();
+  values_[value].only_drawn &= only_drawn;
   return values_[value];
 }
 

@@ -40,9 +40,10 @@ class Model {
     size_t last_use;  // the number of the last value that is computed from it
     int slot = -1;    // in the activations' memory
     std::function<void(float* result)> compute;
+    bool only_drawn = true;  // nothing reads the rows that no draw selects
   };
 
-  Value& use(int value);
+  Value& use(int value, bool only_drawn = false);
   int define(int width, bool per_draw, std::function<void(float*)> compute);
   Product describe_product(int x, Vector gain, int matrix);
   void assign_slots();

@@ -65,11 +65,14 @@ void PagedAttention::plan(const Step& step) {
   require(tasks_.size() * shape_.kv_heads <= INT32_MAX, "the step is too large");
   const Query* next = queries_.data();
   for (AttentionTask& task : tasks_) task.queries = std::exchange(next, next + task.num_queries);
+  is_drawn_.assign(step.tokens.size(), false);
+  for (const Draw& draw : step.draws) is_drawn_[draw.token_index] = true;
   compute_rotations();
 }
 
 void PagedAttention::add_task(std::span<const Query> queries, const int32_t* table, int first_span, int end_span) {
-  tasks_.push_back({nullptr, int(queries.size()), table, first_span, end_span});
+  tasks_.push_back({nullptr, int(queries.size()), table, first_span, end_span, table[first_span * kSpanPages]});
+  if (tasks_.size() > 1) tasks_.end()[-2].next_block = tasks_.back().next_block;
   queries_.insert(queries_.end(), queries.begin(), queries.end());
 }
 
@@ -109,7 +112,7 @@ void PagedAttention::compute_rotations() {
   threads_.run(int(tokens), rotate, tokens > 8);
 }
 
-void PagedAttention::run(const AttentionLayer& layer, float* qkv, float* mixed) {
+void PagedAttention::run(const AttentionLayer& layer, float* qkv, float* mixed, bool only_drawn) {
   const int heads = shape_.heads, kv_heads = shape_.kv_heads, tokens = int(step_->tokens.size());
   const size_t thread_stride = 2 * (task_queries_ * heads / kv_heads + kMaxTileRows) * kAttentionStride;
   const size_t partial_floats = num_partials_ * heads * partial_stride_;
@@ -142,11 +145,15 @@ void PagedAttention::run(const AttentionLayer& layer, float* qkv, float* mixed) 
       }
     }
   });
-  threads_.run(int(tasks_.size()) * kv_heads, [&](int task, int thread) {
-    kernels_.attend(attention, tasks_[task / kv_heads], task % kv_heads,
-                    partials + partial_floats + thread * thread_stride);
+  const auto is_drawn = [&](const Query& query) { return is_drawn_[query.token]; };
+  threads_.run(int(tasks_.size()) * kv_heads, [&](int index, int thread) {
+    const AttentionTask& task = tasks_[index / kv_heads];
+    if (only_drawn && std::none_of(task.queries, task.queries + task.num_queries, is_drawn)) return;
+    kernels_.attend(attention, task, index % kv_heads, partials + partial_floats + thread * thread_stride);
   });
-  threads_.run(int(split_.size()), [&](int index, int) { kernels_.fold_partials(attention, split_[index]); });
+  threads_.run(int(split_.size()), [&](int index, int) {
+    if (!only_drawn || is_drawn(split_[index])) kernels_.fold_partials(attention, split_[index]);
+  });
 }
 
 }  // namespace kvtide

@@ -27,8 +27,8 @@ class PagedAttention {
 
   // `step` must outlive the calls to `run`.
   void plan(const Step& step);
-  // Rows are padded to whole groups. `qkv` is overwritten.
-  void run(const AttentionLayer& layer, float* qkv, float* mixed);
+  // Rows are padded to whole groups. `qkv` is overwritten. `only_drawn` allows skipping tokens that no draw uses.
+  void run(const AttentionLayer& layer, float* qkv, float* mixed, bool only_drawn = false);
 
  private:
   // One span of one sequence, for that sequence's few new tokens.
@@ -52,6 +52,7 @@ class PagedAttention {
 
   const Step* step_ = nullptr;
   std::vector<AttentionTask> tasks_;
+  std::vector<bool> is_drawn_;  // for each token
   std::vector<Query> queries_;  // the tasks', end to end
   std::vector<Query> split_;    // those whose spans are separate tasks
   size_t num_partials_ = 0;

@@ -29,7 +29,8 @@ inline void clear_partial(float* partial, int size) {
 
 inline void fold(float* total, const float* partial, int size) {
   const float highest = max(total[size], partial[size]);
-  const Floats old_weight = exp2(splat(total[size] - highest)), new_weight = exp2(splat(partial[size] - highest));
+  const Floats weights = exp2((lane_numbers() == 0 ? splat(total[size]) : splat(partial[size])) - highest);
+  const Floats old_weight = splat(weights[0]), new_weight = splat(weights[1]);
   for (int at = 0; at < size; at += kLanes) {
     store(total + at, fma(load(total + at), old_weight, load(partial + at) * new_weight));
   }
@@ -41,9 +42,12 @@ inline void write_head(const Attention& attention, int token, int head, const fl
   const int size = padded_head_dim(attention), head_dim = attention.head_dim;
   float* row = attention.mixed + token * attention.mixed_stride;
   const float factor = 1 / total[size + 1];
-  for (int at = 0; at < head_dim; ++at) row[head * head_dim + at] = total[size - head_dim + at] * factor;
+  const float* channels = total + size - head_dim;
+  int at = 0;
+  for (; at + kLanes <= head_dim; at += kLanes) store(row + head * head_dim + at, load(channels + at) * factor);
+  for (; at < head_dim; ++at) row[head * head_dim + at] = channels[at] * factor;
   if (head == attention.heads - 1) {
-    for (size_t at = attention.heads * head_dim; at < attention.mixed_stride; ++at) row[at] = 0;
+    for (size_t pad = attention.heads * head_dim; pad < attention.mixed_stride; ++pad) row[pad] = 0;
   }
 }
 
@@ -58,11 +62,11 @@ KVTIDE_INLINE Rows visible_rows(const Attention& attention, const Query& query, 
 }
 
 // target (+)= scalars x halves, for one pair of vectors of columns. Prefetches as many bytes as it reads.
-template <int Count, bool Accumulate>
+template <int Count>
 KVTIDE_INLINE void page_product(const float* scalars, const uint16_t* halves, int stride, int depth, float* target,
-                                const uint16_t* upcoming) {
+                                bool accumulate, const uint16_t* upcoming) {
   Pair sums[Count] = {};
-  if constexpr (Accumulate) {
+  if (accumulate) {
     KVTIDE_UNROLL
     for (int row = 0; row < Count; ++row) {
       sums[row] = {load(target + row * kAttentionStride), load(target + row * kAttentionStride + kLanes)};
@@ -70,7 +74,7 @@ KVTIDE_INLINE void page_product(const float* scalars, const uint16_t* halves, in
   }
 #pragma GCC unroll 2
   for (int at = 0; at < depth; ++at, halves += stride) {
-    prefetch_far(upcoming + at * kPanelWidth);
+    prefetch_near(upcoming + at * kPanelWidth);
     add_outer_product<kAttentionStride>(sums, scalars + at, load_half_pair(halves));
   }
   KVTIDE_UNROLL
@@ -98,33 +102,45 @@ struct SpanTile {
     for (int page = first_page(); page < end; ++page) {
       const uint16_t* upcoming = page + 1 < end ? pages[page + 1] : pages[first_page()] + kPageRows * head_dim;
       for (int at = 0; at < kPageRows; at += kPanelWidth) {
-        page_product<Count, false>(queries[0], pages[page] + at, kPageRows, head_dim, scores[0] + page * kPageRows + at,
-                                   upcoming + at * head_dim);
+        page_product<Count>(queries[0], pages[page] + at, kPageRows, head_dim, scores[0] + page * kPageRows + at, false,
+                            upcoming + at * head_dim);
       }
     }
   }
 
-  // Turns one query's scores into weights. Hidden slots may hold anything, so they are overwritten, not multiplied.
-  void weigh(int index, Rows visible) const {
-    float* row = scores[index];
+  // Turns scores into weights. Hidden slots may hold anything, so they are overwritten, not multiplied.
+  void weigh(const Rows* visible, int count) const {
     const int first = first_page() * kPageRows, end = end_page() * kPageRows, size = padded_head_dim(attention);
-    for (int at = first; at < min(visible.first, end); ++at) row[at] = -kInfinity;
-    for (int at = max(visible.end, first); at < end; ++at) row[at] = -kInfinity;
-    Pair peaks{splat(-kInfinity), splat(-kInfinity)};
-    for (int at = first; at < end; at += kPanelWidth) {
-      peaks = {max(peaks.first, load(row + at)), max(peaks.second, load(row + at + kLanes))};
+    // In two passes over the queries, so that none waits for its own maximum.
+    for (int index = 0; index < count; ++index) {
+      float* row = scores[index];
+      hide(row, first, min(visible[index].first, end));
+      hide(row, max(visible[index].end, first), end);
+      Pair peaks{splat(-kInfinity), splat(-kInfinity)};
+      for (int at = first; at < end; at += kPanelWidth) {
+        peaks = {max(peaks.first, load(row + at)), max(peaks.second, load(row + at + kLanes))};
+      }
+      partials[index][size] = max_across(max(peaks.first, peaks.second))[0];
     }
-    const Floats highest = max_across(max(peaks.first, peaks.second));
-    Floats total{};
-#pragma GCC unroll 2
-    for (int at = first; at < end; at += kLanes) {
-      const Floats weights = exp2(load(row + at) - highest);
-      store(row + at, weights);
-      total += weights;
+    for (int index = 0; index < count; ++index) {
+      float* row = scores[index];
+      const Floats highest = splat(partials[index][size]);
+      Floats total{};
+      for (int at = first; at < end; at += kPanelWidth) {
+        const Pair weights{exp2(load(row + at) - highest), exp2(load(row + at + kLanes) - highest)};
+        store(row + at, weights.first);
+        store(row + at + kLanes, weights.second);
+        total += weights.first + weights.second;
+      }
+      partials[index][size + 1] = sum_across(total)[0];
     }
-    clear_partial(partials[index], size);
-    partials[index][size] = highest[0];
-    partials[index][size + 1] = sum_across(total)[0];
+  }
+
+  static KVTIDE_INLINE void hide(float* row, int first, int end) {
+    for (int at = first - first % kLanes; first < end && at < end; at += kLanes) {
+      const Ints places = lane_numbers() + at;
+      store(row + at, places >= first && places < end ? splat(-kInfinity) : load(row + at));
+    }
   }
 
   template <int Count>
@@ -136,8 +152,8 @@ struct SpanTile {
       // Unwritten rows are left out: 0 x NaN is NaN.
       const int depth = min(kPageRows, rows.end - page * kPageRows);
       for (int at = 0; at < size; at += kPanelWidth) {
-        page_product<Count, true>(scores[0] + page * kPageRows, values + at, head_dim, depth, partials[0] + at,
-                                  upcoming + at * kPageRows);
+        page_product<Count>(scores[0] + page * kPageRows, values + at, head_dim, depth, partials[0] + at,
+                            page > first_page(), upcoming + at * kPageRows);
       }
     }
   }
@@ -167,17 +183,24 @@ inline void attend(const Attention& attention, const AttentionTask& task, int kv
     for (int page = 0; page <= kSpanPages; ++page) {
       pages[page] = page_at(attention, task.blocks[min(span * kSpanPages + page, last_page)], kv_head);
     }
+    if (span + 1 == task.end_span) {  // this thread most likely goes on with the next KV head, or the next task
+      const bool is_last = kv_head + 1 == attention.kv_heads;
+      pages[kSpanPages] = is_last ? page_at(attention, task.next_block, 0)
+                                  : page_at(attention, task.blocks[task.first_span * kSpanPages], kv_head + 1);
+    }
     for (int first = 0; first < count; first += tile_rows) {
       const int members = min(tile_rows, count - first);
       Rows visible[kTileRows], any{kSpanRows, 0};
-      for (int member = 0; member < members; ++member) {
-        const Rows rows = visible[member] = visible_rows(attention, task.queries[(first + member) / group], span);
+      const Query* query = task.queries + first / group;
+      for (int member = 0, head = first % group; member < members; ++member) {
+        const Rows rows = visible[member] = visible_rows(attention, *query, span);
+        if (++head == group) head = 0, ++query;
         if (rows.first < rows.end) any = {min(any.first, rows.first), max(any.end, rows.end)};
       }
       if (any.end == 0) continue;
       const SpanTile tile{attention, pages, any, queries + first, scores, partials};
       with_rows(members, [&]<int Count>() { tile.score<Count>(); });
-      for (int member = 0; member < members; ++member) tile.weigh(member, visible[member]);
+      tile.weigh(visible, members);
       with_rows(members, [&]<int Count>() { tile.mix<Count>(); });
       for (int member = 0, index = first; member < members; ++member, ++index) {
         if (visible[member].first >= visible[member].end) continue;

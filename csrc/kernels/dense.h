@@ -61,8 +61,12 @@ struct Dense {
   }
 
   static void stage_row(const Product& product, int row) {
-    for_each_input_group<FloatGroup>(
-        product, row, [](int, const auto& values, FloatGroup& staged) { std::memcpy(&staged, values, sizeof staged); });
+    const InputRow input(product, row);
+    FloatGroup* staged = staged_row<FloatGroup>(product, row);
+    for (int group = 0; group < product.matrix.groups; ++group, staged += product.block_rows) {
+      KVTIDE_UNROLL
+      for (int at = 0; at < kGroup; at += kLanes) store(staged->values + at, input.read(group * kGroup + at));
+    }
   }
 
   static void multiply(const Product& product, int panel, int first_block, int end_block) {
@@ -73,7 +77,7 @@ struct Dense {
       const int first_row = (first_block + pass) * product.block_rows;
       const int rows = min(product.block_rows, product.rows - first_row);
       // Only the first pass would wait for memory, so several share the fetching of the next panel among them.
-      const size_t lead = passes == 1 ? kStreamAhead : matrix.panel_bytes + matrix.panel_bytes * pass / passes;
+      const size_t lead = passes == 1 ? kFarAhead : matrix.panel_bytes + matrix.panel_bytes * pass / passes;
       const Stream stream{weights + lead, (kInputBytes + passes - 1) / passes};
       Pair sums[kTileRows];
       with_rows(rows, [&]<int Rows>() { tile<Rows>(product, first_row, weights, stream, sums); });
@@ -98,6 +102,7 @@ struct Dense {
 #pragma GCC unroll 2
       for (int at = 0; at < kGroup; ++at, weights += kPanelWidth, stream.next += stream.step) {
         prefetch_far(stream.next);
+        prefetch_near(weights + kNearAhead / sizeof(Stored));
         add_outer_product<kGroup>(sums, scalars + at, Element::read(weights));
       }
     }

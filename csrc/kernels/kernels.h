@@ -83,6 +83,7 @@ struct AttentionTask {
   int num_queries;
   const int32_t* blocks;  // from the sequence's row 0
   int first_span, end_span;
+  int next_block;  // where the next task starts, for prefetching
 };
 
 // As DRAW and EDIT in step.py.

@@ -5,7 +5,8 @@
 
 namespace kvtide::KVTIDE_ISA {
 
-constexpr int kStreamAhead = 2048;  // bytes between a prefetch and its use, when one pass streams the weights
+// Bytes between a prefetch and its use, as weights stream from memory to the second-level cache, and on to the first.
+constexpr int kFarAhead = 4096, kNearAhead = 2048;
 
 KVTIDE_INLINE uint8_t* panel_at(const Matrix& matrix, int panel) { return matrix.data + panel * matrix.panel_bytes; }
 
@@ -46,22 +47,35 @@ inline float norm_factor(const Product& product, const float* x) {
   return 1 / __builtin_sqrtf(mean + product.epsilon);
 }
 
-// Calls emit(group, values, staged) for each group of a row's normalized inputs.
-template <class Staged, class Emit>
-KVTIDE_INLINE void for_each_input_group(const Product& product, int row, const Emit& emit) {
-  const int groups = product.matrix.groups, block_rows = product.block_rows;
-  const float* x = product.x + size_t(row) * groups * kGroup;
-  const float* gain = product.gain;
-  const float factor = norm_factor(product, x);
-  Staged* staged = reinterpret_cast<Staged*>(product.staged) + size_t(row - row % block_rows) * groups;
-  for (int group = 0; group < groups; ++group) {
-    Floats values[kGroup / kLanes];
-    KVTIDE_UNROLL
-    for (int part = 0; part < kGroup / kLanes; ++part) {
-      const int at = group * kGroup + part * kLanes;
-      values[part] = gain ? load(x + at) * factor * load(gain + at) : load(x + at);
+// One row of a product's inputs, normalized as it is read.
+struct InputRow {
+  const float *x, *gain;
+  float factor;
+
+  InputRow(const Product& product, int row)
+      : x(product.x + size_t(row) * product.matrix.groups * kGroup),
+        gain(product.gain),
+        factor(norm_factor(product, x)) {}
+
+  KVTIDE_INLINE Floats read(int at) const { return gain ? load(x + at) * factor * load(gain + at) : load(x + at); }
+};
+
+// Where a row's first group is staged. The next is `block_rows` further on.
+template <class Staged>
+KVTIDE_INLINE Staged* staged_row(const Product& product, int row) {
+  const int in_block = row % product.block_rows;
+  return reinterpret_cast<Staged*>(product.staged) + size_t(row - in_block) * product.matrix.groups + in_block;
+}
+
+// A panel's outputs lie a row apart, where no hardware prefetcher looks.
+inline void prefetch_outputs(const Product& product, int panel, int first_row, int rows) {
+  const int width = product.matrix.gated ? kLanes : kPanelWidth;
+  for (size_t row = first_row; row < size_t(first_row + rows); ++row) {
+    for (int column = 0; column < width; column += kLineBytes / sizeof(float)) {
+      const size_t at = row * product.y_stride + panel * width + column;
+      prefetch_far(product.y + at);
+      if (product.residual) prefetch_far(product.residual + at);
     }
-    emit(group, values, staged[group * block_rows + row % block_rows]);
   }
 }
 

@@ -42,9 +42,9 @@ KVTIDE_INLINE Vector sum_halves(Vector x) {
   return sum_across<4>(x + exchange<1>(x));
 }
 
-// The smallest step between integers that keeps the bounds.
+// The square of the smallest step between integers that keeps the bounds.
 template <bool IsInput>
-KVTIDE_INLINE float finest_step(const Group& x) {
+KVTIDE_INLINE float finest_step_squared(const Group& x) {
   Floats squares{}, peak{};
   KVTIDE_UNROLL
   for (const Floats part : x) {
@@ -54,7 +54,7 @@ KVTIDE_INLINE float finest_step(const Group& x) {
   }
   const Floats by_length = sum_halves(squares) * (1 / (kMaxLength * kMaxLength));
   const Floats by_peak = peak * peak * (1 / (kMaxPairSum * kMaxPairSum));
-  return __builtin_sqrtf(max(max_across(max(by_length, by_peak))[0], 1e-36f));
+  return max_across(max(max(by_length, by_peak), splat(1e-36f)))[0];
 }
 
 struct InputGroup {
@@ -63,26 +63,47 @@ struct InputGroup {
   float step;
 };
 
-KVTIDE_INLINE void quantize_inputs(Group& x, InputGroup& target) {
-  hadamard(x);
-  target.step = finest_step<true>(x);
-  const float inverse = 1 / target.step;
-  Words total{};
-  KVTIDE_UNROLL
-  for (int part = 0; part < kGroupVectors; ++part) {
-    const Ints integers = round_to_int(x[part] * inverse);
-    store_bytes(reinterpret_cast<uint8_t*>(target.values) + part * kLanes, integers);
-    total += Words(integers);
+constexpr int kInputBatch = 32;
+
+// Quantizes up to kInputBatch groups of read(0), read(kLanes), ... A group's work is one long chain of dependent
+// instructions, so it is cut into short passes over all groups, which the processor overlaps.
+template <class Read>
+KVTIDE_INLINE void quantize_inputs(const Read& read, int count, InputGroup* targets, int stride) {
+  Group rotated[kInputBatch];
+  float steps[kInputBatch], inverses[kInputBatch];
+  for (int group = 0; group < count; ++group) {
+    Group x;
+    KVTIDE_UNROLL
+    for (int part = 0; part < kGroupVectors; ++part) x[part] = read(group * kGroup + part * kLanes);
+    hadamard(x);
+    KVTIDE_UNROLL
+    for (int part = 0; part < kGroupVectors; ++part) rotated[group][part] = x[part];
   }
-  total = sum_halves(total);
-  target.correction = Dot::correction(int16_t(total[0]), int16_t(total[2]));
+  for (int group = 0; group < count; ++group) steps[group] = finest_step_squared<true>(rotated[group]);
+  for (int group = 0; group < count; ++group) {
+    steps[group] = __builtin_sqrtf(steps[group]);
+    inverses[group] = 1 / steps[group];
+  }
+  for (int group = 0; group < count; ++group, targets += stride) {
+    Words total{};
+    KVTIDE_UNROLL
+    for (int part = 0; part < kGroupVectors; ++part) {
+      // Only the low bits are used, and there the rounder has left the integer.
+      const Ints integers = Ints(fma(rotated[group][part], splat(inverses[group]), splat(kRounder)));
+      store_bytes(reinterpret_cast<uint8_t*>(targets->values) + part * kLanes, integers);
+      total += Words(integers);
+    }
+    total = sum_halves(total);
+    targets->correction = Dot::correction(int16_t(total[0]), int16_t(total[2]));
+    targets->step = steps[group];
+  }
 }
 
 // Eight bits a weight, stored with 128 added.
 struct Int8 {
   static constexpr int kBits = 8;
 
-  static float step(const Group& x) { return finest_step<false>(x); }
+  static float step(const Group& x) { return __builtin_sqrtf(finest_step_squared<false>(x)); }
   static KVTIDE_INLINE Ints encode(Floats in_steps) { return round_to_int(in_steps) + 128; }
   static KVTIDE_INLINE Bytes decode(Bytes codes) { return codes; }
 };

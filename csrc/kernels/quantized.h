@@ -56,12 +56,14 @@ struct Quantized {
   }
 
   static void stage_row(const Product& product, int row) {
+    const InputRow input(product, row);
     const float* smoothing = product.matrix.smoothing;
-    for_each_input_group<InputGroup>(product, row, [smoothing](int group, Group& x, InputGroup& staged) {
-      KVTIDE_UNROLL
-      for (int part = 0; part < kGroupVectors; ++part) x[part] *= load(smoothing + group * kGroup + part * kLanes);
-      quantize_inputs(x, staged);
-    });
+    InputGroup* staged = staged_row<InputGroup>(product, row);
+    for (int first = 0; first < product.matrix.groups; first += kInputBatch) {
+      const int count = min(kInputBatch, product.matrix.groups - first);
+      const auto read = [&](int at) { return input.read(first * kGroup + at) * load(smoothing + first * kGroup + at); };
+      quantize_inputs(read, count, staged + first * product.block_rows, product.block_rows);
+    }
   }
 
   // A group's weights stay in registers while the rows pass by. So the weights stream through once, at an even pace
@@ -69,6 +71,7 @@ struct Quantized {
   static void multiply(const Product& product, int panel, int first_block, int end_block) {
     for (int block = first_block; block < end_block; ++block) {
       const int first_row = block * product.block_rows, rows = min(product.block_rows, product.rows - first_row);
+      prefetch_outputs(product, panel, first_row, rows);
       Pair sums[kBlockRows];
       for (int row = 0; row < rows; ++row) sums[row] = Pair{};
       add_panel(product, panel_at(product.matrix, panel), first_row, rows, sums);
@@ -97,39 +100,60 @@ struct Quantized {
     const int groups = product.matrix.groups, block_rows = product.block_rows;
     const auto* inputs = reinterpret_cast<const InputGroup*>(product.staged) + size_t(first_row) * groups;
     const uint8_t* codes = panel + header_bytes(groups);
-    const uint8_t* ahead = codes + kStreamAhead;
-    // The prefetches also cover the next panel's scales.
+    const uint8_t* ahead = codes + kNearAhead;
+    // Strictly ascending, through the next panel's scales too: one prefetch out of order costs a tenth of the
+    // bandwidth.
     const int group_step = int(product.matrix.panel_bytes / groups), row_step = group_step / rows;
     for (int group = 0; group < groups; ++group, codes += kGroupBytes, inputs += block_rows, ahead += group_step) {
-      prefetch_far(ahead + group_step - kLineBytes);
       add_group<Prefetches>(codes, panel + sizeof(Pair) + group * kPanelWidth, inputs, rows, sums, ahead, row_step);
     }
   }
 
+  struct GroupWeights {
+    Dot::Weights quads[kQuads][2];
+    Dot::Scale scales[2];
+  };
+
   template <int Prefetches>
   static KVTIDE_INLINE void add_group(const uint8_t* codes, const uint8_t* scales, const InputGroup* inputs, int rows,
                                       Pair* sums, const uint8_t* ahead, int row_step) {
-    Dot::Weights weights[kQuads][2];
+    GroupWeights weights;
+    KVTIDE_UNROLL
+    for (int at = 0; at < 2 * kQuads; ++at) weights.quads[at / 2][at % 2] = Dot::weights(read(codes, at / 2, at % 2));
+    weights.scales[0] = Dot::scale(load_bytes(scales));
+    weights.scales[1] = Dot::scale(load_bytes(scales + kLanes));
+    // Rows go in twos: one alone has too few independent sums to keep the multipliers busy.
+    const InputGroup* end = inputs + rows;
+    if (rows % 2) {
+      add_rows<1, Prefetches>(weights, inputs++, sums++, ahead);
+      ahead += row_step;
+    }
+    for (; inputs < end; inputs += 2, sums += 2, ahead += 2 * row_step) {
+      add_rows<2, Prefetches>(weights, inputs, sums, ahead);
+    }
+  }
+
+  template <int Rows, int Prefetches>
+  static KVTIDE_INLINE void add_rows(const GroupWeights& weights, const InputGroup* inputs, Pair* sums,
+                                     const uint8_t* ahead) {
+    KVTIDE_UNROLL
+    for (int line = 0; line < Rows * Prefetches; ++line) prefetch_near(ahead + line * kLineBytes);
+    Dot::Sum dots[Rows][2];
+    KVTIDE_UNROLL
+    for (int row = 0; row < Rows; ++row) dots[row][0] = dots[row][1] = Dot::start(inputs[row].correction);
     KVTIDE_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
-      weights[quad][0] = Dot::weights(read(codes, quad, 0));
-      weights[quad][1] = Dot::weights(read(codes, quad, 1));
-    }
-    const Dot::Scale first_scale = Dot::scale(load_bytes(scales)),
-                     second_scale = Dot::scale(load_bytes(scales + kLanes));
-    for (int row = 0; row < rows; ++row, ahead += row_step) {
       KVTIDE_UNROLL
-      for (int line = 0; line < Prefetches; ++line) prefetch_far(ahead + line * kLineBytes);
-      const InputGroup& input = inputs[row];
-      Dot::Sum first = Dot::start(input.correction), second = first;
-      KVTIDE_UNROLL
-      for (int quad = 0; quad < kQuads; ++quad) {
-        first = Dot::add(first, weights[quad][0], input.values + 4 * quad);
-        second = Dot::add(second, weights[quad][1], input.values + 4 * quad);
+      for (int row = 0; row < Rows; ++row) {
+        dots[row][0] = Dot::add(dots[row][0], weights.quads[quad][0], inputs[row].values + 4 * quad);
+        dots[row][1] = Dot::add(dots[row][1], weights.quads[quad][1], inputs[row].values + 4 * quad);
       }
-      const Floats step = splat(input.step);
-      sums[row].first = fma(Dot::finish(first, first_scale), step, sums[row].first);
-      sums[row].second = fma(Dot::finish(second, second_scale), step, sums[row].second);
+    }
+    KVTIDE_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Floats step = splat(inputs[row].step);
+      sums[row].first = fma(Dot::finish(dots[row][0], weights.scales[0]), step, sums[row].first);
+      sums[row].second = fma(Dot::finish(dots[row][1], weights.scales[1]), step, sums[row].second);
     }
   }
 

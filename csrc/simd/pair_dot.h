@@ -7,11 +7,11 @@
 
 namespace kvtide::KVTIDE_ISA {
 
-// Hides a value's origin. Otherwise GCC turns a chain of sums into a tree, which needs more registers than there are.
+// Hides a value's origin. Otherwise GCC regroups the sums, and needs more registers than there are.
 template <class Vector>
 KVTIDE_INLINE Vector opaque(Vector x) {
 #ifndef KVTIDE_EMULATED
-  asm("" : "+v"(x));
+  asm volatile("" : "+v"(x));
 #endif
   return x;
 }
