@@ -1,9 +1,10 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
 # Keeps the KV cache across restarts. --kv-tier in ARGS replaces it, and TIER= turns it off.
-# A tier needs prefix caching, so the flag that turns that off leaves it out too.
-TIER ?= $(if $(filter --no-enable-prefix-caching,$(ARGS)),,.kv_cache?size=4GiB)
+# It is left out without prefix caching, which a tier needs, and with a config file, whose tiers it would override.
+TIER ?= $(if $(KVTIDE_CONFIG)$(filter --no-enable-prefix-caching --config%,$(ARGS)),,.kv_cache?size=4GiB)
 PYTHON ?= python3
+MARCH ?= native
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
@@ -12,7 +13,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 CXX_FILES := $(shell find . -name '.?*' -prune -o -name build -prune -o -type f \
 	\( -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp' \) -print)
 
-.PHONY: serve test lint
+.PHONY: serve test lint bench-kernels
 
 serve: .venv/.runtime
 	$(if $(TIER),KVTIDE_KV_TIER="$${KVTIDE_KV_TIER:-$(TIER)}" )$(BIN)/kvtide serve "$(MODEL)" $(ARGS)
@@ -26,6 +27,14 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
+
+# MARCH=haswell times the AVX2 kernels on a newer processor. ARGS: see benchmarks/kernels.cpp.
+bench-kernels:
+	mkdir -p build
+	$(CXX) -std=c++20 -O2 -ffp-contract=off -fno-math-errno -march=$(MARCH) -pthread -Icsrc -DKVTIDE_ISA=timed \
+		benchmarks/kernels.cpp $(addprefix csrc/,matrices.cpp memory.cpp paged_attention.cpp step.cpp threads.cpp) \
+		-o build/kernels
+	build/kernels $(ARGS)
 
 .venv/.runtime: $(BUILD_INPUTS) | $(BIN)/pip
 	$(check_compiler)

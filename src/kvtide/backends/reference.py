@@ -33,7 +33,7 @@ class ReferenceBackend(HostPool):
         logits = decode(_NumpyOps(self._config, self.pool, step), self._weights)
         return sample(logits, step.draws, step.edits)
 
-    def _widen(self, matrix: Tensor, role: Role, input_gain: Floats | None) -> Floats:
+    def _widen(self, matrix: Tensor, role: Role) -> Floats:
         wide = matrix.astype(np.float32, copy=False)
         self.weight_bytes += wide.nbytes
         return wide

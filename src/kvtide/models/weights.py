@@ -13,9 +13,8 @@ from kvtide.step import Floats
 M = TypeVar("M")  # a backend's matrix
 Role = Literal["embedding", "head", "qkv", "output", "gate_up", "down"]
 
-# Takes a C-contiguous [out, in] matrix in the checkpoint's dtype, which it may keep, the matrix's role, and the gain
-# of the norm that feeds it, if one does.
-Prepare = Callable[[Tensor, Role, Floats | None], M]
+# Takes a C-contiguous [out, in] matrix in the checkpoint's dtype, which it may keep, and the matrix's role.
+Prepare = Callable[[Tensor, Role], M]
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
@@ -48,21 +47,21 @@ class Weights(Generic[M]):
 def load_weights(checkpoint: Checkpoint, config: ModelConfig, prepare: Prepare[M]) -> Weights[M]:
     final_gain = checkpoint.tensor("model.norm.weight", (config.hidden_size,)).astype(np.float32)
     # The largest matrices go first, so that their passing copies do not come on top of all the layers.
-    embedding, head = _load_vocabulary(checkpoint, config, prepare, final_gain)
+    embedding, head = _load_vocabulary(checkpoint, config, prepare)
     layers = tuple(_load_layer(checkpoint, config, prepare, index) for index in range(config.num_layers))
     return Weights(embedding, layers, final_gain, head)
 
 
-def _load_vocabulary(checkpoint: Checkpoint, config: ModelConfig, prepare: Prepare[M], gain: Floats) -> tuple[M, M]:
+def _load_vocabulary(checkpoint: Checkpoint, config: ModelConfig, prepare: Prepare[M]) -> tuple[M, M]:
     def read(name: str) -> Tensor:
         return checkpoint.tensor(name, (config.vocab_size, config.hidden_size))
 
     # As in transformers: either name serves a tied model, and two matrices that differ are not tied after all.
     stored = [name for name in (_EMBEDDING, _HEAD) if name in checkpoint]
     if config.tied_embeddings and stored and (len(stored) == 1 or _equal(read(_EMBEDDING), read(_HEAD))):
-        shared = prepare(read(stored[0]), "head", gain)
+        shared = prepare(read(stored[0]), "head")
         return shared, shared
-    return prepare(read(_EMBEDDING), "embedding", None), prepare(read(_HEAD), "head", gain)
+    return prepare(read(_EMBEDDING), "embedding"), prepare(read(_HEAD), "head")
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
@@ -86,18 +85,17 @@ def _load_layer(checkpoint: Checkpoint, config: ModelConfig, prepare: Prepare[M]
     output = {"self_attn.o_proj": hidden}
     gate_up = {"mlp.gate_proj": inner, "mlp.up_proj": inner}
     down = {"mlp.down_proj": hidden}
-    attention_gain, mlp_gain = gain("input_layernorm", hidden), gain("post_attention_layernorm", hidden)
     return Layer(
-        attention_gain=attention_gain,
-        qkv=prepare(stack(qkv, "weight", hidden), "qkv", attention_gain),
+        attention_gain=gain("input_layernorm", hidden),
+        qkv=prepare(stack(qkv, "weight", hidden), "qkv"),
         qkv_bias=bias(qkv, config.qkv_bias),
         query_gain=gain("self_attn.q_norm", config.head_dim) if config.qk_norm else None,
         key_gain=gain("self_attn.k_norm", config.head_dim) if config.qk_norm else None,
-        output=prepare(stack(output, "weight", query_size), "output", None),
+        output=prepare(stack(output, "weight", query_size), "output"),
         output_bias=bias(output, config.output_bias),
-        mlp_gain=mlp_gain,
-        gate_up=prepare(stack(gate_up, "weight", hidden), "gate_up", mlp_gain),
+        mlp_gain=gain("post_attention_layernorm", hidden),
+        gate_up=prepare(stack(gate_up, "weight", hidden), "gate_up"),
         gate_up_bias=bias(gate_up, config.mlp_bias),
-        down=prepare(stack(down, "weight", inner), "down", None),
+        down=prepare(stack(down, "weight", inner), "down"),
         down_bias=bias(down, config.mlp_bias),
     )

@@ -72,7 +72,7 @@ class CpuBackend(HostPool):
     def _run(self, step: Step, logits: Floats) -> StepResult:
         return StepResult(*self._model.run(*step[:6], step.draws.view(np.uint8), step.edits.view(np.uint8), logits))
 
-    def _pack(self, matrix: Tensor, role: Role, input_gain: Floats | None) -> int:
+    def _pack(self, matrix: Tensor, role: Role) -> int:
         target, smoothing = matrix.dtype.name, ABSENT
         if self._quantization:
             # The vocabulary's matrices lose far more than the layers' at four bits. And an embedding is read, not
