@@ -1,5 +1,7 @@
 """Each fault of a tier ends as a counted miss with the right answer, and the tier is used again once it recovers."""
 
+import threading
+
 import pytest
 
 from kvtide.kv.tiers.base import Item
@@ -77,6 +79,24 @@ def test_an_abort_in_mid_transfer_frees_the_blocks_at_once():
     store.after["get"] = abort
     assert rig.run(request).is_right(successor)
     assert store.calls["get"] == 1
+
+
+def test_an_abort_does_not_free_a_block_while_a_reader_copies_into_it():
+    rig = Rig(stored(DOCUMENT[:33]))
+    request, was_freed = ask(DOCUMENT[:33]), []
+    abort = threading.Thread(target=rig.engine.abort, args=[request])
+
+    def write_block(block, contents):
+        abort.start()
+        abort.join(0.2)
+        was_freed.append(rig.cache.num_free == 64)
+
+    rig.engine.backend.write_block = write_block
+    rig.add(request)
+    rig.step()
+    rig.work()
+    abort.join()
+    assert (was_freed, rig.cache.num_free) == ([False], 64)
 
 
 @pytest.mark.parametrize("call", ["contains", "get"])

@@ -16,6 +16,7 @@ from kvtide.engine.speculate import PromptLookup
 from kvtide.engine.stats import Stats
 from kvtide.engine.validate import validate
 from kvtide.kv.cache import KVCache
+from kvtide.kv.table import BlockTable
 from kvtide.kv.tiers.base import tenant_id
 from kvtide.kv.warming import Warmer
 from kvtide.layout import BLOCK_TOKENS
@@ -120,8 +121,10 @@ class Engine:
             self.cache.tiers.close()
 
     def check(self) -> None:
-        warming = [self._warmer.table] if self._warmer and self._warmer.table else []
-        self.cache.check([sequence.table for sequence in self.scheduler.running] + warming)
+        self.cache.check([sequence.table for sequence in self.scheduler.running] + self._warming_tables())
+
+    def _warming_tables(self) -> list[BlockTable]:
+        return [self._warmer.table] if self._warmer and self._warmer.table else []
 
     def _run(self, step: Step) -> "_Draws":
         start = self.cache.clock()
@@ -219,7 +222,8 @@ class Engine:
     def _update_gauges(self) -> None:
         self.stats.running = len(self.scheduler.running)
         self.stats.waiting = len(self.scheduler.waiting)
-        self.stats.held_blocks = self.cache.num_blocks - self.cache.num_free
+        warming = sum(len(table.blocks) for table in self._warming_tables())
+        self.stats.held_blocks = self.cache.num_blocks - self.cache.num_free - warming
         self.stats.cached_blocks = self.cache.num_free - self.cache.num_empty
 
 

@@ -20,9 +20,9 @@ class Source(NamedTuple):
 class Load:
     """Shared by the engine's thread and the readers. Blocks go by their index in the table.
 
-    A reader fetches into memory of its own, and writes to the pool only under the lock, and only a block that is
-    still expected. So once `claim` or `cancel` returns, no late transfer can touch those blocks, and a stalled one
-    pins none.
+    A reader fetches into memory of its own, and then copies to the pool only a block that is still expected. `claim`
+    and `cancel` wait for such a copy, and never for a tier. Once they return, no late transfer can touch those
+    blocks, so a stalled one pins none.
     """
 
     def __init__(self, table: BlockTable, memory: BlockMemory, first: int) -> None:
@@ -35,7 +35,8 @@ class Load:
         self.wait: Wait | None = None
         self.allowance = 0  # blocks that it may hold in host memory until the table has room in the pool
         self._memory = memory
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
+        self._copying: set[int] = set()
         self._expected: dict[int, Source] = {}
         self._landed: dict[int, Link] = {}
         self._targets: list[int] | None = None
@@ -118,16 +119,29 @@ class Load:
 
     def install(self, index: int, contents: Block, link: Link) -> None:
         with self._lock:
-            if index in self._expected:
-                if self._targets is None:
-                    self._early[index] = contents.copy()
-                else:
-                    self._memory.write_block(self._targets[index], contents)
-                del self._expected[index]
-                self._landed[index] = link
+            if index not in self._expected:
+                return
+            if self._targets is None:
+                self._early[index] = contents.copy()
+                self._land(index, link)
+                return
+            self._copying.add(index)
+        try:  # without the lock: fresh pages are slow to touch, and readers should touch theirs side by side
+            self._memory.write_block(self._targets[index], contents)
+            with self._lock:
+                self._land(index, link)
+        finally:
+            with self._lock:
+                self._copying.remove(index)
+                self._lock.notify_all()
+
+    def _land(self, index: int, link: Link) -> None:
+        if self._expected.pop(index, None):
+            self._landed[index] = link
 
     def _forget(self, stop: int) -> list[Link]:
         """Give up the blocks before `stop`, and return a link for each that a tier had."""
         expected = [self._expected.pop(index) for index in list(self._expected) if index < stop]
         landed = [self._landed.pop(index) for index in list(self._landed) if index < stop]
+        self._lock.wait_for(lambda: min(self._copying, default=stop) >= stop)
         return landed + [source.link for source in expected if source.is_confirmed]
