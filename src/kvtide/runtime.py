@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, fields
 
 from kvtide import host
 from kvtide.backends.base import Backend
+from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
@@ -172,6 +173,8 @@ def _make_backend(
     settings: Settings, config: ModelConfig, checkpoint: Checkpoint, num_blocks: int
 ) -> tuple[Backend, int | None, str]:
     """The backend, its thread count and its instruction set."""
-    if settings.backend == "cpu" or settings.quantization:
-        raise KvtideError("this build has no cpu backend; use --backend reference, without --quantization")
-    return ReferenceBackend(config, checkpoint, num_blocks), None, "NumPy"
+    if settings.backend == "reference":
+        return ReferenceBackend(config, checkpoint, num_blocks), None, "NumPy"
+    threads = settings.threads or host.usable_threads()
+    backend = CpuBackend(config, checkpoint, num_blocks, threads=threads, quantization=settings.quantization)
+    return backend, threads, backend.isa
