@@ -37,6 +37,22 @@ auto to_numpy(std::vector<Value>& values, Sizes... shape) {
   return nb::ndarray<nb::numpy, Value>(values.data(), {shape...}).cast(nb::rv_policy::copy);
 }
 
+template <class Work>
+auto without_gil(const Work& work) {
+  struct Release {
+    PyThreadState* state = PyEval_SaveThread();
+    ~Release() {
+      try {
+        PyEval_RestoreThread(state);
+      } catch (...) {
+        // An exiting Python ends a daemon thread by unwinding it, which from here would abort the process.
+        while (true) pause();
+      }
+    }
+  } release;
+  return work();
+}
+
 Shape shape_of(const Pool& pool, int heads, float epsilon) {
   require(pool.shape(3) == 2 && pool.shape(4) % kPageRows == 0, "the pool's pages must hold keys and values");
   require(reinterpret_cast<uintptr_t>(pool.data()) % sizeof(uint16_t) == 0, "the pool is misaligned");
@@ -64,9 +80,11 @@ int add_matrix(BoundModel& model, const Array<const uint8_t, 2>& rows, int sourc
   const size_t element = to_format(source) == Format::kFloat32 ? 4 : 2;
   require(rows.shape(1) % element == 0 && reinterpret_cast<uintptr_t>(rows.data()) % element == 0,
           "a matrix's rows must hold whole, aligned numbers");
-  const nb::gil_scoped_release released;
-  return model.add_matrix({Format(source), rows.data()}, rows.shape(0), rows.shape(1) / element, gated,
-                          to_format(format), copy<float>(smoothing));
+  const std::vector<float> factors = copy<float>(smoothing);
+  return without_gil([&] {
+    return model.add_matrix({Format(source), rows.data()}, rows.shape(0), rows.shape(1) / element, gated,
+                            to_format(format), factors);
+  });
 }
 
 nb::tuple run(BoundModel& model, const IntArray& tokens, const IntArray& positions, const IntArray& slots,
@@ -75,11 +93,7 @@ nb::tuple run(BoundModel& model, const IntArray& tokens, const IntArray& positio
   const Step step{copy<int32_t>(tokens),       copy<int32_t>(positions),  copy<int32_t>(slots),
                   copy<int32_t>(token_counts), copy<int32_t>(row_counts), copy<int32_t>(block_tables),
                   copy<Draw>(draws),           copy<Edit>(edits)};
-  StepResult result;
-  {
-    const nb::gil_scoped_release released;
-    result = model.run(step, {logits.data(), logits.size()});
-  }
+  StepResult result = without_gil([&] { return model.run(step, {logits.data(), logits.size()}); });
   const size_t count = step.draws.size();
   return nb::make_tuple(to_numpy(result.tokens, count), to_numpy(result.logprobs, count),
                         to_numpy(result.top_tokens, count, result.width),

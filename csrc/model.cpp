@@ -26,18 +26,19 @@ Model::Model(const Kernels& kernels, int threads, const Shape& shape, uint16_t* 
       attention_(kernels_, threads_, shape_, pool, std::move(settings)) {}
 
 int Model::add_matrix(const Source& source, size_t rows, size_t inputs, bool gated, Format format, Vector smoothing) {
-  const std::lock_guard lock(mutex_);
+  const auto turn = take_turn();
   return matrices_.pack(source, rows, inputs, gated, format, smoothing);
 }
 
 size_t Model::weight_bytes() {
-  const std::lock_guard lock(mutex_);
+  const auto turn = take_turn();
   return matrices_.bytes();
 }
 
 int Model::embed(int number) {
-  const std::lock_guard lock(mutex_);
+  const auto turn = take_turn();
   const Matrix matrix = matrices_.at(number);
+  require(!head_, "the recording has ended");
   require(!matrix.gated, "an embedding cannot be gated");
   embeddings_ = std::min(embeddings_, matrix.outputs);
   return define(matrix.inputs, false, [this, matrix](float* result) {
@@ -48,7 +49,7 @@ int Model::embed(int number) {
 }
 
 int Model::linear(int x, Vector gain, int matrix, Vector bias, int residual) {
-  const std::lock_guard lock(mutex_);
+  const auto turn = take_turn();
   Product product = describe_product(x, gain, matrix);
   const int width = product.matrix.outputs;
   const bool per_draw = values_[x].per_draw;
@@ -68,7 +69,7 @@ int Model::linear(int x, Vector gain, int matrix, Vector bias, int residual) {
 }
 
 int Model::attend(int qkv, int index, int window, Vector query_gain, Vector key_gain) {
-  const std::lock_guard lock(mutex_);
+  const auto turn = take_turn();
   const Value& input = use(qkv);
   require(input.width == (shape_.heads + 2 * shape_.kv_heads) * shape_.head_dim && !input.per_draw,
           "attention needs queries, keys and values for every token");
@@ -82,7 +83,7 @@ int Model::attend(int qkv, int index, int window, Vector query_gain, Vector key_
 }
 
 int Model::select(int x) {
-  const std::lock_guard lock(mutex_);
+  const auto turn = take_turn();
   require(!use(x, true).per_draw, "the draws' rows are already selected");
   const size_t stride = padded(values_[x].width);
   return define(values_[x].width, true, [=, this](float* result) {
@@ -91,12 +92,17 @@ int Model::select(int x) {
 }
 
 void Model::head(int x, Vector gain, int matrix) {
-  const std::lock_guard lock(mutex_);
+  const auto turn = take_turn();
   const Product product = describe_product(x, gain, matrix);
   require(values_[x].per_draw && !product.matrix.gated, "the head is a plain product of the draws' rows");
   assign_slots();
   head_ = product;
   head_input_ = x;
+}
+
+std::unique_lock<std::mutex> Model::take_turn() {
+  require(!threads_.is_forked(), "a model does not survive a fork; load it in the process that uses it");
+  return std::unique_lock(mutex_);
 }
 
 Model::Value& Model::use(int value, bool only_drawn) {
@@ -137,7 +143,7 @@ void Model::assign_slots() {
 }
 
 StepResult Model::run(const Step& step, std::span<float> logits) {
-  const std::lock_guard lock(mutex_);
+  const auto turn = take_turn();
   require(head_.has_value(), "the recording has no head yet");
   step.check(shape_, embeddings_, head_->matrix.outputs);
   require(logits.empty() || logits.size() == step.draws.size() * head_->matrix.outputs, "the logits do not fit");

@@ -43,6 +43,7 @@ class Model {
     bool only_drawn = true;  // nothing reads the rows that no draw selects
   };
 
+  std::unique_lock<std::mutex> take_turn();
   Value& use(int value, bool only_drawn = false);
   int define(int width, bool per_draw, std::function<void(float*)> compute);
   Product describe_product(int x, Vector gain, int matrix);

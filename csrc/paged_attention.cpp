@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kTaskHeads = 96;  // query heads that take turns on a span while it is in the cache
 constexpr int kMaxSplitTokens = 16;
-constexpr size_t kMaxPartialBytes = 32 << 20;
+constexpr size_t kMaxPartialBytes = 256 << 20;  // sequences beyond it run as prompts do
 constexpr int kSpanPages = kSpanRows / kPageRows;
 
 }  // namespace
@@ -52,9 +52,10 @@ void PagedAttention::plan(const Step& step) {
         split_.push_back({int(token++), row + 1, int(num_partials_)});
       }
     } else {
+      const int each = std::clamp(count * shape_.kv_heads / (2 * threads_.size()), 1, task_queries_);
       for (int row = rows - count; row < rows; ++row) {
         whole.push_back({int(token++), row + 1, -1});
-        if (int(whole.size()) < task_queries_ && row + 1 < rows) continue;
+        if (int(whole.size()) < each && row + 1 < rows) continue;
         add_task(whole, table, 0, row / kSpanRows + 1);
         whole.clear();
       }
@@ -151,8 +152,9 @@ void PagedAttention::run(const AttentionLayer& layer, float* qkv, float* mixed, 
     if (only_drawn && std::none_of(task.queries, task.queries + task.num_queries, is_drawn)) return;
     kernels_.attend(attention, task, index % kv_heads, partials + partial_floats + thread * thread_stride);
   });
-  threads_.run(int(split_.size()), [&](int index, int) {
-    if (!only_drawn || is_drawn(split_[index])) kernels_.fold_partials(attention, split_[index]);
+  threads_.run(int(split_.size()) * kv_heads, [&](int index, int) {
+    const Query& query = split_[index / kv_heads];
+    if (!only_drawn || is_drawn(query)) kernels_.fold_partials(attention, query, index % kv_heads);
   });
 }
 

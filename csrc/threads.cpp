@@ -46,6 +46,10 @@ ThreadPool::ThreadPool(int size) : shares_(checked_size(size)) {
 ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
+  if (is_forked()) {
+    new std::vector(std::move(workers_));  // leaked: they can be neither joined nor destroyed
+    return;
+  }
   stopping_ = true;
   ++stage_;
   stage_.notify_all();
@@ -69,8 +73,8 @@ void ThreadPool::dispatch(int count, Job job) {
 
 void ThreadPool::work(int thread) {
   const auto has_task = [](uint64_t range) { return uint32_t(range) < range >> 32; };
-  int finished = 0;
   for (int offset = 0; offset < size(); ++offset) {
+    int finished = 0;
     std::atomic<uint64_t>& range = shares_[(thread + offset) % size()].range;
     while (has_task(range.load(std::memory_order_relaxed))) {
       const uint64_t claimed = range.fetch_add(1, std::memory_order_acquire);
@@ -79,8 +83,9 @@ void ThreadPool::work(int thread) {
       job_.call(job_.task, int(uint32_t(claimed)), thread);
       ++finished;
     }
+    if (finished && unfinished_.fetch_sub(finished, std::memory_order_release) == finished) return;
+    if (!finished && unfinished_.load(std::memory_order_relaxed) == 0) return;
   }
-  if (finished) unfinished_.fetch_sub(finished, std::memory_order_release);
 }
 
 void ThreadPool::serve(int thread) {

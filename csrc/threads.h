@@ -1,6 +1,8 @@
 // A pool for the hundreds of short parallel stages in a step.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <cstdint>
 #include <thread>
@@ -9,12 +11,15 @@
 namespace kvtide {
 
 // Each thread takes a contiguous share of a stage's tasks, then helps with the others' shares. A stage ends when its
-// tasks are done, not when all threads have arrived, so a thread that sleeps or has lost its core delays nobody.
+// tasks are done, not when all threads have arrived, so a thread that sleeps or has lost its core delays only
+// the task that it is in.
 class ThreadPool {
  public:
   explicit ThreadPool(int size);
   ~ThreadPool();
 
+  // In the child of a fork, where the workers do not exist.
+  bool is_forked() const { return getpid() != process_; }
   int size() const { return int(shares_.size()); }
 
   // Calls task(index, thread) for each index below `count`. The caller is thread 0. Tasks must not throw.
@@ -47,6 +52,7 @@ class ThreadPool {
   void serve(int thread);
   void stop();
 
+  const pid_t process_ = getpid();
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   alignas(128) std::atomic<uint32_t> stage_{0};

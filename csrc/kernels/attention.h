@@ -218,9 +218,9 @@ inline void attend(const Attention& attention, const AttentionTask& task, int kv
   }
 }
 
-inline void fold_partials(const Attention& attention, const Query& query) {
-  const int size = padded_head_dim(attention);
-  for (int head = 0; head < attention.heads; ++head) {
+inline void fold_partials(const Attention& attention, const Query& query, int kv_head) {
+  const int size = padded_head_dim(attention), group = attention.heads / attention.kv_heads;
+  for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
     alignas(kLineBytes) ScratchRow total;
     clear_partial(total, size);
     for (int span = max(query.end_row - attention.window, 0) / kSpanRows; span * kSpanRows < query.end_row; ++span) {

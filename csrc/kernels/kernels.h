@@ -121,7 +121,7 @@ struct Kernels {
   void (*rotate_and_store)(const Attention&, int token, int kv_head, int slot);
   // Scratch: 2 * (queries * heads / kv_heads + kMaxTileRows) * kAttentionStride floats.
   void (*attend)(const Attention&, const AttentionTask&, int kv_head, float* scratch);
-  void (*fold_partials)(const Attention&, const Query&);
+  void (*fold_partials)(const Attention&, const Query&, int kv_head);
 
   // Overwrites the padding of `logits`. Scratch: four padded rows.
   void (*sample)(float* logits, int vocab, const Draw&, const Edit*, const Outcome&, float* scratch);

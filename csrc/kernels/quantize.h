@@ -3,7 +3,7 @@
 // Both are first rotated by the same Hadamard transform, which leaves their dot product as it is and spreads any
 // outlier over the group. A group has two halves: the first two of every four values, and the other two. The integers
 // of each half have a length of at most 181, so by Cauchy-Schwarz a half's dot product fits 16 bits (181^2 < 2^15);
-// and two neighbouring inputs sum to at most 127, so their products with weights of up to 255 do too.
+// and each input, and each pair of them, is at most 127 in size, so a pair's products with weights up to 255 do too.
 // Only simd/pair_dot.h needs these bounds. All instruction sets keep them, so that all run the same model.
 #pragma once
 

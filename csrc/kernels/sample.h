@@ -119,7 +119,13 @@ inline int choose(float* logits, int vocab, int size, const Draw& draw, float* s
     const auto raise_cut = [&](double wanted, bool by_weight) {
       cut = (few.measure(cut, by_weight) >= wanted ? few : all).find_cut(cut, highest, wanted, by_weight);
     };
-    if (has_top_k) raise_cut(draw.top_k, false);
+    if (constexpr int kFew = 128; has_top_k && draw.top_k <= kFew) {
+      int32_t likeliest[kFew];
+      find_likeliest(logits, vocab, draw.top_k, likeliest);
+      cut = max(logits[likeliest[draw.top_k - 1]], cut);
+    } else if (has_top_k) {
+      raise_cut(draw.top_k, false);
+    }
     if (has_top_p) raise_cut(draw.top_p * all.measure(cut, true), true);
   }
 
@@ -130,19 +136,20 @@ inline int choose(float* logits, int vocab, int size, const Draw& draw, float* s
     return kept;
   });
   double remaining = draw.uniform * total;
-  int last_kept = best;  // rounding can leave a sliver beyond the last token
-  for (int first = 0; first < size; first += kGroup) {
+  // Rounding can leave a sliver beyond the last token, so both searches settle for the last that has weight.
+  int group = best - best % kGroup, last_kept = best;
+  double passed = 0;
+  for (int first = 0; first < size && remaining >= passed; first += kGroup) {
     const double weight = sum_row(kGroup, [&](int at) { return load(all.weights + first + at); });
-    if (remaining >= weight) {
-      remaining -= weight;
-      continue;
-    }
-    for (int token = first; token < min(first + kGroup, vocab); ++token) {
-      if (all.weights[token] == 0) continue;
-      last_kept = token;
-      if ((remaining -= all.weights[token]) < 0) break;
-    }
-    break;
+    if (weight == 0) continue;
+    remaining -= passed;
+    group = first;
+    passed = weight;
+  }
+  for (int token = group; token < min(group + kGroup, vocab) && remaining >= 0; ++token) {
+    if (all.weights[token] == 0) continue;
+    last_kept = token;
+    remaining -= all.weights[token];
   }
   return last_kept;
 }

@@ -1,6 +1,8 @@
 """No Python input can crash the native module."""
 
 import contextlib
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -133,3 +135,31 @@ def test_threads_that_share_a_model_take_turns(backend):
     for thread in threads:
         thread.join()
     assert results == [backend.run(step).logprobs.tolist()] * 8
+
+
+ENDINGS = {
+    "fork": """
+if (child := os.fork()) == 0:
+    try:
+        run(model, step)
+    except ValueError as error:
+        del model
+        sys.exit("fork" not in str(error))
+    sys.exit(1)
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+""",
+    "daemon": """
+threading.Thread(target=lambda: [run(model, step) for _ in itertools.count()], daemon=True).start()
+run(model, step)
+""",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_process_ends_cleanly_after_a_fork_or_with_a_step_under_way(ending, request):
+    start = """
+import itertools, os, sys, threading, numpy as np
+from tests.native.rig import make_step, product_model, run
+model, step = product_model("portable", np.ones((1, 500)), np.ones((500, 500))), make_step([[0] * 50])
+"""
+    subprocess.run([sys.executable, "-c", start + ENDINGS[ending]], cwd=request.config.rootpath, check=True, timeout=60)
