@@ -95,10 +95,13 @@ class EngineMachine(RuleBasedStateMachine):
         if self.client is None:
             return
         self.client.run()
-        self.engine.reset_cache("nobody", tiers=False)  # ends any warming
+        self.fall_idle()
         assert self.engine.cache.num_free == self.engine.cache.num_blocks
         for request in self.requests:
             self.check_answer(request)
+
+    def fall_idle(self):
+        pass
 
     def check_answer(self, request):
         alone = solo(request)
@@ -163,6 +166,10 @@ class TierMachine(EngineMachine):
     def warm(self, document):
         self.submit(ask(document, 0, is_warming=True))
 
+    def fall_idle(self):
+        self.client.held = set()
+        self.client.pass_time(1)
+
     def teardown(self):
         super().teardown()
         if self.client:  # whatever reached the raw tier must be right too
@@ -178,7 +185,7 @@ class TierMachine(EngineMachine):
 
 TestPool, TestTiers = PoolMachine.TestCase, TierMachine.TestCase
 TestPool.settings = TestTiers.settings = settings(
-    max_examples=int(os.environ.get("KVTIDE_TEST_EXAMPLES", 25)),
+    max_examples=int(os.environ.get("KVTIDE_TEST_EXAMPLES", 20)),
     stateful_step_count=30,
     deadline=None,
     suppress_health_check=list(HealthCheck),

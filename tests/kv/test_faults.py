@@ -7,6 +7,7 @@ import pytest
 from kvtide.kv.tiers.base import Item
 from kvtide.kv.transfers.link import MAX_RETRY_SECONDS
 from kvtide.kv.transfers.pace import STALL_SECONDS
+from kvtide.kv.transfers.writer import RECHECK_SECONDS
 from tests.engine.fake import Client, ask, text
 from tests.kv.rig import SECONDS_PER_TOKEN, Rig, Store, stored
 
@@ -50,7 +51,8 @@ def test_a_stalled_tier_is_given_up_within_a_deadline_and_its_late_answer_harms_
     store.after[call] = stall
     rig.run(request)
     assert rig.is_right(request) and rig.is_right(successor)
-    assert rig.counts().get("late", 0) == (8 if call == "get" else 0)
+    assert rig.counts()["late" if call == "get" else "missed"] >= 8
+    assert rig.counts().get("late", 0) + rig.counts()["missed"] == 8 + len(successor.prompt) // 32
     rig.ask(text(280, 3))
     assert rig.ask(OTHER) > 0
 
@@ -112,6 +114,28 @@ def test_a_dead_tier_is_left_alone_for_a_while_and_then_used_again(call, caplog)
     rig.pass_time(MAX_RETRY_SECONDS)
     assert rig.ask(prompts[3]) == 64
     assert caplog.text.count("not loading blocks until") == caplog.text.count("loading blocks again") == 1
+
+
+def test_a_tier_that_answers_probes_but_fails_fetches_is_backed_off_from(caplog):
+    prompts = [text(65, seed) for seed in range(20)]
+    store = stored(*prompts)
+    store.failing = {"get"}
+    rig = Rig(store)
+    for prompt in prompts:
+        rig.ask(prompt)
+        rig.pass_time(0.3)
+    assert store.calls["get"] <= 6
+    assert (caplog.text.count("not loading blocks"), caplog.text.count("again")) == (1, 0)
+
+
+def test_a_tier_that_has_lost_blocks_gets_them_back_at_their_next_hit():
+    store = Store()
+    rig = Rig(store)
+    rig.ask(DOCUMENT)
+    store.clear()
+    rig.pass_time(RECHECK_SECONDS)
+    rig.ask(DOCUMENT)
+    assert len(store) == 8
 
 
 def test_a_full_tier_is_still_read_and_catches_up_once_there_is_room():

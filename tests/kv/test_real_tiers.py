@@ -56,11 +56,14 @@ def serving(model, *tiers, **settings):
 
 def ask_once(model, *tiers, prompt=DOCUMENT, **settings):
     with serving(model, *tiers, **settings) as served:
-        return served.ask(prompt)
+        answer = served.ask(prompt)
+        if tiers:
+            served.await_writes()  # on a busy machine, S3 can outlast the time that a stop allows
+        return answer
 
 
 @pytest.mark.parametrize("kind", ["disk", "redis", "s3"])
-def test_after_a_clean_stop_a_document_is_loaded_with_logprobs_equal_to_the_bit(
+def test_after_a_restart_a_document_is_loaded_with_logprobs_equal_to_the_bit(
     kind, tiny_model, tmp_path, request, patient
 ):
     url = tmp_path if kind == "disk" else request.getfixturevalue(f"{kind}_server").url()
@@ -124,11 +127,13 @@ def test_the_cap_holds_across_restarts(tiny_model, tmp_path):
         assert 0 < sum(path.stat().st_size for path in tmp_path.rglob("*.kv")) <= 100 * 1024
 
 
-def test_a_redis_that_stalls_after_saying_hit_costs_only_a_recomputation(tiny_model, redis_server):
+def test_a_redis_that_stalls_after_saying_hit_costs_only_a_recomputation(tiny_model, redis_server, monkeypatch):
+    monkeypatch.setattr("kvtide.kv.transfers.pace._MIN_PATIENCE", 2)  # for the probe, however busy the machine is
     _, logprobs = ask_once(tiny_model, redis_server.url())
     with Proxy(redis_server.port) as proxy, serving(tiny_model, redis_server.url(proxy.port, timeout="1h")) as served:
         proxy.allowance = 2000  # enough for the probe, but not for one block
         assert served.ask(DOCUMENT) == (0, logprobs)
+        assert (served.links[0].counts["late"], proxy.allowance) == (8, 0)
         assert served.thread.call(lambda engine: engine.stats.held_blocks).result(60) == 0
         proxy.allowance = None
 
@@ -172,6 +177,8 @@ def test_closing_ends_every_thread(tiny_model, tmp_path):
     ("settings", "message"),
     [
         ({"kv_tier": "ftp://user:hunter2@host"}, "a tier must be"),
+        ({"kv_tier": "redis//:hunter2@host:6379/0"}, "a tier must be"),
+        ({"kv_tier": "redis/:hunter2@host:6379/0"}, "a tier must be"),
         ({"kv_tier": "/dev/null/kv"}, "name a folder that this user can write to"),
         ({"kv_tier": "memory://?size=1000TiB"}, "lower their size="),
         ({"kv_tier": "memory://", "enable_prefix_caching": False}, "needs prefix caching"),

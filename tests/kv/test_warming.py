@@ -77,6 +77,53 @@ def test_a_stalled_warming_load_gives_its_blocks_back():
     assert (rig.cache.num_free, rig.engine.pause) == (64, math.inf)
 
 
+def test_warming_ends_at_a_missing_block():
+    store = used_store()
+    rig = Rig(store, kv_warming=True)
+    store.delete([rig.key(FAVOURITE, 1)])
+    rig.pass_time(1)
+    assert (in_pool(rig, FAVOURITE), in_pool(rig, SECOND)) == (1, 4)
+    assert (rig.cache.num_free, rig.engine.pause) == (64, math.inf)
+
+
+def test_a_reset_of_the_tiers_strikes_the_tenants_prefixes_from_the_note():
+    store = used_store()
+    rig = Rig(store, kv_warming=True)
+    rig.work()
+    rig.engine.reset_cache("", tiers=True)
+    rig.engine.close()
+    popular = PopularPrefixes("")
+    assert popular.merge_note(store.read_note(popular.note_name)) == []
+
+
+def chat_in_turns(rig, num_turns):
+    for turn in range(num_turns):
+        for chat in range(8):
+            rig.run(ask(text(160 + 8 * turn, chat), 1)).pass_time(5)
+
+
+def test_nothing_is_evicted_for_a_conversation_that_no_tier_has():
+    store = Store()
+    store.failing = {"put"}
+    rig = Rig(store, num_blocks=24, kv_warming=True)
+    chat_in_turns(rig, 4)
+    assert store.calls["get"] == 0
+    assert rig.cache.num_empty <= 1
+
+
+def test_room_is_made_only_from_blocks_that_promise_less_and_within_a_tenants_share():
+    rig = Rig(Store(), num_blocks=12)
+    for seed in range(3):
+        rig.ask(text(128, seed), tenant="other")
+    verdicts = iter([True, True])
+    rig.cache.policy.outranks_victim = lambda key, tenant: next(verdicts, False)
+    rig.cache.make_room(b"key", b"tenant", 10)
+    assert rig.cache.num_empty == 2
+    rig.cache.policy.outranks_victim = lambda key, tenant: True
+    rig.cache.make_room(b"key", b"tenant", 10)
+    assert rig.cache.num_empty == 6
+
+
 def test_a_damaged_note_is_ignored():
     store = used_store()
     name = PopularPrefixes("").note_name

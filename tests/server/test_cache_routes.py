@@ -42,6 +42,7 @@ def test_a_reset_reaches_only_the_callers_blocks(tiny_model, tmp_path):
         assert [cached_tokens(server, key=key) for key in "ab"] == [0, 0]
         assert call(server, f"{RESET}?reset_external=true", b"") == {"pool_blocks": 4, "tier_blocks": [4]}
         assert [cached_tokens(server, key=key) for key in "ab"] == [0, 128]
+        assert not call(server, "/v1/cache")["tiers"][0].keys() & {"loaded", "missed", "stored"}
         server.refusal(RESET, b"", 401)
         assert (
             server.refusal(f"{RESET}?reset_external=maybe", b"", 400, {"x-api-key": "a"})["param"] == "reset_external"

@@ -106,7 +106,7 @@ class Engine:
     def reset_cache(self, tenant: str, *, tiers: bool) -> tuple[int, list[Future[int]]]:
         """Drop a tenant's cached blocks. Return how many left the pool, and how many leave each tier if those too."""
         if self._warmer:
-            self._warmer.forget(tenant_id(tenant))
+            self._warmer.forget(tenant_id(tenant), for_good=tiers)
         num_dropped = self.cache.clear(tenant)
         self._update_gauges()
         return num_dropped, self.cache.tiers.erase(tenant_id(tenant)) if tiers and self.cache.tiers else []

@@ -170,6 +170,15 @@ class KVCache:
             table.num_computed = table.reused_until = table.lossy_until = 0
             table.is_first_run = False
 
+    def make_room(self, key: bytes, tenant: bytes, num_blocks: int) -> None:
+        """Have this many blocks empty for an evicted key's chain, as far as each one that leaves promises less."""
+        # Beyond its own share, the policy could take from a tenant who has no more than that.
+        wanted = min(num_blocks, self._pool.share_of(tenant))
+        while self._pool.num_empty < wanted and any(
+            self.policy.outranks_victim(name, tenant.hex()) for name in (key, inexact(key))
+        ):
+            self._pool.evict_one(tenant)
+
     def clear(self, tenant: str) -> int:
         """Drop a tenant's cached blocks from the pool, and return their number."""
         num_dropped = self._pool.clear(tenant_id(tenant))

@@ -97,6 +97,9 @@ class Offloader:
     def is_loading(self, table: BlockTable) -> bool:
         return table in self._loads and not self._loads[table].is_over
 
+    def brings_next_block(self, table: BlockTable) -> bool:
+        return table in self._loads and self._loads[table].brings(table.num_computed // BLOCK_TOKENS)
+
     def horizon(self, table: BlockTable) -> int | None:
         """The first block that the next step should leave to the tiers."""
         if (load := self._loads.get(table)) is None:

@@ -80,6 +80,12 @@ class BlockPool:
             self.release([block], self._tenants[block])
         return twin
 
+    def share_of(self, tenant: bytes) -> int:
+        return self.num_blocks // len({tenant, *(self._tenants[block] for block in self._cached)})
+
+    def evict_one(self, tenant: bytes) -> None:
+        self._empty += map(self._forget, self._cached.evict(1, tenant.hex()))
+
     def clear(self, tenant: bytes) -> int:
         """Empty a tenant's cached blocks, and return their number."""
         blocks = [block for block in self._cached if self._tenants[block] == tenant]

@@ -30,6 +30,9 @@ class PopularPrefixes:
             kept = self._ranked()[: _MAX_PREFIXES // 2]
             self._prefixes = {other.keys[-1]: (count / 2, other) for count, other in reversed(kept)}
 
+    def forget(self, tenant: bytes) -> None:
+        self._prefixes = {key: entry for key, entry in self._prefixes.items() if entry[1].tenant != tenant}
+
     def to_note(self) -> bytes:
         payload = bytearray()
         for uses, (tenant, keys) in self._ranked():

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,6 +26,7 @@ _MIN_PROBABILITY = 0.3
 class _Conversation:
     chain: Chain
     due: float | None = None  # fixed once it is known, because a forecast recedes as time passes
+    lookups: list[Future[bool]] | None = None  # whether each tier has it
 
 
 class Warmer:
@@ -71,8 +73,12 @@ class Warmer:
             self._cache.release(self.table)
             self.table = None
 
-    def forget(self, tenant: bytes) -> None:
+    def forget(self, tenant: bytes, *, for_good: bool) -> None:
         self.give_way()
+        self._merge_notes()
+        if for_good:
+            self._popular.forget(tenant)
+            self._save()
         self._preloads = deque(chain for chain in self._preloads if chain.tenant != tenant)
         self._conversations = {key: one for key, one in self._conversations.items() if one.chain.tenant != tenant}
 
@@ -83,16 +89,15 @@ class Warmer:
             self._save()
         if self.table:
             is_stalled = any(link.pace.is_stalled for link in self._tiers.links)
-            if self._tiers.is_loading(self.table) and not is_stalled:
+            if self._tiers.brings_next_block(self.table) and not is_stalled:
                 return now + STALL_SECONDS
             self.give_way()
             self._cross_off()
         if now < self._busy_at + SETTLE_SECONDS:
             return self._busy_at + SETTLE_SECONDS
-        while self._notes:
-            self._preloads += self._popular.merge_note(self._notes.popleft())
+        self._merge_notes()
         while self._preloads:
-            if self._start(self._preloads[0], self._cache.num_empty):
+            if self._start(self._preloads[0]):
                 self._cross_off = self._preloads.popleft
                 return now
             self._preloads.popleft()
@@ -112,46 +117,59 @@ class Warmer:
         for due, key in sorted((one.due, key) for key, one in away.items() if one.due is not None):
             if due > now:
                 return due
-            chain, policy = away[key].chain, self._cache.policy
             if self._expected_at(key) is None:
                 away[key].due = None
-                continue
-            is_better = any(policy.outranks_victim(name, chain.tenant.hex()) for name in (key, inexact(key)))
-            if self._start(chain, self._cache.num_free if is_better else self._cache.num_empty):
+            elif self._try_to_start(key, away[key]):
                 # Once for each turn, so that two cannot keep displacing each other.
                 self._cross_off = partial(self._conversations.pop, key, None)
                 return now
         return math.inf
 
+    def _try_to_start(self, key: bytes, one: _Conversation) -> bool:
+        """Nothing is evicted for a conversation until a tier has said that it holds it."""
+        missing = one.chain.keys[self._num_present(one.chain) :]
+        if one.lookups is None:
+            one.lookups = [reader.has(one.chain.tenant, [missing[0], key]) for reader in self._tiers.readers]
+        if not any(lookup.done() and lookup.result() for lookup in one.lookups):
+            return False
+        self._cache.make_room(key, one.chain.tenant, len(missing))
+        return self._start(one.chain)
+
+    def _num_present(self, chain: Chain) -> int:
+        return next((at for at, key in enumerate(chain.keys) if self._cache.find(key) is None), len(chain.keys))
+
     def _expected_at(self, key: bytes) -> float | None:
         forecasts = filter(None, map(self._cache.policy.expected_return, (key, inexact(key))))
         return next((forecast.at for forecast in forecasts if forecast.probability >= _MIN_PROBABILITY), None)
 
-    def _start(self, chain: Chain, room: int) -> bool:
-        """Begin to load as much of a chain as `room` more blocks can hold."""
-        num_present = next((at for at, key in enumerate(chain.keys) if self._cache.find(key) is None), len(chain.keys))
-        keys = chain.keys[: min(num_present + room, self._cache.num_blocks)]
-        if len(keys) == num_present or not any(link.reads.is_healthy for link in self._tiers.links):
+    def _start(self, chain: Chain) -> bool:
+        """Begin to load as much of a chain as the empty blocks can hold."""
+        num_present = self._num_present(chain)
+        keys = chain.keys[: num_present + self._cache.num_empty]
+        if len(keys) == num_present or not any(link.reads.allows_calls for link in self._tiers.links):
             return False
         self.table = BlockTable.for_warming(chain.tenant, keys)
         self._cache.admit(self.table, self._cache.match(self.table, len(self.table.tokens)))
         return True
 
     def _read_note(self, link: Link) -> None:
-        with link.reads.guard():
+        with link.reads.guard(is_light=True):
             if note := link.tier.read_note(self._popular.note_name):
                 self._notes.append(note)
                 self._tiers.wake()
 
+    def _merge_notes(self) -> None:
+        while self._notes:
+            self._preloads += self._popular.merge_note(self._notes.popleft())
+
     def _save(self) -> None:
         self._save_at = math.inf
-        while self._notes:  # or a server that has never been idle would overwrite what it has not read
-            self._preloads += self._popular.merge_note(self._notes.popleft())
+        self._merge_notes()  # or a server that has never been idle would overwrite what it has not read
         note = self._popular.to_note()
         for writer in self._tiers.writers:
             if writer.link.tier.is_durable and writer.link.writes.is_healthy:
                 writer.workers.submit(partial(self._write_note, writer.link, note))
 
     def _write_note(self, link: Link, note: bytes) -> None:
-        with link.writes.guard():
+        with link.writes.guard(is_light=True):
             link.tier.write_note(self._popular.note_name, note)

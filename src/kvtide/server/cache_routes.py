@@ -2,7 +2,7 @@
 
 import asyncio
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, get_args
 
 import orjson
 from fastapi import APIRouter
@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from kvtide.engine.request import Delta
 from kvtide.errors import InvalidRequestError
 from kvtide.kv.tiers.base import TierError, Usage
+from kvtide.kv.transfers.link import Outcome
 from kvtide.kv.transfers.writer import Writer
 from kvtide.layout import BLOCK_TOKENS
 from kvtide.server.bridge import Generation
@@ -34,7 +35,13 @@ def routes(service: Service) -> APIRouter:
     async def describe() -> Response:
         tiers = service.runtime.engine.cache.tiers
         reports = await asyncio.gather(*map(_describe_tier, tiers.writers if tiers else ()))
-        return JSONResponse({**_describe_pool(service), "tiers": reports})
+        report = {**_describe_pool(service), "tiers": reports}
+        if len(set(service.settings.api_key)) > 1:  # these count every tenant's hits and misses
+            del report["warming"], report["pool"]["recomputed"]
+            for tier in reports:
+                for name in (*get_args(Outcome), "latency_seconds", "load_seconds_per_block"):
+                    del tier[name]
+        return JSONResponse(report)
 
     @router.post("/v1/cache/warm")
     async def warm(http: HttpRequest) -> Response:

@@ -67,8 +67,9 @@ def parse_url(text: str) -> TierURL:
     scheme = scheme.lower()
     if not text.isprintable():
         raise KvtideError("a tier's URL must not hold control characters")
-    # "memory" and "localhost:6379" are slips, which must not quietly become folders.
-    if not has_scheme and location and scheme not in _OPTIONS and ":" not in location.split("/")[0]:
+    # "memory", "localhost:6379" and "redis//:password@host" are slips, which must not quietly become folders.
+    is_slip = scheme.partition("//")[0] in _OPTIONS or ":" in location.split("/")[0] or re.search(":.*@", location)
+    if not has_scheme and location and not is_slip:
         return _folder(location, query)
     if not has_scheme or scheme not in _OPTIONS:
         raise KvtideError(f"a tier must be {_FORMS}")

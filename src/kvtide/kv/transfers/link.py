@@ -41,6 +41,7 @@ class Breaker:
         self._lock = threading.Lock()
         self._pause = 0.0
         self._retry_at = -math.inf
+        self._fails_on_blocks = False
         self.num_errors = 0
 
     @property
@@ -52,20 +53,27 @@ class Breaker:
         return self._clock() >= self._retry_at
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
-        """Record how the calls within end, and swallow their error."""
+    def guard(self, *, is_light: bool = False) -> Iterator[None]:
+        """Record how the calls within end, and swallow their error.
+
+        A light call moves no block, so its success says nothing about a failure to move one.
+        """
         try:
             yield
         except Exception as error:
-            self._fail(error)
+            self._fail(error, is_light)
         else:
             with self._lock:
+                if is_light and self._fails_on_blocks:
+                    return
+                self._fails_on_blocks = False
                 if self._pause:
                     logger.warning("tier %s: %s again", self._tier_name, self._activity)
                 self._pause, self._retry_at = 0.0, -math.inf
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: Exception, is_light: bool) -> None:
         with self._lock:
+            self._fails_on_blocks |= not is_light
             self.num_errors += 1
             if not self._pause:
                 # Only a TierError's words are known to hold no credential.

@@ -73,6 +73,10 @@ class Load:
         while self._parked:
             self._parked.popleft()[1]()
 
+    def brings(self, index: int) -> bool:
+        with self._lock:
+            return index in self._expected or index in self._landed
+
     def take(self, index: int) -> Link | None:
         """Where this block came from, if it has landed."""
         with self._lock:
@@ -86,8 +90,8 @@ class Load:
     def claim(self, stop: int) -> None:
         """The step will write all blocks before `stop`."""
         with self._lock:
-            for link in self._forget(stop):
-                link.count("late")
+            for link, is_confirmed in self._forget(stop):
+                link.count("late" if is_confirmed else "missed")
 
     def cancel(self) -> None:
         with self._lock:
@@ -139,9 +143,9 @@ class Load:
         if self._expected.pop(index, None):
             self._landed[index] = link
 
-    def _forget(self, stop: int) -> list[Link]:
-        """Give up the blocks before `stop`, and return a link for each that a tier had."""
+    def _forget(self, stop: int) -> list[Source]:
+        """Give up the blocks before `stop`, and return where each was to come from."""
         expected = [self._expected.pop(index) for index in list(self._expected) if index < stop]
         landed = [self._landed.pop(index) for index in list(self._landed) if index < stop]
         self._lock.wait_for(lambda: min(self._copying, default=stop) >= stop)
-        return landed + [source.link for source in expected if source.is_confirmed]
+        return expected + [Source(link, True) for link in landed]

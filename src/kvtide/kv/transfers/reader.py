@@ -1,6 +1,7 @@
 """Brings blocks in from one tier: probe, then fetch, check, decode and install, a batch a job."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 
 import numpy as np
@@ -38,6 +39,22 @@ class Reader:
         else:
             self._miss(load, indices)
 
+    def has(self, tenant: bytes, keys: Sequence[bytes]) -> Future[bool]:
+        """Whether the tier holds all of these blocks."""
+        link, answer = self.link, Future[bool]()
+
+        def look() -> None:
+            found = False
+            with link.reads.guard(is_light=True):
+                found = all(link.tier.contains([link.key(tenant, key) for key in keys]))
+            answer.set_result(found)
+
+        if link.reads.allows_calls and not link.pace.is_stalled:
+            self._submit(look)
+        else:
+            answer.set_result(False)
+        return answer
+
     def _probe(self, load: Load, indices: list[int]) -> None:
         """Find about where the stored run ends. A sample is enough, since tiers evict tails first."""
         link, indices = self.link, load.wanted(indices)
@@ -47,7 +64,7 @@ class Reader:
         sample = sorted({0, min(1, last), *range(0, last, _PROBE_STRIDE), last})
         reach = 0
         if link.reads.allows_calls:
-            with link.reads.guard():
+            with link.reads.guard(is_light=True):
                 start = link.pace.clock()
                 found = link.tier.contains([link.key(load.tenant, load.keys[indices[at]]) for at in sample])
                 link.pace.latency.observe(link.pace.clock() - start)
@@ -75,10 +92,10 @@ class Reader:
                     link.pace.observe_fetch(link.pace.clock() - start, len(found), link.tier.parallelism)
                 if damaged:
                     link.count("damaged", len(damaged))
-                    with link.writes.guard():  # so that the recomputed block takes its place
+                    with link.writes.guard(is_light=True):  # so that the recomputed block takes its place
                         link.tier.delete([keys[indices.index(index)] for index in damaged])
             self._spare_buffers.append(buffers)
-        self._miss(load, sorted(load.wanted(indices)))
+        self._miss(load, sorted(indices))
 
     def _install(self, load: Load, index: int, data: memoryview) -> bool:
         link = self.link
@@ -93,6 +110,7 @@ class Reader:
         return True
 
     def _miss(self, load: Load, indices: list[int]) -> None:
+        indices = load.wanted(indices)  # those that the step has claimed are counted already
         self.link.count("missed", len(indices))
         self._pass_on(load, indices)
 

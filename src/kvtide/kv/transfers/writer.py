@@ -1,5 +1,6 @@
 """Stores the pool's blocks in one tier, behind the engine's back."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from kvtide.kv.transfers.link import BlockMemory, Link
 from kvtide.kv.transfers.workers import Workers, resolve
 
 MAX_COPY_BYTES = 64 * 2**20  # of blocks that wait outside the pool
+RECHECK_SECONDS = 10.0  # a tier may lose a block; a hit this much later looks for it again
 _MAX_TOUCHES = 256
 
 T = TypeVar("T")
@@ -46,7 +48,9 @@ class Writer:
         self.workers = workers
         self._memory = memory
         self._lock = threading.Lock()
-        self._offered: dict[int, _Write | None] = {}  # pool blocks that are on their way, or (None) stored
+        self._clock = link.pace.clock
+        self._pending: dict[int, _Write] = {}  # by pool block, while they need it
+        self._seen_at: dict[int, float] = {}  # when the tier last had each pool block
         self._queue: dict[_Write, None] = {}
         self._touches: deque[tuple[bytes, Sequence[bytes]]] = deque(maxlen=_MAX_TOUCHES)
         self._num_in_flight = self._num_copies = 0
@@ -65,11 +69,11 @@ class Writer:
 
     def offer(self, tenant: bytes, keys: Sequence[bytes], index: int, block: int, uses: int) -> None:
         """Have the tier hold this published block, which is number `index` in the chain of `keys`."""
-        if block not in self._offered:
+        if block not in self._pending and self._clock() - self._seen_at.get(block, -math.inf) >= RECHECK_SECONDS:
             with self._lock:
                 write = _Write(tenant, keys[index], keys[index - 1] if index else None, index, uses, block=block)
                 if self._enqueue(write):
-                    self._offered[block] = write
+                    self._pending[block] = write
 
     def forward(self, tenant: bytes, keys: Sequence[bytes], index: int, payload: Bytes) -> None:
         with self._lock:
@@ -80,7 +84,7 @@ class Writer:
 
     def mark_stored(self, block: int) -> None:
         with self._lock:
-            self._offered.setdefault(block, None)
+            self._seen_at[block] = self._clock()
 
     def touch(self, tenant: bytes, keys: Sequence[bytes]) -> None:
         with self._lock:
@@ -90,7 +94,8 @@ class Writer:
     def let_go(self, block: int) -> None:
         """The pool is about to reuse this block."""
         with self._lock:
-            if write := self._offered.pop(block, None):
+            self._seen_at.pop(block, None)
+            if write := self._pending.pop(block, None):
                 write.block = None
                 if self._num_copies < self._max_copies:
                     write.copy = self._memory.read_block(block).copy()
@@ -162,8 +167,7 @@ class Writer:
             if write.block is not None:
                 np.copyto(staging, self._memory.read_block(write.block))
                 contents = staging
-                self._offered[write.block] = None
-                write.block = None
+                self._leave_pool(write)
         payload = write.payload if contents is None else link.codec.encode(contents)
         if payload is None:
             return None
@@ -174,10 +178,15 @@ class Writer:
     def _finish(self, writes: list[_Write], is_stored: bool) -> None:
         for write in writes:
             self._num_copies -= write.copy is not None or write.payload is not None
-            if write.block is not None:
-                self._offered[write.block] = None
+            self._leave_pool(write)
         if not is_stored:  # forget what was thought stored, so that the next hit on a block offers it again
-            self._offered = {block: write for block, write in self._offered.items() if write}
+            self._seen_at.clear()
+
+    def _leave_pool(self, write: _Write) -> None:
+        if write.block is not None:
+            del self._pending[write.block]
+            self._seen_at[write.block] = self._clock()
+            write.block = None
 
     @cached_property
     def _staging(self) -> Block:
