@@ -38,6 +38,8 @@ def _print_plan(runtime: "Runtime") -> None:
     table.add_row(f"kvtide {__version__}", settings.model)
     table.add_row("Weights", ", ".join(filter(None, (format_size(plan.weight_bytes), settings.quantization))))
     table.add_row("KV pool", f"{format_size(plan.pool_bytes)}, {plan.pool_tokens:,} tokens, resident only once used")
+    if tiers := runtime.engine.cache.tiers:
+        table.add_row("Tiers", ", ".join(link.tier.name for link in tiers.links))
     table.add_row("Context", context)
     table.add_row("Compute", plan.isa + (f", {plan.threads} thread{'s' * (plan.threads > 1)}" if plan.threads else ""))
     Console(stderr=True, markup=False, emoji=False, highlight=False).print(table)
