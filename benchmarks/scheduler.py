@@ -26,8 +26,7 @@ class InstantBackend:
         return StepResult(tokens, np.empty(len(tokens), np.float32), np.empty((0, 0), np.int32), np.empty((0, 0), "f"))
 
 
-def step_seconds(num_requests: int) -> list[float]:
-    """The time of each decode step while all the requests run."""
+def running_engine(num_requests: int) -> Engine:
     budget = num_requests * PROMPT_TOKENS
     config = EngineConfig(
         vocab_size=VOCAB_SIZE, max_model_len=4096, max_num_seqs=num_requests, max_num_batched_tokens=budget
@@ -37,21 +36,21 @@ def step_seconds(num_requests: int) -> list[float]:
         prompt = random.Random(seed).choices(range(VOCAB_SIZE), k=PROMPT_TOKENS)
         engine.add(Request(prompt, SamplingParams(max_tokens=None)))
     engine.step()
-    seconds = []
-    for _ in range(STEPS):
-        start = time.perf_counter()
-        deltas = engine.step()
-        seconds.append(time.perf_counter() - start)
-        assert len(deltas) == num_requests
-    return seconds
+    return engine
 
 
 def main() -> None:
-    print("running  median ms a step  mean ms a step  mean us a request")
-    for num_requests in (1, 16, 100, 1000):
-        seconds = step_seconds(num_requests)
-        median, mean = statistics.median(seconds), statistics.mean(seconds)
-        print(f"{num_requests:7,}  {median * 1e3:16.3f}  {mean * 1e3:14.3f}  {mean * 1e6 / num_requests:17.1f}")
+    """Ten engines of 100 touch as much memory as one of 1,000: they tell cache misses from the algorithm."""
+    print("engines  running in each  median ms a step  us a request")
+    for num_engines, num_requests in ((1, 1), (1, 16), (1, 100), (10, 100), (1, 1000)):
+        engines, seconds = [running_engine(num_requests) for _ in range(num_engines)], []
+        for _ in range(STEPS):
+            start = time.perf_counter()
+            deltas = [engine.step() for engine in engines]
+            seconds.append((time.perf_counter() - start) / num_engines)
+            assert all(len(own) == num_requests for own in deltas)
+        median = statistics.median(seconds)
+        print(f"{num_engines:7}  {num_requests:15,}  {median * 1e3:16.3f}  {median * 1e6 / num_requests:12.1f}")
 
 
 if __name__ == "__main__":
