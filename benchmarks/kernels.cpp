@@ -76,19 +76,17 @@ struct Ceilings {
       KVTIDE_UNROLL
       for (const auto& sum : sums) keep(sum[0] + sum[1]);
     });
-    std::printf("ceilings: %.1f GB/s, %.0f GOP/s in floats, %.0f GOP/s in integers\n", bytes / 1e9,
-                float_operations / 1e9, integer_operations / 1e9);
-  }
-
-  void report(double seconds, double read, double operations, bool is_integer) const {
-    const double peak = is_integer ? integer_operations : float_operations;
-    std::printf("%6.1f GB/s (%3.0f%%) %6.0f GOP/s (%3.0f%%)\n", read / seconds / 1e9, 100 * read / seconds / bytes,
-                operations / seconds / 1e9, 100 * operations / seconds / peak);
   }
 };
 
+struct Timing {
+  char name[40];
+  double bytes, operations;  // a second
+  bool is_integer;
+};
+
 // A stack of gated MLPs, with the staging of their inputs.
-void time_products(ThreadPool& threads, const Ceilings& ceilings, int hidden, int inner, Format format,
+void time_products(ThreadPool& threads, std::vector<Timing>& timings, int hidden, int inner, Format format,
                    const char* name) {
   constexpr int kMaxRows = 256;
   std::mt19937 random;
@@ -118,13 +116,14 @@ void time_products(ThreadPool& threads, const Ceilings& ceilings, int hidden, in
         matrices.multiply(product);
       }
     });
-    std::printf("%-4s x %3d rows                   ", name, rows);
-    ceilings.report(seconds, matrices.bytes(), 6.0 * layers * hidden * inner * rows, format != Format::kBfloat16);
+    const double operations = 6.0 * layers * hidden * inner * rows;
+    timings.push_back({"", matrices.bytes() / seconds, operations / seconds, format != Format::kBfloat16});
+    std::snprintf(timings.back().name, sizeof(Timing::name), "%s x %d rows", name, rows);
   }
 }
 
 // Each sequence has 2,048 rows in shuffled blocks.
-void time_attention(ThreadPool& threads, const Ceilings& ceilings, Shape shape, int sequences, int tokens,
+void time_attention(ThreadPool& threads, std::vector<Timing>& timings, Shape shape, int sequences, int tokens,
                     bool shared) {
   constexpr int kRows = 2048, kBlocks = kRows / kPageRows;
   shape.blocks = sequences * kBlocks;
@@ -154,9 +153,10 @@ void time_attention(ThreadPool& threads, const Ceilings& ceilings, Shape shape, 
     for (int layer = 0; layer < shape.layers; ++layer) attention.run({layer, kRows, nullptr, nullptr}, qkv, qkv + slot);
   });
   const double seen = double(sequences) * tokens * (kRows - (tokens - 1) / 2.0);
-  std::printf("attention, %2d x %3d tokens%-8s", sequences, tokens, shared ? ", shared" : "");
-  ceilings.report(seconds, 2.0 * (shared ? kBlocks : shape.blocks) * shape.block_stride(),
-                  4 * seen * shape.layers * shape.heads * shape.head_dim, false);
+  const double bytes = 2.0 * (shared ? kBlocks : shape.blocks) * shape.block_stride();
+  timings.push_back({"", bytes / seconds, 4 * seen * shape.layers * shape.heads * shape.head_dim / seconds, false});
+  std::snprintf(timings.back().name, sizeof(Timing::name), "attention, %d x %d tokens%s", sequences, tokens,
+                shared ? ", shared" : "");
 }
 
 }  // namespace
@@ -170,12 +170,26 @@ int main(int count, char** arguments) {
   const int hidden = argument(2, 576), inner = argument(3, 1536);
   const Shape shape{1, argument(4, 9), argument(5, 3), argument(6, 64), 1, 0};
   shape.check();
-  const Ceilings ceilings(threads);
-  time_products(threads, ceilings, hidden, inner, Format::kBfloat16, "bf16");
-  time_products(threads, ceilings, hidden, inner, Format::kInt8, "int8");
-  time_products(threads, ceilings, hidden, inner, Format::kInt4, "int4");
-  time_attention(threads, ceilings, shape, 1, 1, false);
-  time_attention(threads, ceilings, shape, 8, 1, false);
-  time_attention(threads, ceilings, shape, 16, 1, true);
-  time_attention(threads, ceilings, shape, 1, 256, false);
+  // A shared machine's speed drifts, so the ceilings are the best of several, taken between the kernels.
+  std::vector<Timing> timings;
+  Ceilings best(threads);
+  for (const auto& [format, name] :
+       {std::pair{Format::kBfloat16, "bf16"}, {Format::kInt8, "int8"}, {Format::kInt4, "int4"}}) {
+    time_products(threads, timings, hidden, inner, format, name);
+    const Ceilings now(threads);
+    for (auto rate : {&Ceilings::bytes, &Ceilings::float_operations, &Ceilings::integer_operations}) {
+      best.*rate = std::max(best.*rate, now.*rate);
+    }
+  }
+  time_attention(threads, timings, shape, 1, 1, false);
+  time_attention(threads, timings, shape, 8, 1, false);
+  time_attention(threads, timings, shape, 16, 1, true);
+  time_attention(threads, timings, shape, 1, 256, false);
+  std::printf("ceilings: %.1f GB/s, %.0f GOP/s in floats, %.0f GOP/s in integers\n", best.bytes / 1e9,
+              best.float_operations / 1e9, best.integer_operations / 1e9);
+  for (const Timing& timing : timings) {
+    const double peak = timing.is_integer ? best.integer_operations : best.float_operations;
+    std::printf("%-34s%6.1f GB/s (%3.0f%%) %6.0f GOP/s (%3.0f%%)\n", timing.name, timing.bytes / 1e9,
+                100 * timing.bytes / best.bytes, timing.operations / 1e9, 100 * timing.operations / peak);
+  }
 }
