@@ -33,3 +33,7 @@ inline __m256i emulated_cvtps_ph(__m512 floats, int) {
 #define _mm512_cvtps_ph emulated_cvtps_ph
 #define _mm512_cvtepu8_epi32(bytes) __builtin_convertvector(__v16qu(bytes), __v16si)
 #define _mm512_cvtepi32_epi8(ints) __builtin_convertvector(__v16si(ints), __v16qu)
+
+// Its alias for this one takes the wrong arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
