@@ -9,7 +9,6 @@ browser elsewhere does to the server; and open in Chromium on the server's own c
 
 import argparse
 import random
-import shutil
 import statistics
 import tempfile
 import threading
@@ -24,8 +23,8 @@ from kvtide.engine.core import Engine
 from kvtide.layout import BLOCK_TOKENS
 from kvtide.models.config import ModelConfig
 from kvtide.models.hub import locate
+from tests.server.dashboard.browser import launch
 from tests.server.harness import COMPLETIONS, Running, serving
-from tests.server.test_dashboard import OFFLINE
 from tests.tiny import make_checkpoint
 
 LIVE = "/v1/cache/live"
@@ -107,7 +106,7 @@ def main() -> None:
         pool_bytes = options.blocks * ModelConfig.read(folder).layout.block_bytes
         with serving(folder, kv_cache_memory_bytes=pool_bytes, request_log="off") as server:
             server.server.bridge.thread.call(fill).result()
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+            browser = launch(playwright)
             page, rng = browser.new_page(viewport={"width": 1360, "height": 900}), random.Random(0)
             browser_shares: list[float] = []
             cases = {

@@ -2,13 +2,12 @@
 
 const STORED_KEY = "kvtide-api-key";
 
-export const replica = new URLSearchParams(location.search).get("replica");
-
 /** The server answered, and said no. */
 export class Refusal extends Error {
-  constructor(status, message) {
-    super(message);
+  constructor(status, error) {
+    super(error?.message ?? `status ${status}`);
     this.status = status;
+    this.param = error?.param;
   }
 }
 
@@ -31,16 +30,20 @@ export function setting(storage, name) {
 
 export const apiKey = setting("sessionStorage", STORED_KEY);
 
-export async function call(path, { body, signal }) {
+/** Null from a server that has no replicas. */
+export const replicaOf = (response) => response.headers.get("x-kvtide-replica");
+
+export async function call(path, { query = {}, body, signal }) {
   const headers = body ? { "Content-Type": "application/json" } : {};
   // A header holds bytes, and the server compares those of UTF-8.
   if (apiKey.get()) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(apiKey.get()))}`;
-  const query = replica === null ? "" : `?${new URLSearchParams({ replica })}`;
+  const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value !== null));
+  const url = search.size ? `${path}?${search}` : path;
   const method = body ? "POST" : "GET";
-  const response = await fetch(path + query, { method, headers, signal, body: body && JSON.stringify(body) });
+  const response = await fetch(url, { method, headers, signal, body: body && JSON.stringify(body) });
   if (response.ok) return response;
   const problem = await response.json().catch(() => null); // a proxy answers in HTML
-  throw new Refusal(response.status, problem?.error?.message ?? `status ${response.status}`);
+  throw new Refusal(response.status, problem?.error);
 }
 
 /** The objects of a stream of server-sent events. It throws if the stream breaks off. */

@@ -1,10 +1,10 @@
 // Polls the server, and hands each snapshot to the panels.
 
-import { Refusal, apiKey, call, replica, setting } from "./api.js";
+import { Refusal, apiKey, call, replicaOf, setting } from "./api.js";
 import { showCharts } from "./charts.js";
 import { startChat } from "./chat.js";
 import { showAdvice, showPool } from "./pool.js";
-import { showRequests } from "./requests.js";
+import { showRequests, startRequests, wanted } from "./requests.js";
 import { showTiers } from "./tiers.js";
 import { bold, byId, element, fill, onResize } from "./view.js";
 
@@ -15,7 +15,9 @@ const root = document.documentElement;
 const dialog = byId("key-dialog");
 const theme = setting("localStorage", "kvtide-theme");
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+let replica = new URLSearchParams(location.search).get("replica");
 let latest = null;
+let isBlank = true; // nothing has been shown or typed under any key
 let timer = null;
 let numPolls = 0;
 
@@ -23,16 +25,25 @@ async function poll() {
   clearTimeout(timer);
   const mine = ++numPolls;
   if (dialog.open || (document.hidden && latest)) return;
-  const result = await call("v1/cache/live", { signal: AbortSignal.timeout(PATIENCE_MS) })
-    .then((response) => response.json())
+  const query = { ...wanted, replica };
+  const result = await call("v1/cache/live", { query, signal: AbortSignal.timeout(PATIENCE_MS) })
+    .then(async (response) => ({ ...(await response.json()), cause: query.cause, replica: replicaOf(response) }))
     .catch((error) => error);
   if (mine !== numPolls) return; // a later one has taken over
   timer = setTimeout(poll, POLL_MS);
   if (result instanceof Refusal && result.status === 401) {
-    askForKey(apiKey.get() ? "The server does not accept that key." : "");
+    // A key is only ever entered on a blank page, so that no panel can keep anything of the one before.
+    if (isBlank) askForKey(apiKey.get() ? "The server does not accept that key." : "");
+    else location.reload();
+    return;
+  }
+  isBlank = false;
+  byId("sign-out").hidden = !apiKey.get();
+  if (result.replica || result.param === "replica") showReplicaPicker();
+  if (result instanceof Refusal) {
+    showStatus("Offline", [["The server gives no figures.", `It answers: ${result.message}. This page keeps trying.`]]);
   } else if (result instanceof Error) {
-    const reason = result instanceof Refusal ? `It answers: ${result.message}. ` : "";
-    showStatus("Offline", [["The server is not answering.", `${reason}This page keeps trying.`]]);
+    showStatus("Offline", [["The server is not answering.", "This page keeps trying."]]);
   } else {
     latest = result;
     draw();
@@ -42,7 +53,7 @@ async function poll() {
 
 function draw() {
   if (!latest) return;
-  fill(byId("model"), latest.model, replica === null ? "" : ` · replica ${replica}`);
+  fill(byId("model"), latest.model);
   for (const show of [showCharts, showPool, showAdvice, showTiers, showRequests]) show(latest);
 }
 
@@ -63,9 +74,19 @@ function showStatus(status, notices) {
 
 function askForKey(complaint) {
   showStatus("Locked", []);
-  byId("change-key").hidden = false;
   fill(byId("key-error"), complaint);
   dialog.showModal();
+}
+
+function showReplicaPicker() {
+  if (!byId("replica-picker").hidden) return;
+  byId("replica-picker").hidden = false;
+  byId("replica").value = replica ?? "0";
+}
+
+function watchReplica(number) {
+  replica = byId("replica").value = number;
+  history.replaceState(null, "", `?${new URLSearchParams({ replica })}`);
 }
 
 function applyTheme() {
@@ -73,16 +94,29 @@ function applyTheme() {
   draw();
 }
 
-const chat = startChat(poll);
+startRequests(poll);
+startChat((servedBy) => {
+  if (servedBy) watchReplica(servedBy); // the router chooses where a chat goes, so the page follows it there
+  poll();
+});
+byId("replica").addEventListener("input", ({ target }) => {
+  if (!target.validity.valid) return;
+  watchReplica(target.value);
+  poll();
+});
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
   apiKey.set(byId("key").value.trim());
   byId("key").value = "";
-  chat.clear();
   dialog.close();
 });
 dialog.addEventListener("close", poll);
-byId("change-key").addEventListener("click", () => askForKey(""));
+byId("sign-out").addEventListener("click", () => {
+  apiKey.set("");
+  location.reload();
+});
+// The Back button could otherwise revive a page from before a sign-out.
+addEventListener("pageshow", ({ persisted }) => persisted && apiKey.get() && location.reload());
 byId("theme").addEventListener("click", () => {
   theme.set(root.dataset.theme === "dark" ? "light" : "dark");
   applyTheme();
@@ -92,6 +126,5 @@ document.addEventListener("visibilitychange", poll);
 onResize(draw);
 
 applyTheme();
-byId("change-key").hidden = root.dataset.needsKey !== "true";
 if (root.dataset.needsKey === "true" && !apiKey.get()) askForKey("");
 else poll();

@@ -1,92 +1,126 @@
 // A chat in which each reply says how much of its prompt the cache supplied.
 
-import { Refusal, call, events } from "./api.js";
+import { Refusal, call, events, replicaOf } from "./api.js";
 import { bar, bold, byId, count, duration, element } from "./view.js";
 
 const SAMPLING = { max_tokens: 256, temperature: 0.2 }; // at the default of 1, small models ramble
+const END_PIXELS = 8; // a reader this near to the end is following the reply
 
-/** `refresh` is called when the rest of the page has something new to show. */
+/** `refresh` is called when the rest of the page has something new to show, with the replica that has it. */
 export function startChat(refresh) {
-  const [turns, input, button] = ["turns", "message", "send"].map(byId);
-  let messages = [];
+  const [turns, input, sendButton, stopButton] = ["turns", "message", "send", "stop"].map(byId);
+  let messages = []; // exactly the turns that are shown
   let running = null; // the controller of the reply that is being written
 
   async function send(content) {
-    const [history, text, controller] = [messages, element("p"), new AbortController()];
-    const turn = element("div", "turn assistant", text);
-    const follow = () => (turns.scrollTop = turns.scrollHeight);
-    turns.append(element("div", "turn user", element("p", "", content)), turn);
-    follow();
+    const [history, controller] = [messages, new AbortController()];
+    const question = { role: "user", content };
+    const reply = { message: { role: "assistant", content: "" } };
+    const texts = { reasoning_content: element("p", "faint"), content: element("p") };
+    const asked = element("div", "turn user", element("p", "", content));
+    const answered = element("div", "turn assistant", texts.content);
+    turns.querySelector(".withdrawn")?.remove();
+    turns.append(asked, answered);
+    turns.scrollTop = turns.scrollHeight;
     setRunning(controller);
-    const asked = [...history, { role: "user", content }];
+    let ending;
     try {
-      const reply = await stream(asked, controller.signal, (piece) => {
-        if (!text.hasChildNodes()) refresh();
-        text.append(piece);
-        follow();
-      });
-      history.push(asked.at(-1), { role: "assistant", content: reply.content });
-      turn.append(receipt(reply));
+      for await (const [field, piece] of stream([...history, question], reply, controller.signal)) {
+        if (!answered.textContent) refresh(reply.replica);
+        if (!texts[field].parentNode) answered.prepend(texts[field]);
+        append(texts[field], piece);
+      }
+      ending = [...cutNote(reply), receipt(reply)];
     } catch (error) {
-      const reason = error instanceof Refusal ? error.message : "The server did not finish its reply.";
-      turn.append(controller.signal.aborted ? element("small", "", "Stopped.") : element("p", "bad", reason));
-      if (history === messages) input.value ||= content;
+      const reason = error instanceof Refusal ? error.message : "the server did not finish its reply.";
+      ending = [controller.signal.aborted ? element("small", "", "Stopped.") : element("small", "bad", bold("Failed: "), reason)];
+    }
+    if (history !== messages) return; // a new chat has begun
+    if (reply.usage || answered.textContent) {
+      history.push(question, reply.message);
+      append(answered, ...ending);
+    } else {
+      asked.remove();
+      answered.remove();
+      input.value = [content, input.value].filter(Boolean).join("\n");
+      append(turns, element("div", "withdrawn", ...ending, element("small", "", "Your message is back in the box.")));
     }
     setRunning(null);
-    follow();
     refresh();
+  }
+
+  /** Keeps the end in view, unless the reader has scrolled away from it. */
+  function append(parent, ...children) {
+    const isAtEnd = turns.scrollHeight - turns.clientHeight - turns.scrollTop < END_PIXELS;
+    parent.append(...children);
+    if (isAtEnd) turns.scrollTop = turns.scrollHeight;
   }
 
   function setRunning(controller) {
     running = controller;
-    button.textContent = controller ? "Stop" : "Send";
-    turns.ariaBusy = String(Boolean(controller));
-  }
-
-  function clear() {
-    running?.abort();
-    messages = [];
-    turns.replaceChildren();
+    stopButton.hidden = !controller;
+    sendButton.ariaDisabled = turns.ariaBusy = String(Boolean(controller));
   }
 
   byId("composer").addEventListener("submit", (event) => {
     event.preventDefault();
-    if (running) return running.abort();
     const content = input.value.trim();
+    if (running || !content) return;
     input.value = "";
-    if (content) send(content);
+    send(content);
+  });
+  // A refused message can be back in the box before a double click's second half.
+  sendButton.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+  stopButton.addEventListener("click", () => {
+    running.abort();
+    input.focus();
   });
   input.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    if (!running) input.form.requestSubmit();
+    input.form.requestSubmit();
   });
   byId("new-chat").addEventListener("click", () => {
-    clear();
+    running?.abort();
+    setRunning(null);
+    messages = [];
+    turns.replaceChildren();
     input.focus();
   });
-  return { clear };
 }
 
-async function stream(messages, signal, show) {
+/** Yields each piece of text after its field's name, and fills `reply` in as it goes. */
+async function* stream(messages, reply, signal) {
   const body = { messages, ...SAMPLING, stream: true, stream_options: { include_usage: true } };
   const start = performance.now();
-  const reply = { content: "" };
-  for await (const chunk of events(await call("v1/chat/completions", { body, signal }))) {
-    if (chunk.error) throw new Refusal(500, chunk.error.message);
+  const response = await call("v1/chat/completions", { body, signal });
+  reply.replica = replicaOf(response);
+  for await (const chunk of events(response)) {
+    if (chunk.error) throw new Refusal(500, chunk.error);
     reply.usage = chunk.usage ?? reply.usage;
-    const delta = chunk.choices[0]?.delta;
-    if (!delta) continue;
+    const [choice] = chunk.choices;
+    if (!choice) continue;
     reply.waitSeconds ??= (performance.now() - start) / 1000;
-    reply.content += delta.content ?? "";
-    const piece = (delta.reasoning_content ?? "") + (delta.content ?? "");
-    if (piece) show(piece);
+    reply.finishReason = choice.finish_reason;
+    for (const field of ["reasoning_content", "content"].filter((field) => choice.delta[field])) {
+      reply.message[field] = (reply.message[field] ?? "") + choice.delta[field];
+      yield [field, choice.delta[field]];
+    }
   }
-  return reply;
 }
 
-function receipt({ usage, waitSeconds }) {
+function cutNote({ finishReason, usage }) {
+  if (finishReason !== "length") return [];
+  const why = usage.completion_tokens < SAMPLING.max_tokens ? "the context is full" : "this box asks for no more";
+  return [element("small", "cut", bold(`Cut off after ${count(usage.completion_tokens)} tokens:`), ` ${why}.`)];
+}
+
+function receipt({ usage, waitSeconds, replica }) {
   const [asked, cached] = [usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens];
-  const words = [bold(`${count(cached)} of ${count(asked)}`), ` prompt tokens cached · first token in ${duration(waitSeconds)}`];
+  const words = [
+    bold(`${count(cached)} of ${count(asked)}`),
+    ` prompt tokens cached · first token in ${duration(waitSeconds)}`,
+    replica && ` · replica ${replica}`,
+  ];
   return element("div", "receipt", bar({ pool: cached, computed: asked - cached }, asked), element("small", "", ...words));
 }

@@ -1,52 +1,110 @@
 // The latest requests: where their prompts came from, and where their time went.
 
-import { bar, bold, byId, count, duration, element, fill, sum } from "./view.js";
+import { bar, bold, byId, count, duration, element, fill, fillByKey, sum } from "./view.js";
 
-const MISSES = {
-  never_seen: ["", "new text", "The rest of the prompt had not been sent before."],
-  evicted: ["tier", "evicted", "Some of it had been cached. More memory or a tier would have kept it."],
-  changed: ["computed", "changed", "It is an edit of an earlier prompt. POST /v1/cache/explain says where."],
+const FIRST_ROWS = 20;
+const MORE_ROWS = 100;
+const MAX_ROWS = 1000; // the server keeps no more
+const NUM_COLUMNS = 9;
+
+const CAUSES = {
+  hit: { colour: "reused", label: "hit", meaning: "Its start was cached, and the rest is new." },
+  never_seen: { colour: "queue", label: "new text", meaning: "Nothing like it was cached." },
+  changed: { colour: "shared", label: "changed", meaning: "Known text came behind an edit, such as a time stamp." },
+  evicted: { colour: "tier", label: "evicted", meaning: "It was cached once. More memory or a tier would keep it." },
+  error: { colour: "computed", label: "error", meaning: "It was refused, or it failed." },
 };
-const OUTCOMES = { running: "live", cancelled: "queue", invalid: "computed", refused: "computed", failed: "computed" };
+// The server tells a remote viewer of a change only under a salt, since the earlier prompt may be somebody else's.
+const REMOTE_CAUSES = {
+  ...CAUSES,
+  never_seen: {
+    ...CAUSES.never_seen,
+    label: "new or changed text",
+    meaning: "Its start was not cached. A cache_salt tells the two apart.",
+  },
+};
+const ERRORS = ["invalid", "refused", "failed"];
 const CLOCK = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
 
-const totalSeconds = (request) => sum(Object.values(request.seconds));
+/** Which requests to ask the server for. */
+export const wanted = { limit: FIRST_ROWS, cause: null };
 
-export function showRequests({ requests, running, waiting }) {
-  fill(byId("load"), bold(count(running)), " running · ", bold(count(waiting)), " waiting");
-  const rows = byId("rows");
-  const selection = getSelection();
-  if (!selection.isCollapsed && rows.contains(selection.anchorNode)) return; // somebody is copying an id
-  const longest = Math.max(...requests.map(totalSeconds));
-  const none = Object.assign(element("td", "none", "No requests yet. Send one from the chat box."), { colSpan: 9 });
-  fill(rows, ...(requests.length ? requests.map((request) => row(request, longest)) : [element("tr", "", none)]));
+let listed = ""; // which list the rows belong to
+
+const totalSeconds = (request) => sum(Object.values(request.seconds));
+const cachedTokens = (request) => request.pool_tokens + sum(Object.values(request.tier_tokens));
+const tag = ({ colour, label }) => element("span", `tag ${colour}`, label);
+
+/** `refresh` is called when `wanted` has changed. */
+export function startRequests(refresh) {
+  for (const cause of ["", ...Object.keys(CAUSES)]) {
+    const radio = Object.assign(element("input"), { type: "radio", name: "cause", value: cause, checked: !cause });
+    byId("causes").append(element("label", CAUSES[cause]?.colour, radio, element("span", "", CAUSES[cause]?.label ?? "all")));
+  }
+  byId("causes").addEventListener("change", ({ target }) => {
+    Object.assign(wanted, { limit: FIRST_ROWS, cause: target.value || null });
+    refresh();
+  });
+  byId("older").addEventListener("click", () => {
+    wanted.limit = Math.min(MAX_ROWS, wanted.limit + MORE_ROWS);
+    refresh();
+  });
 }
 
-function row(request, longest) {
+export function showRequests({ requests, requests_hidden, more_requests, is_local, running, waiting, cause, replica }) {
+  const causes = is_local ? CAUSES : REMOTE_CAUSES;
+  fill(byId("load"), bold(count(running)), " running · ", bold(count(waiting)), " waiting");
+  for (const radio of byId("causes").elements) fill(radio.nextSibling, causes[radio.value]?.label ?? "all");
+  fill(byId("meanings"), ...Object.values(causes).map((one) => element("li", "", tag(one), ` ${one.meaning}`)));
+  byId("causes").hidden = byId("meanings").hidden = Boolean(requests_hidden);
+  byId("older").hidden = !more_requests || requests.length >= MAX_ROWS;
+  fill(byId("no-rows"), requests.length ? "" : whyEmpty(requests_hidden, causes[cause]));
+
+  if (listed !== `${replica} ${cause}`) byId("rows").replaceChildren();
+  listed = `${replica} ${cause}`;
+  const longest = Math.max(...requests.map(totalSeconds));
+  fillByKey(byId("rows"), requests.map((request) => [request.id ?? request.time, row(request, longest, causes)]));
+}
+
+function whyEmpty(isHidden, cause) {
+  if (isHidden) {
+    return (
+      "Requests are hidden: this server has no API key, so it cannot tell yours from other people's. " +
+      "Start it with --api-key, or open this page on its own machine without a proxy."
+    );
+  }
+  return cause ? `No recent request is marked “${cause.label}”.` : "No requests yet. Send one from the chat box.";
+}
+
+function row(request, longest, causes) {
   const name = element("span", "name clip", request.client_id ?? request.id ?? request.route);
   name.title = [request.route, request.id, request.client_id].filter(Boolean).join("\n");
-  const cached = request.pool_tokens + sum(Object.values(request.tier_tokens));
+  const first = element("td", "", element("span", "faint", CLOCK.format(new Date(request.time))), name);
+  if (ERRORS.includes(request.outcome)) {
+    const label = `${request.outcome} ${request.status}`;
+    const why = element("td", "why", tag({ ...causes.error, label }), ` ${request.reason ?? request.error ?? ""}`);
+    return element("tr", "", first, Object.assign(why, { colSpan: NUM_COLUMNS - 1 }));
+  }
   const time = (seconds) => element("td", seconds < 0.0005 ? "number faint" : "number", duration(seconds));
   const split = element("td", "split", bar(request.seconds, longest));
   split.title = duration(totalSeconds(request));
   return element(
     "tr",
     "",
-    element("td", "", element("span", "faint", CLOCK.format(new Date(request.time))), name),
-    element("td", "number", bold(count(cached)), element("span", "faint", ` / ${count(request.prompt_tokens)}`)),
-    element("td", "", ...tags(request)),
+    first,
+    element("td", "number", bold(count(cachedTokens(request))), element("span", "faint", ` / ${count(request.prompt_tokens)}`)),
+    element("td", "notes", ...notes(request, causes).map(tag)),
     element("td", "number", count(request.output_tokens)),
     ...Object.values(request.seconds).map(time),
     split,
   );
 }
 
-function tags({ miss, outcome, status, error, preemptions }) {
-  const wanted = [
-    MISSES[miss],
-    outcome in OUTCOMES && [OUTCOMES[outcome], status ? `${outcome} ${status}` : outcome, error ?? ""],
-    preemptions && ["shared", "preempted", `It gave its blocks up ${preemptions} times.`],
-  ];
-  const tag = ([colour, text, title]) => Object.assign(element("span", `tag ${colour}`, text), { title });
-  return wanted.filter(Boolean).map(tag);
+function notes(request, causes) {
+  const { miss, outcome, preemptions } = request;
+  return [
+    miss ? causes[miss] : cachedTokens(request) && causes.hit,
+    outcome !== "finished" && { colour: outcome === "running" ? "live" : "queue", label: outcome },
+    preemptions && { colour: "tier", label: `preempted ${preemptions}×` },
+  ].filter(Boolean);
 }

@@ -7,8 +7,9 @@ const RATE_SECONDS = 6;
 let earlier = []; // snapshots, oldest first
 
 export function showTiers(snapshot) {
-  const { tiers, pool, trends, clock } = snapshot;
-  earlier = [...earlier.filter((one) => one.clock < clock && one.clock >= clock - RATE_SECONDS), snapshot];
+  const { tiers, pool, trends, clock, replica } = snapshot;
+  const isRecent = (one) => one.replica === replica && one.clock < clock && one.clock >= clock - RATE_SECONDS;
+  earlier = [...earlier.filter(isRecent), snapshot];
   const [asked, found, loaded] = [trends.prompt_tokens, trends.pool_tokens, trends.tier_tokens].map(sum);
   fill(
     byId("sources"),
@@ -42,7 +43,7 @@ function lanes(tier, level, clock) {
 
 function node(tier) {
   const facts = [
-    tier.codec + (tier.compression_ratio ? `, ${tier.compression_ratio.toFixed(2)}×` : ""),
+    (tier.codec === "raw" ? "raw" : `${tier.codec} (lossy)`) + (tier.compression_ratio ? `, ${tier.compression_ratio.toFixed(2)}×` : ""),
     "loaded" in tier && `${count(tier.loaded)} hits`,
     tier.latency_seconds && `answers in ${tier.latency_seconds < 0.001 ? "under 1 ms" : duration(tier.latency_seconds)}`,
     tier.queued_writes && `${count(tier.queued_writes)} writes queued`,

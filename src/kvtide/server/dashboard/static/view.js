@@ -36,6 +36,29 @@ export function fill(parent, ...children) {
   for (const spare of present.slice(children.length)) spare.remove();
 }
 
+/**
+ * As `fill`, for `[key, element]` pairs of a list that shifts. An element stays with its key, so the browser keeps the
+ * reader's place. One whose text is selected is neither moved nor removed, since either would end the selection.
+ */
+export function fillByKey(parent, entries) {
+  const selection = getSelection();
+  const range = selection.isCollapsed ? null : selection.getRangeAt(0);
+  const selected = [...parent.children].find((child) => child.contains(range?.commonAncestorContainer));
+  const present = Map.groupBy(parent.children, (child) => child.dataset.key);
+  const children = entries.map(([key, wanted]) => {
+    wanted.dataset.key = key;
+    const old = present.get(key)?.shift();
+    if (old && !old.isEqualNode(wanted)) update(old, wanted);
+    return old ?? wanted;
+  });
+  for (const spare of [...present.values()].flat()) if (spare !== selected) spare.remove();
+  let next = parent.firstChild;
+  for (const child of children) {
+    if (child === next || child === selected) next = child.nextSibling;
+    else parent.insertBefore(child, next);
+  }
+}
+
 function update(old, wanted) {
   if (old instanceof Text) {
     old.data = wanted.data;

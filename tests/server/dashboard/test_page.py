@@ -1,44 +1,28 @@
-"""The page, in a real browser. Every check waits for its condition."""
+"""The page as a whole: its files, its looks, its keys and its server's absence."""
 
 import re
-import shutil
 import socket
-from types import SimpleNamespace
+from contextlib import ExitStack
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from kvtide.server.run import bind
 from tests.server import harness
-from tests.server.harness import COMPLETIONS, serving
-from tests.services import require
+from tests.server.dashboard.browser import say, sign_in
+from tests.server.harness import COMPLETIONS, HELLO, serving
 from tests.tiny import EOS_TOKEN_ID
 
 MARKUP = '<img src=x onerror="alert(1)">\n<b>bold</b> &amp; </p><script>alert(2)</script>'
-PATIENCE_MS = 120_000
-OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    require(SimpleNamespace(program="chromium", package="Debian's chromium"))
-    expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
 
 
 @pytest.fixture
-def page(browser):
-    """It lists what it fetches and each error in its console, and fails the test if a script does."""
-    with browser.new_context(locale="en-US", color_scheme="light") as context:
-        context.set_default_timeout(PATIENCE_MS)
-        page, failures = context.new_page(), []
-        page.complaints, page.fetched = [], []
-        page.on("console", lambda message: message.type == "error" and page.complaints.append(message.text))
-        page.on("request", lambda request: page.fetched.append(request.url))
-        page.on("pageerror", lambda error: failures.append(error))
-        yield page
-        assert failures == []
+def port_that_stays(monkeypatch):
+    with socket.socket() as holder:  # it keeps the port from others, and refuses connections between the two servers
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(harness, "bind", lambda *_: bind(*holder.getsockname()))
+        yield
 
 
 def test_the_second_turn_of_a_chat_hits_and_all_that_users_wrote_stays_text(page, tiny_model):
@@ -46,11 +30,10 @@ def test_the_second_turn_of_a_chat_hits_and_all_that_users_wrote_stays_text(page
     with serving(tiny_model, **settings) as server:
         server.fetch(COMPLETIONS, {"prompt": "a", "max_tokens": 1}, {"X-Request-Id": "<b>mine</b>"})
         server.backend.say([*server.tokenizer.encode(MARKUP), EOS_TOKEN_ID] * 2)
-        page.goto(f"{server.url}/?replica=1")
+        page.goto(server.url)
         counts = []
         for turn in range(2):
-            page.get_by_label("Message").fill(MARKUP)
-            page.keyboard.press("Enter")
+            say(page, MARKUP)
             receipt = page.locator(".receipt").nth(turn)
             expect(receipt).to_contain_text("prompt tokens cached")
             counts.append([int(number) for number in re.match(r"(\d+) of (\d+)", receipt.text_content()).groups()])
@@ -63,12 +46,12 @@ def test_the_second_turn_of_a_chat_hits_and_all_that_users_wrote_stays_text(page
         expect(page.locator("#verdict")).to_contain_text("3 requests")
 
         assert page.locator(".turn > p").all_text_contents() == [MARKUP] * 4
-        assert page.locator("#model").text_content() == f"{MARKUP} · replica 1"
+        assert page.locator("#model").text_content() == MARKUP
         expect(page.locator("#rows .name").last).to_have_text("<b>mine</b>")
         assert page.locator("main img, main script, .turn > p *, #model *, .name *").count() == 0
         assert page.complaints == []
         assert all(url.startswith(f"{server.url}/") for url in page.fetched)
-        assert {url.partition("?")[2] for url in page.fetched if "/v1/" in url} == {"replica=1"}
+        expect(page.get_by_label("Replica")).to_be_hidden()
 
 
 def test_it_fits_a_phone_and_follows_the_theme_by_keyboard(page, server):
@@ -91,34 +74,52 @@ def test_it_asks_for_a_key_and_shows_that_keys_requests_alone(page, tiny_model):
         for key in ("first", "second"):
             server.fetch(COMPLETIONS, {"prompt": "a", "max_tokens": 1}, {"x-api-key": key, "X-Request-Id": f"by-{key}"})
         page.goto(server.url)
-        field = page.locator("#key")
-        expect(field).to_be_focused()
+        expect(page.locator("#key")).to_be_focused()
         assert page.complaints == []
-        field.fill("wr\u014dng")
-        field.press("Enter")
+        sign_in(page, "wr\u014dng")
         expect(page.locator("#key-error")).to_contain_text("does not accept")
-        field.fill("second")
-        field.press("Enter")
+        sign_in(page, "second")
         expect(page.locator("#rows .name")).to_have_text(["by-second"])
 
 
-def test_it_says_that_the_server_is_gone_and_recovers_when_it_returns(page, tiny_model, monkeypatch):
-    with socket.socket() as holder:  # it keeps the port from others, and refuses connections between the two servers
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        monkeypatch.setattr(harness, "bind", lambda *_: bind(*holder.getsockname()))
-        with serving(tiny_model) as server:
-            page.goto(server.url)
-            expect(page.locator("#model")).to_have_text("tiny")
-        expect(page.locator("#notices")).to_contain_text("The server is not answering")
-        page.get_by_label("Message").fill("Anyone there?")
-        page.keyboard.press("Enter")
-        expect(page.locator(".turn .bad")).to_be_visible()
-        expect(page.get_by_label("Message")).to_have_value("Anyone there?")
-        with serving(tiny_model, served_model_name=["back"]):
-            expect(page.locator("#model")).to_have_text("back")
-            expect(page.locator("#status")).to_have_text("Live")
-            expect(page.locator("#notices")).to_be_empty()
+@pytest.mark.parametrize("how", ["signing out", "revoking the key"])
+def test_nothing_of_a_key_remains_after(how, page, tiny_model, port_that_stays):
+    with ExitStack() as stack:
+        server = stack.enter_context(serving(tiny_model, api_key=["first-key", "second-key"]))
+        server.backend.say([*server.tokenizer.encode("A private reply"), EOS_TOKEN_ID])
+        page.goto(server.url)
+        sign_in(page, "first-key")
+        say(page, "A private question")
+        expect(page.locator(".receipt")).to_be_visible()
+        page.get_by_label("Message").fill("A private draft")
+        page.locator("#rows .name").click()
+        if how == "signing out":
+            page.get_by_role("button", name="Sign out").click()
+        else:
+            stack.close()
+            stack.enter_context(serving(tiny_model, api_key=["second-key"]))
+        expect(page.locator("#key")).to_be_visible()
+        assert not re.search("private|chatcmpl|prompt tokens in", page.content())
+        expect(page.get_by_label("Message")).to_have_value("")
+        if how == "signing out":
+            assert "first-key" not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+        sign_in(page, "second-key")
+        expect(page.locator("#requests")).to_contain_text("No requests yet")
+        assert say(page, "Hello")["messages"] == HELLO
+
+
+def test_it_says_that_the_server_is_gone_and_recovers_when_it_returns(page, tiny_model, port_that_stays):
+    with serving(tiny_model) as server:
+        page.goto(server.url)
+        expect(page.locator("#model")).to_have_text("tiny")
+    expect(page.locator("#notices")).to_contain_text("The server is not answering")
+    say(page, "Anyone there?")
+    expect(page.locator("#turns .bad")).to_be_visible()
+    expect(page.get_by_label("Message")).to_have_value("Anyone there?")
+    with serving(tiny_model, served_model_name=["back"]):
+        expect(page.locator("#model")).to_have_text("back")
+        expect(page.locator("#status")).to_have_text("Live")
+        expect(page.locator("#notices")).to_be_empty()
 
 
 @pytest.mark.parametrize("path", ["/dashboard/absent.js", "/dashboard/..%2F__init__.py", "/dashboard/../v1/cache"])

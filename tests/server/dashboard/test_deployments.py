@@ -1,0 +1,93 @@
+"""The page with what a real deployment adds: remote and lossy tiers, a reverse proxy, and replicas."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from kvtide import host
+from tests.cluster.rig import KEY, running
+from tests.server.dashboard.browser import reverse_proxy, say, sign_in
+from tests.server.harness import serving, wait_until
+from tests.services import S3Server
+from tests.tiny import PROSE
+
+DOCUMENT = list(range(10, 10 + 4 * 32 + 5))
+
+
+def await_writes(server):
+    server.wait_until_idle()
+    wait_until(lambda: not any(writer.num_queued for writer in server.runtime.engine.cache.tiers.writers))
+
+
+@pytest.mark.parametrize(
+    ("kind", "codec", "label"), [("redis", "raw", "raw"), ("s3", "raw", "raw"), ("redis", "int4", "int4 (lossy)")]
+)
+def test_a_tier_shows_its_codec_and_hits_and_no_credentials(kind, codec, label, page, tiny_model, request, patient):
+    url = request.getfixturevalue(f"{kind}_server").url(codec=codec)
+    with serving(tiny_model, kv_tier=[url], kv_warming=False) as server:
+        server.complete(DOCUMENT)
+        await_writes(server)
+        server.fetch("/reset_prefix_cache", {})
+        server.complete(DOCUMENT)
+        page.goto(server.url)
+        tier = page.locator("#flow .node", has_text=f"{kind}://")
+        expect(tier).to_contain_text("4 hits")
+        expect(tier).to_contain_text(re.compile(r"\d KiB"))
+        facts = " ".join(tier.text_content().split())
+        ratio = float(re.search(rf"{re.escape(label)}, ([\d.]+)×", facts)[1])  # noqa: RUF001
+        assert ratio > 2 if codec == "int4" else ratio == pytest.approx(1, abs=0.05)
+        expect(page.locator(".lane.in")).to_contain_text(re.compile(r"loaded .*\d KiB"))
+        expect(page.locator("#sources")).to_contain_text("from tiers 48%")
+        expect(page.locator("#rows tr").first).to_contain_text("128 / 133hit")
+        expect(page.locator("#notices")).to_be_empty()
+        assert S3Server.secret not in page.content()
+        assert page.complaints == []
+
+
+@pytest.mark.parametrize("key", [None, "secret"])
+def test_it_works_under_a_proxys_prefix_and_lists_requests_there_only_with_a_key(key, page, tiny_model):
+    with serving(tiny_model, api_key=[key] if key else []) as server, reverse_proxy(server.address, "/llm/a") as url:
+        page.goto(url)
+        if key:
+            sign_in(page, key)
+        say(page, "Hello")
+        expect(page.locator(".receipt")).to_contain_text("prompt tokens cached")
+        expect(page.locator("#status")).to_have_text("Live")
+        if key:
+            expect(page.locator("#rows .tag")).to_have_text(["new or changed text"])
+            page.get_by_role("button", name="Sign out").click()
+            expect(page.locator("#key")).to_be_visible()
+        else:
+            expect(page.locator("#requests")).to_contain_text(re.compile("Requests are hidden.*--api-key"))
+            assert page.locator("#rows tr").count() == page.get_by_role("radio").count() == 0
+        assert page.complaints == []
+        assert all(fetched.startswith(url) for fetched in page.fetched)
+
+
+@pytest.mark.skipif(host.usable_threads() < 2, reason="needs two cores")
+@pytest.mark.timeout(900)
+def test_it_shows_the_chosen_replica_and_follows_a_chat_to_its_own(page, tiny_model, tmp_path):
+    flags = ["--replicas", "2", "--threads", "1", "--kv-cache-memory-bytes", "4MiB"]
+    with running(tmp_path, tiny_model, *flags) as cluster:
+        page.goto(f"{cluster.url}/?replica=2")
+        sign_in(page, KEY)
+        expect(page.locator("#notices")).to_contain_text("replica 2 is not running")
+        say(page, PROSE[:200])
+        expect(page.locator(".receipt")).to_contain_text(re.compile(r"replica [01]$"))
+        home = int(page.locator(".receipt").text_content()[-1])
+        picker = page.get_by_label("Replica")
+        expect(picker).to_have_value(str(home))
+        expect(page.locator("#rows .tag")).to_have_text([re.compile("^new")])
+        expect(page.locator("#notices")).to_be_empty()
+
+        picker.fill(str(1 - home))
+        expect(page.locator("#requests")).to_contain_text("No requests yet")
+        page.reload()
+        expect(picker).to_have_value(str(1 - home))
+        picker.fill(str(home))
+        expect(page.locator("#rows tr")).to_have_count(1)
+        page.get_by_role("radio", name="error").check()
+        expect(page.locator("#rows tr")).to_have_count(0)
+        page.get_by_role("button", name="Sign out").click()
+        expect(page.locator("#key")).to_be_visible()
