@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from kvtide.cluster import connect
+from kvtide.cluster import connect, conversations
 from kvtide.cluster.connect import Node
 from kvtide.cluster.fingerprint import fingerprint
 from kvtide.errors import KvtideError
@@ -59,6 +59,28 @@ def test_a_later_turn_extends_the_fingerprint_whatever_the_system_prompt_and_the
     assert extended.startswith(earlier)
     assert len(extended) > len(earlier) > 0
     assert fingerprint({"input": "Hi"}, "") == earlier
+
+
+def test_a_match_counts_only_whole_pieces():
+    seen = conversations.Conversations()
+    mark = fingerprint({"prompt": "a" * 256 + "The code is 1234"}, "")
+    seen.add(mark)
+    guesses = [fingerprint({"prompt": "a" * 256 + f"The code is {code}"}, "") for code in range(1000, 1234)]
+    assert {seen.match(guess) for guess in guesses} == {len(mark) // 2}
+    assert seen.match(mark) == len(mark)
+
+
+def test_a_replica_remembers_its_latest_conversations_however_many_turns_they_have(monkeypatch):
+    def chat(*turns):
+        return fingerprint({"messages": [{"role": "user", "content": turn} for turn in turns]}, "")
+
+    monkeypatch.setattr(conversations, "_MOST_CONVERSATIONS", 3)
+    seen = conversations.Conversations()
+    for turns in ("a", "b", "c", "ax", "axy", "axy", "d"):
+        seen.add(chat(*turns))
+    assert [seen.match(chat(*turns)) for turns in ("axyz", "b", "cx", "d")] == [
+        len(chat(*turns)) for turns in ("axy", "", "c", "d")
+    ]
 
 
 def test_tenants_and_salts_share_no_fingerprint():

@@ -1,3 +1,5 @@
+import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -5,7 +7,48 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.cluster.rig import PATIENCE
+from kvtide.cluster import loopback
+from tests.cluster.rig import PATIENCE, running
+
+# A cluster on loopback where Serve already runs. It answers each line with the actors that it has.
+HEAD = """
+import sys
+from kvtide.cluster import connect
+with connect.connected(None):
+    import ray
+    from ray import serve
+    serve.start(proxy_location="Disabled")
+    print("head:", ray.get_runtime_context().gcs_address, flush=True)
+    for _ in sys.stdin:
+        alive = [actor["ActorClassName"] for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
+        print("head:", *sorted(alive), flush=True)
+"""
+
+
+@pytest.mark.timeout(900)
+def test_a_joined_cluster_is_left_as_it_was_found(tiny_model, tmp_path, monkeypatch):
+    job = {"runtime_env": {"worker_process_setup_hook": loopback.WORKER_HOOK}}
+    with subprocess.Popen(
+        [sys.executable, "-c", HEAD], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as head:
+        answers = (line.split()[1:] for line in head.stdout if line.startswith("head:"))
+
+        def actors():
+            print(file=head.stdin, flush=True)
+            return next(answers)
+
+        try:
+            (address,), before = next(answers), actors()
+            for name, value in {**loopback.VARIABLES, "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job)}.items():
+                monkeypatch.setenv(name, value)
+            with running(tmp_path, tiny_model, "--ray-address", address, "--threads", "1") as joined:
+                assert joined.fetch("/v1/completions", {"prompt": "Hello", "max_tokens": 1}).status == 200
+                assert actors() != before
+                joined.process.send_signal(signal.SIGTERM)
+                assert joined.process.wait(PATIENCE) == 0, joined.log
+            assert actors() == before
+        finally:
+            head.communicate()
 
 
 @pytest.mark.timeout(900)
@@ -30,4 +73,3 @@ def test_the_example_config_builds_two_replicas_behind_the_cache_aware_router():
     assert (engines.num_replicas, engines.ray_actor_options["num_cpus"]) == (2, 1)
     routing = engines._deployment_config.request_router_config
     assert routing.get_request_router_class().__name__ == ConversationRouter.__name__
-    assert routing.request_router_kwargs["do_eviction"]

@@ -16,13 +16,6 @@ from kvtide.server.app import guard
 from kvtide.server.run import DRAIN_SECONDS
 from kvtide.settings import ServerSettings
 
-_ROUTING = {
-    "imbalanced_threshold": 8,  # requests more on the busiest replica than on the idlest; beyond it, load decides
-    "match_rate_threshold": 0.3,
-    "do_eviction": True,
-}
-_ROUTER: dict[str, Any] = {"request_router_class": ConversationRouter, "request_router_kwargs": _ROUTING}
-
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the settings of `kvtide serve`."""
@@ -43,7 +36,7 @@ def replicas(settings: ServerSettings, *, has_gpu: bool) -> serve.Application:
         num_replicas=settings.replicas or 1,
         ray_actor_options={"num_cpus": threads, "num_gpus": int(has_gpu)},
         max_ongoing_requests=_capacity(settings),
-        request_router_config=RequestRouterConfig(**_ROUTER),
+        request_router_config=RequestRouterConfig(request_router_class=ConversationRouter),
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,

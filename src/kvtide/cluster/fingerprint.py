@@ -1,4 +1,4 @@
-"""What the router matches requests by: digests, so that its tree is small and holds nobody's words.
+"""What the router matches requests by: digests, so that its table is small and holds nobody's words.
 
 A later turn's fingerprint begins with the earlier turn's. System prompts are left out: every replica soon has them
 cached, and matching on them would send all conversations to one.
@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Any
 
-_ROOT_DIGITS = 64  # so long that a conversation's start outweighs the turns that a request adds
-_TURN_DIGITS = 4
-_PIECE_DIGITS = 8
+DIGITS = 8  # of a turn or a piece
+_ROOT_DIGITS = 16 * DIGITS  # so long that a conversation's start outweighs the turns that a request adds
 _PIECE_CHARACTERS, _PIECE_TOKENS = 256, 64
 _MOST_PIECES = 512
 
@@ -19,9 +18,9 @@ def fingerprint(body: dict[str, Any], tenant: str) -> str:
     """Any JSON object has one: the replica, not the router, says what is wrong with a request."""
     key = blake2b(repr((tenant, body.get("cache_salt") or "")).encode(), digest_size=16).digest()
     if "prompt" in body:
-        return "".join(_digest(piece, key, _PIECE_DIGITS) for piece in _pieces(body["prompt"]))
+        return "".join(_digest(piece, key, DIGITS) for piece in _pieces(body["prompt"]))
     turns = _turns(body.get("messages") or body.get("input"))
-    return "".join(_digest(turn, key, _TURN_DIGITS if at else _ROOT_DIGITS) for at, turn in enumerate(turns))
+    return "".join(_digest(turn, key, DIGITS if at else _ROOT_DIGITS) for at, turn in enumerate(turns))
 
 
 def _pieces(prompt: object) -> Iterator[str]:
