@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from kvtide.errors import KvtideError
 from kvtide.models.checkpoint import Checkpoint
@@ -20,6 +20,8 @@ from tests.tiny import make_checkpoint
 
 NAME = "acme/tiny"
 COMMIT = "c0ffee" * 6 + "c0de"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+OPTIONAL = ["generation_config.json", "special_tokens_map.json", "chat_template.jinja", TOOL_TEMPLATE]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -32,7 +34,7 @@ class Handler(BaseHTTPRequestHandler):
         elif (match[1] or match[2]) not in (None, "main", "v1", COMMIT):
             self.reply(404, code="RevisionNotFound")
         elif not match[3]:
-            files = [{"rfilename": file.name, "size": file.stat().st_size} for file in hub.folder.iterdir()]
+            files = [{"rfilename": name, "size": len(data)} for name, data in contents(hub.folder).items()]
             self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
         elif match[3] in hub.gated:
             self.reply(403, code="GatedRepo")
@@ -91,7 +93,18 @@ def hub(tiny_model, tmp_path, monkeypatch):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def offer_optional_files(hub):
+    (hub.folder / TOOL_TEMPLATE).parent.mkdir()
+    (hub.folder / TOOL_TEMPLATE).write_text("{{ tools }}")
+    (hub.folder / "special_tokens_map.json").write_text("{}")
+
+
+def download_with_another_tool(names):
+    for name in names:
+        hf_hub_download(NAME, name)
 
 
 def test_a_first_start_downloads_what_it_needs_and_says_so(hub, tiny_model, capsys):
@@ -122,11 +135,45 @@ def test_an_interrupted_download_is_completed(hub, tmp_path):
     assert {Path(path).name for path in hub.requests if path.endswith(".safetensors")} == {last.name}
 
 
-def test_a_cache_that_another_tool_filled_in_part_is_completed(hub, tiny_model):
-    folder = locate(NAME)
-    for name in ("tokenizer_config.json", "chat_template.jinja"):
-        (folder / name).unlink()
-    assert contents(locate(NAME)) == contents(tiny_model)
+def test_the_template_for_tools_is_fetched(hub):
+    offer_optional_files(hub)
+    assert (locate(NAME) / TOOL_TEMPLATE).read_text() == "{{ tools }}"
+
+
+@pytest.mark.parametrize("absent", ["tokenizer_config.json", *OPTIONAL])
+def test_a_cache_that_another_tool_filled_in_part_is_completed_once(hub, absent):
+    offer_optional_files(hub)
+    download_with_another_tool(contents(hub.folder).keys() - {absent})
+    assert contents(locate(NAME)) == contents(hub.folder)
+    hub.requests.clear()
+    locate(NAME)
+    assert hub.requests == []
+
+
+def test_a_cache_that_another_tool_filled_is_checked_at_its_own_commit(hub):
+    download_with_another_tool(contents(hub.folder))
+    hub.requests.clear()
+    locate(NAME)
+    assert hub.requests == [f"/api/models/{NAME}/revision/{COMMIT}"]
+
+
+def test_a_cache_that_another_tool_filled_starts_without_the_hub(hub, monkeypatch):
+    download_with_another_tool(contents(hub.folder))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        point_client_at(deaf.getsockname()[1], monkeypatch)
+        assert contents(locate(NAME)) == contents(hub.folder)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert contents(locate(NAME)) == contents(hub.folder)
+
+
+def test_a_model_that_lost_a_file_does_not_start_until_it_is_fetched(hub, monkeypatch):
+    (locate(NAME) / "generation_config.json").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(KvtideError, match="is not fully downloaded"):
+        locate(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert contents(locate(NAME)) == contents(hub.folder)
 
 
 def test_the_advice_for_a_damaged_download_works(hub, tiny_model):

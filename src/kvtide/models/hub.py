@@ -1,17 +1,27 @@
 """Find a model's folder: on disk, in the Hugging Face cache, or by downloading it."""
 
+import json
+import logging
 import os
+import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from kvtide.errors import KvtideError
+from kvtide.files import read_json
 from kvtide.models.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
 from kvtide.models.config import ModelConfig
 from kvtide.sizes import format_size
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
-_OPTIONAL_FILES = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja")
+_OPTIONAL_FILES = re.compile(
+    r"(generation_config|special_tokens_map)\.json|(chat_template|additional_chat_templates/[^/]+)\.jinja"
+)
 _LISTING_SECONDS = 60
+_CHECK_SECONDS = 5  # of a model that can start without the answer
+
+logger = logging.getLogger(__name__)
 
 
 def locate(model: str, revision: str | None = None) -> Path:
@@ -22,7 +32,8 @@ def locate(model: str, revision: str | None = None) -> Path:
     if os.path.isfile(path):  # noqa: PTH113
         raise KvtideError(f"{model!r} is a file; give the folder that holds config.json and the safetensors weights")
     try:
-        return _find_cached(model, revision or "main") or _download(model, revision)
+        cached = _find_cached(model, revision or "main")
+        return _complete(model, cached) if cached else _download(model, revision)
     except KvtideError:
         raise
     except Exception as error:  # the hub's client lets through errors of transports that vary with its version
@@ -30,7 +41,10 @@ def locate(model: str, revision: str | None = None) -> Path:
 
 
 def _find_cached(model: str, revision: str) -> Path | None:
-    """Reads the cache's documented layout, because the client's own lookup imports its whole HTTP stack."""
+    """A snapshot with all that no model can do without.
+
+    Reads the cache's documented layout, because the client's own lookup imports its whole HTTP stack.
+    """
     from huggingface_hub.constants import HF_HUB_CACHE
 
     repository = Path(HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
@@ -39,36 +53,71 @@ def _find_cached(model: str, revision: str) -> Path | None:
     folder = repository / "snapshots" / commit
     if not all(os.path.isfile(folder / name) for name in ("config.json", *_TOKENIZER_FILES)):  # noqa: PTH113
         return None
-    # The weights arrive last, so with them present an absent optional file is one that the model does not have.
     return folder if all(path.is_file() for path in weight_files(folder)) else None
+
+
+def _complete(model: str, folder: Path) -> Path:
+    """Only the hub's listing tells a file that a model does not have from one that was never fetched."""
+    try:
+        names = read_json(_listing_path(folder))["files"]
+    except KvtideError:  # another tool filled the cache
+        try:
+            names = list(_list_files(model, folder.name, _CHECK_SECONDS))
+        except Exception:
+            logger.warning("the hub cannot be asked whether the cached %s is complete; using it as it is", model)
+            return folder
+        _save_listing(folder, names)
+    for name in filter(_OPTIONAL_FILES.fullmatch, names):
+        if not (folder / name).is_file():
+            _fetch(model, folder, name)
+    return folder
+
+
+def _listing_path(folder: Path) -> Path:
+    return folder.parents[1] / "kvtide-listings-v1" / f"{folder.name}.json"
+
+
+def _save_listing(folder: Path, names: list[str]) -> None:
+    with suppress(OSError):  # a read-only cache still serves
+        _listing_path(folder).parent.mkdir(exist_ok=True)
+        _listing_path(folder).write_text(json.dumps({"files": names}))
+
+
+def _list_files(model: str, revision: str | None, seconds: float) -> dict[str, int | None]:
+    """Each with its size."""
+    from huggingface_hub.hf_api import HfApi
+
+    # Unlike the client's other calls this one does not retry, so a machine without a network hears of it at once.
+    listing = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=seconds)
+    return {file.rfilename: file.size for file in listing.siblings or ()}
+
+
+def _fetch(model: str, folder: Path, name: str) -> None:
+    from huggingface_hub.hf_api import HfApi
+
+    # The folder is named for its commit, which holds still even if the branch moves.
+    HfApi().hf_hub_download(model, name, revision=folder.name)
 
 
 def _download(model: str, revision: str | None) -> Path:
     from huggingface_hub.hf_api import HfApi
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 
-    hub = HfApi()
-    # Unlike the client's other calls this one does not retry, so a machine without a network hears of it at once.
-    listing = hub.model_info(model, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS)
-    sizes = {file.rfilename: file.size for file in listing.siblings or ()}
+    sizes = _list_files(model, revision, _LISTING_SECONDS)
     if "config.json" not in sizes or not sizes.keys() & {SINGLE_FILE, INDEX_FILE}:
         raise KvtideError(f"{model} has no config.json with safetensors weights; choose a model in that format")
-    folder = Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent
+    folder = Path(HfApi().hf_hub_download(model, "config.json", revision=revision)).parent
     ModelConfig.read(folder)  # refuse an unsupported model before fetching gigabytes of it
     for name in _TOKENIZER_FILES:
         if name not in sizes:
             raise KvtideError(f"{model} has no {name}; save it to a folder with transformers, which writes one")
-
-    def fetch(name: str) -> None:
-        # The folder is named for its commit, which holds still even if the branch moves.
-        hub.hf_hub_download(model, name, revision=folder.name)
-
-    for name in sizes.keys() & {*_TOKENIZER_FILES, *_OPTIONAL_FILES}:
-        fetch(name)
+    _save_listing(folder, list(sizes))
+    for name in (*_TOKENIZER_FILES, *filter(_OPTIONAL_FILES.fullmatch, sizes)):
+        _fetch(model, folder, name)
     if SINGLE_FILE in sizes:
         weights = [SINGLE_FILE]
     else:
-        fetch(INDEX_FILE)
+        _fetch(model, folder, INDEX_FILE)
         weights = [path.name for path in weight_files(folder)]
     for name in weights:
         if name not in sizes:
@@ -79,7 +128,7 @@ def _download(model: str, revision: str | None) -> Path:
             print(
                 f"Downloading {model}: {name}" + (f", {format_size(size)}" if size else ""), file=sys.stderr, flush=True
             )
-        fetch(name)
+        _fetch(model, folder, name)
     return folder
 
 
