@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
 
@@ -120,6 +121,15 @@ def _count(text: str) -> int:
     # "2.000" is two in one country and two thousand in the next.
     elif re.fullmatch(r"\d{1,3}([.,'\s]\d{3})+", text) and not re.fullmatch(r"\d+[.,]000", text):
         count = int(re.sub(r"\D", "", text))
+    elif re.fullmatch(r"\d+([.,]\d+)?[eE][+-]?\d{1,3}", text) and (value := Decimal(text.replace(",", "."))) == int(
+        value
+    ):
+        count = int(value)
+        if count and int(value.as_tuple().exponent) > 0:  # 1.31E+03 is anything from 1,305 to 1,314
+            raise ValueError(
+                f"{text!r} has lost its last digits; use the original trace, or format the column as whole numbers "
+                "and save it again"
+            )
     else:
         raise ValueError(f"cannot read {text!r} as a number of tokens; write a whole number in digits only")
     if count > MAX_TOKENS:
