@@ -137,7 +137,7 @@ nb::tuple run(BoundModel& model, const IntArray& tokens, const IntArray& positio
   const size_t count = step.draws.size();
   return nb::make_tuple(to_numpy(result.tokens, count), to_numpy(result.logprobs, count),
                         to_numpy(result.top_tokens, count, result.width),
-                        to_numpy(result.top_logprobs, count, result.width));
+                        to_numpy(result.top_logprobs, count, result.width), result.out_of_range);
 }
 
 }  // namespace

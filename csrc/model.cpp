@@ -220,6 +220,7 @@ StepResult Model::run(const Step& step, std::span<float> logits, std::span<float
     if (!gate_logits.empty()) run_gates(number, gate_logits);
   }
   StepResult result = sample(logits);
+  result.out_of_range = attention_.out_of_range();
   threads_.rest();
   return result;
 }

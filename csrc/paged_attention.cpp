@@ -180,16 +180,27 @@ void PagedAttention::store(const Attention& dense, int layer) {
     for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
       const int head = layer * shape_.kv_heads + kv_head;
       for (int token = task * task_tokens; token < std::min((task + 1) * task_tokens, tokens); ++token) {
+        bool is_in_range;
         if (const PageLists* lists = tokens_[token].lists) {
           const int row = lists->row_counts[head] - 1 - tokens_[token].rows_after;
           const int slot = lists->of(head)[row / kPageRows] * kPageRows + row % kPageRows;
-          kernels_.rotate_and_store(listed(dense, kv_head), token, kv_head, slot);
+          is_in_range = kernels_.rotate_and_store(listed(dense, kv_head), token, kv_head, slot);
         } else {
-          kernels_.rotate_and_store(dense, token, kv_head, step_->slots[token]);
+          is_in_range = kernels_.rotate_and_store(dense, token, kv_head, step_->slots[token]);
         }
+        if (!is_in_range) tokens_[token].is_in_range = false;
       }
     }
   });
+}
+
+std::vector<int32_t> PagedAttention::out_of_range() const {
+  std::vector<int32_t> sequences;
+  for (size_t sequence = 0; sequence < first_tokens_.size(); ++sequence) {
+    const auto own = std::span(tokens_).subspan(first_tokens_[sequence], step_->token_counts[sequence]);
+    if (!std::ranges::all_of(own, &Token::is_in_range)) sequences.push_back(int32_t(sequence));
+  }
+  return sequences;
 }
 
 // Does all of the observers' attention. One thread takes those of a head, in order, so the sums do not depend on

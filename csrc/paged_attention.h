@@ -32,6 +32,8 @@ class PagedAttention {
   void plan(const Step& step);
   // Rows are padded to whole groups. `qkv` is overwritten. `only_drawn` allows skipping tokens that no draw uses.
   void run(const AttentionLayer& layer, float* qkv, float* mixed, bool only_drawn = false);
+  // The sequences for which a `run` since `plan` met a key or value that is out of range, as in pages.py.
+  std::vector<int32_t> out_of_range() const;
   // Codes a dense float16 block. It touches neither the pool nor a step's state, so any thread may call it at any time.
   void quantize_block(std::span<const uint16_t> halves, int first_position, std::span<uint16_t> block) const;
 
@@ -50,6 +52,7 @@ class PagedAttention {
     const PageLists* lists;  // null in a dense sequence
     int rows_after;          // in its sequence
     bool is_drawn;
+    bool is_in_range = true;  // so far; in each layer one thread stores all of a token's heads
   };
 
   void compute_rotation(int position, float* cosines) const;

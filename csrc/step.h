@@ -52,6 +52,7 @@ struct StepResult {
   size_t width = 0;  // of the next two
   std::vector<int32_t> top_tokens;
   std::vector<float> top_logprobs;
+  std::vector<int32_t> out_of_range;
 };
 
 }  // namespace kvtide

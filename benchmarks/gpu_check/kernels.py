@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from benchmarks.gpu_check.rig import FORMATS, TINY, make_pages, make_step
 from kvtide.backends.torch import portable
 from kvtide.backends.torch.heads import Heads, Rope, Site
-from kvtide.backends.torch.plan import make_plan, pack, unpack
+from kvtide.backends.torch.plan import make_plan, pack, pad_plan, unpack
 from kvtide.backends.torch.shelf import slot_bytes
 from kvtide.layout import BLOCK_TOKENS, blocks_for
 from kvtide.step import PageLists
@@ -30,6 +30,7 @@ def checks(device):
         for page_format in FORMATS:
             heads = Heads(make_pages(config, page_format), config.num_heads, device.place)
             yield f"attention, {page_format}, {name} heads", partial(check_attention, device, config, heads)
+            yield f"the range, {page_format}, {name} heads", partial(check_range, device, config, page_format)
             yield f"row moves, {page_format}, {name} heads", partial(check_moves, device, heads)
         heads = Heads(make_pages(config), config.num_heads, device.place)
         for bits in (8, 4):
@@ -71,7 +72,8 @@ def check_attention(device, config, heads):
     send = partial(_send, device)
     rope = Rope(send(np.cos(angles)), send(np.sin(angles)), *map(send, gains), config.norm_eps)
     plan = make_plan(step, heads.shape.tiling(device.num_programs))
-    site = Site(heads, send(pool.view(np.uint8).reshape(-1, pages.layout.page_bytes)), LAYER, config.windows[LAYER])
+    sent_pool = send(pool.view(np.uint8).reshape(-1, pages.layout.page_bytes))
+    site = Site(heads, sent_pool, LAYER, config.windows[LAYER], send(np.zeros(len(lengths), np.int32)))
     observed = send(np.zeros(lists.pages.size * BLOCK_TOKENS, np.float32))
     mixed = device.kernels.attend(send(qkv).flatten(1), rope, unpack(send(pack(plan)), plan), site, observed)
     mixed = mixed.cpu().numpy().reshape(len(qkv), kv_heads, -1, config.head_dim)
@@ -93,10 +95,48 @@ def check_attention(device, config, heads):
         assert_allclose(mixed[tokens, head], weights @ stored_values, atol=1e-2, equal_nan=False)
         if tokens.stop == len(qkv):
             expected_observed[LAYER, head, : len(addresses)] = weights[-lists.num_observers :].sum(axis=(0, 1))
+    assert not site.out_of_range.any()
     assert_allclose(observed, expected_observed, rtol=3e-2, atol=1e-6)
     assert_allclose(errors[0], errors[1], rtol=0.05, err_msg="new rows are stored less exactly than NumPy stores them")
     # A number on the edge between two codes may fall either way.
     assert (written.view(np.uint8).ravel() != pool.view(np.uint8).ravel()).sum() < 0.05 * keys.size
+
+
+def check_range(device, config, page_format):
+    """Each sequence is one token with one odd number. Padding, which may hold anything, follows them."""
+    pages, kv_heads = make_pages(config, page_format), config.num_kv_heads
+    pages.profile.key_scales[LAYER, :, 1] = pages.profile.value_scales[LAYER, :, 1] = 1000
+    key, value, is_quantized = config.num_heads + kv_heads - 1, -1, pages.layout.is_quantized
+    cases = [  # head, channel, number, and whether it is out of range
+        *((head, -1, number, True) for head in (key, value) for number in (np.nan, np.inf, -np.inf)),
+        (value, 0, 65504, False),
+        (value, 0, -65536, True),
+        (key, 0, -65504, False),
+        (key, 0, 65536, not config.qk_norm),
+        (value, 1, 60_000, is_quantized),  # only its scale takes it beyond
+        (key, 1, 60_000, is_quantized and not config.qk_norm),
+        (0, 0, 1e6, device.kernels is not portable and not config.qk_norm),  # a query
+        (value, 0, 1, False),
+    ]
+    count, send = len(cases), partial(_send, device)
+    qkv = np.zeros((count + 2, config.num_heads + 2 * kv_heads, config.head_dim), np.float32)
+    qkv[count:] = np.nan
+    for row, (head, channel, number, _) in zip(qkv, cases, strict=False):
+        row[head, channel] = number
+    heads = Heads(pages, config.num_heads, device.place)
+    tiling = heads.shape.tiling(device.num_programs)
+    plan = pad_plan(make_plan(make_step([[0]] * count, [0] * count, np.c_[:count]), tiling), len(qkv), tiling)
+    angles = send(np.zeros((len(qkv), config.head_dim // 2), np.float32))
+    gain = send(np.ones(config.head_dim, np.float32) if config.qk_norm else None)
+    pool = send(np.zeros((count * config.num_layers * kv_heads, pages.layout.page_bytes), np.uint8))
+    flags = send(np.zeros(4 + len(qkv), np.int32))  # with room in front, where padding's owner points
+    rope, site = (
+        Rope(angles.cos(), angles.sin(), gain, gain, config.norm_eps),
+        Site(heads, pool, LAYER, None, flags[4:]),
+    )
+    with np.errstate(all="ignore"):
+        device.kernels.attend(send(qkv).flatten(1), rope, unpack(send(pack(plan)), plan), site, None)
+    assert_array_equal(flags.cpu(), [0] * 4 + [case[-1] for case in cases] + [0] * 2)
 
 
 def check_moves(device, heads):

@@ -86,11 +86,12 @@ def attention_rate(device, size, page_format, num_sequences, num_rows):
     )
     angles = torch.randn(num_sequences, config.head_dim // 2, device=device.place)
     rope, qkv = Rope(angles.cos(), angles.sin(), None, None, config.norm_eps), qkv.to(dtype_for(device))
+    pool, out_of_range = blocks.view(-1, layout.page_bytes), plan.owners.new_zeros(num_sequences)
     layers = [*range(_TIMED_LAYERS)] * size.repeats**2
 
     def attend():
         for layer in layers:
-            device.kernels.attend(qkv, rope, plan, Site(heads, blocks.view(-1, layout.page_bytes), layer, None), None)
+            device.kernels.attend(qkv, rope, plan, Site(heads, pool, layer, None, out_of_range), None)
 
     return blocks.numel() * size.repeats**2 / seconds_of(device, device.capture([attend])[0], size.repeats)
 

@@ -28,6 +28,7 @@ def checks(device):
         yield f"{page_format} blocks to and from another backend", partial(check_exchange, device, page_format)
     yield "sampling", partial(check_sampling, device)
     yield "decoding from graphs, a step ahead", partial(check_decoding, device)
+    yield "a sequence out of range, in graphs and a step ahead", partial(check_out_of_range, device)
     yield "restoring from host memory", partial(check_restoring, device, None)
     yield "restoring from 8 bits on the device", partial(check_restoring, device, 8)
     yield "the overflow", partial(check_overflow, device)
@@ -121,6 +122,29 @@ def check_decoding(device):
             sequences, tables = [*sequences, [5]], [*tables, [6]]
         drawn = pair.run(sequences, [len(tokens) - 1 for tokens in sequences], tables)
     assert pair.backend.steps == {"eager": 1, "graph": 3, "ahead": 6}, pair.backend.steps
+
+
+def check_out_of_range(device):
+    """One token's embedding is NaN. Each way to run a step names the sequence that has it, in that step only."""
+    backend, damaged = Pair(device, graph_tokens=4, looks_ahead=True).backend, 7
+    backend.model.weights.embedding[damaged] = torch.nan
+
+    def run(way, sequences, computed, tables, doomed=()):
+        before, step = backend.steps[way], make_step(sequences, computed, tables)
+        allowed = np.full((len(sequences), 10), ~(1 << damaged), np.int32)
+        allowed[list(doomed)] = [1 << damaged] + [0] * 9  # these must draw it
+        with np.errstate(all="ignore"):
+            result = backend.run(step._replace(masks=Masks(np.arange(len(sequences), dtype=np.int32), allowed)))
+        assert backend.steps[way] == before + 1, backend.steps
+        return list(result.out_of_range), result.tokens.tolist()
+
+    assert run("eager", [[1, 2], [3, damaged, 4], [5]], [0, 0, 0], [[0], [1], [2]])[0] == [1]
+    assert run("graph", [[1, 2], [damaged]], [0, 0], [[0], [1]])[0] == [1]
+    found, drawn = run("graph", [[1], [2], [3]], [0, 0, 0], [[0], [1], [2]], [0])
+    assert found == []
+    found, (last, _) = run("ahead", [[3, drawn[2]], [1, damaged]], [1, 1], [[2], [0]])
+    assert found == [1]
+    assert run("ahead", [[3, drawn[2], last]], [2], [[2]])[0] == []
 
 
 def check_restoring(device, bits):

@@ -14,7 +14,7 @@ KVTIDE_INLINE uint16_t* page_at(const Attention& attention, int block, int kv_he
   return attention.pages + block * attention.block_stride + size_t(kv_head) * attention.format.bytes / 2;
 }
 
-inline void rotate_and_store(const Attention& attention, int token, int kv_head, int slot) {
+inline bool rotate_and_store(const Attention& attention, int token, int kv_head, int slot) {
   const int size = attention.head_dim, group = attention.heads / attention.kv_heads;
   float* row = attention.qkv + token * attention.qkv_stride;
   // Scores come out in base 2, ready for exp2.
@@ -26,8 +26,14 @@ inline void rotate_and_store(const Attention& attention, int token, int kv_head,
   float *key = row + (attention.heads + kv_head) * size, *value = key + attention.kv_heads * size;
   rotate_head(attention, token, key, attention.key_gain, 1);
   uint16_t* page = page_at(attention, slot / kPageRows, kv_head);
-  if (!attention.format.is_coded) return store_half_row(page, slot % kPageRows, size, key, value);
-  store_coded_row(attention, token, kv_head, reinterpret_cast<uint8_t*>(page), slot % kPageRows, key, value);
+  bool is_in_range = is_in_half_range(key, size) && is_in_half_range(value, size);
+  if (attention.format.is_coded) {
+    auto* bytes = reinterpret_cast<uint8_t*>(page);
+    is_in_range &= store_coded_row(attention, token, kv_head, bytes, slot % kPageRows, key, value);
+  } else {
+    store_half_row(page, slot % kPageRows, size, key, value);
+  }
+  return is_in_range;
 }
 
 inline void clear_partial(float* partial, int size) {

@@ -76,7 +76,12 @@ inline void enter_query(const HeadProfile& profile, const float* padded, float* 
   rotate_channels(x, profile.size);
 }
 
-inline void store_coded_row(const Attention& attention, int token, int kv_head, uint8_t* page, int offset,
+KVTIDE_INLINE bool is_grid_in_range(uint32_t header, int bits) {
+  return step_size(header & kMaxStep) <= kHalfMax / float(1 << bits);
+}
+
+// Returns whether both rows' grids are in range.
+inline bool store_coded_row(const Attention& attention, int token, int kv_head, uint8_t* page, int offset,
                             const float* key, const float* value) {
   const PageSide &keys = attention.format.keys, &values = attention.format.values;
   const HeadProfile profile(attention, kv_head);
@@ -100,10 +105,11 @@ inline void store_coded_row(const Attention& attention, int token, int kv_head, 
   for (int at = 0, end = keys.row_bytes; at < end; at += 4) std::memcpy(target + at * kPageRows, bytes + at, 4);
 
   enter_row(attention, value, profile.value_means, profile.value_scales, x);
-  store(page + values.headers + offset * kHeaderBytes,
-        encode_row(x, profile.size, values.bits, nullptr, bytes, fine(values)));
+  const uint32_t value_header = encode_row(x, profile.size, values.bits, nullptr, bytes, fine(values));
+  store(page + values.headers + offset * kHeaderBytes, value_header);
   target = page + values.codes + (offset - offset % 4) * values.row_bytes + offset % 4;
   for (int at = 0, end = values.row_bytes; at < end; ++at) target[4 * at] = bytes[at];
+  return is_grid_in_range(key_header, keys.bits) && is_grid_in_range(value_header, values.bits);
 }
 
 inline void quantize_page(const Attention& attention, int kv_head, const uint16_t* halves, uint8_t* page) {

@@ -146,8 +146,8 @@ struct Kernels {
   void (*stage_row)(const Product&, int row);
   void (*multiply)(const Product&, int panel, int first_block, int end_block);
 
-  // Rotates one KV head's queries and key, and writes its key and value to the slot.
-  void (*rotate_and_store)(const Attention&, int token, int kv_head, int slot);
+  // Rotates one KV head's queries and key, and writes its key and value to the slot. False if they are out of range.
+  bool (*rotate_and_store)(const Attention&, int token, int kv_head, int slot);
   // Codes a float16 page, whose rows are the tokens from 0 on.
   void (*quantize_page)(const Attention&, int kv_head, const uint16_t* halves, uint8_t* page);
   // Scratch: 2 * (queries * heads / kv_heads + kMaxTileRows) * kAttentionStride floats.

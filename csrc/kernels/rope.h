@@ -36,10 +36,19 @@ inline void rotate_head(const Attention& attention, int token, float* head, cons
   turn_pairs(head, attention.rotations + size_t(token) * attention.head_dim, attention.head_dim / 2, scale, head);
 }
 
-// No page holds an infinity.
-KVTIDE_INLINE Floats clamp_to_half(Floats x) {
-  constexpr float kHalfMax = 65504;
-  return min(max(x, splat(-kHalfMax)), splat(kHalfMax));
+constexpr float kHalfMax = 65504;
+
+// NaN is not.
+inline bool is_in_half_range(const float* head, int size) {
+  Ints misses{};
+  int at = 0;
+  for (; at + kLanes <= size; at += kLanes) misses |= ~(abs(load(head + at)) <= kHalfMax);
+  bool is_in_range = sum_across(misses)[0] == 0;
+  for (; at < size; ++at) is_in_range &= __builtin_fabsf(head[at]) <= kHalfMax;
+  return is_in_range;
 }
+
+// No page holds an infinity, even in a row that is reported as out of range.
+KVTIDE_INLINE Floats clamp_to_half(Floats x) { return min(max(x, splat(-kHalfMax)), splat(kHalfMax)); }
 
 }  // namespace kvtide::KVTIDE_ISA

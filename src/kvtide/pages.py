@@ -15,6 +15,9 @@ The four bytes of a word lie along the axis that attention sums over, as integer
 The anchor says which stretch of positions a row came from, and so by how much RoPE had turned its centre: a row needs
 nothing but its own bytes, wherever it is moved. Every page's first rows have fine codes, but attention reads only those
 of a sequence's first page.
+
+A row is out of range if it has NaN or a number beyond float16's, or if its codes span more than that: a GPU decodes
+them to float16. What is stored for such a row is wrong, so every writer reports it.
 """
 
 from dataclasses import dataclass
@@ -25,7 +28,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtide.layout import BLOCK_TOKENS, FINE_ROWS, HEADER_BYTES, BlockLayout
-from kvtide.row_codes import NO_FINE, STEP_BITS, ZERO_BITS, Bytes, Coded, Floats, Words, decode, encode
+from kvtide.row_codes import NO_FINE, STEP_BITS, ZERO_BITS, Bytes, Coded, Floats, Words, decode, encode, grid_widths
 
 Halves = NDArray[np.float16]
 Integers = NDArray[np.integer[Any]]
@@ -131,13 +134,14 @@ class Pages:
         keys: Floats,
         values: Floats,
         positions: Integers,
-    ) -> None:
-        """Keys and values are [addresses, head_dim]."""
+    ) -> NDArray[np.bool_]:
+        """Keys and values are [addresses, head_dim]. Returns whether each row was in range."""
         sides, rows, profile = self._sides(pool), _rows(addresses), self._profile
+        is_in_range: NDArray[np.bool_] = np.maximum(np.abs(keys), np.abs(values)).max(axis=1) <= _HALF_MAX
         keys, values = keys.clip(-_HALF_MAX, _HALF_MAX), values.clip(-_HALF_MAX, _HALF_MAX)
         if not profile:
             sides[0].codes[rows], sides[1].codes[rows] = keys, values
-            return
+            return is_in_range
         anchors, (key_bits, value_bits) = anchors_of(positions), self.layout.bits
         keys = (keys - profile.key_centres(heads, anchors)) * _of(profile.key_scales, heads)
         values = (values - _of(profile.value_means, heads)) * _of(profile.value_scales, heads)
@@ -145,10 +149,13 @@ class Pages:
         has_fine = addresses % BLOCK_TOKENS < FINE_ROWS
         coded_keys = encode(keys @ self._rotation, key_bits, has_fine, readers)
         coded_keys.headers[:] |= anchors.astype(np.uint32) << ANCHOR_SHIFT
-        for side, coded in zip(sides, (coded_keys, encode(values @ self._rotation, value_bits, has_fine)), strict=True):
+        coded_values = encode(values @ self._rotation, value_bits, has_fine)
+        for side, coded, bits in zip(sides, (coded_keys, coded_values), self.layout.bits, strict=True):
             side.headers[rows] = coded.headers
             side.codes[rows] = coded.codes.reshape(len(addresses), *side.codes.shape[3:])
             side.fine[np.divmod(addresses[has_fine], BLOCK_TOKENS)] = coded.fine
+            is_in_range &= grid_widths(coded.headers, bits) <= _HALF_MAX
+        return is_in_range
 
     def read(self, pool: Halves, addresses: Integers, heads: Integers | int) -> tuple[Floats, Floats]:
         """One head's rows from its first on, as attention sees them: keys and values, each [addresses, head_dim]."""

@@ -64,6 +64,11 @@ def decode(coded: Coded, bits: int, has_fine: NDArray[np.bool_]) -> Floats:
     return np.asarray(levels * _step_sizes(headers & _MAX_STEP), np.float32)
 
 
+def grid_widths(headers: Words, bits: int) -> Floats:
+    """What each row's codes span."""
+    return _step_sizes(headers & _MAX_STEP) * (1 << bits)
+
+
 def _fit(x: Floats, zeros: Floats, readers: Floats | None) -> tuple[Floats, Floats, Floats]:
     """Better 4-bit codes than the nearest, with a factor on the step and a zero. `x` is in steps."""
 

@@ -85,6 +85,6 @@ class StepResult(NamedTuple):
     top_logprobs: Floats  # as top_tokens
     gate_logits: Floats | None = None  # [T, layers, KV heads]
     logits: Floats | None = None  # [R, vocabulary], before edits and masks
-    # Into Step.token_counts, increasing: the sequences with a key or value that the pool could not hold, being NaN or
-    # beyond float16's range. Their new rows and their draws are wrong. The other sequences are unaffected.
+    # Into Step.token_counts, increasing: the sequences with a key or value that is out of range, as pages.py defines
+    # it. Their new rows and their draws are wrong. A sequence that reads none of those rows is unaffected.
     out_of_range: Sequence[int] = ()

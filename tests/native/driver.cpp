@@ -72,7 +72,7 @@ int main() {
       std::vector<float> logits(n[0]);
       const StepResult result = model->run(step, logits);
       send(pool), send(logits), send(result.tokens), send(result.logprobs), send(result.top_tokens);
-      send(result.top_logprobs);
+      send(result.top_logprobs), send(result.out_of_range);
     }
     send(std::vector{answer});
   }

@@ -94,8 +94,9 @@ class PipedModel:
         *step, logits = arrays[:9]
         self._send(b"r", [logits.size], (), (), self._pool, *step)
         self._pool.flat, logits[:] = self._receive(np.uint16), self._receive(np.float32)
-        tokens, logprobs, *tops, _ = map(self._receive, (np.int32, np.float32, np.int32, np.float32, np.int32))
-        return tokens, logprobs, *(top.reshape(len(tokens), top.size // max(len(tokens), 1)) for top in tops)
+        tokens, logprobs, *tops, out_of_range, _ = map(self._receive, (np.int32, np.float32) * 2 + (np.int32,) * 2)
+        tops = [top.reshape(len(tokens), top.size // max(len(tokens), 1)) for top in tops]
+        return tokens, logprobs, *tops, out_of_range.tolist()
 
     def _call(self, *arguments):
         self._send(*arguments)

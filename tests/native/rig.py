@@ -45,7 +45,8 @@ def add_matrix(model, matrix, target=FLOAT32):
 
 
 def run(model, step, logits=ABSENT):
-    return StepResult(*model.run(*step[:6], step.draws.view(np.uint8), step.edits.view(np.uint8), logits))
+    *samples, out_of_range = model.run(*step[:6], step.draws.view(np.uint8), step.edits.view(np.uint8), logits)
+    return StepResult(*samples, out_of_range=out_of_range)
 
 
 def product_model(isa, inputs, weights, target=FLOAT32):

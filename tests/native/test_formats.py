@@ -19,10 +19,11 @@ class Spectator(Pages):
 
     def write(self, pool, addresses, heads, keys, values, positions):
         own = pool.copy()
-        super().write(own, addresses, heads, keys, values, positions)
+        is_in_range = super().write(own, addresses, heads, keys, values, positions)
         for name, written in (("kernels", pool), ("definition", own)):
             errors = np.subtract(self.read(written, addresses, heads), (keys, values))
             self.errors[name] += np.square(errors).sum(axis=(1, 2))
+        return is_in_range
 
 
 def spectate(folder, backend, step):

@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 
-from kvtide.backends.cpu.backend import choose_isa
+from kvtide.backends.cpu import _native
+from kvtide.backends.cpu.backend import _describe_coding, choose_isa
 from kvtide.backends.cpu.recorder import ABSENT
 from kvtide.backends.reference_sampling import sample
 from kvtide.errors import KvtideError
+from kvtide.layout import BlockLayout
+from kvtide.pages import Pages, Profile
 from tests.backends.harness import load_backend, make_draws, make_step, score, shuffled_tables
 from tests.native.rig import INT4, INT8, add_matrix, bare_model, load_cpu, multiply, product_model, random_tokens, run
 
@@ -71,6 +74,23 @@ def test_keys_and_values_are_rounded_to_float16_as_numpy_rounds_them(isa):
     seen, rows = np.empty((len(values), len(values)), np.float32), range(len(values))
     run(model, make_step([rows], draws=make_draws(rows)), seen.reshape(-1))  # a window of 1 gives back each value
     np.testing.assert_array_equal(seen[:, 1], values.clip(-65504, 65504).astype(np.float16))
+
+
+@pytest.mark.parametrize("pool", ["float16", "int4"])
+def test_any_channel_of_a_key_or_value_is_seen_to_leave_the_range(isa, pool):
+    """Heads of 18 have a whole vector and a tail. Token i has one odd number, in channel i of its key and value."""
+    size = 18
+    pages = Pages(layout := BlockLayout(1, 1, size, pool), Profile.neutral(layout))
+    shape, frequencies = (2 * size, *layout.shape), np.zeros(size // 2, np.float32)
+    for number in (65505, -np.inf, np.nan, 100):
+        model = _native.Model(
+            isa, 2, np.zeros(shape, np.uint16), 1, 0.0, frequencies, 1.0, True, 2**31 - 1, _describe_coding(pages)
+        )
+        table = np.where(np.eye(2 * size, 3 * size, size), number, 0)
+        mixed = model.attend(model.embed(add_matrix(model, table)), 0, 1, ABSENT, ABSENT)
+        model.head(model.select(mixed), ABSENT, add_matrix(model, np.eye(2 * size, size)))
+        result = run(model, make_step([[token] for token in range(2 * size)]))
+        assert result.out_of_range == ([] if number == 100 else list(range(2 * size)))
 
 
 @pytest.mark.parametrize("spread", [0.01, 1, 8])

@@ -51,6 +51,7 @@ class ReferenceBackend(HostPool):
         return sample(logits, step.draws, step.edits, step.masks)._replace(
             gate_logits=np.stack(ops.gate_logits, axis=1) if step.wants_gates else None,
             logits=logits if step.wants_logits else None,
+            out_of_range=sorted(ops.out_of_range),
         )
 
     def move_rows(self, sources: Longs, targets: Longs) -> None:
@@ -65,6 +66,7 @@ class ReferenceBackend(HostPool):
 class _Head(NamedTuple):
     """One KV head of one sequence in one layer. Slots and rows are addresses, as in `move_rows`."""
 
+    sequence: int
     tokens: slice
     kv_head: int
     slots: Longs
@@ -81,6 +83,7 @@ class _NumpyOps:
         self._step = step
         self._gates = gates
         self.gate_logits: list[Floats] = []  # for each layer
+        self.out_of_range: set[int] = set()
         self._pages, self._pool = pages, pool
         frequencies, factor = rope_frequencies(config)
         positions = step.positions[:, None, None]
@@ -120,7 +123,9 @@ class _NumpyOps:
         heads = list(self._heads(layer))
         for head in heads:
             own, number = (head.tokens, head.kv_head), layer * config.num_kv_heads + head.kv_head
-            self._pages.write(self._pool, head.slots, number, keys[own], values[own], self._step.positions[head.tokens])
+            positions = self._step.positions[head.tokens]
+            if not self._pages.write(self._pool, head.slots, number, keys[own], values[own], positions).all():
+                self.out_of_range.add(head.sequence)
 
         mixed = np.empty_like(queries)
         size = config.num_heads // config.num_kv_heads
@@ -162,12 +167,12 @@ class _NumpyOps:
                     attention = (
                         lists.attention[layer, index] if lists.num_observers and lists.attention is not None else None
                     )
-                    yield _Head(tokens, index, rows[-count:], rows, lists.num_observers, attention)
+                    yield _Head(sequence, tokens, index, rows[-count:], rows, lists.num_observers, attention)
                 else:
                     own, stride = layer * config.num_kv_heads + index, config.num_layers * config.num_kv_heads
                     slot_blocks, offsets = np.divmod(step.slots[tokens].astype(np.int64), BLOCK_TOKENS)
                     slots = (slot_blocks * stride + own) * BLOCK_TOKENS + offsets
-                    yield _Head(tokens, index, slots, _addresses(blocks * stride + own, num_rows))
+                    yield _Head(sequence, tokens, index, slots, _addresses(blocks * stride + own, num_rows))
             first_token += count
             first_block += len(blocks)
 

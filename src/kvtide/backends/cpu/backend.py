@@ -101,7 +101,7 @@ class CpuBackend(HostPool):
         if step.wants_gates:
             gate_logits = np.empty((len(step.tokens), config.num_layers, config.num_kv_heads), np.float32)
         self._follow_overflow()
-        samples = self._model.run(
+        tokens, logprobs, top_tokens, top_logprobs, out_of_range = self._model.run(
             *step[:6],
             step.draws.view(np.uint8),
             step.edits.view(np.uint8),
@@ -110,7 +110,7 @@ class CpuBackend(HostPool):
             step.masks,
             gate_logits,
         )
-        return StepResult(*samples, gate_logits, logits)
+        return StepResult(tokens, logprobs, top_tokens, top_logprobs, gate_logits, logits, out_of_range)
 
     def logits(self, step: Step) -> Floats:
         """Run a step, and return [draws, vocabulary] before any edit."""

@@ -65,7 +65,7 @@ class TorchBackend:
             raise ValueError("no gates are loaded")
         reads, writes = self._blocks_of(step)
         outputs, match = _Outputs(), self._take_guess(step)
-        forward = partial(self._adopt, match) if match else self._prepare(step, outputs)
+        forward = partial(self._adopt, match, outputs) if match else self._prepare(step, outputs)
 
         def work(arriving: AroundLayer | None) -> None:
             hidden = forward(arriving)
@@ -80,6 +80,7 @@ class TorchBackend:
         guess = self._look_ahead(step, outputs) if is_near else None
         end.synchronize()
         arrays = {name: tensor.numpy() for name, tensor in outputs.host.items()}
+        arrays["out_of_range"] = arrays["out_of_range"][match.rows if match else slice(len(step.token_counts))]
         result = _result(step, arrays, self.model.config.vocab_size)
         if guess:
             guess.step.tokens[:], self._guess = result.tokens, guess
@@ -129,7 +130,7 @@ class TorchBackend:
             if self._graphs and fitted and not arriving:
                 self.steps["graph"] += 1
                 self._graphs.replay(*fitted)
-                return self._graph_rows(plan.chosen)
+                return self._graph_rows(plan.chosen, outputs)
             return self._run_eagerly(step, plan, visit.around_layer if visit else arriving, outputs)
 
         return forward
@@ -143,15 +144,19 @@ class TorchBackend:
             extras = extras._replace(gate_logits=[])
         if not len(plan.chosen):  # not every library kernel takes an empty matrix
             plan = plan._replace(chosen=np.zeros(1, np.int32))
-        hidden = self.model.forward(unpack(device.compute.upload(pack(plan)), plan), self.memory.pages, extras)
+        uploaded = unpack(device.compute.upload(pack(plan)), plan)
+        out_of_range = uploaded.owners.new_empty(len(step.token_counts))
+        hidden = self.model.forward(uploaded, self.memory.pages, out_of_range, extras)
+        outputs.host["out_of_range"] = device.download(out_of_range)
         if extras.observed is not None:
             outputs.host["observed"] = device.download(extras.observed)
         if extras.gate_logits:
             outputs.host["gate_logits"] = device.download(torch.stack(extras.gate_logits, dim=1))
         return hidden
 
-    def _graph_rows(self, rows: Integers) -> Tensor:
+    def _graph_rows(self, rows: Integers, outputs: _Outputs) -> Tensor:
         assert self._graphs
+        outputs.host["out_of_range"] = self.device.download(self._graphs.out_of_range)
         if np.array_equal(rows, np.arange(len(rows))):
             return self._graphs.output[: len(rows)]
         return self._graphs.output.index_select(0, self.device.compute.upload(rows))
@@ -164,12 +169,12 @@ class TorchBackend:
         self._trust.observe(match is not None)
         return match if guess.was_run else None
 
-    def _adopt(self, match: Match, _: AroundLayer | None) -> Tensor:
+    def _adopt(self, match: Match, outputs: _Outputs, _: AroundLayer | None) -> Tensor:
         self.steps["ahead"] += 1
         if len(match.spares):
             blocks, upload = self.memory.blocks, self.device.compute.upload
             self.device.kernels.copy(blocks, upload(match.spares), blocks, upload(match.targets))
-        return self._graph_rows(match.rows)
+        return self._graph_rows(match.rows, outputs)
 
     def _look_ahead(self, step: Step, outputs: _Outputs) -> Guess | None:
         if not (self._trust and (graphs := self._graphs) and only_decodes(step)):
@@ -201,4 +206,5 @@ def _result(step: Step, arrays: dict[str, NDArray[Any]], vocab_size: int) -> Ste
         *tops,
         gate_logits=arrays["gate_logits"].copy() if step.wants_gates else None,
         logits=arrays.get("logits", np.zeros((0, vocab_size))).astype(np.float32) if step.wants_logits else None,
+        out_of_range=np.flatnonzero(arrays["out_of_range"]).tolist(),
     )

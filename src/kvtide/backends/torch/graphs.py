@@ -28,13 +28,19 @@ class Graphs:
         self._model, self._sizes = model, graph_sizes(most_tokens)
         self._plan = torch.zeros(_PLAN_INTEGERS, dtype=torch.int32, device=pool.device)
         self.output = model.weights.head.new_zeros((self._sizes[-1], model.config.hidden_size))
+        self.out_of_range = self._plan.new_zeros(self._sizes[-1])  # for each sequence
         none = np.empty(0, np.int32)
         step = Step(none, none, none, none, none, none, np.empty(0, DRAW), np.empty(0, EDIT))
         nothing = make_plan(step, model.tiling)
         # Largest first, so that the others fit in its memory. A plan of zeros is safe to run: it writes only slot 0.
         works = {
             size: partial(
-                _forward, model, unpack(self._plan, pad_plan(nothing, size, model.tiling)), pool, self.output[:size]
+                _forward,
+                model,
+                unpack(self._plan, pad_plan(nothing, size, model.tiling)),
+                pool,
+                self.output[:size],
+                self.out_of_range,
             )
             for size in reversed(self._sizes)
         }
@@ -56,5 +62,5 @@ class Graphs:
         self._replays[size]()
 
 
-def _forward(model: Model, plan: Plan[Tensor], pool: Tensor, output: Tensor) -> None:
-    output.copy_(model.forward(plan, pool))
+def _forward(model: Model, plan: Plan[Tensor], pool: Tensor, output: Tensor, out_of_range: Tensor) -> None:
+    output.copy_(model.forward(plan, pool, out_of_range))

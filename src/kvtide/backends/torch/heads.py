@@ -116,3 +116,4 @@ class Site(NamedTuple):
     pool: Tensor  # [pages, page_bytes] of uint8
     layer: int
     window: int | None
+    out_of_range: Tensor  # [sequences] of int32: set to 1, and never cleared, for each that stores such a row

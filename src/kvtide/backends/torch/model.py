@@ -69,9 +69,12 @@ class Model:
         frequencies, self._rope_factor = rope_frequencies(config)
         self._frequencies = torch.from_numpy(frequencies).to(device.place)
 
-    def forward(self, plan: Plan[Tensor], pool: Tensor, extras: Extras | None = None) -> Tensor:
-        """The chosen tokens' input to the head, which the sampler applies to a few of them at a time."""
-        return decode(_Ops(self, plan, pool, extras or Extras()), self.weights)
+    def forward(self, plan: Plan[Tensor], pool: Tensor, out_of_range: Tensor, extras: Extras | None = None) -> Tensor:
+        """The chosen tokens' input to the head, which the sampler applies to a few of them at a time.
+
+        `out_of_range` is filled, as in `Site`.
+        """
+        return decode(_Ops(self, plan, pool, out_of_range.zero_(), extras or Extras()), self.weights)
 
     def turns(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         # The model was trained on float32 products. Beyond its length, their rounding would come to blur distances.
@@ -81,8 +84,9 @@ class Model:
 
 
 class _Ops:
-    def __init__(self, model: Model, plan: Plan[Tensor], pool: Tensor, extras: Extras) -> None:
+    def __init__(self, model: Model, plan: Plan[Tensor], pool: Tensor, out_of_range: Tensor, extras: Extras) -> None:
         self._model, self._plan, self._pool, self._extras = model, plan, pool, extras
+        self._out_of_range = out_of_range
         self._rope = Rope(*model.turns(plan.positions), None, None, model.config.norm_eps)
 
     def embed(self, table: Tensor) -> Tensor:
@@ -110,7 +114,7 @@ class _Ops:
 
     def attend(self, qkv: Tensor, layer: int) -> Tensor:
         model = self._model
-        site = Site(model.heads, self._pool, layer, model.config.windows[layer])
+        site = Site(model.heads, self._pool, layer, model.config.windows[layer], self._out_of_range)
         with self._extras.around_layer(layer):
             mixed: Tensor = model.device.kernels.attend(qkv, self._rope, self._plan, site, self._extras.observed)
         return mixed

@@ -37,7 +37,8 @@ def attend(qkv: Tensor, rope: Rope, plan: Plan[Tensor], site: Site, observed: Te
             slots = (blocks * shape.num_layers * shape.num_kv_heads + heads) * BLOCK_TOKENS + offsets
         new_keys, new_values = (x[span].flatten(0, 1).numpy() for x in (keys, values))
         positions = plan.positions.numpy()[span].repeat(len(heads))
-        pages.write(pool, slots.ravel(), np.tile(heads, len(slots)), new_keys, new_values, positions)
+        if not pages.write(pool, slots.ravel(), np.tile(heads, len(slots)), new_keys, new_values, positions).all():
+            site.out_of_range[plan.owners[span.start]] = 1
 
     mixed = torch.zeros_like(queries)
     for sequence, span, (addresses, counts) in zip(sequences, spans, found, strict=True):

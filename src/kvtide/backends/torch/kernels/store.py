@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvtide import pages
 from kvtide.backends.torch.heads import Rope, Site
-from kvtide.backends.torch.kernels.coding import encode, hadamard
+from kvtide.backends.torch.kernels.coding import encode, hadamard, step_sizes
 from kvtide.backends.torch.kernels.paging import (
     ANCHOR_SHIFT,
     FINE_ROWS,
@@ -49,6 +49,7 @@ def store(qkv: Tensor, rope: Rope, plan: Plan[Tensor], site: Site) -> Queries:
         plan.sequences,
         plan.tables,
         site.pool,
+        site.out_of_range,
         *queries,
         num_tokens,
         site.layer,
@@ -63,7 +64,7 @@ def _store(
     qkv, cosines, sines, query_gain, key_gain, eps,
     key_means, key_scales, value_means, value_scales, query_means, turns,
     positions, slots, owners, sequences, tables,
-    pool, queries, centre_weights,
+    pool, out_of_range, queries, centre_weights,
     num_tokens, layer, S: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
@@ -89,7 +90,7 @@ def _store(
     angle = tokens[:, None] * half + lanes % half
     cosine = tl.load(cosines + angle, mask=mask, other=0.0)
     sine = signs * tl.load(sines + angle, mask=mask, other=0.0)
-    turned = _saturate(x * cosine + partner * sine)
+    turned, fits = _saturate(x * cosine + partner * sine, True)
 
     own = (layer * S.num_kv_heads + kv_head) * S.head_dim  # in the profile
     if key_means is not None:
@@ -104,11 +105,12 @@ def _store(
             along = turned * means + turned_partner * partner_means
             across = turned * partner_means - turned_partner * means
             tl.store(centre_weights + query * S.head_dim + lanes, tl.where(lanes < half, along, across), mask=mask)
-            turned = _saturate(hadamard(turned / scales, S))
+            turned, fits = _saturate(hadamard(turned / scales, S), fits)
         is_stored = is_live[:, None] & (lanes < S.stored_dim)
         tl.store(queries + query * S.stored_dim + lanes, turned.to(tl.float16), mask=is_stored)
     else:
-        value = _saturate(tl.load(row + S.num_kv_heads * S.head_dim + lanes, mask=mask, other=0.0).to(tl.float32))
+        value = tl.load(row + S.num_kv_heads * S.head_dim + lanes, mask=mask, other=0.0).to(tl.float32)
+        value, fits = _saturate(value, fits)
         page, offset = _find_slots(tokens, owner, slots, sequences, tables, layer, kv_head, S)
         if key_means is None:
             halves = pool.to(tl.pointer_type(tl.float16)) + page * (S.page_bytes // 2)
@@ -129,14 +131,19 @@ def _store(
                 word, codes = encode(hadamard(key, S), has_fine, hadamard(reader / scales, S), S, 4)
             else:
                 word, codes = encode(hadamard(key, S), has_fine, None, S, 8)
+            fits &= step_sizes(word) <= HALF_MAX / (1 << S.key_bits)
             tl.store(header, word | (anchor << ANCHOR_SHIFT), mask=live)
             places = S.keys_at + lanes // 4 * (4 * PAGE_ROWS) + offset * 4 + lanes % 4
             _write(start, places, codes, offset, live, S, S.key_bits, S.fine_keys_at)
 
             word, codes = encode(hadamard(value, S), has_fine, None, S, S.value_bits)
+            fits &= step_sizes(word) <= HALF_MAX / (1 << S.value_bits)
             tl.store(header + PAGE_ROWS, word, mask=live)
             places = S.values_at + (offset // 4 * (S.stored_dim * S.value_bits // 8) + lanes) * 4 + offset % 4
             _write(start, places, codes, offset, live, S, S.value_bits, S.fine_values_at)
+
+    # Queries count too: these kernels, unlike a CPU's, hold them in float16.
+    tl.store(out_of_range + owner, 1, mask=is_live & (tl.min(fits.to(tl.int32), axis=1) == 0))
 
 
 @triton.jit
@@ -145,8 +152,9 @@ def _gain(query_gain, key_gain, is_query, channels):
 
 
 @triton.jit
-def _saturate(x):
-    return tl.clamp(x, -HALF_MAX, HALF_MAX, propagate_nan=tl.PropagateNan.ALL)
+def _saturate(x, fits):
+    """`x` within float16's range, and `fits` without the numbers that were not."""
+    return tl.clamp(x, -HALF_MAX, HALF_MAX, propagate_nan=tl.PropagateNan.ALL), fits & (tl.abs(x) <= HALF_MAX)
 
 
 @triton.jit
