@@ -8,7 +8,7 @@ import sys
 from importlib.util import find_spec
 from types import ModuleType
 
-ABSENT = [name for name in ("ml_dtypes", "orjson", "safetensors", "xxhash") if not find_spec(name)]
+ABSENT = [name for name in ("ml_dtypes", "orjson", "safetensors", "xxhash", "zstandard") if not find_spec(name)]
 
 
 class _Absent(ModuleType):

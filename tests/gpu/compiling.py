@@ -80,15 +80,21 @@ def launch_everything(config, page_format):
     )
     plan = make_plan(step, model.tiling)
     extras = Extras(observed=torch.empty(512, device="meta"))
-    sample(
-        model.forward(unpack(device.compute.upload(pack(plan)), plan), pool.pages, extras), weights.head, step, device
-    )
+    plan = unpack(device.compute.upload(pack(plan)), plan)
+    sample(model.forward(plan, pool.pages, plan.owners.new_empty(3), extras), weights.head, step, device)
     pool.move_rows(np.arange(3), np.arange(3, 6))
     for bits in (None, 8, 4) if page_format == "float16" else (None,):
         slot = Shelf(device, model.heads.shape, 1, bits=bits).take()
         pool.depart(0, slot)
         pool.arrive(1, slot)
         pool.drain()
+
+
+def narrow_fillers(ttgir):
+    """The `other` of each masked load of numbers narrower than a word: a constant, or else the value's name."""
+    constants = dict(re.findall(r"(%\w+) = arith\.constant (?:dense<)?([^> ]+)", ttgir))
+    names = re.findall(r"tt\.load %\S+, %\S+, (%\w+).*!tt\.ptr<(?:i8|i16|f16|bf16)>", ttgir)
+    return sorted({constants.get(name, name) for name in names})
 
 
 def main(architectures, formats=FORMATS, config=None):
@@ -113,6 +119,11 @@ def main(architectures, formats=FORMATS, config=None):
             "shared_bytes": kernel.metadata.shared,
             "has_tensor_cores": "mma." in kernel.asm["ptx"] or "mma_async" in kernel.asm["ptx"],
             "has_wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg\S* .*0x10", kernel.asm["ptx"])),
+            "assemblers": [each.decode() for each in re.findall(rb"release (\d+\.\d+), V", kernel.asm["cubin"])],
+            "narrow_fillers": narrow_fillers(kernel.asm["ttgir"]),
+            "load_fillers": sorted(
+                set(re.findall(r"mov\.u\d+ %\w+, (0x\w+);\s+(?=mov\.u|@%p\d+ ld\.)", kernel.asm["ptx"]))
+            ),
         }
         for _, page_format, kernel in compiled.values()
     ]

@@ -3,9 +3,12 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import packages_distributions, requires
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import checking, suite
@@ -13,10 +16,18 @@ from benchmarks.gpu_check import checking, suite
 pytestmark = pytest.mark.timeout(1200)
 
 ROOT = Path(__file__).parents[2]
-NOT_ON_A_BARE_MACHINE = """
-    kvtide.backends.cpu._native aiohttp fastapi huggingface_hub llguidance ml_dtypes orjson prometheus_client psutil
-    pydantic pynvml pytest rich safetensors threadpoolctl tokenizers transformers typer xxhash yaml
-"""
+
+
+def not_on_a_bare_machine():
+    """Every module here but those that come with the packages that docs/gpu.md asks for."""
+    present, wanted = {"kvtide"}, ["torch", "triton", "numpy", "nvidia-cuda-nvcc"]
+    while wanted:
+        present.add(canonicalize_name(name := wanted.pop()))
+        needs = map(Requirement, requires(name) or [])
+        wanted += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+    owners = packages_distributions().items()
+    absent = [module for module, names in owners if present.isdisjoint(map(canonicalize_name, names))]
+    return ["kvtide.backends.cpu._native", *(module for module in absent if module not in sys.stdlib_module_names)]
 
 
 def make(arguments, **variables):
@@ -26,7 +37,7 @@ def make(arguments, **variables):
 
 
 def test_it_runs_with_only_torch_and_numpy_and_says_what_it_skips(tmp_path):
-    hiding = f"import sys; sys.modules.update(dict.fromkeys({NOT_ON_A_BARE_MACHINE.split()}))"
+    hiding = f"import sys; sys.modules.update(dict.fromkeys({not_on_a_bare_machine()}))"
     (tmp_path / "sitecustomize.py").write_text(hiding)
     done = make("--device cpu --size tiny", PYTHONPATH=str(tmp_path))
     assert done.returncode == 0, done.stdout + done.stderr

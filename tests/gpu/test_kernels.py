@@ -17,17 +17,26 @@ pytestmark = pytest.mark.timeout(1200)
 
 ROOT = Path(__file__).parents[2]
 INTERPRETED = [
-    *(f"{kernel}, {each}, odd heads" for kernel in ("attention", "row moves") for each in FORMATS),
+    *(f"{kernel}, {each}, odd heads" for kernel in ("attention", "the range", "row moves") for each in FORMATS),
     *(f"{kernel}, {each}, 8B heads" for kernel in ("attention", "row moves") for each in ("float16", "int4")),
+    "the range, k8v4, 8B heads",
     "squeezing to 8 bits, odd heads",
     "squeezing to 4 bits, odd heads",
     "copies to and from host memory",
     "decoding from graphs, a step ahead",
+    "a sequence out of range, in graphs and a step ahead",
 ]
 INTERPRET = """
 import json, sys
 from benchmarks.gpu_check.checking import run_check
 print(json.dumps({name: run_check("interpreter", name) for name in sys.argv[1:]}))
+"""
+SELECT = """
+import json
+from triton.backends.nvidia.compiler import get_ptxas
+from kvtide.backends.torch.assembler import select_assembler
+select_assembler()
+print(json.dumps([get_ptxas(capability).path for capability in (80, 90, 100, 120)]))
 """
 LEAST_SHARED_BYTES = 99 * 1024  # that a program may have on any card from Ampere on
 
@@ -72,6 +81,28 @@ def test_every_kernel_compiles_ahead_of_time(compiled, target, page_format):
         assert kernel["binary_bytes"] > 1000 and kernel["shared_bytes"] <= LEAST_SHARED_BYTES, kernel
         assert kernel["has_tensor_cores"] == (kernel["name"] in ("_attend", "_observe")), kernel
         assert kernel["has_wide_loads"] or kernel["name"] not in ("_attend", "_copy"), kernel
+
+
+def test_no_masked_load_of_narrow_numbers_has_a_filler_but_zero(compiled):
+    """Triton sign-extends the filler to a word, which is then wrong for the numbers packed beside it."""
+    assert {float(filler) for kernel in compiled for filler in kernel["narrow_fillers"]} == {0}
+    in_moves = {filler for kernel in compiled if kernel["name"] == "_move" for filler in kernel["load_fillers"]}
+    assert in_moves == {"0x0"}
+
+
+def test_no_kernel_is_built_by_an_assembler_that_miscompiles(compiled):
+    for kernel in compiled:
+        (release,) = set(kernel["assemblers"])
+        assert tuple(map(int, release.split("."))) >= (13, 3), kernel
+
+
+@pytest.mark.parametrize(("named", "is_taken"), [("12.9", False), ("13.2", False), ("13.3", True), ("13.10", True)])
+def test_an_assembler_that_the_environment_names_is_taken_only_if_it_is_new_enough(tmp_path, named, is_taken):
+    (ptxas := tmp_path / "ptxas").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {named}, V{named}.1'\n")
+    ptxas.chmod(0o755)
+    variables = dict.fromkeys(("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"), str(ptxas))
+    (path,) = set(run_python(tmp_path, "-c", SELECT, **variables))
+    assert (path == str(ptxas)) if is_taken else path.endswith("nvidia/cu13/bin/ptxas")
 
 
 @pytest.mark.parametrize("seed", range(20))

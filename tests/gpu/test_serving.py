@@ -219,15 +219,32 @@ def test_running_out_of_memory_at_start_is_an_error_with_the_sizes(tiny_model, g
         ("13.0", 0, None, "cuda", "needs an NVIDIA GPU and a driver for CUDA 13.0"),
         ("13.0", 2, None, "cuda:2", "--device cuda:2 needs a GPU of that number, but there are only 2"),
         ("13.0", 1, (7, 5), "cuda", r"8.0 \(Ampere\) or newer, but Tesla T4 has 7.5"),
+        ("12.6", 1, (9, 0), "cuda", "needs a driver for CUDA 13 to load .* this one is for CUDA 12.8; upgrade"),
     ],
 )
 def test_a_missing_gpu_is_named(tiny_model, monkeypatch, cuda, count, capability, device, message):
     monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(probe, "driver_release", lambda: (12, 8))
     answers = {"is_available": count > 0, "device_count": count, "get_device_capability": capability}
     for name, answer in (answers | {"get_device_name": "Tesla T4"}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     with pytest.raises(KvtideError, match=message):
         start(tiny_model, device=device)
+
+
+def test_a_gpu_is_refused_where_the_only_assembler_miscompiles(tiny_model, monkeypatch):
+    from kvtide.backends.torch import assembler
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    for name, answer in {"is_available": True, "device_count": 1, "get_device_capability": (9, 0)}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(assembler, "distributions", lambda name: [])
+    monkeypatch.setitem(vars(assembler.knobs.nvidia), "ptxas", None)  # Triton's own, whatever was selected before
+    for use in (lambda: start(tiny_model, device="cuda"), assembler.select_assembler):
+        with pytest.raises(
+            KvtideError, match=r"needs ptxas 13\.3 or newer, .* pip install 'nvidia-cuda-nvcc>=13\.3,<14'"
+        ):
+            use()
 
 
 def test_without_torch_a_gpu_is_refused_if_asked_for_and_passed_over_if_not(tiny_model, monkeypatch, caplog):

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from kvtide.backends.torch import probe
 from kvtide.errors import KvtideError
 
 if TYPE_CHECKING:
@@ -46,6 +47,16 @@ def find_obstacle(name: str) -> str | None:
         return (
             f"needs compute capability {LEAST_CAPABILITY[0]}.0 (Ampere) or newer, "
             f"but {torch.cuda.get_device_name(index)} has {capability[0]}.{capability[1]}"
+        )
+    from kvtide.backends.torch import assembler
+
+    if not (tool := assembler.find_assembler()):
+        return assembler.MISSING
+    # A driver loads the machine code of any release with its own major number, or a lower one.
+    if (driver := probe.driver_release())[0] < (major := assembler.release_of(tool)[0]):
+        return (
+            f"needs a driver for CUDA {major} to load what ptxas {tool.version} builds, "
+            f"but this one is for CUDA {driver[0]}.{driver[1]}; upgrade NVIDIA's driver"
         )
     return None
 

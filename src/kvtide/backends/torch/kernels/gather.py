@@ -80,4 +80,6 @@ def _swap(in_pool, held, mask, has_room, IS_WRITING: tl.constexpr):
     if IS_WRITING:
         tl.store(in_pool, tl.load(held, mask=mask), mask=mask & has_room)
     else:
-        tl.store(held, tl.load(in_pool, mask=mask & has_room, other=NO_FINE), mask=mask)
+        # Not `other=`: Triton sign-extends a narrow filler to a word, which gives the bytes beside it 255.
+        stored = tl.load(in_pool, mask=mask & has_room)
+        tl.store(held, tl.where(has_room, stored, NO_FINE), mask=mask)
