@@ -1,4 +1,3 @@
-import os
 import sys
 import traceback
 
@@ -6,7 +5,6 @@ import pytest
 
 from kvtide.errors import KvtideError
 from kvtide.kv.tiers import open_tier
-from kvtide.kv.tiers.s3 import S3Tier
 from kvtide.kv.tiers.url import parse_url
 
 S3 = "s3://key:hunter2@bucket/prefix?endpoint=http://127.0.0.1:1"
@@ -92,15 +90,11 @@ def test_a_missing_extra_is_named(monkeypatch, url, package, extra):
         open_tier(url)
 
 
-@pytest.mark.parametrize(("name", "value"), [("AWS_SESSION_TOKEN", "hunter2\r"), ("AWS_ENDPOINT_URL", "127.0.0.1:1")])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("AWS_SESSION_TOKEN", "hunter2\r"), ("AWS_ENDPOINT_URL", "127.0.0.1:1"), ("AWS_REGION", "localhost/")],
+)
 def test_a_bad_variable_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(KvtideError, match=name):
         open_tier(S3)
-
-
-def test_an_endpoint_is_never_shown_the_machines_own_keys(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    with pytest.raises(KvtideError, match="an endpoint needs keys"):
-        S3Tier(parse_url(S3.replace("key:hunter2@", "")))  # unlike open_tier, this sends no request

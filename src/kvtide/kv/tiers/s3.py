@@ -1,7 +1,6 @@
 """A tier in an S3 bucket: an object for each record, kept until it has gone unused for a time to live."""
 
 import logging
-import os
 import re
 import threading
 import time
@@ -9,34 +8,25 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
-from obstore.store import S3Store
 
 from kvtide.kv.tiers.base import Entry, Item, Key, TierError, TierRefusedError, Usage
-from kvtide.kv.tiers.naming import NAMESPACE, is_note, key_of, note_name, record_name
+from kvtide.kv.tiers.naming import is_note, key_of, note_name, record_name
+from kvtide.kv.tiers.s3_client import connect
 from kvtide.kv.tiers.url import TierURL
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
 
 DEFAULT_TTL = 7 * 86400
-DEFAULT_TIMEOUT = 10
 _READERS = 16
 _WRITERS = 4
 _USAGE_SECONDS = 60
+_USAGE_TIME_SHARE = 0.01  # the longer a listing takes, the rarer it is
 _MAX_SWEEP_SECONDS = 3600
 _MAX_KNOWN_AGES = 2**16
-_KEY_VARIABLES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-)
-_ENDPOINT_VARIABLES = "AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"
-_HEADER_VARIABLES = "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +44,7 @@ class S3Tier:
     def __init__(self, url: TierURL) -> None:
         self.name, self.codec = url.name, url.codec
         self._ttl = url.seconds("ttl", DEFAULT_TTL)
-        self._store = _connect(url)
+        self._store = connect(url)
         # Apart, so that a load never queues behind writes.
         self._readers = ThreadPoolExecutor(_READERS, "kvtide-s3-read")
         self._writers = ThreadPoolExecutor(_WRITERS, "kvtide-s3-write")
@@ -62,7 +52,7 @@ class S3Tier:
         self._written_at: OrderedDict[Key, float] = OrderedDict()  # spares `touch` a request for each key
         self._usage = Usage(0, 0)
         self._usage_expires = self._next_sweep = 0.0
-        self._is_closed = False
+        self._is_closed = self._has_deleted = False
 
     def ping(self) -> None:
         with self._reporting():
@@ -95,9 +85,13 @@ class S3Tier:
                 yield Entry(key, meta["size"], 1)
 
     def usage(self) -> Usage:
-        if time.time() >= self._usage_expires:
-            sizes = [entry.size for entry in self.entries()]
-            self._usage, self._usage_expires = Usage(len(sizes), sum(sizes)), time.time() + _USAGE_SECONDS
+        if (start := time.time()) >= self._usage_expires or self._has_deleted:
+            self._usage_expires, self._has_deleted = 0, False  # first, since the listing may fail or miss a deletion
+            num_records = num_bytes = 0
+            for entry in self.entries():
+                num_records, num_bytes = num_records + 1, num_bytes + entry.size
+            self._usage = Usage(num_records, num_bytes)
+            self._usage_expires = start + max(_USAGE_SECONDS, (time.time() - start) / _USAGE_TIME_SHARE)
         return self._usage
 
     def read_note(self, name: str) -> bytes | None:
@@ -190,7 +184,7 @@ class S3Tier:
         if names:
             with self._reporting():
                 self._store.delete(names)
-            self._usage_expires = 0
+            self._has_deleted = True
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -210,52 +204,3 @@ class S3Tier:
                 advice = "check the endpoint, region, bucket and credentials"
                 raise TierRefusedError(f"tier {self.name}: {reason}; {advice}") from None
             raise TierError(f"tier {self.name}: {reason}") from None
-
-
-def _connect(url: TierURL) -> S3Store:
-    # Records have checksums of their own, and signing each with SHA-256 would cost more than sending it.
-    config: Any = {"unsigned_payload": True}
-    if url.port or not re.fullmatch(r"[a-z0-9._-]+", url.host):
-        raise url.error("a bucket's name must follow s3://, and a server's address goes in endpoint=")
-    if bool(url.username) != bool(url.password):
-        raise url.error("give both KEY:SECRET@, or neither")
-    # Through a provider: given as settings, these would be sent with the environment's session token.
-    keys: Any = {"access_key_id": url.username, "secret_access_key": url.password, "token": None, "expires_at": None}
-    if region := url.options.get("region"):
-        if not re.fullmatch(r"[\w-]+", region, re.ASCII):
-            raise url.error("region must be a name such as us-east-1")
-        config["region"] = region
-    if endpoint := url.options.get("endpoint"):
-        if not _is_endpoint(endpoint):
-            raise url.error("endpoint must be like https://HOST:PORT, without credentials")
-        # Left without keys, the client would ask for a cloud machine's own, and show them to this endpoint.
-        if not url.username and not any(map(os.environ.get, _KEY_VARIABLES)):
-            raise url.error("an endpoint needs keys; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-        # Under both names, or AWS_ENDPOINT_URL_S3 would win over the URL.
-        config["endpoint"] = config["aws_endpoint_url_s3"] = endpoint.rstrip("/")
-    # The client panics on values that do not fit in an address or a header.
-    for name, value in os.environ.items():
-        if name in _ENDPOINT_VARIABLES and not _is_endpoint(value):
-            raise url.error(f"{name} must be like https://HOST:PORT, without credentials")
-        if name in _HEADER_VARIABLES and not value.isprintable():
-            raise url.error(f"{name} holds a line break or a control character; give the value alone")
-    if not url.username.isprintable():
-        raise url.error("its key holds a control character")
-    timeout = timedelta(seconds=url.seconds("timeout", DEFAULT_TIMEOUT))
-    try:
-        return S3Store(
-            url.host,
-            prefix=f"{url.path}/{NAMESPACE}".lstrip("/"),
-            config=config,
-            credential_provider=(lambda: keys) if url.username else None,
-            client_options={"allow_http": True, "timeout": timeout, "connect_timeout": timeout},
-            # One quick retry, for a stale connection. Beyond that, recomputing beats waiting.
-            retry_config={"max_retries": 1, "retry_timeout": timeout / 2},
-        )
-    except (BaseError, ValueError):
-        raise url.error("its prefix, or an AWS_* variable, is not valid") from None
-
-
-def _is_endpoint(text: str) -> bool:
-    match = re.fullmatch(r"https?://(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::(\d{1,5}))?(?:/[\w./-]*)?", text, re.ASCII)
-    return match is not None and 0 < int(match[1] or 443) < 2**16
