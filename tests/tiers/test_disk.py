@@ -4,9 +4,10 @@ import os
 import resource
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -124,7 +125,7 @@ def test_a_disk_that_is_full_at_the_start_can_be_read_and_cleared(opened, tmp_pa
 
     monkeypatch.setattr(disk, "_open_private", no_space)
     tier = opened(str(tmp_path))
-    assert "read-only until there is room" in caplog.text
+    assert "No space left on device" in caplog.text
     assert stored(tier, items) == contents(items)
     assert tier.clear() == 2
 
@@ -138,6 +139,46 @@ def test_a_ruined_index_is_rebuilt_and_the_cap_holds(opened, tmp_path, damage):
     damage(tmp_path / NAMESPACE / "index.sqlite")
     assert opened(url).put(chain("b", 3)) == 3
     assert data_bytes(tmp_path) == 5 * SIZE
+
+
+@pytest.mark.parametrize("suffix", ["-shm", "-wal", ""])
+def test_a_file_of_the_index_may_be_truncated_under_a_running_tier(tmp_path, suffix):
+    script = """
+import sys
+from kvtide.kv.tiers import open_tier
+from tests.tiers.items import chain
+tier = open_tier(sys.argv[1])
+tier.put(chain("a", 3))
+open(sys.argv[2], "w").close()
+tier.put(chain("b", 2))
+assert tier.usage().num_records == 5
+"""
+    command = [sys.executable, "-c", script, tmp_path, tmp_path / NAMESPACE / f"index.sqlite{suffix}"]
+    assert subprocess.run(command, cwd=Path(__file__).parents[2], check=False).returncode == 0
+
+
+def test_an_index_that_another_program_keeps_open_is_shared(opened, tmp_path):
+    tier = opened(str(tmp_path))
+    with closing(sqlite3.connect(tmp_path / NAMESPACE / "index.sqlite")) as other:
+        assert other.execute("SELECT count(*) FROM records").fetchall() == [(0,)]
+        tier.put(chain("a", 3))
+        assert other.execute("SELECT count(*) FROM records").fetchall() == [(3,)]
+
+
+@pytest.mark.parametrize("page", ["tenants", "records", "by_rank"])
+def test_an_index_with_a_page_that_a_power_cut_left_stale_is_rebuilt(opened, tmp_path, page):
+    url, path, versions = f"{tmp_path}?size={5 * SIZE}", tmp_path / NAMESPACE / "index.sqlite", []
+    for items in (chain("a", 1), chain("b", 4)):
+        with closing(open_tier(url)) as tier:
+            tier.put(items)
+        versions.append(path.read_bytes())
+    with closing(sqlite3.connect(path)) as database:
+        query = "SELECT page_size * (rootpage - 1), page_size * rootpage FROM sqlite_master, pragma_page_size"
+        start, end = database.execute(f"{query} WHERE name = ?", [page]).fetchone()
+    path.write_bytes(versions[1][:start] + versions[0][start:end] + versions[1][end:])
+    tier = opened(url)
+    assert tier.put(chain("c", 4)) == 4
+    assert data_bytes(tmp_path) == tier.usage().num_bytes == 5 * SIZE
 
 
 def test_files_that_the_index_forgot_are_found_by_later_writes(opened, tmp_path, monkeypatch):

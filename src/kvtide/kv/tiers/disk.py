@@ -1,23 +1,26 @@
 """A tier in a folder: a file for each record, and an index that can be rebuilt from them.
 
 Readers go straight to the files. Writers take turns, and enter a record in the index before its file exists, so
-that whatever a killed one leaves is already counted.
+that whatever a killed one leaves is already counted. One that finds the disk full evicts, and tries again.
 """
 
 import errno
 import fcntl
+import itertools
 import logging
 import os
 import random
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from io import FileIO
 from pathlib import Path
 
 from kvtide.kv.tiers.base import Bytes, Entry, Item, Key, TierError, Usage, read_record, require_room
+from kvtide.kv.tiers.disk_index import DiskIndex, is_damaged
 from kvtide.kv.tiers.ledger import Ledger
 from kvtide.kv.tiers.naming import NAMESPACE, is_note, key_of, note_name, record_name
 from kvtide.kv.tiers.url import TierURL
@@ -27,6 +30,7 @@ LOCK_SECONDS = 10
 AUDIT_TIME_SHARE = 0.01
 _SHARDS = range(256)  # a subfolder for each first byte of a digest
 _READ_AHEAD = 16  # files
+_MIN_ROOM = 2**16  # bytes; about what a small change to the index needs
 
 logger = logging.getLogger(__name__)
 
@@ -40,23 +44,24 @@ class DiskTier:
         self._size = url.size(DEFAULT_SIZE)
         self.capacity: int | None = self._size
         self._root = Path(url.path, NAMESPACE)
-        self._index_file = self._root / "index.sqlite"
         self._partial_file = self._root / "partial"
         self._lock = threading.Lock()
-        self._index: _Index | None = None
+        self._index = DiskIndex(self._root / "index.sqlite", self._size, self._audit)
+        self._is_index_verified = False
+        self._evicted: set[Key] = set()  # in this turn
         # A power cut can make the index forget files. Writes audit shard after shard, so that the start need not.
         self._unaudited = random.sample(_SHARDS, len(_SHARDS))
         self._next_audit = 0.0
         try:
             with self._turn():
                 self._root.chmod(0o700)
-                self._write(self._partial_file, [])  # proves the folder writable
-                self._partial_file.unlink()
-                self._open_index()
+                self._probe(0)
+                with self._transaction():  # rebuilds a lost index
+                    pass
         except TierError as error:
-            if not _is_full(error.__cause__):
+            if not _is_full(error):
                 raise TierError(f"{error}; name a folder that this user can write to") from error
-            logger.warning("%s; it is read-only until there is room", error)
+            logger.warning("%s; new blocks will take the place of its old ones", error)
 
     def contains(self, keys: Sequence[Key]) -> list[bool]:
         return [os.access(self._path(key), os.F_OK) for key in keys]
@@ -73,41 +78,42 @@ class DiskTier:
     def put(self, items: Sequence[Item]) -> int:
         require_room(self, items)
         with self._turn():
-            index = self._open_index()
-            with index.database:
-                self._audit_if_due(index.ledger)
-                victims = set(index.ledger.admit(items))
-                self._unlink(list(victims))
-            admitted = [item for item in items if item.key not in victims]
-            for num_written, item in enumerate(admitted):
+            self._with_room(partial(self._admit, items))
+            for num_written, item in enumerate(items):
+                rest = [later for later in items[num_written:] if later.key not in self._evicted]
                 try:
-                    self._write(self._path(item.key), item.parts)
+                    self._with_room(partial(self._write_record, item), sum(later.size for later in rest))
                 except OSError:
-                    shards = list({lost.key.digest[0] for lost in admitted[num_written:]})
+                    shards = list({lost.key.digest[0] for lost in rest})
                     self._unaudited = list({*self._unaudited, *shards})
-                    with suppress(OSError, sqlite3.Error), index.database:  # a full disk may refuse this too
-                        self._audit(index.ledger, shards)
+                    with suppress(OSError, sqlite3.Error), self._transaction() as ledger:  # this may fail too
+                        self._audit(ledger, shards)
                     raise
-        return len(victims)
+            return len(self._evicted)
 
     def touch(self, keys: Sequence[Key]) -> None:
-        with self._transaction() as ledger:
-            ledger.touch(keys)
+        with self._turn():
+            self._update_index(lambda ledger: ledger.touch(keys))
 
     def delete(self, keys: Sequence[Key]) -> None:
-        with self._transaction() as ledger:
+        with self._turn(), _unless_full():  # then neither a record nor the index is left
             self._unlink(keys)
-            ledger.remove(keys)
+            self._update_index(lambda ledger: ledger.remove(keys))
 
     def entries(self) -> Iterator[Entry]:
-        for shard in _SHARDS:  # a turn each, so that a server's writes go on
-            with self._transaction() as ledger:
-                self._audit(ledger, [shard])
-        with self._transaction() as ledger:
+        with _unless_full():
+            for shard in _SHARDS:  # a turn each, so that a server's writes go on
+                with self._turn(), self._transaction() as ledger:
+                    self._audit(ledger, [shard])
+            with self._turn(), self._transaction() as ledger:
+                return iter(ledger.entries())
+        with self._reporting(), self._ledger_in_memory() as ledger:
             return iter(ledger.entries())
 
     def usage(self) -> Usage:
-        with self._transaction() as ledger:
+        with _unless_full(), self._turn(), self._transaction() as ledger:
+            return ledger.usage()
+        with self._reporting(), self._ledger_in_memory() as ledger:
             return ledger.usage()
 
     def read_note(self, name: str) -> bytes | None:
@@ -117,12 +123,12 @@ class DiskTier:
 
     def write_note(self, name: str, data: bytes) -> None:
         with self._turn():
-            self._write(self._root / note_name(name, len(data)), [data])
+            self._with_room(partial(self._write, self._root / note_name(name, len(data)), [data]), len(data))
 
     def clear(self) -> int:
         # Without opening the index, which a full disk may not allow.
         with self._turn():
-            self._discard_index()
+            self._index.discard()
             keys = [key for shard in _SHARDS for key in self._scan(shard)]
             self._unlink(keys)
             for path in self._root.iterdir():
@@ -131,9 +137,7 @@ class DiskTier:
         return len(keys)
 
     def close(self) -> None:
-        if self._index:
-            self._index.database.close()
-            self._index = None
+        """Nothing stays open between turns."""
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -154,48 +158,96 @@ class DiskTier:
             folder = os.open(self._root, os.O_RDONLY)
             stack.callback(os.close, folder)
             _wait_for_lock(folder)
+            stack.callback(self._index.close)
+            self._evicted.clear()
             try:
                 yield
             except sqlite3.DatabaseError as error:
-                if _is_damaged(error):
-                    self._discard_index()
+                if is_damaged(error):
+                    self._index.discard()
                 raise
 
     @contextmanager
     def _transaction(self) -> Iterator[Ledger]:
-        with self._turn():
-            index = self._open_index()
-            with index.database:
-                yield index.ledger
+        with self._finding_cause(), self._index.transaction() as ledger:
+            yield ledger
 
-    def _open_index(self) -> "_Index":
-        """The open index, unless someone has deleted its file since."""
-        if self._index is None or not self._index.is_current():
-            self.close()
+    @contextmanager
+    def _finding_cause(self) -> Iterator[None]:
+        """To SQLite, a spent quota or a lack of inodes is just a failure. A write of our own tells which."""
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            if not _is_full(error):
+                self._probe(_MIN_ROOM)
+            raise
+
+    @contextmanager
+    def _ledger_in_memory(self) -> Iterator[Ledger]:
+        """For when the disk has no room for the index. It knows sizes, but no uses."""
+        with closing(sqlite3.connect(":memory:")) as database:
+            ledger = Ledger(database, self._size)
+            self._audit(ledger)
+            yield ledger
+
+    def _admit(self, items: Sequence[Item]) -> None:
+        if not self._is_index_verified:  # here, so that the start need not
+            with self._finding_cause():
+                self._index.verify()
+            self._is_index_verified = True
+        with self._transaction() as ledger:
+            self._audit_if_due(ledger)
+            self._evicted.difference_update(item.key for item in items)  # an earlier try may have chosen otherwise
+            self._evict(ledger.admit(items))
+
+    def _update_index(self, change: Callable[[Ledger], None]) -> None:
+        def commit() -> None:
+            with self._transaction() as ledger:
+                change(ledger)
+
+        self._with_room(commit)
+
+    def _with_room(self, write: Callable[[], None], num_bytes: int = 0) -> None:
+        """While the disk is full, evict `num_bytes`, then twice as much, and so on until no record is left."""
+        for attempt in itertools.count():
             try:
-                self._index = _Index(self._index_file, self._size)
-            except sqlite3.DatabaseError as error:
-                if not _is_damaged(error):
+                if attempt:  # the eviction itself may have found no room to commit
+                    with self._transaction() as ledger:
+                        ledger.remove(self._evicted)
+                write()
+                return
+            except (OSError, sqlite3.Error) as error:
+                if not _is_full(error):
                     raise
-                self._discard_index()
-                self._index = _Index(self._index_file, self._size)
-        if not self._index.is_complete:
-            with self._index.database:
-                self._audit(self._index.ledger, _SHARDS)
-            self._index.mark_complete()
-        return self._index
+                if not self._make_room(max(num_bytes, _MIN_ROOM) << attempt):
+                    self._index.discard()  # there may be no room even to note that it is empty
+                    raise
 
-    def _discard_index(self) -> None:
-        self.close()
-        for suffix in ("", "-wal", "-shm"):
-            Path(f"{self._index_file}{suffix}").unlink(missing_ok=True)
+    def _make_room(self, num_bytes: int) -> int:
+        """Returns how many bytes are left."""
+
+        def shrink(ledger: Ledger) -> int:
+            self._evict(ledger.shrink(max(0, ledger.usage().num_bytes - num_bytes)))
+            return ledger.usage().num_bytes
+
+        num_left = None
+        with _unless_full(), self._transaction() as ledger:
+            num_left = shrink(ledger)  # the files go before the commit, which needs their room
+        if num_left is None:
+            with self._ledger_in_memory() as ledger:
+                num_left = shrink(ledger)
+        return num_left
+
+    def _evict(self, keys: Sequence[Key]) -> None:
+        self._evicted.update(keys)
+        self._unlink(keys)
 
     def _audit_if_due(self, ledger: Ledger) -> None:
         if self._unaudited and (start := time.monotonic()) >= self._next_audit:
             self._audit(ledger, [self._unaudited.pop()])
             self._next_audit = start + (time.monotonic() - start) / AUDIT_TIME_SHARE
 
-    def _audit(self, ledger: Ledger, shards: Sequence[int]) -> None:
+    def _audit(self, ledger: Ledger, shards: Sequence[int] = _SHARDS) -> None:
         for shard in shards:
             ledger.reconcile(shard, self._scan(shard))
 
@@ -204,7 +256,8 @@ class DiskTier:
         with suppress(FileNotFoundError), os.scandir(self._root / f"{shard:02x}") as files:
             for file in files:
                 if (key := key_of(file.name)) and key.digest[0] == shard and file.is_file():
-                    sizes[key] = file.stat().st_size
+                    with suppress(FileNotFoundError):  # a scan without the turn
+                        sizes[key] = file.stat().st_size
         return sizes
 
     def _path(self, key: Key) -> Path:
@@ -213,6 +266,15 @@ class DiskTier:
     def _unlink(self, keys: Sequence[Key]) -> None:
         for key in keys:
             self._path(key).unlink(missing_ok=True)
+
+    def _probe(self, num_bytes: int) -> None:
+        """Raises unless the folder takes a file of this size."""
+        self._write(self._partial_file, [bytes(num_bytes)])
+        self._partial_file.unlink()
+
+    def _write_record(self, item: Item) -> None:
+        if item.key not in self._evicted:
+            self._write(self._path(item.key), item.parts)
 
     def _write(self, path: Path, parts: Sequence[Bytes]) -> None:
         # No fsync: a record that a power cut tears fails its checksum, and is computed again.
@@ -227,32 +289,6 @@ class DiskTier:
         except OSError:
             self._partial_file.unlink(missing_ok=True)
             raise
-
-
-class _Index:
-    def __init__(self, path: Path, capacity: int) -> None:
-        self._path = path
-        # Closing any descriptor of a file drops this process's SQLite locks on it, so never open one that exists.
-        if not path.exists():
-            for suffix in ("-wal", "-shm"):
-                Path(f"{path}{suffix}").unlink(missing_ok=True)
-            path.touch(0o600)  # SQLite gives its other files the same mode
-        self._stat = path.stat()
-        self.database = sqlite3.connect(path, timeout=LOCK_SECONDS, check_same_thread=False)
-        try:
-            self.database.executescript("PRAGMA synchronous = NORMAL; PRAGMA journal_mode = WAL")
-            self.ledger = Ledger(self.database, capacity)
-            self.is_complete = bool(self.database.execute("PRAGMA user_version").fetchone()[0])
-        except sqlite3.Error:
-            self.database.close()
-            raise
-
-    def is_current(self) -> bool:
-        return self._path.exists() and os.path.samestat(self._stat, self._path.stat())
-
-    def mark_complete(self) -> None:
-        self.database.execute("PRAGMA user_version = 1")
-        self.is_complete = True
 
 
 def _wait_for_lock(descriptor: int) -> None:
@@ -287,11 +323,18 @@ def _read(file: FileIO, buffer: memoryview | None) -> memoryview:
         return memoryview(b"")  # fails its check and is deleted, where an error would recur for ever
 
 
-def _is_damaged(error: sqlite3.Error) -> bool:
-    return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+@contextmanager
+def _unless_full() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error, TierError) as error:
+        if not _is_full(error):
+            raise
 
 
 def _is_full(error: BaseException | None) -> bool:
+    if isinstance(error, TierError):
+        return _is_full(error.__cause__)
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return getattr(error, "sqlite_errorname", "") in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE")
+    return getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"

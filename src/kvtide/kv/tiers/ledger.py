@@ -63,9 +63,13 @@ class Ledger:
                 rank -= item.depth * item.size
             self._enter(Entry(item.key, item.size, uses), item.depth, rank)
         self._see(item.key for item in items)
+        return self.shrink(self._capacity)
+
+    def shrink(self, num_bytes: int) -> list[Key]:
+        """Strike out and return the records that must go for at most this much to stay."""
         victims: list[Key] = []
-        limits = {"idle": time.time() - IDLE_TENANT_SECONDS, "capacity": self._capacity}
-        while self.usage().num_bytes > self._capacity:
+        limits = {"idle": time.time() - IDLE_TENANT_SECONDS, "capacity": num_bytes}
+        while self.usage().num_bytes > num_bytes:
             victims.append(Key(*self._sql(_VICTIM, limits).fetchone()))
             self.remove(victims[-1:])
         return victims
@@ -97,6 +101,13 @@ class Ledger:
 
     def usage(self) -> Usage:
         return Usage(*map(int, self._sql("SELECT total(records), total(bytes) FROM tenants").fetchone()))
+
+    def is_sound(self) -> bool:
+        """Reads every row."""
+        counted = self._sql("SELECT tenant, count(*), sum(size) FROM records NOT INDEXED GROUP BY tenant")
+        return set(counted) == set(self._sql("SELECT tenant, records, bytes FROM tenants")) and (
+            self._sql("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
+        )
 
     def _enter(self, entry: Entry, depth: int, rank: int) -> None:
         self.remove([entry.key])
