@@ -262,6 +262,13 @@ def redis_server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture
+def redis_cluster(tmp_path_factory):
+    """A node in cluster mode, which is not started yet."""
+    options = "--cluster-enabled", "yes", "--cluster-port", str(*free_ports(1))
+    return require(RedisServer)(tmp_path_factory.mktemp("redis"), *options)
+
+
 @pytest.fixture(scope="session")
 def shared_s3_server(tmp_path_factory):
     with require(S3Server)(tmp_path_factory.mktemp("s3")) as server:

@@ -17,9 +17,11 @@ from kvtide.engine.thread import EngineThread
 from kvtide.errors import KvtideError
 from kvtide.kv.tiers import open_tier
 from kvtide.kv.tiers.disk import DiskTier
+from kvtide.kv.tiers.s3 import S3Tier
 from kvtide.runtime import load
 from kvtide.settings import Settings
 from tests.engine.fake import ask, text
+from tests.server import harness
 from tests.server.harness import wait_until
 from tests.services import Proxy
 
@@ -107,18 +109,22 @@ LLM(sys.argv[1], kv_tier=sys.argv[2]).generate(list(map(int, sys.argv[3:])))
     assert ask_once(tiny_model, tmp_path) == (8 * 32, logprobs)
 
 
-def test_a_full_disk_is_still_read(tiny_model, tmp_path, patient, monkeypatch, caplog):
-    def fail(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_full_disk_gives_up_old_blocks_for_new_ones(tiny_model, tmp_path, patient, monkeypatch):
+    def write_unless_full(tier, path, parts):
+        if path.suffix == ".kv" and len(list(tmp_path.rglob("*.kv"))) >= 24:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(tier, path, parts)
 
-    expected = ask_once(tiny_model, tmp_path)
+    write = DiskTier._write
+    monkeypatch.setattr(DiskTier, "_write", write_unless_full)
     with serving(tiny_model, tmp_path) as served:
-        monkeypatch.setattr(DiskTier, "_write", fail)
-        served.ask(text(100, 1))
-        served.await_writes()
-        assert served.links[0].counts["dropped"] == 3
-        assert served.ask(DOCUMENT) == (256, expected[1])
-    assert "No space left on device" in caplog.text
+        for prompt in (*(text(len(DOCUMENT), seed) for seed in (1, 2, 3)), DOCUMENT):
+            _, logprobs = served.ask(prompt)
+            served.await_writes()
+        link = served.links[0]
+        assert (link.is_up, link.counts["dropped"]) == (True, 0)
+        assert link.counts["evicted"] == 32 - len(list(tmp_path.rglob("*.kv")))
+    assert ask_once(tiny_model, tmp_path) == (256, logprobs)
 
 
 def test_the_cap_holds_across_restarts(tiny_model, tmp_path):
@@ -133,7 +139,8 @@ def test_a_redis_that_stalls_after_saying_hit_costs_only_a_recomputation(tiny_mo
     with Proxy(redis_server.port) as proxy, serving(tiny_model, redis_server.url(proxy.port, timeout="1h")) as served:
         proxy.allowance = 2000  # enough for the probe, but not for one block
         assert served.ask(DOCUMENT) == (0, logprobs)
-        assert (served.links[0].counts["late"], proxy.allowance) == (8, 0)
+        wait_until(lambda: proxy.allowance == 0)  # the engine may have won the race before the reply began
+        assert served.links[0].counts["late"] == 8
         assert served.thread.call(lambda engine: engine.stats.held_blocks).result(60) == 0
         proxy.allowance = None
 
@@ -153,6 +160,40 @@ def test_a_dead_redis_is_a_miss_and_is_used_again_when_it_is_back(tiny_model, re
     assert link.is_up
     with closing(open_tier(redis_server.url())) as tier:
         assert tier.usage().num_records == 9
+
+
+def test_a_redis_cluster_that_comes_up_late_is_named_and_left_alone(tiny_model, redis_cluster, patient, caplog):
+    with serving(tiny_model, redis_cluster.url()) as served:
+        link = served.links[0]
+        served.ask(DOCUMENT)
+        served.await_writes()
+        with redis_cluster:
+            for seed in (1, 2):
+                wait_until(lambda: link.reads.allows_calls and link.writes.allows_calls)
+                assert served.ask(text(100, seed))[0] == 0
+                served.await_writes()
+    assert not link.is_up
+    assert caplog.text.count("Redis Cluster is not supported; name a single server or a primary; not storing") == 1
+
+
+@pytest.mark.parametrize("route", ["/metrics", "/v1/cache"])
+def test_a_slow_listing_of_s3_holds_up_no_write_and_is_made_once(tiny_model, s3_server, monkeypatch, route):
+    def list_slowly(tier):
+        listings.append(tier)
+        may_end.wait()
+        return entries(tier)
+
+    entries, listings, may_end = S3Tier.entries, [], threading.Event()
+    monkeypatch.setattr(S3Tier, "entries", list_slowly)
+    with harness.serving(tiny_model, kv_tier=[s3_server.url()]) as server:
+        try:
+            assert [server.fetch(route).status for _ in range(3)] == [200] * 3
+            server.complete(DOCUMENT)
+            wait_until(lambda: server.runtime.engine.cache.tiers.links[0].counts["stored"] == 8)
+        finally:
+            may_end.set()
+        wait_until(lambda: json.loads(server.fetch("/v1/cache").data)["tiers"][0]["blocks"] == 8)
+    assert len(listings) == 1
 
 
 def test_the_engine_warms_by_itself_after_a_start_and_then_sleeps(tiny_model, tmp_path, patient):

@@ -112,6 +112,31 @@ def test_redis_over_tls_checks_the_certificate(opened, tmp_path):
         assert stored(tier, items) == contents(items)
 
 
+@pytest.mark.parametrize("database", [0, 1])
+def test_a_redis_cluster_is_refused_by_name(redis_cluster, database):
+    with redis_cluster:
+        assert "Redis Cluster is not supported" in refusal(f"redis://{HOST}:{redis_cluster.port}/{database}")
+
+
+def test_a_redis_sentinel_is_refused_by_name(tmp_path):
+    (tmp_path / "sentinel.conf").touch()
+
+    class Sentinel(RedisServer):
+        def _arguments(self):
+            return ["sentinel.conf", "--sentinel", "--bind", HOST, "--port", str(self.port)]
+
+    with require(Sentinel)(tmp_path) as server:
+        assert "Redis Sentinel is not supported" in refusal(server.url())
+
+
+@pytest.mark.parametrize("options", ["--rename-command HELLO HIDDEN", "--user default on nopass ~* +@all -@dangerous"])
+def test_a_redis_that_tells_little_of_itself_is_used(opened, tmp_path, options):
+    with require(RedisServer)(tmp_path, *options.split()) as server:
+        tier, items = opened(server.url()), chain("a", 2)
+        tier.put(items)
+        assert stored(tier, items) == contents(items)
+
+
 def test_redis_out_of_memory_stores_nothing_and_can_be_cleared(opened, redis_server):
     tier = opened(redis_server.url())
     old, new = chain("a", 2), chain("b", 2)

@@ -1,11 +1,13 @@
 """What GET /v1/cache says of the pool and the tiers."""
 
 import asyncio
+import time
+from contextlib import suppress
 from typing import Any, get_args
 
 from kvtide.engine.core import Engine
 from kvtide.kv.advice import Advice
-from kvtide.kv.tiers.base import TierError, Usage
+from kvtide.kv.tiers.base import Usage
 from kvtide.kv.transfers.link import Link, Outcome
 from kvtide.kv.transfers.writer import Writer
 from kvtide.layout import BLOCK_TOKENS
@@ -36,18 +38,18 @@ async def report_cache(service: Service, patience: float = USAGE_SECONDS) -> dic
 
 
 async def tier_usages(service: Service, patience: float = USAGE_SECONDS) -> list[Usage | None]:
-    """None for a tier that is down, or does not answer within `patience` seconds."""
+    """None for a tier that is down. One that takes over `patience` seconds gives its last answer, if it has one."""
 
-    async def ask(writer: Writer) -> Usage | None:
-        if not writer.link.is_up:
+    async def ask(link: Link) -> Usage | None:
+        if not link.is_up:
             return None
-        try:
-            return await asyncio.wait_for(asyncio.wrap_future(writer.call(writer.link.tier.usage)), patience)
-        except (TimeoutError, TierError):
-            return None
+        done, began = link.usage.refresh()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.wrap_future(done), began + patience - time.monotonic())
+        return link.usage.latest
 
     tiers = service.runtime.engine.cache.tiers
-    return await asyncio.gather(*map(ask, tiers.writers if tiers else ()))
+    return await asyncio.gather(*map(ask, tiers.links if tiers else ()))
 
 
 def wasted_slots(engine: Engine) -> int:

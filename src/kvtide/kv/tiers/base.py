@@ -21,7 +21,7 @@ class TierError(KvtideError):
 
 
 class TierRefusedError(TierError):
-    """The server answered, and refused the credentials or has no such bucket or database."""
+    """The server answered, and refused the credentials, has no such bucket or database, or is of a wrong kind."""
 
 
 def tenant_id(tenant: str) -> bytes:
@@ -117,7 +117,7 @@ class Tier(Protocol):
         """Every record, in no order. Slow."""
 
     def usage(self) -> Usage:
-        """What all processes have stored. Quick, except on S3, which lists the prefix at most once a minute."""
+        """What all processes have stored. It may be slow: S3 lists the prefix, at most once a minute."""
 
     def read_note(self, name: str) -> bytes | None:
         """A small named value, outside the cap and unchecked. Names match [a-z0-9-]{1,64}."""

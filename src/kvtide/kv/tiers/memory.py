@@ -74,8 +74,9 @@ class MemoryTier:
         return len(keys)
 
     def close(self) -> None:
-        self._records.clear()
-        self._database.close()
+        with self._lock:
+            self._records.clear()
+            self._database.close()
 
 
 def _join(parts: Sequence[Bytes]) -> object:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.resources import files
 from io import BufferedReader
 from pathlib import Path
@@ -143,7 +143,9 @@ class RedisTier:
             reason = str(error).rpartition("caused error: ")[2]
             if self._password:
                 reason = reason.replace(self._password, "***")
-            is_refusal = re.search("DB index|no permissions|cluster|CERTIFICATE_VERIFY", reason)
+            if mode := re.search("in (cluster|sentinel) mode", reason):  # also a cluster's answer to SELECT
+                reason = f"Redis {mode[1].title()} is not supported; name a single server or a primary"
+            is_refusal = mode or re.search("DB index|no permissions|CERTIFICATE_VERIFY", reason)
             raise (TierRefusedError if is_refusal else TierError)(f"tier {self.name}: {reason[:200]}") from None
 
 
@@ -160,6 +162,7 @@ def _connection_options(url: TierURL) -> dict[str, Any]:
         "socket_timeout": timeout,
         "socket_connect_timeout": timeout,
         "protocol": 2,  # it has no unasked messages, which `get` would not expect
+        "redis_connect_func": _greet,
     }
     if url.scheme == "rediss":
         authority = url.options.get("ssl_ca_certs")
@@ -167,6 +170,21 @@ def _connection_options(url: TierURL) -> dict[str, Any]:
             raise url.error("ssl_ca_certs must name a file of certificates")
         options |= {"connection_class": redis.SSLConnection, "ssl_ca_certs": authority, "ssl_check_hostname": True}
     return options
+
+
+def _greet(connection: Any) -> None:
+    """On every connection, since a server may come up late, or come back as another.
+
+    A cluster spreads keys over its nodes, where no one script or transaction can reach them all.
+    """
+    connection.on_connect()
+    connection.send_command("HELLO", 2)  # unlike INFO, no access list can forbid it
+    reply = []
+    with suppress(redis.ResponseError):  # a proxy, or a server before version 6
+        reply = connection.read_response()
+    mode = dict(zip(reply[::2], reply[1::2], strict=True)).get(b"mode")
+    if mode in (b"cluster", b"sentinel"):
+        raise redis.ResponseError(f"the server is in {mode.decode()} mode")
 
 
 def _read_reply(stream: BufferedReader, buffer: memoryview | None) -> memoryview | None:

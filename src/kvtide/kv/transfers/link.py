@@ -10,9 +10,10 @@ from typing import Literal, Protocol, get_args
 from kvtide.kv.codecs import make_codec
 from kvtide.kv.codecs.base import Block, Codec
 from kvtide.kv.keys import encoded_key
-from kvtide.kv.tiers.base import Key, Tier, TierError
+from kvtide.kv.tiers.base import Key, Tier, TierError, TierRefusedError
 from kvtide.kv.transfers.pace import TierPace
 from kvtide.kv.transfers.traffic import Traffic
+from kvtide.kv.transfers.usage import UsagePoller
 from kvtide.layout import BlockLayout
 
 BATCH_BYTES, BATCH_BLOCKS = 8 * 2**20, 16  # at most, in one call to a tier, and so in one thread's buffers
@@ -42,7 +43,7 @@ class Breaker:
         self._lock = threading.Lock()
         self._pause = 0.0
         self._retry_at = -math.inf
-        self._fails_on_blocks = False
+        self._fails_on_blocks = self._was_refused = False
         self.num_errors = 0
 
     @property
@@ -67,7 +68,7 @@ class Breaker:
             with self._lock:
                 if is_light and self._fails_on_blocks:
                     return
-                self._fails_on_blocks = False
+                self._fails_on_blocks = self._was_refused = False
                 if self._pause:
                     logger.warning("tier %s: %s again", self._tier_name, self._activity)
                 self._pause, self._retry_at = 0.0, -math.inf
@@ -76,7 +77,9 @@ class Breaker:
         with self._lock:
             self._fails_on_blocks |= not is_light
             self.num_errors += 1
-            if not self._pause:
+            is_refusal = isinstance(error, TierRefusedError)
+            if not self._pause or (is_refusal and not self._was_refused):  # a server that was down may come up wrong
+                self._was_refused = is_refusal
                 # Only a TierError's words are known to hold no credential.
                 reason = error if isinstance(error, TierError) else f"tier {self._tier_name}: {type(error).__name__}"
                 logger.warning("%s; not %s until it recovers", reason, self._activity)
@@ -96,6 +99,7 @@ class Link:
         self.reads = Breaker(tier.name, "loading blocks", clock)
         self.writes = Breaker(tier.name, "storing blocks", clock)
         self.pace = TierPace(clock)
+        self.usage = UsagePoller(tier)
         self.read_traffic, self.write_traffic = Traffic("load", tier.name), Traffic("store", tier.name)
         self.counts: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
         self._lock = threading.Lock()
