@@ -1,6 +1,6 @@
 """What an open dashboard costs: output tokens a second without it, and with it.
 
-python -m benchmarks.dashboard [MODEL] [--blocks N]
+python -m benchmarks.dashboard [MODEL] [--blocks N] [--rows N]
 
 Without MODEL it serves a tiny random one, of which 100,000 blocks fit in memory. Its steps are mostly Python, so it
 feels the server's other work most. The pool is filled first. The cases take turns: closed; polled, which is all that a
@@ -55,10 +55,10 @@ def throughput(server: Running, seconds: float, rng: random.Random) -> float:
 
 
 @contextmanager
-def polled(server: Running) -> Iterator[None]:
+def polled(server: Running, path: str) -> Iterator[None]:
     def poll() -> None:
         while not done.wait(POLL_SECONDS):
-            server.fetch(LIVE)
+            server.fetch(path)
 
     done = threading.Event()
     threading.Thread(target=poll, daemon=True).start()
@@ -67,9 +67,12 @@ def polled(server: Running) -> Iterator[None]:
 
 
 @contextmanager
-def shown(page: Page, url: str, shares: list[float]) -> Iterator[None]:
+def shown(page: Page, url: str, num_rows: int, shares: list[float]) -> Iterator[None]:
     page.goto(url)
     page.locator("#status", has_text="Live").wait_for()
+    while (num_shown := page.locator("#rows tr").count()) < num_rows:
+        page.locator("#older").click()
+        page.locator("#rows tr").nth(num_shown).wait_for()
     time.sleep(2)  # loading is not what is measured
     start, used = time.perf_counter(), chromium_seconds()
     yield
@@ -86,11 +89,11 @@ def chromium_seconds() -> float:
     return seconds
 
 
-def poll_cost(server: Running) -> float:
+def poll_cost(server: Running, path: str) -> float:
     """Seconds of processor time, the client's included."""
     start = time.process_time()
     for _ in range(100):
-        server.fetch(LIVE)
+        server.fetch(path)
     return (time.process_time() - start) / 100
 
 
@@ -98,21 +101,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?")
     parser.add_argument("--blocks", type=int, default=100_000)
+    parser.add_argument("--rows", type=int, default=20, help="of the request list, up to 1,000")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--seconds", type=float, default=6, help="of each case in each round")
     options = parser.parse_args()
+    path = f"{LIVE}?limit={options.rows}"
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         folder = locate(options.model) if options.model else make_checkpoint(scratch)
         pool_bytes = options.blocks * ModelConfig.read(folder).layout.block_bytes
         with serving(folder, kv_cache_memory_bytes=pool_bytes, request_log="off") as server:
             server.server.bridge.thread.call(fill).result()
+            for _ in range(options.rows):
+                server.complete(max_tokens=1)
             browser = launch(playwright)
             page, rng = browser.new_page(viewport={"width": 1360, "height": 900}), random.Random(0)
             browser_shares: list[float] = []
             cases = {
                 "closed": nullcontext,
-                "polled": lambda: polled(server),
-                "open": lambda: shown(page, server.url, browser_shares),
+                "polled": lambda: polled(server, path),
+                "open": lambda: shown(page, server.url, options.rows, browser_shares),
             }
             rates: dict[str, list[float]] = {name: [] for name in cases}
             throughput(server, 2, rng)
@@ -120,7 +127,7 @@ def main() -> None:
                 for name in rng.sample(list(cases), len(cases)):
                     with cases[name]():
                         rates[name].append(throughput(server, options.seconds, rng))
-            cost = poll_cost(server)
+            cost = poll_cost(server, path)
     print(f"{options.blocks:,} blocks; a poll takes {1000 * cost:.2f} ms, or {cost / POLL_SECONDS:.2%} of one core")
     print(f"Chromium takes {statistics.median(browser_shares):.2%} of one core")
     for name, runs in rates.items():

@@ -51,7 +51,7 @@ def test_it_works_under_a_proxys_prefix_and_lists_requests_there_only_with_a_key
         page.goto(url)
         if key:
             sign_in(page, key)
-        say(page, "Hello")
+        say(page, PROSE[:200])
         expect(page.locator(".receipt")).to_contain_text("prompt tokens cached")
         expect(page.locator("#status")).to_have_text("Live")
         if key:

@@ -47,12 +47,14 @@ def test_each_row_names_its_cause_and_the_list_can_be_filtered_by_it(page, serve
         expect(page.locator("#meanings").get_by_text(re.compile(rf"^{cause} \w.+\.$"))).to_be_visible()
 
 
-def test_a_refused_request_shows_why_in_place_of_figures(page, server):
+def test_a_request_that_could_not_hit_shows_why(page, server):
     ask(server, "too-long", "tide " * 3000)
+    ask(server, "short")
     server.fetch(COMPLETIONS, b"{", {"X-Request-Id": "not-json"})
     page.goto(server.url)
     for name in ("too-long", "not-json"):
         expect(row_of(page, name)).to_have_text(re.compile(rf"{name}invalid 400 [a-z]+ [^/]+$"))
+    expect(row_of(page, "short").locator(".tag")).to_have_text("too short to hit")
     page.get_by_role("radio", name="hit").check()
     expect(page.locator("#requests")).to_contain_text("No recent request is marked “hit”")
 

@@ -4,7 +4,7 @@ import { Refusal, call, events, replicaOf } from "./api.js";
 import { bar, bold, byId, count, duration, element } from "./view.js";
 
 const SAMPLING = { max_tokens: 256, temperature: 0.2 }; // at the default of 1, small models ramble
-const END_PIXELS = 8; // a reader this near to the end is following the reply
+const END_PIXELS = 2; // scrollTop has fractions, and the heights are rounded
 
 /** `refresh` is called when the rest of the page has something new to show, with the replica that has it. */
 export function startChat(refresh) {

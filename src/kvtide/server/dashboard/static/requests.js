@@ -10,8 +10,8 @@ const NUM_COLUMNS = 9;
 const CAUSES = {
   hit: { colour: "reused", label: "hit", meaning: "Its start was cached, and the rest is new." },
   never_seen: { colour: "queue", label: "new text", meaning: "Nothing like it was cached." },
-  changed: { colour: "shared", label: "changed", meaning: "Known text came behind an edit, such as a time stamp." },
-  evicted: { colour: "tier", label: "evicted", meaning: "It was cached once. More memory or a tier would keep it." },
+  changed: { colour: "shared", label: "changed", meaning: "Known text behind an edit, such as a time stamp." },
+  evicted: { colour: "tier", label: "evicted", meaning: "It was cached once. More memory would keep it." },
   error: { colour: "computed", label: "error", meaning: "It was refused, or it failed." },
 };
 // The server tells a remote viewer of a change only under a salt, since the earlier prompt may be somebody else's.
@@ -20,7 +20,7 @@ const REMOTE_CAUSES = {
   never_seen: {
     ...CAUSES.never_seen,
     label: "new or changed text",
-    meaning: "Its start was not cached. A cache_salt tells the two apart.",
+    meaning: "A cache_salt tells the two apart.",
   },
 };
 const ERRORS = ["invalid", "refused", "failed"];
@@ -33,6 +33,7 @@ let listed = ""; // which list the rows belong to
 
 const totalSeconds = (request) => sum(Object.values(request.seconds));
 const cachedTokens = (request) => request.pool_tokens + sum(Object.values(request.tier_tokens));
+const causesFor = (isLocal) => (isLocal ? CAUSES : REMOTE_CAUSES);
 const tag = ({ colour, label }) => element("span", `tag ${colour}`, label);
 
 /** `refresh` is called when `wanted` has changed. */
@@ -51,8 +52,9 @@ export function startRequests(refresh) {
   });
 }
 
-export function showRequests({ requests, requests_hidden, more_requests, is_local, running, waiting, cause, replica }) {
-  const causes = is_local ? CAUSES : REMOTE_CAUSES;
+export function showRequests(snapshot) {
+  const { requests, requests_hidden, more_requests, is_local, running, waiting, cause, replica } = snapshot;
+  const causes = causesFor(is_local);
   fill(byId("load"), bold(count(running)), " running · ", bold(count(waiting)), " waiting");
   for (const radio of byId("causes").elements) fill(radio.nextSibling, causes[radio.value]?.label ?? "all");
   fill(byId("meanings"), ...Object.values(causes).map((one) => element("li", "", tag(one), ` ${one.meaning}`)));
@@ -62,8 +64,10 @@ export function showRequests({ requests, requests_hidden, more_requests, is_loca
 
   if (listed !== `${replica} ${cause}`) byId("rows").replaceChildren();
   listed = `${replica} ${cause}`;
-  const longest = Math.max(...requests.map(totalSeconds));
-  fillByKey(byId("rows"), requests.map((request) => [request.id ?? request.time, row(request, longest, causes)]));
+  // The bars' scale moves in steps, or a running request would have every row redrawn at each poll.
+  const longest = 1.5 ** Math.ceil(Math.log(Math.max(...requests.map(totalSeconds))) / Math.log(1.5));
+  const look = { longest, is_local, blockTokens: snapshot.block_tokens };
+  fillByKey(byId("rows"), requests.map((request) => [request.id ?? request.time, { request, ...look }]), row);
 }
 
 function whyEmpty(isHidden, cause) {
@@ -76,7 +80,8 @@ function whyEmpty(isHidden, cause) {
   return cause ? `No recent request is marked “${cause.label}”.` : "No requests yet. Send one from the chat box.";
 }
 
-function row(request, longest, causes) {
+function row({ request, longest, is_local, blockTokens }) {
+  const causes = causesFor(is_local);
   const name = element("span", "name clip", request.client_id ?? request.id ?? request.route);
   name.title = [request.route, request.id, request.client_id].filter(Boolean).join("\n");
   const first = element("td", "", element("span", "faint", CLOCK.format(new Date(request.time))), name);
@@ -93,17 +98,18 @@ function row(request, longest, causes) {
     "",
     first,
     element("td", "number", bold(count(cachedTokens(request))), element("span", "faint", ` / ${count(request.prompt_tokens)}`)),
-    element("td", "notes", ...notes(request, causes).map(tag)),
+    element("td", "notes", ...notes(request, causes, blockTokens).map(tag)),
     element("td", "number", count(request.output_tokens)),
     ...Object.values(request.seconds).map(time),
     split,
   );
 }
 
-function notes(request, causes) {
+function notes(request, causes, blockTokens) {
   const { miss, outcome, preemptions } = request;
   return [
     miss ? causes[miss] : cachedTokens(request) && causes.hit,
+    request.prompt_tokens <= blockTokens && { colour: "queue", label: "too short to hit" },
     outcome !== "finished" && { colour: outcome === "running" ? "live" : "queue", label: outcome },
     preemptions && { colour: "tier", label: `preempted ${preemptions}×` },
   ].filter(Boolean);

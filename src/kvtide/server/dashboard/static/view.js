@@ -36,20 +36,26 @@ export function fill(parent, ...children) {
   for (const spare of present.slice(children.length)) spare.remove();
 }
 
+const madeFrom = new WeakMap(); // each keyed element's item, as JSON
+
 /**
- * As `fill`, for `[key, element]` pairs of a list that shifts. An element stays with its key, so the browser keeps the
- * reader's place. One whose text is selected is neither moved nor removed, since either would end the selection.
+ * As `fill`, for `[key, item]` pairs of a long list that shifts. `make` is called only for items that have changed.
+ * An element stays with its key, so the browser keeps the reader's place. One whose text is selected is neither moved
+ * nor removed, since either would end the selection.
  */
-export function fillByKey(parent, entries) {
+export function fillByKey(parent, entries, make) {
   const selection = getSelection();
   const range = selection.isCollapsed ? null : selection.getRangeAt(0);
   const selected = [...parent.children].find((child) => child.contains(range?.commonAncestorContainer));
   const present = Map.groupBy(parent.children, (child) => child.dataset.key);
-  const children = entries.map(([key, wanted]) => {
-    wanted.dataset.key = key;
-    const old = present.get(key)?.shift();
-    if (old && !old.isEqualNode(wanted)) update(old, wanted);
-    return old ?? wanted;
+  const children = entries.map(([key, item]) => {
+    const [old, source] = [present.get(key)?.shift(), JSON.stringify(item)];
+    if (madeFrom.get(old) === source) return old;
+    if (old) update(old, make(item));
+    const child = old ?? make(item);
+    child.dataset.key = key;
+    madeFrom.set(child, source);
+    return child;
   });
   for (const spare of [...present.values()].flat()) if (spare !== selected) spare.remove();
   let next = parent.firstChild;
