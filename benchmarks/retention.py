@@ -63,9 +63,8 @@ def batch(engine, tokens, policies):
 
 def endless(engine, request, length):
     """A line for each `length` tokens."""
-    engine.validate(request)
     engine.add(request)
-    [sequence] = engine.scheduler.waiting
+    [sequence] = engine.scheduler.shares.waiting
     scored, logprobs = sequence.group.prompt_logprobs, []
     done, most = 0, 0
     start, cpu_start = time.perf_counter(), time.process_time()

@@ -23,6 +23,7 @@ def _nothing_from_the_shell(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("config", *ServerSettings.model_fields):
             patch.delenv(f"KVTIDE_{name.upper()}", raising=False)
+        patch.delenv("VLLM_API_KEY", raising=False)
         patch.setenv("CUDA_VISIBLE_DEVICES", "")  # or `auto` would move every test to a GPU
         patch.setenv("KVTIDE_HOME", str(tmp_path_factory.mktemp("home")))
         yield

@@ -32,6 +32,15 @@ def test_variables_can_give_everything(tmp_path, monkeypatch):
     assert ServerSettings.resolve({}) == expected
 
 
+def test_vllms_variable_gives_one_key_unless_another_setting_does(from_file, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "a,b")
+    assert [from_file(text).api_key for text in ("", "api-key: c")] == [["a,b"], ["c"]]
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    with pytest.raises(KvtideError, match="VLLM_API_KEY must not be empty"):
+        from_file("")
+    assert from_file("", settings=Settings).model == "m"
+
+
 def test_an_empty_variable_and_the_port_that_kubernetes_sets_are_ignored(monkeypatch):
     monkeypatch.setenv("KVTIDE_THREADS", "")
     monkeypatch.setenv("KVTIDE_PORT", "tcp://10.0.0.1:80")

@@ -22,5 +22,15 @@ class DiskFullError(KvtideError):
     """A request needed room on a disk that has none. Other requests go on."""
 
 
+class KVRangeError(KvtideError):
+    """The model gave a key or a value that the pool cannot hold. Other requests go on."""
+
+    def __str__(self) -> str:
+        return (
+            "for this prompt the model gave a key or a value that is not finite or lies beyond ±65,504, which the KV "
+            "cache cannot hold, so the reply would be wrong; check the checkpoint's weights"
+        )
+
+
 class EngineDeadError(KvtideError):
     """The engine has stopped and will answer nothing more."""

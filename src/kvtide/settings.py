@@ -36,6 +36,13 @@ def _read_origins(given: list[str]) -> list[str]:
     return origins
 
 
+def _read_hosts(given: list[str]) -> list[str]:
+    hosts = [re.sub(r"\.?(:\d+)?$", "", host.strip().lower()) for text in given for host in text.split(",")]
+    if not all(re.fullmatch(r"\*|[\w.-]+", host) for host in hosts):
+        raise ValueError("must be * or a host's name, such as llm.example.com")
+    return hosts
+
+
 def _unlisted(text: str) -> str:
     return re.sub(r"^\s*\[|(?<=[\"'\s\[])\]\s*$", "", text) if text.strip() != "[]" else ""
 
@@ -144,7 +151,10 @@ class Settings(BaseModel):
         config = explicit.pop("config", None) or os.environ.get("KVTIDE_CONFIG")
         for name in explicit.keys() - cls.model_fields.keys():
             raise KvtideError(f"there is no setting {name!r}{_suggest(name, cls.model_fields)}")
-        merged = dict(_from_file(Path(str(config)))) if config else {}
+        merged = {}
+        if (key := os.environ.get("VLLM_API_KEY")) is not None:  # as in vLLM: one key, and any other setting beats it
+            merged["api_key"] = _Given(key.strip(), "VLLM_API_KEY")
+        merged.update(_from_file(Path(str(config))) if config else {})
         merged.update(_from_variables(cls))
         merged.update({name: _Given(value, flag(name) if as_flags else name) for name, value in explicit.items()})
         if "model" not in merged:
@@ -168,19 +178,25 @@ class ServerSettings(Settings):
     port: Integer = Field(default=8000, ge=0, le=65535)
     """The port to listen on; 0 for any free one."""
     api_key: Texts = Field(default=[], repr=False)
-    """Require this key. Repeats; each key is a tenant."""
+    """Require this key. Repeats; each key is a tenant. By default, VLLM_API_KEY."""
     served_model_name: Texts = []
     """The name that clients use for the model, in place of MODEL. Repeats."""
     request_log: Annotated[Literal["text", "json", "off"], _from_text(str.lower)] = "text"
     """The form of each request's line on standard error. It never holds a prompt."""
     allowed_origins: Origins = []
     """Let pages from this origin, such as https://chat.example.com, call the server; * for any. Repeats."""
+    allowed_hosts: Annotated[Texts, AfterValidator(_read_hosts)] = []
+    """A further Host that a server without a key answers to on loopback, such as a proxy's name. Repeats."""
     replicas: Positive | None = None
     """Run this many engines on Ray Serve, behind one address."""
     ray_address: Text | None = None
     """The Ray cluster for the replicas, as HOST:PORT or auto. By default, a private one on this machine."""
     max_waiting_requests: Positive = EngineConfig.max_waiting_requests
-    """The most requests in the server's queue; more get status 429."""
+    """The most samples in the server's queue; more get status 429."""
+    max_request_tokens: Count = 2**21
+    """The most prompt tokens in a request, counted once for each sample."""
+    max_request_logprobs: Count = 2**23
+    """The most logprobs that a reply holds at once, over all its samples."""
     max_body_bytes: Size = 32 * 2**20
     """The largest request body."""
     max_json_depth: Positive = 64

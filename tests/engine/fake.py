@@ -98,7 +98,6 @@ class Client:
 
     def add(self, *requests):
         for request in requests:
-            self.engine.validate(request)
             self.engine.add(request)
 
     def step(self, count=1):

@@ -49,7 +49,7 @@ def test_the_repetition_penalty_covers_the_prompt_and_the_reply():
 def test_penalties_keep_count_of_more_tokens_than_first_had_room():
     engine = make_engine(vocab_size=500)
     engine.add(ask(list(range(200)), repetition_penalty=2, logit_bias={499: 5}))
-    edits = engine.scheduler.waiting[0].edits.after(0)
+    edits = engine.scheduler.shares.waiting[0].edits.after(0)
     assert sorted(edits.tolist()) == [*((token, 2, 0) for token in range(200)), (499, 1, 5)]
 
 
@@ -91,7 +91,7 @@ def test_a_prompt_logprob_is_what_generating_that_token_reports():
     reply = ask(text(10), 30)
     generated = solo(reply).answer(reply)[0]
     scored = ask(reply.prompt + [entry.token for entry in generated], 0, prompt_logprobs=0)
-    assert solo(scored).deltas[scored][0].prompt_logprobs[9:] == generated
+    assert [*solo(scored).deltas[scored][0].prompt_logprobs][9:] == generated
 
 
 @pytest.mark.parametrize("temperature", [0, 0.4])
@@ -159,5 +159,5 @@ def test_a_bad_parameter_is_refused_by_name(field, value):
 )
 def test_a_request_beyond_a_limit_is_refused_by_name(field, value):
     with pytest.raises(InvalidRequestError) as refusal:
-        make_engine(max_model_len=100).validate(ask(**{"prompt": [1], field: value}))
+        make_engine(max_model_len=100).prepare(ask(**{"prompt": [1], field: value}))
     assert refusal.value.field == field

@@ -22,7 +22,7 @@ def test_sequences_that_outgrow_the_pool_take_turns_with_bounded_recomputation()
 
 def test_a_prompt_larger_than_the_pool_is_refused_at_once():
     with pytest.raises(InvalidRequestError, match="the pool holds 128 tokens but this prompt has 129"):
-        make_engine(4).validate(ask(text(129)))
+        make_engine(4).prepare(ask(text(129)))
 
 
 def test_a_sequence_may_fill_the_whole_pool_and_then_ends():

@@ -28,6 +28,7 @@ options = st.fixed_dictionaries(
         "frequency_penalty": st.sampled_from([0, 0, 0.5]),
         "prompt_logprobs": st.sampled_from([None, None, None, 1]),
         "cache_salt": st.sampled_from(["", "", "", "salt"]),
+        "tenant": st.sampled_from(["", "", "", "other"]),
     }
 )
 retentions = st.builds(CacheOptions, retention=st.sampled_from([*POLICIES]), budget=st.sampled_from([64, 96, 96]))
@@ -87,6 +88,11 @@ class EngineMachine(RuleBasedStateMachine):
     def preempt(self, choice):
         self.engine.scheduler.preempt(pick(self.engine.scheduler.running, choice))
 
+    @precondition(lambda self: self.requests)
+    @rule(choice=choices, is_paused=st.booleans())
+    def pause(self, choice, is_paused):
+        self.engine.set_paused(pick(self.requests, choice), is_paused)
+
     @invariant()
     def every_block_is_accounted_for(self):
         self.engine.check()
@@ -99,6 +105,8 @@ class EngineMachine(RuleBasedStateMachine):
     def teardown(self):
         if self.client is None:
             return
+        for request in self.requests:
+            self.engine.set_paused(request, False)
         self.client.run()
         self.fall_idle()
         assert self.engine.cache.num_free == self.engine.cache.num_blocks

@@ -1,3 +1,5 @@
+import pytest
+
 from kvtide.kv import precedents
 from kvtide.kv.cache import KVCache
 from kvtide.kv.precedents import Precedents
@@ -23,19 +25,22 @@ class Memory:
 def test_a_further_turn_is_new_text_and_a_rewritten_one_is_a_change():
     chat = [*SYSTEM, 30, *text(80, 1)]
     memory = Memory(SYSTEM, chat, text(200, 2))
-    assert memory.compare(chat + text(50, 3)) == (181, False)
-    assert memory.compare([*SYSTEM, 31, *text(80, 4)]) == (100, True)
+    assert memory.compare(chat + text(50, 3)) == (181, False, True)
+    assert memory.compare([*SYSTEM, 31, 32, *text(80, 1)]) == (100, True, False)
     assert memory.compare(text(200, 5)).is_changed is False
 
 
-def test_one_more_question_after_a_common_prefix_is_no_change():
-    memory = Memory(*([*SYSTEM, 30 + seed, *text(80, seed)] for seed in (1, 2)))
-    assert memory.compare([*SYSTEM, 40, *text(80, 3)]) == (100, False)
+@pytest.mark.parametrize("seeds", [[1], [1, 2]])
+def test_another_question_after_a_common_prefix_is_no_change(seeds):
+    memory = Memory(*([*SYSTEM, 30 + seed, *text(80, seed)] for seed in seeds))
+    assert memory.compare([*SYSTEM, 40, *text(80, 3)]) == (100, False, False)
 
 
 def test_a_varying_head_is_a_change_however_often_it_has_varied():
     memory = Memory(*([1, 2, 3, 30 + hour, *SYSTEM, *text(20, hour)] for hour in range(1, 9)))
-    assert memory.compare([1, 2, 3, 50, 51, *SYSTEM, *text(20, 9)]) == (3, True)
+    for seed in range(100, 200):  # and however much else has come since
+        memory.add(text(300, seed))
+    assert memory.compare([1, 2, 3, 50, 51, *SYSTEM, *text(20, 9)]) == (3, True, False)
 
 
 def test_each_tenant_keeps_its_latest_tokens(monkeypatch):

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import math
 import socket
 import weakref
 from contextlib import closing
@@ -13,9 +14,9 @@ import pytest
 from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Delta, Request
 from kvtide.server import reply
-from kvtide.server.bridge import BATCH_ENTRIES, Generation
+from kvtide.server.bridge import BATCH_ENTRIES, MAX_BACKLOG, Generation
 from kvtide.server.openai.wire import OpenAIWire
-from tests.server.harness import COMPLETIONS, events, serving, wait_until
+from tests.server.harness import COMPLETIONS, PATIENCE, events, serving, wait_until
 
 LONG = {"prompt": "The tide", "max_tokens": 1000, "ignore_eos": True}
 
@@ -106,39 +107,59 @@ def test_a_long_wait_is_filled_with_pings(server, monkeypatch):
         assert len(events(response.read())) == 1
 
 
-def test_a_reader_that_lags_costs_a_bounded_buffer_and_stalls_nobody(server):
-    body = {"prompt": "a", "n": 16, "max_tokens": 200, "ignore_eos": True, "logprobs": 20, "stream": True}
-    finished = server.stats.finished["length"]
-    with closing(start_and_hold(server, body, 0)) as connection:
-        port = connection.sock.getsockname()[1]
-        (transport,) = (one.transport for one in server.server.server_state.connections if one.client[1] == port)
-        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        server.backend.allow()
-        wait_until(lambda: server.stats.finished["length"] == finished + 16)
+def start_lagging(server, max_tokens):
+    """Return the connection and its transport, once the server has stopped for a client that reads nothing."""
+    body = {"prompt": "a", "n": 16, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 20, "stream": True}
+    connection = start_and_hold(server, body, 0)
+    port = connection.sock.getsockname()[1]
+    (transport,) = (one.transport for one in server.server.server_state.connections if one.client[1] == port)
+    transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    server.backend.allow()
+    wait_until(lambda: server.runtime.engine.pause == math.inf and transport.get_protocol().flow.write_paused)
+    return connection, transport
+
+
+def test_a_reader_that_lags_is_paused_stalls_nobody_and_loses_nothing(server):
+    connection, transport = start_lagging(server, 300)
+    with closing(connection):
         assert server.complete().usage.completion_tokens == 8
-        wait_until(transport.get_write_buffer_size)
+        assert server.stats.running == 16
         buffered = transport.get_write_buffer_size()
         data = connection.getresponse().read()
-    assert sum(len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in events(data)) == 16 * 200
+    assert sum(len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in events(data)) == 16 * 300
     # In whatever order things happen, a write waits for the buffer to fall under its mark, and adds one batch.
     most = 2**16 + 100 * BATCH_ENTRIES
     assert buffered < most < len(data) / 8
 
 
+@pytest.mark.parametrize("ending", ["hang-up", "shutdown"])
+def test_a_backlog_is_not_spelled_out_for_nobody(tiny_model, monkeypatch, ending):
+    monkeypatch.setattr("kvtide.server.run.DRAIN_SECONDS", 0)
+    with serving(tiny_model) as server:
+        connection, _ = start_lagging(server, 900)
+        spelled = []
+        monkeypatch.setattr(OpenAIWire, "events", lambda *_: iter(spelled.append(1) or ()))
+        with closing(connection):
+            leave(server, connection) if ending == "hang-up" else (server.signal(), server.ended.result(PATIENCE))
+        assert len(spelled) <= 2
+
+
 def test_what_a_reader_has_not_taken_merges_into_bounded_batches():
     request = Request([1], SamplingParams(max_tokens=None))
-    tokens = list(range(2 * BATCH_ENTRIES + 5))
+    tokens, pauses = list(range(MAX_BACKLOG * BATCH_ENTRIES + 5)), []
 
     async def lag_then_take():
-        generation = Generation([request], streamed=True)
+        generation = Generation([request], True, 1, pauses.append)
         for token in tokens:
             generation.add(Delta(request, 0, [token], "x", None, None, 0, "length" if token == tokens[-1] else None))
-        return [await generation.take() for _ in range(4)]
+        assert pauses == [True]
+        return [await generation.take() for _ in range(MAX_BACKLOG + 2)]
 
     *batches, end = asyncio.run(lag_then_take())
-    assert [len(batch[0].text) for batch in batches] == [BATCH_ENTRIES, BATCH_ENTRIES, 5]
+    assert [len(batch[0].text) for batch in batches] == [BATCH_ENTRIES] * MAX_BACKLOG + [5]
     assert [token for batch in batches for token in batch[0].tokens] == tokens
-    assert ([batch[0].finish_reason for batch in batches], end) == ([None, None, "length"], {})
+    assert ([batch[0].finish_reason for batch in batches], end) == ([None] * MAX_BACKLOG + ["length"], {})
+    assert pauses == [True, False]
 
 
 def test_a_connection_serves_one_request_after_another(server):

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 
@@ -7,6 +8,7 @@ from tests.server.harness import CHAT, COMPLETIONS, serving
 from tests.server.test_cache_routes import DOCUMENT, RESET, cached_tokens, call
 
 EXPLAIN = "/v1/cache/explain"
+EDITED = [*DOCUMENT[:70], 99, *DOCUMENT[71:]]
 
 pytestmark = pytest.mark.usefixtures("patient")
 
@@ -25,20 +27,45 @@ def verdict(server, prompt=DOCUMENT, **options):
     return answer["cached_tokens"], answer["cause"], answer["departure"] and answer["departure"]["token"]
 
 
-def test_a_miss_is_told_to_be_new_changed_or_evicted(tiny_model):
-    edited = [*DOCUMENT[:70], 99, *DOCUMENT[71:]]
+@pytest.mark.parametrize(
+    ("salt", "longer", "edited", "shifted"),
+    [
+        ("s", (128, "never_seen", 133), (64, "changed", 70), (0, "changed", 0)),
+        ("", (128, "never_seen", 128), (64, "never_seen", 64), (0, "never_seen", 0)),
+    ],
+)
+def test_a_miss_is_told_to_be_new_changed_or_evicted(tiny_model, salt, longer, edited, shifted):
     with serving(tiny_model, kv_cache_memory_bytes=6 * 8192) as server:
+        said = partial(verdict, server, cache_salt=salt)
         assert server.stats.num_blocks == 6
-        assert verdict(server) == (0, "never_seen", 0)
-        cached_tokens(server)
-        assert verdict(server) == (128, None, None)
-        assert verdict(server, DOCUMENT[:128]) == (127, None, None)
-        assert verdict(server, DOCUMENT + text(40, 1)) == (128, "never_seen", 133)
-        assert verdict(server, edited) == (64, "changed", 70)
-        assert verdict(server, [99, *DOCUMENT]) == (0, "changed", 0)
+        assert said() == (0, "never_seen", 0)
+        cached_tokens(server, cache_salt=salt)
+        assert said() == (128, None, None)
+        assert said(DOCUMENT[:128]) == (127, None, None)
+        assert said(DOCUMENT + text(40, 1)) == longer
+        assert said(EDITED) == edited
+        assert said(EDITED, previous={"prompt": DOCUMENT}) == (64, "changed", 70)
+        assert said([99, *DOCUMENT]) == shifted
         cached_tokens(server, prompt=text(100, 1))
-        assert verdict(server) == (64, "evicted", 64)
-        assert cached_tokens(server) == 64
+        assert said() == (64, "evicted", 64)
+        assert cached_tokens(server, cache_salt=salt) == 64
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "named"),
+    [
+        ({"kv_cache_dtype": "int8"}, "", "--kv-cache-dtype auto, not int8"),
+        ({"quantization": "int8"}, "", "--quantization none, not int8"),
+        ({}, "?codec=int8", "codec=raw, not int8"),
+    ],
+)
+def test_blocks_that_were_stored_in_another_format_name_it(tiny_model, tmp_path, settings, options, named):
+    with serving(tiny_model, kv_tier=[tmp_path]) as server:
+        cached_tokens(server)
+    with serving(tiny_model, kv_tier=[f"{tmp_path}{options}"], **settings) as server:
+        assert verdict(server) == (0, "other_format", 0)
+        assert f"tier0, stored with {named}." in explain(server)["explanation"]
+        assert verdict(server, text(100, 1)) == verdict(server, cache_salt="s") == (0, "never_seen", 0)
 
 
 def test_blocks_are_found_in_each_tier_and_nothing_is_changed(tiny_model, tmp_path):
@@ -102,6 +129,8 @@ def test_a_dead_tier_is_named_and_the_rest_is_answered(tiny_model, redis_server)
         ({"prompt": []}, "prompt"),
         ({"prompt": [2**40]}, "prompt"),
         ({"messages": 3}, "messages"),
+        ({"prompt": "a", "previous": "b"}, "previous"),
+        ({"prompt": "a", "previous": {"messages": 3}}, "previous"),
         ({"prompt": [7] * 200, "kv_cache": {"retention": "window", "budget": 128}}, "kv_cache"),
     ],
 )

@@ -11,6 +11,8 @@ from kvtide.server import body, protocol
 from kvtide.settings import ServerSettings
 from tests.server.harness import COMPLETIONS, PATIENCE, serving
 
+ERASE = "/reset_prefix_cache?reset_external=true"
+
 
 def read_to_the_end(sock):
     data = b""
@@ -73,6 +75,63 @@ def test_only_allowed_origins_may_call_and_their_preflight_needs_no_key(tiny_mod
         assert (preflight(server, page), preflight(server, "https://other.example.com")) == (page, None)
         refused = server.fetch("/v1/models", headers={"Origin": page})
         assert (refused.status, refused.getheader("Access-Control-Allow-Origin")) == (401, page)
+
+
+@pytest.mark.parametrize(
+    ("headers", "flag"),
+    [
+        ({"Origin": "https://evil.example"}, "--allowed-origins"),
+        ({"Origin": "null"}, "--allowed-origins"),
+        ({"Origin": "http://127.0.0.1:1", "Sec-Fetch-Site": "same-site"}, "--allowed-origins"),
+        ({"Host": "evil.example:8000", "Origin": "http://evil.example:8000"}, "--allowed-hosts"),
+        ({"Host": "localhost.evil.example"}, "--allowed-hosts"),
+        ({"Host": "127.0.0.1.evil.example"}, "--allowed-hosts"),
+        ({"Host": "localhost:8000", "Origin": "http://localhost:8000"}, None),
+        ({"Origin": "https://proxy.example", "Sec-Fetch-Site": "same-origin"}, None),
+        *(
+            ({"Host": host}, None)
+            for host in ("[::1]:80", "10.0.0.1", "LOCALHOST.", "a.localhost", "host.docker.internal")
+        ),
+        ({"Host": socket.gethostname()}, None),
+    ],
+)
+@pytest.mark.parametrize("path", [COMPLETIONS, ERASE])
+def test_a_strangers_page_cannot_drive_the_server(shared_server, path, headers, flag):
+    response = shared_server.fetch(path, {"prompt": "a", "max_tokens": 1}, headers | {"Content-Type": "text/plain"})
+    assert response.status == (403 if flag else 200)
+    assert flag is None or flag in response.data.decode()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"allowed_hosts": ["LLM.example.com:443"]}, {"api_key": "k"}, {"host": "0.0.0.0"}]
+)
+def test_another_host_is_answered_if_it_is_listed_or_there_is_no_harm(tiny_model, settings):
+    with serving(tiny_model, **settings) as server:
+        assert server.fetch("/health", headers={"Host": "llm.example.com"}).status == 200
+
+
+@pytest.mark.parametrize(
+    ("settings", "peer", "headers", "is_trusted"),
+    [
+        ({}, "127.0.0.1", {}, True),
+        ({}, "::ffff:127.0.0.1", {}, True),
+        ({}, "192.0.2.7", {}, False),
+        ({}, "192.0.2.7", {"X-Forwarded-For": "127.0.0.1"}, False),
+        ({}, "127.0.0.1", {"X-Forwarded-For": "192.0.2.7"}, False),
+        ({"host": "0.0.0.0"}, "127.0.0.1", {"Host": "evil.example"}, False),
+        ({"api_key": "k"}, "192.0.2.7", {"x-api-key": "k"}, True),
+    ],
+)
+def test_without_a_key_only_this_machine_may_erase_tiers_or_see_requests(
+    tiny_model, monkeypatch, settings, peer, headers, is_trusted
+):
+    monkeypatch.setattr("uvicorn.protocols.http.httptools_impl.get_remote_addr", lambda _: (peer, 1))
+    with serving(tiny_model, **settings) as server:
+        server.fetch(COMPLETIONS, {"prompt": "a", "max_tokens": 1}, headers)
+        live = json.loads(server.fetch("/v1/cache/live", headers=headers).data)
+        assert (len(live["requests"]), live["requests_hidden"]) == (is_trusted, not is_trusted)
+        assert server.fetch(ERASE, b"", headers).status == (200 if is_trusted else 403)
+        assert server.fetch("/reset_prefix_cache", b"", headers).status == 200
 
 
 @pytest.mark.parametrize(

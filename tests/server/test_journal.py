@@ -11,7 +11,7 @@ from kvtide.errors import KvtideError
 from kvtide.kv import timeline
 from kvtide.kv.timeline import Timeline
 from kvtide.server.trends import Trends
-from tests.engine.fake import ask
+from tests.engine.fake import ask, text
 from tests.server.harness import COMPLETIONS, serving, wait_until
 from tests.server.test_cache_routes import DOCUMENT, RESET, cached_tokens, call
 
@@ -24,7 +24,7 @@ def ended(server, count, key="a"):
     """The latest requests, once so many have ended: a client has its reply a moment before that."""
 
     def requests():
-        return [one for one in call(server, LIVE, key=key)["requests"] if one["outcome"] != "running"]
+        return [one for one in call(server, f"{LIVE}?limit=100", key=key)["requests"] if one["outcome"] != "running"]
 
     wait_until(lambda: len(requests()) == count)
     return requests()
@@ -56,7 +56,33 @@ def test_a_text_line_has_the_sources_and_times_and_no_prompt(tiny_model, capsys)
 
 def test_a_json_line_is_the_requests_record(tiny_model, capsys):
     requests, lines = logged(tiny_model, capsys, "JSON")
-    assert list(map(json.loads, lines)) == requests
+    assert list(map(json.loads, lines)) == [request | {"changed_at": None} for request in requests]
+
+
+@pytest.mark.parametrize("first", [DOCUMENT, DOCUMENT[:9]], ids=["long", "under a block"])
+def test_a_next_turn_is_no_miss_in_the_log(tiny_model, capsys, first):
+    with serving(tiny_model) as server:
+        for prompt in first, first + text(100, 1):
+            cached_tokens(server, prompt=prompt)
+        ended(server, 2)
+    assert "miss" not in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_the_list_goes_back_and_is_filtered_by_cause(tiny_model):
+    with serving(tiny_model) as server:
+        for seed in range(25):  # questions behind one system prompt
+            cached_tokens(server, prompt=DOCUMENT + text(80, seed + 1))
+        cached_tokens(server, prompt=[99, *DOCUMENT])
+        server.refusal(COMPLETIONS, {"prompt": [1] * 3000})
+        assert ended(server, 27)[0]["reason"] == "the prompt is too long"
+        causes = "", "hit", "never_seen", "changed", "error"
+        pages = [call(server, f"{LIVE}?cause={cause}&limit=24") for cause in causes]
+        assert [(len(page["requests"]), page["more_requests"]) for page in pages] == [
+            (24, True),
+            (24, False),
+            *[(1, False)] * 3,
+        ]
+        assert [server.refusal(f"{LIVE}?{name}=0", None)["param"] for name in ("limit", "cause")] == ["limit", "cause"]
 
 
 def test_the_log_can_be_turned_off(tiny_model, capsys):

@@ -75,10 +75,10 @@ def test_a_slow_mask_delays_only_its_own_sample(server, monkeypatch):
     late = Future()
     follow = Masker.follow
 
-    def follow_late(masker, guide, token):
+    def follow_late(masker, guide, *rest):
         advance = guide.advance
         guide.advance = lambda token: (late.result(), advance(token))[1]
-        follow(masker, guide, token)
+        follow(masker, guide, *rest)
 
     monkeypatch.setattr(Masker, "follow", follow_late)
     try:

@@ -61,7 +61,8 @@ class Gateway:
 
         prompt = mark() if len(body) <= INLINE_BYTES else await asyncio.to_thread(mark)
         headers = [(name, value) for name, value in http.headers.raw if name not in _PRIVATE_HEADERS]
-        return Call(http.method, http.scope["path"], http.scope["query_string"], headers, body, tenant, prompt)
+        path, query = http.scope["path"], http.scope["query_string"]
+        return Call(http.method, path, query, headers, body, tenant, http.state.is_local, prompt)
 
     async def _while_wanted(self, work: Awaitable[None], receive: Receive) -> None:
         """Cancel the work when the client leaves, or on `fail`."""
@@ -103,6 +104,8 @@ class Gateway:
         try:
             async for part in parts:
                 await relay.send(part)
+                if part.receipt:
+                    self._replicas.broadcast("confirm", part.receipt)
         except BaseException:
             parts.cancel()
             raise

@@ -3,9 +3,12 @@
 import asyncio
 import logging
 import os
+import secrets
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from ray import serve
 from starlette.types import Message
@@ -22,6 +25,8 @@ from kvtide.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 REFUSAL = "kvtide cannot start: "  # Serve reports a failed start only as a traceback's text
+_WINDOW_BYTES = 2**20  # of a reply, between two receipts
+_MAX_MESSAGES = 16
 
 
 class Replica:
@@ -33,15 +38,52 @@ class Replica:
             self._runtime = load(settings, memory_share=min(1, (settings.threads or 1) / host.usable_threads()))
         except KvtideError as error:
             raise RuntimeError(REFUSAL + str(error)) from None
-        self._bridge = Bridge(self._runtime.engine, self._on_death)
+        self._bridge = Bridge(self._runtime.engine, settings.max_request_logprobs, self._on_death)
         self._app = create_routes(Service(self._runtime, settings, self._bridge))
         self._running: set[asyncio.Task[None]] = set()
+        self._receipts: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         calm_collector()
         place = f"process {os.getpid()} on {socket.gethostname()}"
         say(f"Replica {_rank()} is {place}, with a pool of {self._runtime.plan.pool_tokens:,} tokens")
 
     async def stream(self, call: Call) -> AsyncIterator[Part]:
-        messages: asyncio.Queue[Message | None] = asyncio.Queue()
+        """Ray takes parts as fast as they come, so a slow client is felt only through the receipts."""
+        num_unconfirmed = 0
+        async with aclosing(self._exchange(call)) as parts:
+            async for part in parts:
+                num_unconfirmed += len(part.body)
+                if part.is_last or num_unconfirmed < _WINDOW_BYTES:
+                    yield part
+                    continue
+                receipt, num_unconfirmed = secrets.token_hex(8), 0
+                confirmed = self._receipts[receipt] = asyncio.Event()
+                yield part._replace(receipt=receipt)
+                await confirmed.wait()
+
+    async def confirm(self, receipt: str) -> None:
+        if confirmed := self._receipts.get(receipt):
+            confirmed.set()
+
+    async def answer(self, call: Call, rank: int | None) -> Answer | None:
+        """For a call that is sent to all replicas. With a rank, only that one runs it."""
+        if rank not in (None, _rank()):
+            return None
+        parts = [part async for part in self._exchange(call)]
+        assert parts[0].head
+        return Answer(_rank(), parts[0].head, b"".join(part.body for part in parts))
+
+    def check_health(self) -> None:
+        self._bridge.check_health()
+
+    def __del__(self) -> None:
+        """Serve calls this once the replica has drained: the tiers get what they still lack."""
+        if hasattr(self, "_bridge"):
+            self._bridge.thread.stop()
+            self._runtime.close()
+            del self._bridge
+
+    async def _exchange(self, call: Call) -> AsyncGenerator[Part, None]:
+        messages: asyncio.Queue[Message | None] = asyncio.Queue(_MAX_MESSAGES)
         has_left = asyncio.Event()
         task = asyncio.create_task(self._run(call, messages, has_left))
         self._running.add(task)  # it may outlive this generator, and the loop holds tasks weakly
@@ -61,24 +103,8 @@ class Replica:
                 head = None
         finally:
             has_left.set()
-
-    async def answer(self, call: Call, rank: int | None) -> Answer | None:
-        """For a call that is sent to all replicas. With a rank, only that one runs it."""
-        if rank not in (None, _rank()):
-            return None
-        parts = [part async for part in self.stream(call)]
-        assert parts[0].head
-        return Answer(_rank(), parts[0].head, b"".join(part.body for part in parts))
-
-    def check_health(self) -> None:
-        self._bridge.check_health()
-
-    def __del__(self) -> None:
-        """Serve calls this once the replica has drained: the tiers get what they still lack."""
-        if hasattr(self, "_bridge"):
-            self._bridge.thread.stop()
-            self._runtime.close()
-            del self._bridge
+            while not messages.empty():  # or the reply would wait for room for ever
+                messages.get_nowait()
 
     async def _run(self, call: Call, messages: asyncio.Queue[Message | None], has_left: asyncio.Event) -> None:
         unread = [{"type": "http.request", "body": call.body}]
@@ -89,6 +115,10 @@ class Replica:
             await has_left.wait()
             return {"type": "http.disconnect"}
 
+        async def send(message: Message | None) -> None:
+            if not has_left.is_set():
+                await messages.put(message)
+
         scope = {
             "type": "http",
             "http_version": "1.1",
@@ -97,14 +127,14 @@ class Replica:
             "path": call.path,
             "query_string": call.query,
             "headers": call.headers,
-            "state": {"tenant": call.tenant},
+            "state": {"tenant": call.tenant, "is_local": call.is_local},
         }
         try:
-            await self._app(scope, receive, messages.put)
+            await self._app(scope, receive, send)
         except Exception:
             logger.exception("a request failed")
         finally:
-            messages.put_nowait(None)
+            await send(None)
 
     def _on_death(self, error: EngineDeadError) -> None:
         self._bridge.fail(error)

@@ -14,6 +14,7 @@ class Call:
     headers: Headers
     body: bytes
     tenant: str
+    is_local: bool
     prompt: str  # a fingerprint; Ray's prefix router looks for an attribute of this name
 
 
@@ -28,6 +29,7 @@ class Part(NamedTuple):
     head: Head | None
     body: bytes
     is_last: bool
+    receipt: str | None = None  # the replica sends no more until this comes back, once the client has the part
 
 
 class Answer(NamedTuple):

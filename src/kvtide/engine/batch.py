@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtide.engine.budget import Chunk
 from kvtide.engine.sampler import uniform
-from kvtide.engine.scheduler import Chunk
 from kvtide.engine.sequence import Sequence
 from kvtide.layout import BLOCK_TOKENS, blocks_for
 from kvtide.step import DRAW, EDIT, Ints, Masks, PageLists, Step
@@ -18,6 +18,7 @@ class Batch:
     def __init__(self, chunks: list[Chunk]) -> None:
         self.num_scored: list[int] = []  # for each chunk
         self.first_tokens: list[int] = []  # likewise, into the step's tokens
+        self.first_draws: list[int] = []
         self._draws: list[tuple[float, ...]] = []
         self._edits: list[NDArray[np.void]] = []
         self._masks: dict[int, Ints] = {}  # by draw
@@ -35,6 +36,7 @@ class Batch:
             start = first_row + sequence.table.num_dropped
             known_end, span = start + num_known, range(start, start + len(rows))
             self.first_tokens.append(len(tokens))
+            self.first_draws.append(len(self._draws))
             offset = len(tokens) - start  # from a position to its place in the batch
             tokens += sequence.tokens[start:known_end]
             tokens += draft

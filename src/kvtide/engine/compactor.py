@@ -12,6 +12,7 @@ from kvtide.engine.kept import KeptRows
 from kvtide.engine.resume import Resumer
 from kvtide.engine.sequence import Sequence
 from kvtide.engine.stats import Stats
+from kvtide.errors import KVRangeError
 from kvtide.kv.cache import KVCache, Match
 from kvtide.kv.retention import Policies
 from kvtide.layout import FIRST_ROWS, blocks_for
@@ -186,4 +187,5 @@ class Compactor:
             edits=np.empty(0, EDIT),
             page_lists=[PageLists(0, pages, np.full(heads, FIRST_ROWS, np.int32))],
         )
-        self._backend.run(step)
+        if self._backend.run(step).out_of_range:
+            self._cache.failures[table] = KVRangeError()

@@ -2,22 +2,27 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from kvtide.backends.base import Backend
 from kvtide.engine.batch import Batch
+from kvtide.engine.budget import Chunk, TokenBudget
 from kvtide.engine.compactor import Compactor
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.guide import PATIENCE_SECONDS, Masker
 from kvtide.engine.kept import KeptRows
+from kvtide.engine.logprobs import Logprobs
 from kvtide.engine.meter import Meter
-from kvtide.engine.request import Delta, FinishReason, Request, TokenLogprobs
-from kvtide.engine.sampler import has_penalties
-from kvtide.engine.scheduler import Chunk, Scheduler
+from kvtide.engine.request import Delta, FinishReason, Prepared, Request
+from kvtide.engine.sampler import LogitEdits, has_penalties
+from kvtide.engine.scheduler import Scheduler
 from kvtide.engine.sequence import Group, Sequence
 from kvtide.engine.speculate import PromptLookup
 from kvtide.engine.stats import Stats
 from kvtide.engine.validate import validate
+from kvtide.errors import KVRangeError, KvtideError
 from kvtide.kv.cache import KVCache
 from kvtide.kv.retention import NO_POLICIES, Policies
 from kvtide.kv.retention.base import Plan
@@ -28,8 +33,16 @@ from kvtide.layout import BLOCK_TOKENS
 from kvtide.step import Floats, Step, StepResult
 
 
+class _Draws(NamedTuple):
+    """A chunk's part of a step's result."""
+
+    result: StepResult
+    tokens: list[int]  # the result's
+    first: int
+
+
 class Engine:
-    """One thread at a time may use an engine, except for `validate`, `context_length` and reading `stats`."""
+    """One thread at a time may use an engine, except for `prepare`, `context_length` and reading `stats`."""
 
     def __init__(
         self, config: EngineConfig, backend: Backend, cache: KVCache, policies: Policies = NO_POLICIES
@@ -42,6 +55,7 @@ class Engine:
         self.policies = policies
         self._compactor = Compactor(policies, backend, cache, self.stats)
         self.scheduler = Scheduler(config, cache, self._compactor, self.stats)
+        self._budget = TokenBudget(config, cache)
         self.pause = 0.0  # seconds until the next step is due, unless a request comes or a transfer ends
         self._warmer = Warmer(cache, cache.tiers) if cache.tiers and config.kv_warming else None
         self._groups: dict[Request, Group] = {}
@@ -60,11 +74,24 @@ class Engine:
         """The most tokens in the prompt and the output of a request with these options."""
         return self._limits(self.policies.plan(options))[0]
 
-    def validate(self, request: Request) -> None:
-        validate(request, self.config, *self._limits(self.policies.plan(request.kv_cache)))
+    def prepare(self, request: Request) -> Prepared:
+        """Refuse a request that could never finish, or else do, once, all the work that grows with its size."""
+        if request.prepared is None:
+            validate(request, self.config, *self._limits(self.policies.plan(request.kv_cache)))
+            table = self.cache.open(request.prompt, request.tenant, request.cache_salt, request.kv_cache)
+            if self.cache.prefix_caching:
+                table.keys()
+            params = request.params
+            edits = (
+                LogitEdits(params, request.prompt, self._end_tokens(request)) if LogitEdits.are_needed(params) else None
+            )
+            request.prepared = Prepared(table, edits)
+        return request.prepared
+
+    validate = prepare
 
     def add(self, request: Request) -> None:
-        """Queue a request that has passed `validate`."""
+        prepared, request.prepared = self.prepare(request), None
         if self._warmer:
             self._warmer.give_way()
         params = request.params
@@ -72,25 +99,24 @@ class Engine:
         context, pool_tokens = self._limits(plan)
         max_tokens = self.config.max_model_len if params.max_tokens is None else params.max_tokens
         max_len = min(len(request.prompt) + max_tokens, context, pool_tokens + 1)  # the last token needs no slot
-        stop_tokens = frozenset(params.stop_token_ids)
-        if not params.ignore_eos:
-            stop_tokens |= {token for token in self.config.eos_token_ids if token < self.config.vocab_size}
-        if request.grammar:
-            stop_tokens |= request.grammar.end_tokens
-        group = self._groups[request] = Group(request, next(self._arrivals), max_len, stop_tokens)
+        scores = Logprobs(params.prompt_logprobs or 0)
+        group = self._groups[request] = Group(request, next(self._arrivals), max_len, self._end_tokens(request), scores)
+        call = self.scheduler.shares.call_of(request)
         for index in range(params.n):
-            table = self.cache.open(list(request.prompt), request.tenant, request.cache_salt, request.kv_cache)
-            table.is_first_run, table.is_warming = index == 0, request.is_warming
-            sequence = Sequence(group, index, table)
+            sequence = Sequence(group, index, call, prepared)
             if plan:
-                sequence.kept = KeptRows(plan, self.policies, table)
-                sequence.table = sequence.kept.begin(table, None)
+                sequence.kept = KeptRows(plan, self.policies, sequence.table)
+                sequence.table = sequence.kept.begin(sequence.table, None)
             # Penalties and masks depend on the very tokens that a draft only guesses.
             if self.config.speculate and not has_penalties(params) and not request.grammar:
                 sequence.lookup = PromptLookup(sequence.tokens, plan.budget if plan and plan.policy.slides else None)
             group.unfinished.append(sequence)
             self.scheduler.add(sequence)
         self._update_gauges()
+
+    def set_paused(self, call: object, is_paused: bool) -> None:
+        """While paused, the requests with this `call` draw no token, and give their room to whoever needs it."""
+        self.scheduler.shares.set_paused(call, is_paused)
 
     def abort(self, request: Request) -> None:
         if group := self._groups.pop(request, None):
@@ -109,7 +135,7 @@ class Engine:
             self.backend.copy_blocks(copies)
         self.cache.receive()
         self._compactor.receive()
-        chunks = self.scheduler.schedule()
+        chunks = self._budget.split(self.scheduler.running)
         self.pause = 0.0 if chunks or deltas else self._use_idle_time()
         self._update_gauges()
         self.meter.count_schedule(self.scheduler.running, chunks)
@@ -117,13 +143,23 @@ class Engine:
             return deltas
         batch = Batch(chunks)
         self.meter.lap("prepare")
-        draws = self._run(batch.step)
+        result = self._run(batch.step)
         self.meter.lap("model")
-        for chunk, first_token, num_scored in zip(chunks, batch.first_tokens, batch.num_scored, strict=True):
-            gates = None if draws.gate_logits is None else draws.gate_logits[first_token:]
-            if delta := self._absorb(chunk, num_scored, draws, gates):
+        broken = {chunks[at].sequence.group.request: KVRangeError() for at in result.out_of_range}
+        drawn: list[int] = result.tokens.tolist()
+        for chunk, first_token, first_draw, num_scored in zip(
+            chunks, batch.first_tokens, batch.first_draws, batch.num_scored, strict=True
+        ):
+            group = chunk.sequence.group
+            if group.request in broken:
+                continue
+            for draw in range(first_draw, first_draw + num_scored):
+                group.prompt_logprobs.add(result, draw)
+            gates = None if result.gate_logits is None else result.gate_logits[first_token:]
+            if delta := self._absorb(chunk, _Draws(result, drawn, first_draw + num_scored), gates):
                 self.meter.count_delta(chunk.sequence, delta)
                 deltas.append(delta)
+        deltas += self._fail(broken)
         self._update_gauges()
         self.meter.end_step(chunks)
         return deltas
@@ -148,7 +184,8 @@ class Engine:
 
     def check(self) -> None:
         self.cache.check([sequence.table for sequence in self.scheduler.running] + self._warming_tables())
-        self._compactor.check(self.scheduler.running, self.scheduler.waiting)
+        self._compactor.check(self.scheduler.running, self.scheduler.shares.waiting)
+        self.scheduler.shares.check()
 
     def _limits(self, plan: Plan | None) -> tuple[int, int]:
         """The longest sequence that the model allows, and that the pool does."""
@@ -159,10 +196,18 @@ class Engine:
             context = self.policies.max_sliding_len
         return context, context if plan.num_blocks <= num_blocks else num_blocks * BLOCK_TOKENS  # no overflow for it
 
+    def _end_tokens(self, request: Request) -> frozenset[int]:
+        ends = () if request.params.ignore_eos and not request.grammar else self.config.eos_token_ids
+        return frozenset(token for token in ends if token < self.config.vocab_size)
+
     def _end_failed(self) -> list[Delta]:
-        failures, self.cache.failures = self.cache.failures, {}
-        sequences = (*self.scheduler.waiting, *self.scheduler.running)
-        errors = {one.group.request: failures[one.table] for one in sequences if one.table in failures}
+        failures = self.cache.failures
+        sequences = (*self.scheduler.shares.waiting, *self.scheduler.running)
+        deltas = self._fail({one.group.request: failures[one.table] for one in sequences if one.table in failures})
+        failures.clear()
+        return deltas
+
+    def _fail(self, errors: Mapping[Request, KvtideError]) -> list[Delta]:
         for request in errors:
             self.abort(request)
         return [Delta(request, 0, [], "", None, None, 0, None, error) for request, error in errors.items()]
@@ -170,30 +215,32 @@ class Engine:
     def _warming_tables(self) -> list[BlockTable]:
         return [self._warmer.table] if self._warmer and self._warmer.table else []
 
-    def _run(self, step: Step) -> "_Draws":
+    def _run(self, step: Step) -> StepResult:
         start = self.cache.clock()
         result = self.backend.run(step)
+        seconds = self.cache.clock() - start
         self.stats.computed_tokens += len(step.tokens)
+        self._budget.observe(len(step.tokens), seconds)
         # In a step that mostly decodes, the time goes to reading weights and keys, and says little about prefill.
         if self.cache.tiers and len(step.tokens) >= BLOCK_TOKENS + 2 * len(step.draws):
-            self.cache.tiers.compute_per_block.observe((self.cache.clock() - start) * BLOCK_TOKENS / len(step.tokens))
-        return _Draws(result)
+            self.cache.tiers.compute_per_block.observe(seconds * BLOCK_TOKENS / len(step.tokens))
+        return result
 
     def _use_idle_time(self) -> float:
         """Return the seconds until there is more to do."""
         if self._masker.is_busy:
             return PATIENCE_SECONDS / 4
-        if self._groups:
-            wake_at = min(self.cache.tiers.deadline, self._compactor.deadline) if self.cache.tiers else 0
-        else:
+        if not self._groups:
             wake_at = self._warmer.step() if self._warmer else math.inf
+        elif self.scheduler.shares.are_all_paused:
+            wake_at = math.inf
+        else:
+            wake_at = min(self.cache.tiers.deadline, self._compactor.deadline) if self.cache.tiers else 0
         return max(0, wake_at - self.cache.clock())
 
-    def _absorb(self, chunk: Chunk, num_scored: int, draws: "_Draws", gates: Floats | None) -> Delta | None:
+    def _absorb(self, chunk: Chunk, draws: _Draws, gates: Floats | None) -> Delta | None:
         sequence, num_known, draft = chunk
         group, params = sequence.group, sequence.params
-        if num_scored:
-            group.prompt_logprobs += [draws.logprobs(at, params.prompt_logprobs or 0) for at in draws.take(num_scored)]
         known_end = sequence.num_computed + num_known
         if known_end < len(sequence.tokens):
             self._advance(sequence, known_end, gates)
@@ -204,7 +251,7 @@ class Engine:
             self.meter.count_prompt(group.request, group.unfinished[0].table)
         is_first = known_end == sequence.prompt_len
         scores = group.prompt_logprobs if is_first and params.prompt_logprobs is not None else None
-        logprobs: list[TokenLogprobs] | None = None if params.logprobs is None else []
+        logprobs = None if params.logprobs is None else Logprobs(params.logprobs)
         delta = Delta(group.request, sequence.index, [], "", logprobs, scores, group.cached_tokens, None)
         if params.max_tokens == 0:
             delta.finish_reason = "length"
@@ -214,7 +261,7 @@ class Engine:
         if delta.finish_reason:
             self._finish(sequence, delta.finish_reason)
         elif sequence.guide:
-            self._masker.follow(sequence.guide, sequence.tokens[-1])
+            self._masker.follow(sequence.guide, sequence.tokens[-1], group.request.tenant)
         return delta
 
     def _advance(self, sequence: Sequence, num_computed: int, gates: Floats | None) -> None:
@@ -223,13 +270,13 @@ class Engine:
         else:
             self.cache.advance(sequence.table, num_computed)
 
-    def _accept(self, sequence: Sequence, draft: list[int], draws: "_Draws", delta: Delta) -> None:
+    def _accept(self, sequence: Sequence, draft: list[int], draws: _Draws, delta: Delta) -> None:
         """Take draws for as long as they follow the draft: each is then what a step of its own would have drawn."""
-        for at, guess in zip(draws.take(1 + len(draft)), (*draft, None), strict=True):
+        for at, guess in enumerate((*draft, None), draws.first):
             token = draws.tokens[at]
             delta.tokens.append(token)
             if delta.logprobs is not None:
-                delta.logprobs.append(draws.logprobs(at, sequence.params.logprobs or 0))
+                delta.logprobs.add(draws.result, at)
             text, delta.finish_reason = sequence.append(token)
             delta.text += text
             if delta.finish_reason or token != guess:
@@ -249,26 +296,7 @@ class Engine:
 
     def _update_gauges(self) -> None:
         self.stats.running = len(self.scheduler.running)
-        self.stats.waiting = len(self.scheduler.waiting)
+        self.stats.waiting = self.scheduler.shares.num_waiting
         warming = sum(len(table.blocks) for table in self._warming_tables())
         self.stats.held_blocks = self.cache.num_blocks - self.cache.num_free - warming
         self.stats.cached_blocks = self.cache.num_free - self.cache.num_empty
-
-
-class _Draws:
-    """A step's result, handed out to the chunks in order."""
-
-    def __init__(self, result: StepResult) -> None:
-        self.tokens: list[int] = result.tokens.tolist()
-        self.gate_logits = result.gate_logits
-        self._result = result
-        self._next = 0
-
-    def take(self, count: int) -> range:
-        self._next += count
-        return range(self._next - count, self._next)
-
-    def logprobs(self, at: int, num_top: int) -> TokenLogprobs:
-        result = self._result
-        top = zip(result.top_tokens[at, :num_top].tolist(), result.top_logprobs[at, :num_top].tolist(), strict=True)
-        return TokenLogprobs(self.tokens[at], float(result.logprobs[at]), list(top))

@@ -1,21 +1,25 @@
 """Holds samples to their grammars. Masks are computed on other threads, so a costly one delays only its own sample."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
+from functools import partial
 from typing import Protocol
 
+from kvtide.executor import FairExecutor
 from kvtide.step import Ints
 
 # A mask takes tens of microseconds as a rule. A step waits this long for all that are new, and then goes without.
 PATIENCE_SECONDS = 0.002
-_NUM_THREADS = 2
+_NUM_THREADS = 2  # for each tenant
 
 
 class Grammar(Protocol):
-    """What the samples of one request may write. A mask is a row of `Masks.allowed`."""
+    """What the samples of one request may write. A mask is a row of `Masks.allowed`.
+
+    Once the text is complete, it allows the model's end tokens.
+    """
 
     first_mask: Ints
-    end_tokens: frozenset[int]  # a mask allows these once the text is complete
     failure: Exception | None  # set if a sample could not go on; its last mask allows only the end tokens
 
     def start(self) -> Callable[[int], Ints]:
@@ -32,7 +36,7 @@ class Guide:
 
 class Masker:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_NUM_THREADS, "kvtide-grammar")  # they start on first use
+        self._threads = FairExecutor("kvtide-grammar", _NUM_THREADS)
         self._pending: dict[Guide, Future[Ints]] = {}
         self._new: list[Future[Ints]] = []
 
@@ -40,9 +44,9 @@ class Masker:
     def is_busy(self) -> bool:
         return bool(self._pending)
 
-    def follow(self, guide: Guide, token: int) -> None:
+    def follow(self, guide: Guide, token: int, tenant: str) -> None:
         guide.mask = None
-        future = self._pending[guide] = self._threads.submit(guide.advance, token)
+        future = self._pending[guide] = self._threads.submit(tenant, partial(guide.advance, token))
         self._new.append(future)
 
     def collect(self) -> None:

@@ -2,8 +2,8 @@
 
 import time
 
+from kvtide.engine.budget import Chunk
 from kvtide.engine.request import Delta, Request
-from kvtide.engine.scheduler import Chunk
 from kvtide.engine.sequence import Sequence
 from kvtide.engine.stats import Phase, Stats, Trace
 from kvtide.kv.advice import Adviser
@@ -11,8 +11,6 @@ from kvtide.kv.cache import KVCache
 from kvtide.kv.precedents import Precedents
 from kvtide.kv.table import BlockTable
 from kvtide.kv.timeline import Timeline
-
-_EFFORT_TOKENS = 2**15  # a step can spare only a glance at earlier prompts
 
 
 class Meter:
@@ -72,13 +70,13 @@ class Meter:
         stats.tier_tokens.update(trace.tier_tokens)
         if not self._cache.prefix_caching:
             return
-        if not table.num_dropped:
-            self.precedents.remember(table, len(request.prompt))
+        self._remember(request, table, len(request.prompt))
         if trace.precedent:
-            trace.miss = trace.precedent.cause(len(request.prompt), table.num_reused)
+            trace.miss = trace.precedent.miss(len(request.prompt), table.num_reused)
+            trace.public_miss = request.may_know(trace.precedent).miss(len(request.prompt), table.num_reused)
             stats.recomputed_after_eviction += trace.precedent.num_lost(len(request.prompt), table.num_reused)
-            if trace.miss:
-                stats.misses[trace.miss] += 1
+            if trace.public_miss:  # anyone may read the metrics
+                stats.misses[trace.public_miss] += 1
         if stats is self._stats:
             held_by_others = max(0, stats.held_blocks - len(table.blocks))
             keys = [] if table.num_dropped else table.keys()
@@ -101,8 +99,8 @@ class Meter:
         request = sequence.group.request
         stats = self._stats_of(request)
         stats.finished[reason] += 1
-        if self._cache.prefix_caching and sequence.index == 0 and not sequence.table.num_dropped:
-            self.precedents.remember(sequence.table, len(sequence.tokens) - 1)  # the last was never computed
+        if self._cache.prefix_caching and sequence.index == 0:
+            self._remember(request, sequence.table, len(sequence.tokens) - 1)  # the last was never computed
         if not sequence.group.unfinished:
             request.trace.finished_at = self._now
             stats.end_to_end.observe(self._now - request.arrival_time)
@@ -121,6 +119,10 @@ class Meter:
             )
             self._laps.clear()
 
+    def _remember(self, request: Request, table: BlockTable, num_tokens: int) -> None:
+        if request.leaves_text and request.kv_cache.store and not table.num_dropped:
+            self.precedents.remember(table, num_tokens)
+
     def _count_start(self, sequence: Sequence) -> None:
         sequence.group.has_started = True
         request = sequence.group.request
@@ -129,7 +131,7 @@ class Meter:
         # Prompt logprobs pass the cache by, and a compacted prompt is cached only at a few of its boundaries.
         is_compacted = sequence.kept is not None and sequence.prompt_len > sequence.kept.plan.budget
         if self._cache.prefix_caching and request.params.prompt_logprobs is None and not is_compacted:
-            request.trace.precedent = self.precedents.compare(sequence.table, sequence.prompt_len, _EFFORT_TOKENS)
+            request.trace.precedent = self.precedents.compare(sequence.table, sequence.prompt_len)
 
     def _count_waits(self, running: list[Sequence], chunks: list[Chunk]) -> None:
         if not (tiers := self._cache.tiers):

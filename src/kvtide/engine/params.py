@@ -3,9 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral, Real
 
+import numpy as np
+
 from kvtide.errors import InvalidRequestError
+from kvtide.step import Floats, Ints
 from kvtide.structure import StructuredOutputsParams
 
 _INT32_MAX = 2**31 - 1
@@ -74,9 +78,24 @@ class SamplingParams:
                 f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})", "min_tokens"
             )
 
+    # These are worked out once, however many prompts and samples have these parameters.
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        return frozenset(self.stop_token_ids)
+
+    @cached_property
+    def stop_token_array(self) -> Ints:
+        return np.fromiter(self.stop_tokens, np.int32)
+
+    @cached_property
+    def bias_arrays(self) -> tuple[Ints, Floats]:
+        return np.fromiter(self.logit_bias, np.int32), np.fromiter(self.logit_bias.values(), np.float32)
+
 
 def _check_number(name: str, value: float, kind: type, low: float, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
+    is_of_kind = type(value) is int or (isinstance(value, kind) and not isinstance(value, bool))
+    if not is_of_kind or not low <= value <= high:
         noun = "an integer" if kind is Integral else "a number"
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise InvalidRequestError(f"{name} must be {noun} {bounds}, not {value!r}", name)

@@ -1,15 +1,18 @@
 """What goes into the engine and what comes out."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 from kvtide.engine.guide import Grammar
+from kvtide.engine.logprobs import Logprobs
 from kvtide.engine.params import SamplingParams
+from kvtide.engine.sampler import LogitEdits
 from kvtide.engine.stats import Trace
 from kvtide.errors import KvtideError
-from kvtide.kv.table import CacheOptions
+from kvtide.kv.precedents import Precedent
+from kvtide.kv.table import BlockTable, CacheOptions
 
 FinishReason = Literal["stop", "length"]
 
@@ -28,11 +31,19 @@ class TextStream(Protocol):
         """Return the text that was held back."""
 
 
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """What all samples of a request start from. It grows with the request, so it is made off the engine's thread."""
+
+    table: BlockTable  # with the prompt's keys
+    edits: LogitEdits | None
+
+
 @dataclass(eq=False)
 class Request:
     prompt: list[int]
     params: SamplingParams
-    priority: int = 0  # lower goes first
+    priority: int = 0  # lower goes first, among its tenant's
     cache_salt: str = ""
     tenant: str = ""
     new_text_stream: Callable[[], TextStream] | None = None  # called once a sample; without it, deltas have no text
@@ -40,13 +51,14 @@ class Request:
     kv_cache: CacheOptions = field(default_factory=CacheOptions)
     is_warming: bool = False  # it only fills the cache, and runs while no other request wants to
     grammar: Grammar | None = None  # compiled by the caller, as from params.structured_outputs
+    call: object = None  # the same for the requests of one API call, which queue as one and are paused together
+    leaves_text: bool = True  # whether its tokens may be remembered, to explain later misses
+    prepared: Prepared | None = None  # see Engine.prepare
     trace: Trace = field(default_factory=Trace)
 
-
-class TokenLogprobs(NamedTuple):
-    token: int
-    logprob: float
-    top: list[tuple[int, float]]  # likeliest first
+    def may_know(self, precedent: Precedent) -> Precedent:
+        """Without a salt, the earlier prompts may be other clients'."""
+        return precedent if self.cache_salt else precedent.public()
 
 
 @dataclass(slots=True)
@@ -55,11 +67,11 @@ class Delta:
 
     request: Request
     index: int  # which of the request's n samples
-    tokens: list[int]  # a stop token is listed here but adds no text; empty only if max_tokens is 0
+    tokens: MutableSequence[int]  # a stop token is listed here but adds no text; empty only if max_tokens is 0
     text: str
-    logprobs: list[TokenLogprobs] | None
+    logprobs: Logprobs | None
     # On each sample's first delta, if asked for: one for each prompt token but the first.
-    prompt_logprobs: list[TokenLogprobs] | None
+    prompt_logprobs: Logprobs | None
     cached_tokens: int  # of the prompt; the same for all samples
     finish_reason: FinishReason | None
     error: KvtideError | None = None  # the whole request has ended in this, and the delta holds nothing else

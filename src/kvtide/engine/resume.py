@@ -103,7 +103,7 @@ class Resumer:
             self.publish(table, kept)
 
     def publish(self, table: BlockTable, kept: KeptRows) -> None:
-        if table.is_private and self._cache.prefix_caching:
+        if table.is_private and self._cache.prefix_caching and table not in self._cache.failures:
             snapshot = kept.take_snapshot()
             self._cache.publish(table, snapshot.block_keys)
             self._snapshots.keep(snapshot, table)

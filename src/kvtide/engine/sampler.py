@@ -1,7 +1,9 @@
 """One sample's side of choosing a token: its random numbers and its edits to the logits."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
+from copy import copy
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,7 @@ from kvtide.step import EDIT
 
 _MASK = 2**64 - 1
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+_NONE = np.empty(0, np.int32)
 
 
 def splitmix64(seed: int, index: int) -> int:
@@ -31,44 +34,53 @@ def has_penalties(params: SamplingParams) -> bool:
 
 
 class LogitEdits:
-    """Biases, penalties and the stop tokens that min_tokens bans, kept up to date a token at a time."""
+    """Biases, penalties and the stop tokens that min_tokens bans, kept up to date a token at a time.
 
-    def __init__(self, params: SamplingParams, prompt: list[int], stop_tokens: Iterable[int]) -> None:
+    A request's samples share one table, and each copies it only once a penalty changes it.
+    """
+
+    def __init__(self, params: SamplingParams, prompt: list[int], end_tokens: Collection[int]) -> None:
         self._params = params
-        self._edits = np.empty(64, EDIT)
-        self._rows: dict[int, int] = {}
-        self._generated: set[int] = set()
-        self._banned_rows = [self._row(token) for token in stop_tokens] if params.min_tokens else []
-        for token in params.logit_bias:
-            self._row(token)
-        if params.repetition_penalty != 1:
-            rows = [self._row(token) for token in set(prompt)]
-            self._edits["penalty"][rows] = params.repetition_penalty
+        banned = np.union1d(params.stop_token_array, np.array([*end_tokens], np.int32)) if params.min_tokens else _NONE
+        repeated = _NONE if params.repetition_penalty == 1 else np.array(prompt, np.int32)
+        biased, biases = params.bias_arrays
+        self._first_tokens = tokens = np.unique(np.concatenate([banned, repeated, biased]))  # of the first rows
+        self._edits = np.zeros(len(tokens), EDIT)
+        self._edits["token"], self._edits["penalty"] = tokens, 1
+        self._edits["penalty"][tokens.searchsorted(repeated)] = params.repetition_penalty
+        self._edits["bias"][tokens.searchsorted(biased)] = biases
+        self._banned_rows = tokens.searchsorted(banned)
+        self._num_rows = len(tokens)
+        self._generated: dict[int, int] = {}  # each with its row
 
     @staticmethod
     def are_needed(params: SamplingParams) -> bool:
         return bool(params.logit_bias or params.min_tokens or has_penalties(params))
 
+    def fork(self) -> Self:
+        """For one sample."""
+        own = copy(self)
+        own._generated = {}
+        return own
+
     def observe(self, token: int) -> None:
         params = self._params
-        if has_penalties(params):
-            row = self._row(token)
-            is_new = token not in self._generated
-            self._generated.add(token)
-            self._edits["penalty"][row] = params.repetition_penalty
-            self._edits["bias"][row] -= params.frequency_penalty + is_new * params.presence_penalty
+        if not has_penalties(params):
+            return
+        if is_new := token not in self._generated:
+            if not self._generated or self._num_rows == len(self._edits):
+                self._edits = np.concatenate([self._edits, np.empty(64 + len(self._generated), EDIT)])
+            row = int(self._first_tokens.searchsorted(np.int32(token)))
+            if row == len(self._first_tokens) or self._first_tokens[row] != token:
+                row, self._num_rows = self._num_rows, self._num_rows + 1
+                self._edits[row] = (token, 1, 0)
+            self._generated[token] = row
+        self._edits["penalty"][self._generated[token]] = params.repetition_penalty
+        self._edits["bias"][self._generated[token]] -= params.frequency_penalty + is_new * params.presence_penalty
 
     def after(self, num_generated: int) -> NDArray[np.void]:
-        edits = self._edits[: len(self._rows)]
+        edits = self._edits[: self._num_rows]
         if num_generated < self._params.min_tokens:
             edits = edits.copy()
             edits["bias"][self._banned_rows] = -math.inf
         return edits
-
-    def _row(self, token: int) -> int:
-        if token not in self._rows:
-            row = self._rows[token] = len(self._rows)
-            if row == len(self._edits):
-                self._edits = np.concatenate([self._edits, self._edits])
-            self._edits[row] = (token, 1, self._params.logit_bias.get(token, 0))
-        return self._rows[token]

@@ -1,18 +1,15 @@
 """The engine's state for a request and for each of its samples."""
 
-import math
 import secrets
 from dataclasses import dataclass, field
 
 from kvtide.engine.guide import Guide
 from kvtide.engine.kept import KeptRows
-from kvtide.engine.request import FinishReason, Request, TokenLogprobs
-from kvtide.engine.sampler import LogitEdits, splitmix64
+from kvtide.engine.logprobs import Logprobs
+from kvtide.engine.request import FinishReason, Prepared, Request
+from kvtide.engine.sampler import splitmix64
+from kvtide.engine.shares import Call
 from kvtide.engine.speculate import PromptLookup
-from kvtide.kv.table import BlockTable
-
-# One level of priority is worth this many places in the queue, and no more, so that no request starves.
-PLACES_PER_PRIORITY = 1024
 
 
 @dataclass(slots=True, eq=False)
@@ -22,34 +19,36 @@ class Group:
     request: Request
     arrival: int  # counts requests
     max_len: int  # prompt included
-    stop_tokens: frozenset[int]
+    end_tokens: frozenset[int]  # they stop a sample, as do the request's own stop tokens
+    prompt_logprobs: Logprobs  # of tokens 1, 2, ...
     unfinished: list["Sequence"] = field(default_factory=list)
     has_started: bool = False
     cached_tokens: int | None = None  # None until the prompt is computed
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # of tokens 1, 2, ...
 
     @property
     def first_unscored(self) -> int | None:
         """The position whose logits the next prompt logprob needs, if any is still wanted."""
-        is_done = len(self.prompt_logprobs) == len(self.request.prompt) - 1
-        return None if is_done or self.request.params.prompt_logprobs is None else len(self.prompt_logprobs)
+        if self.request.params.prompt_logprobs is None or len(self.prompt_logprobs) == len(self.request.prompt) - 1:
+            return None
+        return len(self.prompt_logprobs)
 
 
 class Sequence:
     """One sample. It has no phases: its computed tokens catch up with its known tokens, and then it draws one."""
 
-    def __init__(self, group: Group, index: int, table: BlockTable) -> None:
+    def __init__(self, group: Group, index: int, call: Call, prepared: Prepared) -> None:
         request, params = group.request, group.request.params
         self.group = group
         self.index = index
-        self.table = table
-        self.tokens = table.tokens
+        self.call = call
+        self.table = prepared.table.fork()
+        self.table.is_first_run, self.table.is_warming = index == 0, request.is_warming
+        self.tokens = self.table.tokens
         self.params = params
         self.prompt_len = len(request.prompt)
-        self.priority = math.inf if request.is_warming else int(request.priority)
-        self.rank = (group.arrival + self.priority * PLACES_PER_PRIORITY, group.arrival, index)  # lower first
+        self.rank = (*call.rank, group.arrival, index)  # among its tenant's; lower first
         self.seed = splitmix64(secrets.randbits(64) if params.seed is None else params.seed, index)
-        self.edits = LogitEdits(params, request.prompt, group.stop_tokens) if LogitEdits.are_needed(params) else None
+        self.edits = prepared.edits.fork() if prepared.edits else None
         self.lookup: PromptLookup | None = None
         self.kept: KeptRows | None = None  # under a retention policy; `table` then covers only the rows that it keeps
         self.text = request.new_text_stream() if request.new_text_stream else None
@@ -85,7 +84,7 @@ class Sequence:
             self.edits.observe(token)
         text = ""
         reason: FinishReason | None = "length" if len(self.tokens) >= self.group.max_len else None
-        if token in self.group.stop_tokens:
+        if token in self.group.end_tokens or token in self.params.stop_tokens:
             reason = "stop"
         elif self.text:
             text = self.text.push(token, len(self.tokens) - self.prompt_len > self.params.min_tokens)

@@ -25,6 +25,7 @@ class Trace:
     tier_tokens: dict[int, int] = field(default_factory=dict)  # by level
     precedent: Precedent | None = None  # as of its first step
     miss: Cause | None = None  # why the rest of the prompt was not cached
+    public_miss: Cause | None = None  # likewise, as far as its sender may know
     output_tokens: int = 0
     preemptions: int = 0
     is_ours: bool = False  # no client sent it

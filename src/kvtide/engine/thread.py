@@ -4,6 +4,7 @@ import logging
 import math
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -11,8 +12,9 @@ from typing import Any, TypeVar
 
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Delta, Request
+from kvtide.engine.shares import Account
 from kvtide.errors import EngineDeadError, OverloadedError
-from kvtide.kv.transfers.workers import resolve
+from kvtide.executor import resolve
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
@@ -29,7 +31,7 @@ class EngineThread:
         self._on_death = on_death
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._num_posted = 0  # requests still in the inbox
+        self._posted: Counter[Account] = Counter()  # samples still in the inbox
         self._calls: set[Future[Any]] = set()  # not answered yet
         self._alive = True
         if engine.cache.tiers:
@@ -42,16 +44,27 @@ class EngineThread:
         return self._alive
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """Queue all of the requests, or raise and queue none."""
+        """Queue all of one account's requests, or raise and queue none.
+
+        A lone account may fill the queue. Another is still sure of an equal share of the limit, on top of that.
+        """
         for request in requests:
-            self.engine.validate(request)
+            self.engine.prepare(request)
+        account, count = Account.of(requests[0]), sum(request.params.n for request in requests)
         limit = self.engine.config.max_waiting_requests
         with self._lock:
             self._require_alive()
-            if self.engine.stats.waiting + self._num_posted + len(requests) > limit:
-                raise OverloadedError(f"the queue is full ({limit:,} waiting requests, --max-waiting-requests)")
-            self._inbox.put(lambda: self._add(requests))
-            self._num_posted += len(requests)
+            lengths = self.engine.scheduler.shares.queue_lengths()
+            lengths.update(self._posted)
+            lengths[account] += count if requests[1:] else min(count, limit)  # a prompt's samples cannot be split
+            rivals = [length for other, length in lengths.items() if other.is_warming == account.is_warming]
+            if sum(rivals) > limit and lengths[account] > max(1, limit // len(rivals)):
+                raise OverloadedError(f"the queue is full ({limit:,} waiting samples, --max-waiting-requests)")
+            self._inbox.put(lambda: self._add(requests, Counter({account: count})))
+            self._posted[account] += count
+
+    def set_paused(self, call: object, is_paused: bool) -> None:
+        self._inbox.put(lambda: self.engine.set_paused(call, is_paused))
 
     def abort(self, request: Request) -> None:
         """Stop a request before the next step. Harmless if it has finished."""
@@ -79,11 +92,11 @@ class EngineThread:
         if not self._alive:
             raise EngineDeadError("the engine has stopped")
 
-    def _add(self, requests: Sequence[Request]) -> None:
+    def _add(self, requests: Sequence[Request], samples: Counter[Account]) -> None:
         for request in requests:
             self.engine.add(request)
         with self._lock:
-            self._num_posted -= len(requests)
+            self._posted -= samples
 
     def _run(self) -> None:
         try:

@@ -42,7 +42,7 @@ class KVCache:
         """`model` names all that decides a block's contents besides its tokens. Only keys in tiers need it."""
         self.num_blocks = num_blocks
         self.overflow_blocks = 0  # see OverflowCache
-        self.failures: dict[BlockTable, KvtideError] = {}  # queued tables that cannot go on; the engine ends them
+        self.failures: dict[BlockTable, KvtideError] = {}  # tables that cannot go on; the engine ends them
         self.model = model
         self.tiers = tiers
         self.clock = clock

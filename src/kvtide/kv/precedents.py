@@ -3,11 +3,12 @@
 import threading
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from kvtide.kv.keys import KEY_BYTES
 from kvtide.kv.reuse import ReuseHistory
 from kvtide.kv.table import BlockTable
 from kvtide.layout import BLOCK_TOKENS
@@ -17,28 +18,40 @@ Cause = Literal["never_seen", "evicted", "changed"]
 MAX_TOKENS = 2**21  # for each tenant, at four bytes each
 MAX_SEQUENCES = 4096
 _WIDTH = array("i").itemsize
-_PROBE_TOKENS = 16  # longer than what a chat template puts between two messages
-_NUM_PROBES = 6
-_LEAST_EFFORT = 1024  # searching a shorter sequence costs as much
+_BLOCK_BYTES = BLOCK_TOKENS * _WIDTH
+_NUM_PROBES = 16  # places in a prompt at which an earlier block is looked for
 
 
 class Precedent(NamedTuple):
-    """How a prompt compares with the earlier ones of its namespace."""
+    """How a prompt compares with the earlier ones of its namespace.
+
+    It tells how far a guess matches, and so lets whoever shares the namespace read them a token at a time.
+    """
 
     num_seen: int  # of its first tokens
-    is_changed: bool  # the rest is an edit of an earlier sequence, rather than new text
+    is_changed: bool = False  # a whole block of an earlier sequence comes again, behind a change
+    is_sequel: bool = False  # it carries an earlier sequence on
+
+    def public(self) -> "Precedent":
+        """What hits on whole blocks tell anyway."""
+        return Precedent(self.num_seen // BLOCK_TOKENS * BLOCK_TOKENS)
 
     def num_lost(self, prompt_len: int, num_found: int) -> int:
         """The tokens that would have been found too, had nothing been evicted."""
         return max(0, _findable(self.num_seen, prompt_len) - num_found)
 
     def cause(self, prompt_len: int, num_found: int) -> Cause | None:
-        """Of the first miss. None if all was found that ever can be."""
+        """Of the first token that was not found. None if all was found that ever can be."""
         if num_found >= _findable(prompt_len, prompt_len):
             return None
         if self.num_lost(prompt_len, num_found):
             return "evicted"
         return "changed" if self.is_changed else "never_seen"
+
+    def miss(self, prompt_len: int, num_found: int) -> Cause | None:
+        """As `cause`, but new text behind a hit is no miss: a next turn and a further question have that."""
+        cause = self.cause(prompt_len, num_found)
+        return None if cause == "never_seen" and num_found else cause
 
 
 class Precedents:
@@ -50,7 +63,7 @@ class Precedents:
         self._shelves: dict[bytes, _Shelf] = {}
 
     def remember(self, table: BlockTable, num_tokens: int) -> None:
-        if BLOCK_TOKENS <= num_tokens <= MAX_TOKENS:
+        if num_tokens <= MAX_TOKENS:
             text = _spell(table, num_tokens)
             with self._lock:
                 self._shelves.setdefault(table.tenant, _Shelf()).add(text)
@@ -59,27 +72,17 @@ class Precedents:
         with self._lock:
             self._shelves.pop(tenant, None)
 
-    def compare(self, table: BlockTable, num_tokens: int, effort: int = MAX_TOKENS) -> Precedent:
-        """`effort` bounds the earlier tokens that are searched for the prompt's later parts."""
-        text, skip = _spell(table, num_tokens), len(table.root)
+    def compare(self, table: BlockTable, num_tokens: int) -> Precedent:
+        text = _spell(table, num_tokens)
         with self._lock:
             shelf = self._shelves.get(table.tenant) or _Shelf()
             near = [other for other in shelf.around(text) if other.startswith(table.root)]
-            recent = list(shelf.latest(table.root, effort))
-        shared = sorted(((_common_bytes(text, other) - skip) // _WIDTH, other) for other in near)[::-1]
-        common, closest = shared[0] if shared else (0, b"")
-        keys = table.keys()[common // BLOCK_TOKENS : num_tokens // BLOCK_TOKENS]
-        if known := self._history.count_known(keys):
-            return Precedent((common // BLOCK_TOKENS + known) * BLOCK_TOKENS, is_changed=False)
-        fork = skip + common * _WIDTH
-        if len(closest) == fork:  # it carries an earlier sequence on
-            return Precedent(common, is_changed=False)
-        # Where several sequences have gone their own ways, as after a system prompt, one more is no edit of any.
-        is_lone = sum(length > common - BLOCK_TOKENS for length, _ in shared) == 1
-        is_cut = common >= BLOCK_TOKENS and len(closest) - fork >= BLOCK_TOKENS * _WIDTH and is_lone
-        stem = text[: max(0, fork - BLOCK_TOKENS * _WIDTH)]
-        alike = [other for other in (closest, *recent) if other.startswith(stem)]
-        return Precedent(common, is_cut or _recurs(text, fork, alike))
+            common = max(((_common_bytes(text, other) - KEY_BYTES) // _WIDTH for other in near), default=0)
+            num_blocks = common // BLOCK_TOKENS
+            if known := self._history.count_known(table.keys()[num_blocks : num_tokens // BLOCK_TOKENS]):
+                return Precedent((num_blocks + known) * BLOCK_TOKENS)
+            is_changed = shelf.has_later_block(text, KEY_BYTES + num_blocks * _BLOCK_BYTES)
+        return Precedent(common, is_changed, any(map(text.startswith, near)))
 
 
 class _Shelf:
@@ -89,35 +92,49 @@ class _Shelf:
         self._sorted: list[bytes] = []
         self._by_age: dict[bytes, None] = {}
         self._num_bytes = 0
+        self._blocks: dict[int, tuple[bytes, int]] = {}  # by a hash of its tokens: the latest text with it, and where
 
     def add(self, text: bytes) -> None:
         at = bisect_left(self._sorted, text)
         if at < len(self._sorted) and self._sorted[at].startswith(text):
-            text = self._sorted[at]
-            self._remove(text)
-        elif at and text.startswith(self._sorted[at - 1]):
+            self._by_age[self._sorted[at]] = self._by_age.pop(self._sorted[at])
+            return
+        if at and text.startswith(self._sorted[at - 1]):
             at -= 1
             self._remove(self._sorted[at])
         self._sorted.insert(at, text)
         self._by_age[text] = None
         self._num_bytes += len(text)
+        self._blocks.update((name, (text, start)) for start, name in _windows(text, KEY_BYTES, len(text), _BLOCK_BYTES))
         while self._num_bytes > MAX_TOKENS * _WIDTH or len(self._sorted) > MAX_SEQUENCES:
             self._remove(next(iter(self._by_age)))
 
     def around(self, text: bytes) -> list[bytes]:
         at = bisect_left(self._sorted, text)
-        return self._sorted[max(0, at - 2) : at + 2]
+        return self._sorted[max(0, at - 1) : at + 1]
 
-    def latest(self, root: bytes, num_tokens: int) -> Iterator[bytes]:
-        for text in reversed(self._by_age):
-            if (num_tokens := num_tokens - max(len(text) // _WIDTH, _LEAST_EFFORT)) < 0:
-                return
-            if text.startswith(root):
-                yield text
+    def has_later_block(self, text: bytes, fork: int) -> bool:
+        """Whether an earlier text is the same up to `fork`, and has a block after that which this one has, anywhere."""
+        stem, places = text[:fork], range(fork, len(text), _BLOCK_BYTES)
+        for place in places[:: len(places) // _NUM_PROBES + 1]:
+            for _, name in _windows(text, place, place + _BLOCK_BYTES, _WIDTH):
+                if (found := self._blocks.get(name)) and found[1] >= fork and found[0].startswith(stem):
+                    return True
+        return False
 
     def _remove(self, text: bytes) -> None:
         del self._sorted[bisect_left(self._sorted, text)], self._by_age[text]
         self._num_bytes -= len(text)
+        for _, name in _windows(text, KEY_BYTES, len(text), _BLOCK_BYTES):
+            if (found := self._blocks.get(name)) and found[0] is text:
+                del self._blocks[name]
+
+
+def _windows(text: bytes, first: int, stop: int, stride: int) -> Iterator[tuple[int, int]]:
+    """Starts of runs as long as a block, each with a hash of the run and its namespace."""
+    root = text[:KEY_BYTES]
+    for start in range(first, min(stop, len(text) - _BLOCK_BYTES + 1), stride):
+        yield start, hash(root + text[start : start + _BLOCK_BYTES])
 
 
 def _findable(num_tokens: int, prompt_len: int) -> int:
@@ -134,11 +151,3 @@ def _common_bytes(one: bytes, other: bytes) -> int:
     differs = np.frombuffer(one, np.uint8, size) != np.frombuffer(other, np.uint8, size)
     first = int(differs.argmax())
     return first if differs[first] else size
-
-
-def _recurs(text: bytes, fork: int, others: Sequence[bytes]) -> bool:
-    """Whether one of the others has at least two of a few passages, spread over what follows the fork."""
-    size = _PROBE_TOKENS * _WIDTH
-    starts = range(len(text) - size, fork, -size)
-    probes = [text[start : start + size] for start in starts[:: len(starts) // _NUM_PROBES + 1]]
-    return len(probes) > 1 and any(sum(probe in other for probe in probes) > 1 for other in others)

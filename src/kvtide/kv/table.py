@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Self
 
@@ -55,6 +55,10 @@ class BlockTable:
     def for_warming(cls, tenant: bytes, keys: list[bytes]) -> Self:
         """A table that can be loaded but never computed: its tokens are not known."""
         return cls([0] * (len(keys) * BLOCK_TOKENS), b"", tenant, is_warming=True, is_first_run=False, _keys=keys)
+
+    def fork(self) -> Self:
+        """For one sample, from a table that has never been admitted."""
+        return replace(self, tokens=self.tokens.copy(), blocks=[], num_loaded={}, _keys=self._keys.copy())
 
     @property
     def wasted_slots(self) -> int:

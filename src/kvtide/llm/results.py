@@ -6,7 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from kvtide.engine.request import Delta, FinishReason, TokenLogprobs
+from kvtide.engine.logprobs import TokenLogprobs
+from kvtide.engine.request import Delta, FinishReason
 from kvtide.runtime.intake import Turn
 from kvtide.text.chat.conversation import Call, assistant_message
 from kvtide.text.chat.parser import ReplyParser, assemble

@@ -35,6 +35,7 @@ class Options:
     cache_salt: str = ""
     tenant: str = ""
     kv_cache: CacheOptions = field(default_factory=CacheOptions)
+    leaves_text: bool = True
     skip_special_tokens: bool = True
     structure_field: str = "structured_outputs"  # where the client put params.structured_outputs
 
@@ -115,9 +116,10 @@ class Intake:
                 return None
             params = SamplingParams(max_tokens=0)
             rehearsal = Request(prompt, params, request.priority, request.cache_salt, request.tenant)
-            rehearsal.kv_cache, rehearsal.trace.is_ours = request.kv_cache, True
+            rehearsal.kv_cache, rehearsal.leaves_text = request.kv_cache, request.leaves_text
+            rehearsal.trace.is_ours = True
             rehearsal.is_warming = not answer.calls  # results are sure to come back, but a further question is not
-            self._engine.validate(rehearsal)
+            self._engine.prepare(rehearsal)
         except InvalidRequestError:
             return None
         return rehearsal
@@ -141,8 +143,8 @@ class Intake:
 
     def _request(self, prompt: list[int], options: Options, continues_prompt: bool, shown: frozenset[str]) -> Request:
         request = Request(prompt, options.params, options.priority, options.cache_salt, options.tenant)
-        request.kv_cache = options.kv_cache
-        self._engine.validate(request)
+        request.kv_cache, request.leaves_text = options.kv_cache, options.leaves_text
+        self._engine.prepare(request)
         request.new_text_stream = self._tokenizer.stream_factory(
             prompt,
             options.params.stop,
@@ -158,4 +160,4 @@ class Intake:
         if constraint and options.params.min_tokens:
             message = f"min_tokens cannot be met together with {constraint.field}, which decides where the reply ends"
             raise InvalidRequestError(message, "min_tokens")
-        return constraint
+        return constraint and constraint._replace(tenant=options.tenant, salt=options.cache_salt)

@@ -26,6 +26,7 @@ from kvtide.models.profile import TEXT, load_profile
 from kvtide.pages import Pages
 from kvtide.runtime.backend import Order, choose_backend, prepare_backend
 from kvtide.runtime.codecs import basis_bytes, make_codecs, read_calibrations
+from kvtide.runtime.formats import Format, FormatList
 from kvtide.runtime.memory import MemoryPlan, swap_blocks
 from kvtide.runtime.retention import context_length, offer_policies
 from kvtide.settings import Settings
@@ -40,6 +41,7 @@ class Runtime:
     tokenizer: Tokenizer
     engine: Engine
     plan: MemoryPlan
+    formats: dict[int, FormatList]  # by the level of a tier that outlives the process
     gpu: GpuMonitor | None = None
 
     def close(self) -> None:
@@ -110,6 +112,12 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
         model=_identify(config, digest.result(), backend.weight_format, pages.name),
         tiers=Offloader(tiers, layout, backend, block_seconds, codecs=codecs) if tiers else None,
     )
+    formats = {}
+    for level, writer in enumerate(cache.tiers.writers if cache.tiers else ()):
+        if (tier := writer.link.tier).is_durable:
+            asked = settings.kv_cache_dtype, settings.quantization or "none", tier.codec.name
+            formats[level] = FormatList(tier, digest.result(), Format(cache.model, writer.link.codec.identity, *asked))
+            writer.call(formats[level].record)
     engine_config = EngineConfig(
         vocab_size=config.vocab_size,
         max_model_len=max_model_len,
@@ -133,6 +141,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
         tokenizer=tokenizer,
         engine=engine,
         plan=plan,
+        formats=formats,
         gpu=built.gpu,
     )
 

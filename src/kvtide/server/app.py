@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from kvtide.server import apis, cache_routes, dashboard, status
+from kvtide.server.access import CheckSource
 from kvtide.server.auth import Authenticate
 from kvtide.server.errors import EXPECTED, describe
 from kvtide.server.service import Service
@@ -23,15 +24,14 @@ def create_app(service: Service) -> ASGIApp:
 def guard(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
     """Plain ASGI middleware only: BaseHTTPMiddleware hides disconnects, and sends each token through a queue."""
     app = Authenticate(app, settings.api_key)
-    if (
-        settings.allowed_origins
-    ):  # outside the keys: a browser's preflight carries none, and it must be able to read a 401
+    # Outside the keys: a browser's preflight carries none, and it must be able to read a 401.
+    if settings.allowed_origins:
         app = CORSMiddleware(app, settings.allowed_origins, ["*"], ["*"], expose_headers=["*"])
-    return app
+    return CheckSource(app, settings)
 
 
 def create_routes(service: Service) -> FastAPI:
-    """They expect a tenant in the request's state."""
+    """They expect what `guard` puts in the request's state."""
     app = FastAPI(openapi_url=None)
     for routes in _ROUTES:
         app.include_router(routes(service))

@@ -2,7 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -65,15 +65,15 @@ class BlockWire(ABC):
     def frames(self, events: Iterable[Event]) -> bytes:
         return b"".join(map(named_event, events))
 
-    def whole(self, deltas: dict[int, Delta], generation: Generation) -> bytes:
+    def whole(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
         self._take(deltas[0])
-        return orjson.dumps(self.body(generation))
+        yield orjson.dumps(self.body(generation))
 
-    def events(self, deltas: dict[int, Delta], generation: Generation) -> bytes:
+    def events(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
         # The beginning waits for the first token: only then is it known how much of the prompt was cached.
         beginning = [] if self.has_begun else self.begin(generation)
         self.has_begun = True
-        return self.frames([*beginning, *self._take(deltas[0])])
+        yield self.frames([*beginning, *self._take(deltas[0])])
 
     def closing_events(self, generation: Generation) -> bytes:
         return self.frames([*self.close(self.blocks[-1]), *self.end(generation)])

@@ -2,17 +2,19 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import orjson
 from fastapi import APIRouter
+from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
 from kvtide.engine.request import Delta, Request
 from kvtide.errors import InvalidRequestError
 from kvtide.kv.tiers.base import TierError, tenant_id
+from kvtide.server.access import is_trusted
 from kvtide.server.apis import translate_any
 from kvtide.server.bridge import Generation
 from kvtide.server.cache_report import report_cache
@@ -36,7 +38,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/v1/cache/explain")
     async def explain_prompt(http: HttpRequest) -> Response:
-        return JSONResponse(await explain(service.runtime, await service.read(http, _translate_one_prompt)))
+        return JSONResponse(await explain(service.runtime, *await service.read(http, _translate_question)))
 
     @router.post("/v1/cache/warm")
     async def warm(http: HttpRequest) -> Response:
@@ -45,6 +47,10 @@ def routes(service: Service) -> APIRouter:
     @router.post("/reset_prefix_cache")
     async def reset(http: HttpRequest) -> Response:
         tenant, tiers = http.state.tenant, _read_switch(http, "reset_external")
+        if tiers and not is_trusted(http, service.settings):
+            raise HTTPException(
+                403, "without --api-key, only a caller on the server's own machine may delete from tiers"
+            )
         call = service.bridge.thread.call(lambda engine: engine.reset_cache(tenant, tiers=tiers))
         num_dropped, erasures = await asyncio.wrap_future(call)
         service.runtime.engine.meter.precedents.forget(tenant_id(tenant))
@@ -70,12 +76,23 @@ def _translate_prompts(service: Service, body: dict[str, Any], tenant: str) -> S
     return translate_any(service, body | _PROMPT_ONLY, tenant).requests
 
 
+def _translate_question(service: Service, body: dict[str, Any], tenant: str) -> tuple[Request, Request | None]:
+    request, previous = _translate_one_prompt(service, body, tenant), body.get("previous")
+    if previous is None:
+        return request, None
+    if not isinstance(previous, dict):
+        raise InvalidRequestError("previous must be the body of an earlier request", "previous")
+    try:
+        return request, _translate_one_prompt(service, previous, tenant)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"in previous: {error}", "previous", error.code) from error
+
+
 def _translate_one_prompt(service: Service, body: dict[str, Any], tenant: str) -> Request:
     request, *others = _translate_prompts(service, body, tenant)
     if others:
         raise InvalidRequestError(f"prompt has {1 + len(others):,} entries; ask about one at a time", "prompt")
     engine = service.runtime.engine
-    engine.validate(request)
     if (plan := engine.policies.plan(request.kv_cache)) and len(request.prompt) > plan.budget:
         raise InvalidRequestError(
             f"this prompt has {len(request.prompt):,} tokens and would be compacted to {plan.budget:,}; "
@@ -98,11 +115,11 @@ class _WarmingWire:
     def __init__(self) -> None:
         self.id = f"warm-{secrets.token_hex(16)}"
 
-    def whole(self, deltas: dict[int, Delta], generation: Generation) -> bytes:
-        return orjson.dumps({"prompt_tokens": generation.prompt_tokens, "cached_tokens": generation.cached_tokens})
+    def whole(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
+        yield orjson.dumps({"prompt_tokens": generation.prompt_tokens, "cached_tokens": generation.cached_tokens})
 
-    def events(self, deltas: dict[int, Delta], generation: Generation) -> bytes:
-        return b""
+    def events(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
+        return iter(())
 
     def closing_events(self, generation: Generation) -> bytes:
         return b""

@@ -8,15 +8,23 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from kvtide.errors import DiskFullError, EngineDeadError, InvalidRequestError, OverloadedError
+from kvtide.errors import DiskFullError, EngineDeadError, InvalidRequestError, KVRangeError, OverloadedError
 
 _STATUS_OF_CODE = {"invalid_api_key": 401, "model_not_found": 404, "request_too_large": 413}
-_OPENAI_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_OPENAI_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_KINDS = {**_OPENAI_KINDS, 404: "not_found_error", 413: "request_too_large"}
 _MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
 
 # Those that are no fault of the server's code, and so are answered without a traceback in the log.
-EXPECTED = (InvalidRequestError, OverloadedError, DiskFullError, EngineDeadError, HTTPException, ClientDisconnect)
+EXPECTED = (
+    InvalidRequestError,
+    OverloadedError,
+    DiskFullError,
+    KVRangeError,
+    EngineDeadError,
+    HTTPException,
+    ClientDisconnect,
+)
 
 
 class Problem(NamedTuple):
@@ -67,6 +75,8 @@ def describe(error: Exception) -> Problem:
             return Problem(429, f"{error}; try again shortly", code="rate_limit_exceeded", headers={"Retry-After": "1"})
         case DiskFullError():
             return Problem(507, str(error), code="insufficient_storage")
+        case KVRangeError():  # OpenAI's and Anthropic's SDKs obey the header
+            return Problem(500, str(error), code="kv_out_of_range", headers={"X-Should-Retry": "false"})
         case EngineDeadError():
             return Problem(503, str(error), code="service_unavailable")
         case HTTPException(status_code=404):

@@ -14,6 +14,8 @@ from kvtide.runtime.intake import Options
 from kvtide.server.body import Fields
 from kvtide.structure import StructuredOutputsParams
 
+MAX_SALT_CHARS = 4096
+
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 Schema = dict[str, Any]
@@ -95,6 +97,7 @@ class SamplingFields(Fields):
     stream: bool = False
     priority: Integer = 0
     cache_salt: str = ""
+    store: bool = True
     kv_cache: CacheFields = Field(default_factory=CacheFields)
     skip_special_tokens: bool = True
     structured_outputs: StructureFields | None = None
@@ -146,6 +149,8 @@ class SamplingFields(Fields):
             raise InvalidRequestError(f"{field} and {others[0][0]} exclude each other; set one of them", field)
         with fields_renamed(structured_outputs=field):
             own["structured_outputs"] = StructuredOutputsParams(**structure) if field else None
+        if len(self.cache_salt) > MAX_SALT_CHARS:
+            raise InvalidRequestError(f"cache_salt is limited to {MAX_SALT_CHARS:,} characters", "cache_salt")
         shared = {name: getattr(self, name) for name in _SHARED & self.model_fields_set}
         return Options(
             params=SamplingParams(**shared | own),
@@ -153,6 +158,7 @@ class SamplingFields(Fields):
             cache_salt=self.cache_salt,
             tenant=tenant,
             kv_cache=CacheOptions(**vars(self.kv_cache)),
+            leaves_text=self.store,
             skip_special_tokens=self.skip_special_tokens,
             structure_field=field,
         )

@@ -149,7 +149,7 @@ class Server(Listener):
 
     def __init__(self, runtime: Runtime, settings: ServerSettings) -> None:
         self._death: EngineDeadError | None = None
-        self.bridge = Bridge(runtime.engine, self._on_death)
+        self.bridge = Bridge(runtime.engine, settings.max_request_logprobs, self._on_death)
         super().__init__(create_app(Service(runtime, settings, self.bridge)), self.bridge.fail)
 
     async def run_on(self, sock: socket.socket) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -12,20 +11,24 @@ from typing import Any, TypeVar
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from kvtide import host
 from kvtide.errors import InvalidRequestError
+from kvtide.executor import FairExecutor
 from kvtide.kv.table import CacheOptions
 from kvtide.runtime import Runtime
 from kvtide.runtime.intake import Intake
 from kvtide.server.body import INLINE_BYTES, parse_object, read_body
 from kvtide.server.bridge import Bridge
 from kvtide.server.journal import Journal
+from kvtide.server.limits import within_limits
 from kvtide.server.reply import Job, Reply
 from kvtide.settings import ServerSettings
+from kvtide.text.chat.conversation import Chat
 
 T = TypeVar("T")
 Translate = Callable[["Service", dict[str, Any], str], T]  # given a body and its tenant
 
-_BULKY_BYTES = 2**19  # larger bodies are prepared one at a time, or a burst of them takes the cores from all streams
+_BULKY_BYTES = 2**19  # a tenant's larger bodies are prepared one at a time, or a burst would take all the cores
 _MIN_COUNTABLE = 2**17  # tokens; a client asks for a count to learn whether a text fits, so it may well not
 
 
@@ -48,8 +51,16 @@ class Service:
         return asyncio.Lock()
 
     @cached_property
-    def _bulky_turn(self) -> asyncio.Lock:
-        return asyncio.Lock()
+    def _workers(self) -> FairExecutor:
+        return FairExecutor("kvtide-request", host.usable_threads() + 2)
+
+    @cached_property
+    def _writers(self) -> FairExecutor:
+        return FairExecutor("kvtide-reply", 1)  # they hold the GIL, so more would gain nothing
+
+    @cached_property
+    def _bulk_workers(self) -> FairExecutor:
+        return FairExecutor("kvtide-bulk", 1)
 
     @property
     def model_names(self) -> list[str]:
@@ -83,15 +94,20 @@ class Service:
                     f"{message} {count:,} entries or more. Send fewer.", field, "context_length_exceeded"
                 )
 
-    def count(self, text: str, field: str, add_special_tokens: bool = False) -> list[int]:
-        """Tokenize a text that will not be run."""
+    def count(self, given: str | Chat, field: str, add_special_tokens: bool = False) -> list[int]:
+        """Tokenize a text or a chat that will not be run."""
+        tokenizer = self.runtime.tokenizer
+        text = given if isinstance(given, str) else self.intake.dialect.render(given)
         try:
-            return self.runtime.tokenizer.encode(text, add_special_tokens, context_length=self.max_countable)
+            if isinstance(given, str):
+                return tokenizer.encode(text, add_special_tokens, context_length=self.max_countable)
+            tokens = tokenizer.encode_rendered(text, self.max_countable)
         except InvalidRequestError as error:
             message = (
                 f"{field} has more than {self.max_countable:,} tokens, the most that are counted; send it in parts"
             )
             raise InvalidRequestError(message, field, error.code) from error
+        return tokenizer.with_special_tokens(tokens) if add_special_tokens else tokens
 
     async def read(self, http: HttpRequest, translate: Translate[T]) -> T:
         data = await read_body(http, self.settings.max_body_bytes)
@@ -104,13 +120,14 @@ class Service:
             async with self._inline_turn:  # one in each pass of the loop, so that a burst stalls no stream or probe
                 await asyncio.sleep(0)
                 return prepare()
-        async with self._bulky_turn if len(data) > _BULKY_BYTES else nullcontext():
-            return await asyncio.to_thread(prepare)
+        workers = self._bulk_workers if len(data) > _BULKY_BYTES else self._workers
+        return await asyncio.wrap_future(workers.submit(http.state.tenant, prepare))
 
     async def answer(self, http: HttpRequest, translate: Translate[Job]) -> Response:
         arrival_time = time.monotonic()
         try:
             job = await self.read(http, translate)
+            within_limits(job.requests, self.settings, job.streamed)
             grammar = await asyncio.wrap_future(self.intake.compile(job.constraint)) if job.constraint else None
         except InvalidRequestError as error:
             self.journal.refuse(http.scope, error)
@@ -118,7 +135,7 @@ class Service:
         for request in job.requests:
             request.arrival_time = arrival_time  # the latencies include tokenizing
             request.grammar = grammar
-        return Reply(self.bridge, self.journal, self.intake, job)
+        return Reply(self.bridge, self.journal, self.intake, self._writers, job)
 
 
 def _count_entries(given: object, limit: int) -> int:

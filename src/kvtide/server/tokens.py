@@ -64,7 +64,7 @@ def _tokenize(service: Service, body: dict[str, Any], _: str) -> bytes:
     if fields.prompt is None:
         service.check_counts(body, "messages", "tools")
         chat = ChatFields.read(body | {"add_special_tokens": None}).chat()
-        tokens = service.count(service.intake.dialect.render(chat), "messages", bool(fields.add_special_tokens))
+        tokens = service.count(chat, "messages", bool(fields.add_special_tokens))
     else:
         tokens = service.count(fields.prompt, "prompt", fields.add_special_tokens is not False)
     pieces = [*map(service.runtime.tokenizer.piece, tokens)] if fields.return_token_strs else None

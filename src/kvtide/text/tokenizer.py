@@ -1,8 +1,8 @@
 """A checkpoint's tokenizer."""
 
 from codecs import utf_8_decode
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from kvtide.errors import InvalidRequestError, KvtideError
 from kvtide.files import read_json, read_text
+from kvtide.text.quoting import MARK, QuotedEncoder
 from kvtide.text.spelling import Spelling
 from kvtide.text.stream import StopStrings, TextStream
 from kvtide.text.template import ChatTemplate, Message, find_template
@@ -21,6 +22,7 @@ from kvtide.text.template import ChatTemplate, Message, find_template
 _PLAUSIBLE_CHARS_PER_TOKEN = 6
 _SLICE_CHARS = 32_768
 _TOKENS_PER_CUT = 64
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
@@ -32,6 +34,7 @@ class Tokenizer:
         config = _read_optional(folder / "tokenizer_config.json")
         _mark_words_as_configured(self._tokenizer, config)
         named = _named_tokens(_read_optional(folder / "special_tokens_map.json")) | _named_tokens(config)
+        _add_listed_tokens(self._tokenizer, config, named.values(), folder)
         added = self._tokenizer.get_added_tokens_decoder()
         self.named_tokens = named
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
@@ -43,7 +46,7 @@ class Tokenizer:
         source = find_template(folder, config, chat_template)
         self.template = None if source is None else ChatTemplate(source, named)
         source = None if chat_template else find_template(folder, config, None, "tool_use")
-        self._tool_template = None if source is None else ChatTemplate(source, named)
+        self.tool_template = None if source is None else ChatTemplate(source, named)
 
     def encode(self, text: str, add_special_tokens: bool = True, *, context_length: int | None = None) -> list[int]:
         """With `context_length`, a text that is far too long is refused without encoding all of it."""
@@ -56,7 +59,16 @@ class Tokenizer:
         return self.encode_rendered(self.render_chat(messages, **options), context_length)
 
     def encode_rendered(self, text: str, context_length: int | None = None) -> list[int]:
-        return self._encode(text, False, context_length, "messages")  # a template writes BOS itself if it wants one
+        """Of what a template wrote, with BOS if it wants one. A control token that is quoted in it stays text."""
+        plain = text.replace(MARK, "")
+        ids = self._encode(plain, False, context_length, "messages")
+        return ids if self._quoted.is_faithful(text, plain, ids) else self._quoted.encode(text)
+
+    def with_special_tokens(self, ids: list[int]) -> list[int]:
+        """Between those that `encode` would put around a text, such as BOS."""
+        sample = self._tokenizer.encode("a")
+        places = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return [*sample.ids[: places[0]], *ids, *sample.ids[places[-1] + 1 :]]
 
     def render_chat(
         self,
@@ -68,7 +80,7 @@ class Tokenizer:
     ) -> str:
         """`continue_final_message` leaves the last message open, and then no generation prompt is added."""
         variables = template_kwargs or {}
-        template = (self._tool_template if variables.get("tools") else None) or self.template
+        template = (self.tool_template if variables.get("tools") else None) or self.template
         if template is None:
             raise InvalidRequestError(
                 "this model has no chat template; give it one with --chat-template, or send a plain prompt", "messages"
@@ -125,6 +137,10 @@ class Tokenizer:
         unfinished = before[utf_8_decode(before, "replace", False)[1] :]
         stops = StopStrings(stop, {self.special_ids[string]: string for string in stop if string in self.special_ids})
         return partial(TextStream, spelling, stops, unfinished, spelling.drops_first_space and not before)
+
+    @cached_property
+    def _quoted(self) -> QuotedEncoder:
+        return QuotedEncoder(self._tokenizer)
 
     def _spelling(self, skip_special_tokens: bool, shown: frozenset[str] = frozenset()) -> Spelling:
         if not skip_special_tokens:
@@ -185,6 +201,37 @@ def _mark_words_as_configured(tokenizer: tokenizers.Tokenizer, config: Mapping[s
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     tokenizer.decoder = decoders.Sequence(stages if scheme == "never" else [*stages, decoders.Strip(" ", left=1)])
+
+
+def _add_listed_tokens(
+    tokenizer: tokenizers.Tokenizer, config: Mapping[str, Any], named: Collection[str], folder: Path
+) -> None:
+    """A fine-tune may list its tokens only in tokenizer_config.json. As in transformers, that file wins."""
+    path, known = folder / "tokenizer_config.json", tokenizer.get_added_tokens_decoder()
+    try:
+        listed = {
+            int(at): tokenizers.AddedToken(entry["content"], **{name: entry[name] for name in _FLAGS if name in entry})
+            for at, entry in (config.get("added_tokens_decoder") or {}).items()
+        }
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise KvtideError(f"{path}: added_tokens_decoder must map ids to tokens; download it again") from error
+    new = {at: token for at, token in sorted(listed.items()) if repr(known.get(at)) != repr(token)}
+    for token in new.values():
+        token.special |= token.content in named
+    tokenizer.add_tokens([*new.values()])
+    for at, token in new.items():
+        if (found := tokenizer.token_to_id(token.content)) != at:
+            raise KvtideError(
+                f"{path} gives {token.content!r} the id {at}, but with tokenizer.json it has {found}; "
+                "save the tokenizer again with transformers"
+            )
+    present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    extra = config.get("additional_special_tokens") or config.get("extra_special_tokens")
+    rest = [text for text in (*named, *(extra if isinstance(extra, list) else ())) if isinstance(text, str)]
+    # One that the vocabulary lacks would get an id that the model has never seen.
+    tokenizer.add_special_tokens(
+        [text for text in rest if text not in present and tokenizer.token_to_id(text) is not None]
+    )
 
 
 def _read_optional(path: Path) -> dict[str, Any]:

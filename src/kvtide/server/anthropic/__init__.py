@@ -41,4 +41,4 @@ def _count(service: Service, body: dict[str, Any], _: str) -> int:
     service.check_counts(body, "messages", "tools")
     fields = CountFields.read(body)
     service.model_name(fields.model)
-    return len(service.count(service.intake.dialect.render(fields.chat()), "messages"))
+    return len(service.count(fields.chat(), "messages"))

@@ -41,7 +41,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/v1/cache/live")
     async def live(http: Request) -> Response:
-        snapshot = orjson.dumps(await take_snapshot(service, http.state.tenant))
+        snapshot = orjson.dumps(await take_snapshot(service, http))
         return Response(snapshot, headers={"Cache-Control": "no-store"}, media_type="application/json")
 
     return router

@@ -1,12 +1,13 @@
 """/v1/chat/completions"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from kvtide.engine.request import Delta, TokenLogprobs
+from kvtide.engine.logprobs import Logprobs, TokenLogprobs
+from kvtide.engine.request import Delta
 from kvtide.errors import InvalidRequestError
 from kvtide.runtime.intake import Turn
 from kvtide.server.body import Fields
@@ -135,12 +136,12 @@ class _ChatWire(OpenAIWire):
         self._num_calls = [0] * fields.n
         self._has_logprobs = fields.logprobs
 
-    def events(self, deltas: dict[int, Delta], generation: Generation) -> bytes:
+    def events(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
         # The openai SDK counts the logprobs of a sample's first chunk twice, so that chunk must hold none.
         if self._has_logprobs and (new := sorted(deltas.keys() - self._parsers.keys())):
-            roles = {index: replace(deltas[index], text="", logprobs=[], finish_reason=None) for index in new}
-            return super().events(roles, generation) + super().events(deltas, generation)
-        return super().events(deltas, generation)
+            roles = {index: replace(deltas[index], text="", logprobs=Logprobs(0), finish_reason=None) for index in new}
+            yield from super().events(roles, generation)
+        yield from super().events(deltas, generation)
 
     def choice(self, index: int, delta: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {"content": ""}
@@ -154,7 +155,7 @@ class _ChatWire(OpenAIWire):
                 message["content"] = None
             if self._num_calls[index] and reason == "stop":
                 reason = "tool_calls"
-        logprobs = None if delta.logprobs is None else {"content": [self._entry(entry) for entry in delta.logprobs]}
+        logprobs = None if delta.logprobs is None else {"content": map(self._entry, delta.logprobs)}
         return {"index": index, self._key: message, "logprobs": logprobs, "finish_reason": reason}
 
     def _add(self, message: dict[str, Any], index: int, pieces: Sequence[Piece]) -> None:

@@ -1,14 +1,17 @@
 """/v1/completions"""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
 
 from pydantic import field_validator
 
-from kvtide.engine.request import Delta, Request, TextStream, TokenLogprobs
+from kvtide.engine.logprobs import TokenLogprobs
+from kvtide.engine.request import Delta, Request, TextStream
 from kvtide.errors import InvalidRequestError
 from kvtide.server.fields import Harmless, Integer
+from kvtide.server.limits import within_limits
 from kvtide.server.openai.fields import ChoicesFields
 from kvtide.server.openai.wire import OpenAIWire, finite, token_label
 from kvtide.server.reply import Job
@@ -56,7 +59,8 @@ def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
             f"{config.max_waiting_requests:,} (--max-waiting-requests); send fewer at a time",
             "prompt",
         )
-    prompts = {service.intake.completion(one, options, fields.add_special_tokens): one for one in fields.prompt}
+    requests = (service.intake.completion(one, options, fields.add_special_tokens) for one in fields.prompt)
+    prompts = dict(zip(within_limits(requests, service.settings, fields.stream), fields.prompt, strict=True))
     wire = _CompletionWire(fields, model, tokenizer, prompts)
     return Job(list(prompts), wire, fields.stream, service.intake.completion_constraint(options))
 
@@ -89,32 +93,29 @@ class _CompletionWire(OpenAIWire):
         self._prompts = prompts
         self._is_plain = not fields.echo and fields.logprobs is None
         self._cursors: dict[int, _Cursor] = {}
+        self._offsets: dict[Request, list[int]] = {}  # of the latest prompt, for its other samples
 
     def choice(self, index: int, delta: Delta) -> dict[str, Any]:
         text, logprobs = (delta.text, None) if self._is_plain else self._with_echo_and_logprobs(index, delta)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
-    def _with_echo_and_logprobs(self, index: int, delta: Delta) -> tuple[str, dict[str, list[Any]] | None]:
+    def _with_echo_and_logprobs(self, index: int, delta: Delta) -> tuple[str, dict[str, Iterator[Any]] | None]:
         request, echo = delta.request, ""
         if index not in self._cursors:
             echo = self._prompt_text(request) if self._fields.echo else ""
             self._cursors[index] = self._cursor(request.prompt, self._fields.skip_special_tokens, len(echo))
         if delta.logprobs is None:
             return echo + delta.text, None
-        table: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        if delta.prompt_logprobs is not None:  # nothing comes before the first token, so it has no logprob
-            table = {
-                "tokens": [self._label(request.prompt[0])],
-                "token_logprobs": [None],
-                "top_logprobs": [None],
-                "text_offset": self._prompt_offsets(request),
-            }
-        for entry in (*(delta.prompt_logprobs or ()), *delta.logprobs):
-            table["tokens"].append(self._label(entry.token))
-            table["token_logprobs"].append(finite(entry.logprob))
-            table["top_logprobs"].append(self._top(entry))
-        table["text_offset"] += self._cursors[index].advance(delta.tokens)
-        return echo + delta.text, table
+        runs = [run for run in (delta.prompt_logprobs, delta.logprobs) if run is not None]
+        first = request.prompt[: len(runs) - 1]  # nothing comes before the first token, so it has no logprob
+        return echo + delta.text, {
+            "tokens": map(self._label, chain(first, (token for run in runs for token, _ in run.chosen()))),
+            "token_logprobs": chain([None] * len(first), (finite(value) for run in runs for _, value in run.chosen())),
+            "top_logprobs": chain([None] * len(first), map(self._top, chain(*runs))),
+            "text_offset": chain(
+                self._prompt_offsets(request) if first else (), self._cursors[index].advance(delta.tokens)
+            ),
+        }
 
     def _prompt_text(self, request: Request) -> str:
         prompt = self._prompts[request]
@@ -122,9 +123,11 @@ class _CompletionWire(OpenAIWire):
 
     def _prompt_offsets(self, request: Request) -> list[int]:
         prompt = self._prompts[request]
-        if isinstance(prompt, str):
-            return self._tokenizer.offsets(prompt, self._fields.add_special_tokens)
-        return self._cursor([], False, 0).advance(prompt)
+        if request not in self._offsets and isinstance(prompt, str):
+            self._offsets = {request: self._tokenizer.offsets(prompt, self._fields.add_special_tokens)}
+        elif request not in self._offsets:
+            self._offsets = {request: self._cursor([], False, 0).advance(request.prompt)}
+        return self._offsets[request]
 
     def _cursor(self, before: list[int], skip_special: bool, offset: int) -> _Cursor:
         new_stream = self._tokenizer.stream_factory(before, (), continues_prompt=True, skip_special_tokens=skip_special)

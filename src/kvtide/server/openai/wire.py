@@ -3,6 +3,8 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, ClassVar
 
 import orjson
@@ -17,6 +19,7 @@ _USAGE = (
     b',"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,'
     b'"prompt_tokens_details":{"cached_tokens":%d}}'
 )
+_TOKENS_AT_ONCE = 128
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in: JSON has no -inf
 
 
@@ -42,18 +45,24 @@ class OpenAIWire(ABC):
 
     @abstractmethod
     def choice(self, index: int, delta: Delta) -> dict[str, Any]:
-        """An entry of `choices`. A sample's deltas come in order; if the reply is not streamed, it has one."""
+        """An entry of `choices`. A sample's deltas come in order; if the reply is not streamed, it has one.
 
-    def whole(self, deltas: dict[int, Delta], generation: Generation) -> bytes:
-        choices = orjson.dumps([self.choice(index, deltas[index]) for index in sorted(deltas)])
-        return b'%b,"choices":%b%b}' % (self._head, choices, _usage(generation))
+        What has an entry for each logprob is an iterator, so that a long reply is never in memory as objects.
+        """
 
-    def events(self, deltas: dict[int, Delta], generation: Generation) -> bytes:
-        usage = _usage(generation) if self._usage_always else self._no_usage
-        events = b""
+    def whole(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
+        yield b'%b,"choices":[' % self._head
+        for index in sorted(deltas):
+            yield b"," * bool(index)
+            yield from self._spell(index, deltas[index])
+        yield b"]%b}" % _usage(generation)
+
+    def events(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
+        ending = b"]%b}\n\n" % (_usage(generation) if self._usage_always else self._no_usage)
         for index, delta in deltas.items():
-            events += b'data: %b,"choices":[%b]%b}\n\n' % (self._head, orjson.dumps(self.choice(index, delta)), usage)
-        return events
+            yield b'data: %b,"choices":[' % self._head
+            yield from self._spell(index, delta)
+            yield ending
 
     def closing_events(self, generation: Generation) -> bytes:
         if self._usage_at_end:
@@ -62,6 +71,27 @@ class OpenAIWire(ABC):
 
     def error_events(self, problem: Problem) -> bytes:
         return problem.last_events("")
+
+    def _spell(self, index: int, delta: Delta) -> Iterable[bytes]:
+        choice = self.choice(index, delta)
+        is_short = delta.logprobs is None or (len(delta.logprobs) <= _TOKENS_AT_ONCE and not delta.prompt_logprobs)
+        return (orjson.dumps(choice, default=list),) if is_short else _dump_in_pieces(choice)
+
+
+def _dump_in_pieces(value: object) -> Iterator[bytes]:
+    if isinstance(value, dict):
+        yield b"{"
+        for at, (name, item) in enumerate(value.items()):
+            yield b"%b%b:" % (b"," * bool(at), orjson.dumps(name))
+            yield from _dump_in_pieces(item)
+        yield b"}"
+    elif isinstance(value, Iterator):
+        yield b"["
+        for at, items in enumerate(iter(lambda: [*islice(value, _TOKENS_AT_ONCE)], [])):
+            yield b"," * bool(at) + orjson.dumps(items)[1:-1]
+        yield b"]"
+    else:
+        yield orjson.dumps(value)
 
 
 def _usage(generation: Generation) -> bytes:

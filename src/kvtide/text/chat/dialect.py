@@ -16,6 +16,7 @@ from kvtide.text.chat import formats
 from kvtide.text.chat.conversation import Call, Chat, Tool, assistant_message, tool_message
 from kvtide.text.chat.formats import END_THINK, GENERIC, LLAMA3, THINK, CallFormat
 from kvtide.text.chat.parser import Expectation, Thinking
+from kvtide.text.quoting import Quoter
 from kvtide.text.template import Message
 from kvtide.text.tokenizer import Tokenizer
 
@@ -58,10 +59,12 @@ class Dialect:
         return self._tokenizer.template is not None and THINK in self._tokenizer.template.source
 
     def render(self, chat: Chat) -> str:
-        messages = [*_without_billing_line(chat.messages)]
+        """For `Tokenizer.encode_rendered`: the control tokens that the conversation quotes are marked in it."""
+        quote = self._quoters["tool"].quote
+        messages = [*map(self._quoted, _without_billing_line(chat.messages))]
         # A model that sees tools will call them, unless the token with which it would begin can be banned.
         tools = [tool.for_template() for tool in chat.tools] if chat.callable_tools or self.banned_tokens(chat) else []
-        variables = dict(chat.variables)
+        tools, variables = quote(tools), {name: quote(value) for name, value in chat.variables.items()}
         if tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
             if self.call_format is GENERIC:
                 messages = _with_tools_as_text(messages, tools)
@@ -99,6 +102,36 @@ class Dialect:
         names = frozenset(tool.name for tool in chat.callable_tools)
         calls = self.call_format if names else None
         return Expectation(thinking=thinking, calls=calls, names=names, parallel=chat.choice.parallel)
+
+    def _quoted(self, message: Message) -> Message:
+        role, quoters = message["role"], self._quoters
+        quoted = {
+            name: quoters.get(role if name == "content" else "", quoters["tool"]).quote(message[name])
+            for name in message
+        }
+        return quoted | {"role": role} if role in quoters else quoted
+
+    @cached_property
+    def _quoters(self) -> dict[str, Quoter]:
+        """By role. Control tokens are the special ones, and any other that the template puts around a plain turn.
+
+        Markup such as <tool_call> or <think> may be an ordinary added token, which clients that prompt for it write
+        themselves. It is kept out of what comes from tools.
+        """
+        tokenizer = self._tokenizer
+        markup = [token for token in tokenizer.added_ids if token.strip() and not token.strip()[0].isalnum()]
+        turns = [{"role": role, "content": "Hi"} for role in ("system", *_PLAIN_ROLES)]
+        plain = self._try(turns) + self._try(turns[1:])
+        sources = "".join(template.source for template in (tokenizer.template, tokenizer.tool_template) if template)
+        thinking = {THINK, END_THINK}
+        controls = {*tokenizer.special_ids, *({token for token in markup if token in plain} - thinking)}
+        of_people = Quoter(controls)
+        return {
+            "system": of_people,
+            "user": of_people,
+            "assistant": Quoter(controls - thinking),  # templates look for these in a reply that comes back
+            "tool": Quoter(controls | {token for token in markup if token in sources}),
+        }
 
     def _with_native_calls(self, messages: Iterable[Message]) -> Iterator[Message]:
         names: dict[object, str] = {}

@@ -13,7 +13,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from queue import SimpleQueue
@@ -21,12 +22,13 @@ from queue import SimpleQueue
 import numpy as np
 
 from kvtide.errors import InvalidRequestError
+from kvtide.executor import FairExecutor
 from kvtide.step import Ints
 from kvtide.text.grammar.messages import FAILED, MASK, UNKNOWN
 from kvtide.text.grammar.source import Constraint
 
-_NUM_COMPILERS = 2
-_NUM_CHANNELS = _NUM_COMPILERS + 2  # and the engine's threads for masks
+_NUM_COMPILERS = 2  # for each tenant
+_NUM_CHANNELS = 8  # one for each thread that compiles, and for each of the engine's for masks
 _PATIENCE_SECONDS = 60  # llguidance bounds its own work; this is for what it overlooks
 _NUM_TRIES = 3  # the process may have died of another request's grammar
 
@@ -40,14 +42,14 @@ class Matchers:
         for token in self.end_tokens:
             self.end_mask.view(np.uint32)[token // 32] |= 1 << token % 32
         self._arguments = [str(folder), str(vocab_size), json.dumps(sorted(self.end_tokens))]
-        self._compilers = ThreadPoolExecutor(_NUM_COMPILERS, "kvtide-compile")
+        self._compilers = FairExecutor("kvtide-compile", _NUM_COMPILERS)
         self._lock = threading.Lock()
         self._process: _Process | None = None
         self._numbers = itertools.count(1)
         self._ended: deque[int] = deque()
 
     def compile(self, constraint: Constraint) -> Future["CompiledGrammar"]:
-        return self._compilers.submit(CompiledGrammar, self, constraint)
+        return self._compilers.submit(constraint.tenant, partial(CompiledGrammar, self, constraint))
 
     def close(self) -> None:
         if self._process:
@@ -95,7 +97,6 @@ class CompiledGrammar:
     def __init__(self, matchers: Matchers, constraint: Constraint) -> None:
         self._matchers = matchers
         self._constraint = constraint
-        self.end_tokens = matchers.end_tokens
         self.first_mask = matchers.mask(constraint, None, [])
         self.failure: Exception | None = None
 

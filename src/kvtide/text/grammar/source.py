@@ -24,6 +24,9 @@ class Constraint(NamedTuple):
     lark: str
     regex: str | None = None  # what the rules call @inner: a regex, or a grammar of the user's
     grammar: str | None = None
+    # A compiled grammar is kept for these alone: finding it ready would show that another has used it.
+    tenant: str = ""
+    salt: str = ""
 
 
 class GrammarWriter:

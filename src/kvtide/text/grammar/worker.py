@@ -9,7 +9,8 @@ import os
 import resource
 import sys
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from multiprocessing.connection import Connection
@@ -55,7 +56,9 @@ class _Worker:
         vocabulary = _Vocabulary(Tokenizer(folder, chat_template="{{ 0 }}"), vocab_size, end_tokens)
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=end_tokens)
         self._samples: dict[int, LLMatcher] = {}
-        self._compiled = lru_cache(8)(self._compile)
+        self._compiled: defaultdict[str, Callable[..., LLMatcher]] = defaultdict(
+            lambda: lru_cache(8)(self._compile)
+        )  # by tenant, so that none evicts another's
 
     def serve(self, channel: Connection) -> None:
         try:
@@ -68,7 +71,7 @@ class _Worker:
         for other in ended:
             self._samples.pop(other, None)
         try:
-            matcher = self._compiled(*source).deep_copy() if source else self._samples.get(sample or 0)
+            matcher = self._compiled[source[3]](*source).deep_copy() if source else self._samples.get(sample or 0)
         except (ValueError, RecursionError) as error:
             return FAILED + str(error).encode(errors="replace")
         if matcher is None:
@@ -79,7 +82,7 @@ class _Worker:
         mask = matcher.compute_bitmask()
         return FAILED + matcher.get_error().encode() if matcher.is_error() else MASK + mask
 
-    def _compile(self, lark: str, regex: str | None, grammar: str | None) -> LLMatcher:
+    def _compile(self, lark: str, regex: str | None, grammar: str | None, *_namespace: str) -> LLMatcher:
         grammars = [{"lark_grammar": lark}]
         if regex is not None or grammar is not None:
             inner = grammar_from("grammar", grammar or "") if regex is None else f"start: /{regex_to_lark(regex, 'd')}/"
