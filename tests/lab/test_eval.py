@@ -1,5 +1,6 @@
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -93,6 +94,22 @@ def test_formats_policies_and_codecs_are_measured_alone_and_together(evaluate, t
     assert "int8+window" in (tmp_path / "a.svg").read_text()
 
 
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_the_rounding_of_a_quantized_models_inputs_is_not_counted_as_the_caches_loss(evaluate, quantization):
+    settings = ["--kv", "int8,window:2x,tier:int8,int4+tier:int4"]
+    plain, quantized = evaluate(*settings).rows, evaluate(*settings, "--quantization", quantization).rows
+    assert list(quantized) == list(plain)
+    for name, row in quantized.items():
+        for figure in ("kl", "kl_standard_error", "top1_agreement"):
+            assert row["quality"][figure] == plain[name]["quality"][figure], (name, figure)
+        assert row["quality"]["perplexity"] != plain[name]["quality"]["perplexity"]  # is the served model's
+
+
+def test_unquantized_weights_that_do_not_fit_are_named(evaluate, monkeypatch):
+    monkeypatch.setattr(evaluator, "Checkpoint", lambda _: SimpleNamespace(nbytes=2**50))
+    assert "KL is measured on the unquantized weights" in evaluate("--quantization", "int8").err
+
+
 def test_codecs_that_share_a_load_and_waves_measure_as_they_do_alone(evaluate, monkeypatch):
     alone = evaluate("--kv", "tier:int4:3").rows["tier:int4:3"]
     loads, load = [], evaluator.load
@@ -156,6 +173,7 @@ def test_text_reads_the_same_however_it_was_saved(evaluate, kvtide, tiny_model, 
         (["--passages", 10**9], "lower --passages"),
         (["--plot", "a.gif"], "must end in"),
         (["--json", "prose.txt"], "would overwrite"),
+        (["--backend", "reference", "--quantization", "int8"], "has no --quantization"),
         (["--kv", "int3"], "must be a pool format"),
     ],
 )

@@ -1,3 +1,4 @@
+import re
 from contextlib import closing
 from functools import partial
 
@@ -63,6 +64,13 @@ def test_it_says_why_nothing_fits_and_writes_nothing(tune, tmp_path, share, max_
     assert reason in finished.err
     assert "kvtide: nothing fits" in finished.err
     assert not (tmp_path / "kvtide-tuned.yaml").exists()
+
+
+def test_quantized_weights_do_not_change_the_kl_that_it_holds_to_the_bound(tune):
+    def kl_of_int4(*flags):
+        return re.search(r"int4: KL (\S+),", tune(0.5, "--max-kl", 100, *flags).out)[1]
+
+    assert kl_of_int4() == kl_of_int4("--quantization", "int8")
 
 
 def test_it_replaces_its_own_config_but_no_other_file(tune, tmp_path):

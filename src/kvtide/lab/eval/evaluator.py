@@ -1,4 +1,9 @@
-"""Measures candidates against the exact cache, with as few loads and prefills as they allow."""
+"""Measures candidates against the exact cache, with as few loads and prefills as they allow.
+
+Quantized weights round their inputs to 8 bits. Any change to the cache, however slight, makes those roundings fall
+differently, and that noise can be many times the change. So candidates are compared with the exact cache on the
+checkpoint's own weights, and a second pass on the quantized ones gives the figures that are no comparison.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,9 +27,11 @@ from kvtide.lab.prompts import writing_prompts
 from kvtide.lab.writing import write_documents
 from kvtide.layout import BLOCK_TOKENS, PageFormat, blocks_for
 from kvtide.models import hub
+from kvtide.models.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import Runtime, load
-from kvtide.settings import Settings
+from kvtide.runtime.backend import choose_backend
+from kvtide.settings import Quantization, Settings
 from kvtide.sizes import format_size
 from kvtide.step import Floats
 from kvtide.text.tokenizer import Tokenizer
@@ -62,7 +69,9 @@ class Evaluator:
             1, min(_MOST_IN_A_WAVE, _POOL_BYTES // passage_bytes, sample.passages + sample.recall_passages)
         )
         self._wave_bytes = self._wave_size * passage_bytes
-        self._check_size()
+        self._check_size(folder)
+        if settings.quantization:
+            choose_backend(settings, [])  # which may refuse it, and should before the first pass
         self._passages: list[Passage] = []
         if texts:
             tokenizer, needed = Tokenizer(folder), sample.num_texts * sample.length
@@ -75,13 +84,16 @@ class Evaluator:
         self.rows: dict[Candidate, Row] = {}
         self.refused: dict[Candidate, str] = {}
         self._scores: dict[Candidate, Scores] = {}
+        self._compared: dict[Candidate, Scores] = {}
         self._costs: dict[Candidate, Costs] = {}
 
     def measure(self, candidates: Iterable[Candidate]) -> None:
         """Each ends up in `rows` or in `refused`."""
         new = [each for each in dict.fromkeys((EXACT, *candidates)) if each not in self.rows | self.refused]
         for page_format, group in _grouped(new, lambda candidate: candidate.format):
-            self._measure_format(page_format, group)
+            for quantization in dict.fromkeys((None, self._settings.quantization)):
+                if group := [each for each in group if each not in self.refused]:
+                    self._measure_format(page_format, group, quantization)
 
     def report(self, order: Sequence[Candidate]) -> Report:
         return Report(
@@ -94,7 +106,7 @@ class Evaluator:
             refused={each.name: self.refused[each] for each in order if each in self.refused},
         )
 
-    def _check_size(self) -> None:
+    def _check_size(self, folder: Path) -> None:
         sample, config = self._sample, self._config
         if sample.length > config.max_positions:
             raise KvtideError(
@@ -107,6 +119,11 @@ class Evaluator:
                 f"the exact cache and its logits take {format_size(needed)} but {format_size(available)} is "
                 "available; lower --passages or --context"
             )
+        if self._settings.quantization and needed + (weight_bytes := Checkpoint(folder).nbytes) > available:
+            raise KvtideError(
+                f"KL is measured on the unquantized weights, which take {format_size(weight_bytes)}, but "
+                f"{format_size(available - needed)} is left for them; free some memory, or measure on a larger machine"
+            )
 
     def _adopt(self, tokenizer: Tokenizer, texts: Sequence[list[int]]) -> None:
         self._passages = make_passages(tokenizer, texts, self._sample)
@@ -117,11 +134,13 @@ class Evaluator:
                 f"{self._config.max_positions:,}; lower --context, or give --recall-passages 0"
             )
 
-    def _measure_format(self, page_format: PageFormat, group: list[Candidate]) -> None:
+    def _measure_format(
+        self, page_format: PageFormat, group: list[Candidate], quantization: Quantization | None
+    ) -> None:
         """All codecs share one engine, as its tiers."""
         codecs = list(dict.fromkeys(each.codec for each in group if each.codec))
         try:
-            runtime = self._load(page_format, codecs)
+            runtime = self._load(page_format, codecs, quantization)
         except KvtideError as error:
             kinds = list(_grouped(group, lambda candidate: candidate.codec and candidate.codec.name))
             if len(kinds) == 1 and len(codecs) > 1:
@@ -130,7 +149,7 @@ class Evaluator:
                 self._refuse(group, error)
                 return
             for _, some in kinds:  # to find out whose fault it is
-                self._measure_format(page_format, some)
+                self._measure_format(page_format, some, quantization)
             return
         try:
             if not self._passages:
@@ -140,8 +159,9 @@ class Evaluator:
         finally:
             runtime.close()
 
-    def _load(self, page_format: PageFormat, codecs: Sequence[CodecSpec]) -> Runtime:
+    def _load(self, page_format: PageFormat, codecs: Sequence[CodecSpec], quantization: Quantization | None) -> Runtime:
         chosen = {
+            "quantization": quantization,
             "kv_cache_dtype": "auto" if page_format == "float16" else page_format,
             "kv_cache_memory_bytes": self._wave_bytes,
             "kv_tier": [memory_tier(codec, self._wave_bytes) for codec in codecs],
@@ -156,12 +176,20 @@ class Evaluator:
         self._adopt(runtime.tokenizer, write_documents(runtime, prompts, sample.length, seed))
 
     def _run_waves(self, runtime: Runtime, group: list[Candidate], codecs: list[CodecSpec]) -> None:
+        engine, quantization = runtime.engine, runtime.settings.quantization
+        is_last_pass = quantization == self._settings.quantization
         for candidate in group:
-            self._scores[candidate], self._costs[candidate] = Scores(self._exact_logits), Costs()
-        engine, total = runtime.engine, len(self._passages)
-        for start in range(0, total, self._wave_size):
-            wave = self._passages[start : start + self._wave_size]
-            progress = f"passages {start + 1}-{start + len(wave)} of {total}"
+            self._scores[candidate], self._costs[candidate] = (
+                Scores({} if quantization else self._exact_logits),
+                Costs(),
+            )
+            if not quantization:
+                self._compared[candidate] = self._scores[candidate]
+        passages = [each for each in self._passages if is_last_pass or not each.facts]
+        for start in range(0, len(passages), self._wave_size):
+            wave = passages[start : start + self._wave_size]
+            progress = f"passages {start + 1}-{start + len(wave)} of {len(passages)}"
+            progress += f", {quantization} weights" if quantization else ""
             for candidate in group:
                 if not candidate.codec and candidate not in self.refused:
                     self._say(f"{candidate.name}: {progress}")
@@ -179,13 +207,14 @@ class Evaluator:
                         with self._refusing([candidate]):
                             restoring.restore(engine, wave, options, level, self._costs[candidate])
                             self._score(runtime, candidate, wave)
-        block_bytes = runtime.plan.pool_bytes // runtime.plan.num_blocks
-        self.rows |= {each: self._row(each, block_bytes) for each in group if each not in self.refused}
+        if is_last_pass:
+            block_bytes = runtime.plan.pool_bytes // runtime.plan.num_blocks
+            self.rows |= {each: self._row(each, block_bytes) for each in group if each not in self.refused}
 
     def _score(self, runtime: Runtime, candidate: Candidate, wave: Sequence[Passage], salt: str = "") -> None:
         for prediction in predict(runtime.engine, wave, _options(candidate), salt, self._costs[candidate]):
             passage, index, logits = prediction
-            if candidate == EXACT and not passage.facts:
+            if candidate == EXACT and not (passage.facts or runtime.settings.quantization):
                 if not index:
                     self._exact_logits[passage] = np.empty((len(passage.targets), len(logits)), np.float32)
                 self._exact_logits[passage][index] = logits
@@ -200,7 +229,7 @@ class Evaluator:
             size = costs.blocks / costs.whole_blocks * block_bytes / BLOCK_TOKENS
         return Row(
             name=candidate.name,
-            quality=self._scores[candidate].quality(),
+            quality=self._scores[candidate].quality(self._compared[candidate]),
             bytes_per_token=size,
             smaller=self._block_bytes / BLOCK_TOKENS / size,
             fewer_rows=costs.whole_rows / costs.rows,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from kvtide.step import Floats
 
 class Scores:
     def __init__(self, exact: Mapping[Passage, Floats]) -> None:
-        """`exact` has the logits of each plain passage's targets."""
+        """`exact` has the logits of the targets of each passage that is to be compared."""
         self._exact = exact
         self._divergences: dict[Passage, list[float]] = defaultdict(list)
         self._agreements: list[bool] = []
@@ -29,21 +30,24 @@ class Scores:
         if passage.facts:
             self._hits[passage].append(best == target)
             return
-        exact = self._exact[passage][index]
-        wanted, found = _log_softmax(exact), _log_softmax(logits)
-        self._divergences[passage].append(max(0.0, float((np.exp(wanted) * (wanted - found)).sum())))
-        self._agreements.append(best == exact.argmax())
+        found = _log_softmax(logits)
         self._surprises.append(-float(found[target]))
+        if passage in self._exact:
+            wanted = _log_softmax(self._exact[passage][index])
+            self._divergences[passage].append(max(0.0, float((np.exp(wanted) * (wanted - found)).sum())))
+            self._agreements.append(best == wanted.argmax())
 
-    def quality(self) -> Quality:
-        means = [float(np.mean(each)) for each in self._divergences.values()]
+    def quality(self, compared: Self | None = None) -> Quality:
+        """KL and agreement come from `compared`, if that is given."""
+        compared = compared or self
+        means = [float(np.mean(each)) for each in compared._divergences.values()]
         # Tokens of one passage rise and fall together, so the passages are the independent samples.
         error = float(np.std(means, ddof=1) / np.sqrt(len(means))) if len(means) > 1 else None
         facts = [(fact.depth, all(hits[fact.answer])) for passage, hits in self._hits.items() for fact in passage.facts]
         return Quality(
             kl=float(np.mean(means)),
             kl_standard_error=error,
-            top1_agreement=float(np.mean(self._agreements)),
+            top1_agreement=float(np.mean(compared._agreements)),
             perplexity=float(np.exp(np.mean(self._surprises).clip(max=700))),
             recall=[
                 Recall(depth=depth, recalled=facts.count((depth, True)), planted=len(self._hits))

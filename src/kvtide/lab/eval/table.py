@@ -6,7 +6,8 @@ from kvtide.lab.eval.results import Report, Row
 
 
 def describe(report: Report) -> str:
-    sample, weights = report.sample, f" ({report.quantization} weights)" if report.quantization else ""
+    sample = report.sample
+    weights = f" ({report.quantization} weights; unquantized for KL and top-1)" if report.quantization else ""
     return (
         f"{printable(report.model)}{weights} on {printable(report.text)}\n"
         f"{sample.passages} x {sample.scored:,} tokens, each time after a context of {sample.context:,}"
