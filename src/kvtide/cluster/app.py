@@ -16,6 +16,8 @@ from kvtide.server.app import guard
 from kvtide.server.run import DRAIN_SECONDS
 from kvtide.settings import ServerSettings
 
+_ROUTER: dict[str, Any] = {"request_router_class": ConversationRouter}  # Ray mistypes these keywords
+
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the settings of `kvtide serve`."""
@@ -36,7 +38,7 @@ def replicas(settings: ServerSettings, *, has_gpu: bool) -> serve.Application:
         num_replicas=settings.replicas or 1,
         ray_actor_options={"num_cpus": threads, "num_gpus": int(has_gpu)},
         max_ongoing_requests=_capacity(settings),
-        request_router_config=RequestRouterConfig(request_router_class=ConversationRouter),
+        request_router_config=RequestRouterConfig(**_ROUTER),
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
