@@ -49,6 +49,8 @@ async def tier_usages(service: Service, patience: float = USAGE_SECONDS) -> list
         return link.usage.latest
 
     tiers = service.runtime.engine.cache.tiers
+    for writer in tiers.writers if tiers else ():
+        writer.check_health()
     return await asyncio.gather(*map(ask, tiers.links if tiers else ()))
 
 

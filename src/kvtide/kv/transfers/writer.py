@@ -14,13 +14,15 @@ import numpy as np
 
 from kvtide.kv import record
 from kvtide.kv.codecs.base import Block
-from kvtide.kv.tiers.base import Bytes, Item
+from kvtide.kv.keys import KEY_BYTES
+from kvtide.kv.tiers.base import TENANT_BYTES, Bytes, Item, Key
 from kvtide.kv.transfers.link import BlockMemory, Link
 from kvtide.kv.transfers.workers import Workers, resolve
 
 MAX_COPY_BYTES = 64 * 2**20  # of blocks that wait outside the pool
 RECHECK_SECONDS = 10.0  # a tier may lose a block; a hit this much later looks for it again
 _MAX_TOUCHES = 256
+_HEALTH_KEY = Key(bytes(TENANT_BYTES), bytes(KEY_BYTES))
 
 T = TypeVar("T")
 
@@ -55,7 +57,8 @@ class Writer:
         self._touches: deque[tuple[bytes, Sequence[bytes]]] = deque(maxlen=_MAX_TOUCHES)
         self._num_in_flight = self._num_copies = 0
         self._max_copies = max(1, MAX_COPY_BYTES // link.layout.block_bytes)
-        self._is_busy = False
+        self._record_bytes = 1  # of the last one packed: a full tier may still take a smaller one
+        self._is_busy = self._is_checking = False
 
     @property
     def num_queued(self) -> int:
@@ -71,6 +74,15 @@ class Writer:
         future: Future[T] = Future()
         self.workers.submit(partial(resolve, future, function))
         return future
+
+    def check_health(self) -> None:
+        """Try a failed tier again, since requests may not for a long time. Any thread may ask."""
+        breakers = self.link.reads, self.link.writes
+        with self._lock:
+            is_due = all(one.allows_calls for one in breakers) and not all(one.is_healthy for one in breakers)
+            if is_due and not self._is_checking:
+                self._is_checking = True
+                self.workers.submit(self._check_health)
 
     def offer(self, tenant: bytes, keys: Sequence[bytes], index: int, block: int, uses: int) -> None:
         """Have the tier hold this published block, which is number `index` in the chain of `keys`."""
@@ -158,11 +170,24 @@ class Writer:
             if self._queue or self._touches:
                 self._start()
 
+    def _check_health(self) -> None:
+        link = self.link
+        with link.writes.guard():
+            link.tier.put([Item(_HEALTH_KEY, [bytes(self._record_bytes)])])
+        with link.reads.guard():
+            link.tier.get([_HEALTH_KEY])
+        if link.writes.is_healthy:
+            with link.writes.guard():
+                link.tier.delete([_HEALTH_KEY])
+        with self._lock:
+            self._is_checking = False
+
     def _store(self, batch: list[Write]) -> None:
         link = self.link
         found = link.tier.contains([link.key(write.tenant, write.key) for write in batch]) if batch else []
         absent = [write for write, is_there in zip(batch, found, strict=True) if not is_there]
         if items := self._pack(absent):
+            self._record_bytes = items[-1].size
             with link.write_traffic.call() as sizes:
                 link.count("evicted", link.tier.put(items))
                 sizes += (item.size for item in items)
