@@ -46,8 +46,9 @@ def replicas(settings: ServerSettings, *, has_gpu: bool) -> serve.Application:
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )(Replica)
     own_threads = None if has_gpu or settings.backend == "reference" else threads
-    # Keys stop at the gateway.
-    return deployment.bind(settings.model_copy(update={"threads": own_threads, "api_key": []}))
+    # Keys stop at the gateway. A replica gets as many stand-ins, since their number decides what it may show.
+    stand_ins = [f"key {number}" for number in range(len(set(settings.api_key)))]
+    return deployment.bind(settings.model_copy(update={"threads": own_threads, "api_key": stand_ins}))
 
 
 def _capacity(settings: ServerSettings) -> int:

@@ -45,6 +45,20 @@ def test_a_tier_shows_its_codec_and_hits_and_no_credentials(kind, codec, label, 
         assert page.complaints == []
 
 
+def test_the_banner_of_a_failed_tier_clears_when_it_is_back_without_any_request(
+    page, tiny_model, redis_server, patient
+):
+    with serving(tiny_model, kv_tier=[redis_server.url()]) as server:
+        redis_server.stop()
+        server.complete(DOCUMENT)
+        await_writes(server)
+        page.goto(server.url)
+        expect(page.locator("#notices")).to_contain_text(re.compile("The tier redis://.* is failing"))
+        redis_server.start()
+        expect(page.locator("#notices")).to_be_empty()
+        expect(page.locator("#flow .node", has_text="redis://").locator("small").first).to_have_text(re.compile("^0 B"))
+
+
 @pytest.mark.parametrize("key", [None, "secret"])
 def test_it_works_under_a_proxys_prefix_and_lists_requests_there_only_with_a_key(key, page, tiny_model):
     with serving(tiny_model, api_key=[key] if key else []) as server, reverse_proxy(server.address, "/llm/a") as url:
@@ -68,9 +82,12 @@ def test_it_works_under_a_proxys_prefix_and_lists_requests_there_only_with_a_key
 @pytest.mark.skipif(host.usable_threads() < 2, reason="needs two cores")
 @pytest.mark.timeout(900)
 def test_it_shows_the_chosen_replica_and_follows_a_chat_to_its_own(page, tiny_model, tmp_path):
-    flags = ["--replicas", "2", "--threads", "1", "--kv-cache-memory-bytes", "4MiB"]
-    with running(tmp_path, tiny_model, *flags) as cluster:
-        page.goto(f"{cluster.url}/?replica=2")
+    flags = ["--replicas", "2", "--threads", "1", "--kv-cache-memory-bytes", "4MiB", "--api-key", "another"]
+    with (
+        running(tmp_path, tiny_model, *flags) as cluster,
+        reverse_proxy([cluster.url.removeprefix("http://")], "/llm") as url,
+    ):
+        page.goto(f"{url}?replica=2")
         sign_in(page, KEY)
         expect(page.locator("#notices")).to_contain_text("replica 2 is not running")
         say(page, PROSE[:200])
@@ -78,7 +95,8 @@ def test_it_shows_the_chosen_replica_and_follows_a_chat_to_its_own(page, tiny_mo
         home = int(page.locator(".receipt").text_content()[-1])
         picker = page.get_by_label("Replica")
         expect(picker).to_have_value(str(home))
-        expect(page.locator("#rows .tag")).to_have_text([re.compile("^new")])
+        expect(page.locator("#rows .tag")).to_have_text(["new or changed text"])
+        expect(page.locator("#pool-size")).to_contain_text("totals of all API keys")
         expect(page.locator("#notices")).to_be_empty()
 
         picker.fill(str(1 - home))
