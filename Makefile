@@ -13,8 +13,11 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 CXX_FILES := $(shell find . -name '.?*' -prune -o -name build -prune -o -type f \
 	\( -name '*.cpp' -o -name '*.cc' -o -name '*.h' -o -name '*.hpp' \) -print)
+# Between them, these use every package that has a floor.
+FLOOR_TESTS := $(addprefix tests/,cli models server text tiers test_settings.py backends/test_transformers.py \
+	gpu/test_kernels.py gpu/test_monitor.py lab/test_bench_figures.py lab/test_bench_kvtide.py lab/test_eval.py)
 
-.PHONY: serve test test-clients lint sanitize soak bench-kernels gpu-check
+.PHONY: serve test test-clients test-floors lint sanitize soak bench-kernels gpu-check
 
 serve: .venv/.runtime
 	$(if $(TIER),KVTIDE_KV_TIER="$${KVTIDE_KV_TIER:-$(TIER)}" )$(BIN)/kvtide serve "$(MODEL)" $(ARGS)
@@ -27,6 +30,22 @@ sanitize: .venv/.dev
 
 test-clients: .venv-clients/.installed
 	.venv-clients/bin/python -m pytest tests/clients/check_clients.py $(ARGS)
+
+# Installs the oldest version that pyproject.toml allows of each package. They have wheels for Python 3.11.
+# Ray and import-linter come last, because they need newer versions of some others than kvtide does.
+test-floors: FLOOR_PIP = .venv-floors/bin/python -m pip --disable-pip-version-check install
+test-floors: FLOOR_PYTEST = .venv-floors/bin/pytest --numprocesses $(JOBS) --dist loadfile
+test-floors: | $(BIN)/pip
+	$(check_compiler)
+	$(BIN)/python -m venv --clear .venv-floors
+	grep -oE '"[][A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed -E 's/"//; s/(\[.*\])?>=/==/' > .venv-floors/floors.txt
+	$(FLOOR_PIP) --constraint .venv-floors/floors.txt scikit-build-core nanobind cmake ninja
+	PATH="$(CURDIR)/.venv-floors/bin:$$PATH" \
+		$(FLOOR_PIP) --constraint .venv-floors/floors.txt --no-build-isolation --editable '.[test]'
+	$(FLOOR_PYTEST) $(FLOOR_TESTS) $(ARGS)
+	$(FLOOR_PIP) 'ray[serve]' $$(grep -E '^(ray|import-linter)=' .venv-floors/floors.txt)
+	.venv-floors/bin/lint-imports
+	$(FLOOR_PYTEST) tests/cluster $(ARGS)
 
 soak: .venv/.runtime
 	$(BIN)/python benchmarks/soak.py $(ARGS)
