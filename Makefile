@@ -48,7 +48,7 @@ test-floors: | $(BIN)/pip
 	$(FLOOR_PYTEST) tests/cluster $(ARGS)
 
 soak: .venv/.runtime
-	$(BIN)/python benchmarks/soak.py $(ARGS)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,13 +1,16 @@
 """Keeps a server under abuse, then checks that nothing is left of it. Run it as `make soak`.
 
 Clients chat, leave early, read slowly and send bad requests, while the stored blocks are damaged under the server.
+Beside them, one key sends the heaviest requests that the limits allow, and another floods the queue.
 """
 
 import argparse
 import asyncio
 import json
 import multiprocessing
+import os
 import random
+import re
 import shlex
 import statistics
 import sys
@@ -23,6 +26,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
+from benchmarks.heavy import heavy_requests
 from kvtide.lab.bench.launch import launch_server
 
 COMPLETIONS, CHAT, MESSAGES, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -30,6 +34,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 MAX_HEALTH_SECONDS = 0.1
 MAX_GROWTH = 0.03  # of resident memory, from the run's second quarter to its last
 NUM_SAMPLES = 24
+CROWD, HOG, FLOOD = ({"x-api-key": key} for key in ("crowd", "hog", "flood"))
 WORDS = "tide harbour moon salt rope keel fog gull anchor swell reef sail north deep cold light".split()  # noqa: SIM905
 BAD_BODIES = [
     b"",
@@ -53,7 +58,7 @@ class Crowd:
         self.answers: list[tuple[dict, list]] = []
 
     async def act_until(self, end: float) -> None:
-        acts = {self.ask: 5, self.chat: 3, self.constrain: 1, self.leave: 3, self.lag: 1, self.err: 3}
+        acts = {self.ask: 5, self.chat: 3, self.constrain: 1, self.leave: 3, self.lag: 1, self.err: 3, self.pry: 1}
         while time.monotonic() < end:
             (act,) = self._random.choices(list(acts), list(acts.values()))
             try:
@@ -101,6 +106,45 @@ class Crowd:
             await response.read()
             if not 400 <= response.status < 500:
                 self.faults[f"a bad request to {path} got {response.status}"] += 1
+
+    async def pry(self) -> None:
+        """As a stranger's page, and with a guess at another client's prompt."""
+        page = {"Origin": "https://stranger.example"}
+        async with self._session.post("/reset_prefix_cache?reset_external=true", headers=page) as response:
+            if response.status != 403:
+                self.faults[f"a stranger's page got {response.status}"] += 1
+        document = self._random.choice(self._documents)
+        reply = await self.post("/v1/cache/explain", {"prompt": document[:50] + self._tokens(50)})
+        if reply and json.loads(reply)["departure"]["token"] % 32:
+            self.faults["explain told how far a guess matches"] += 1
+
+    async def hog(self, end: float, requests: dict[str, tuple[str, bytes]]) -> None:
+        """One after another, each left unread and abandoned after a while."""
+        while time.monotonic() < end:
+            for name, (path, data) in requests.items():
+                with suppress(TimeoutError):
+                    async with (
+                        asyncio.timeout(min(end - time.monotonic(), 8)),
+                        self._session.post(path, data=data, headers=HOG) as response,
+                    ):
+                        if response.status not in (200, 400, 429):  # its last request may not have left the queue yet
+                            self.faults[f"{name} got {response.status}"] += 1
+                        await asyncio.sleep(8 if response.status == 200 else 0)
+                self.done["hog"] += 1
+
+    async def flood(self, end: float) -> None:
+        while time.monotonic() < end:
+            body = GREEDY | {"prompt": [self._tokens(8)] * 8, "n": 8, "max_tokens": 8, "priority": -(10**9)}
+            with suppress(TimeoutError):
+                async with (
+                    asyncio.timeout(end - time.monotonic()),
+                    self._session.post(COMPLETIONS, json=body, headers=FLOOD) as response,
+                ):
+                    await response.read()
+                    if response.status not in (200, 429):
+                        self.faults[f"the flood got {response.status}"] += 1
+                    await asyncio.sleep(5)
+            self.done["flood"] += 1
 
     async def post(self, path: str, body: dict, pause: float = 0) -> bytes | None:
         async with self._session.post(path, json=body) as response:
@@ -160,17 +204,26 @@ def watch(url: str, pid: int, pipe: Connection) -> None:
 
 async def abuse(url: str, tier: Path, options: argparse.Namespace) -> dict[str, bool]:
     connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=600)
-    async with aiohttp.ClientSession(url, connector=connector, timeout=patience) as session:
+    async with aiohttp.ClientSession(url, connector=connector, timeout=patience, headers=CROWD) as session:
+        heavy = heavy_requests(options.vocab_size, options.context, options.seed)
+        heavy = {name: (path, json.dumps(body).encode()) for name, (path, body) in heavy.items()}
         crowd, end = Crowd(session, options.seed), time.monotonic() + 60 * options.minutes
-        await asyncio.gather(damage(tier, end, options.seed), *(crowd.act_until(end) for _ in range(options.clients)))
+        await asyncio.gather(
+            damage(tier, end, options.seed),
+            crowd.hog(end, heavy),
+            *(crowd.flood(end) for _ in range(16)),
+            *(crowd.act_until(end) for _ in range(options.clients)),
+        )
         samples = random.Random(options.seed).sample(crowd.answers, min(NUM_SAMPLES, len(crowd.answers)))
         num_equal = 0
         for body, choices in samples:
             cold = await crowd.post(COMPLETIONS, body | {"cache_salt": uuid.uuid4().hex})
             num_equal += bool(cold) and json.loads(cold)["choices"] == choices
         async with session.get("/v1/cache") as response:
-            cache = await response.json()
-    held, stored = cache["pool"]["held"], cache["tiers"][0]
+            held = (await response.json())["pool"]["held"]
+        async with session.get("/metrics") as response:
+            counts = re.findall(r'kvtide_tier_blocks_total{.*outcome="(\w+)".*} (\S+)', await response.text())
+    stored = {outcome: int(float(count)) for outcome, count in counts}
     return {
         f"{crowd.done.total():,} requests {dict(crowd.done)}, with faults: {dict(crowd.faults)}": not crowd.faults,
         f"{held} blocks are held": held == 0,
@@ -195,11 +248,14 @@ def judge(waits: list[float], sizes: list[float]) -> dict[str, bool]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--serve", default="HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8")
+    parser.add_argument("--vocab-size", type=int, default=49152)
+    parser.add_argument("--context", type=int, default=2048, help="Of the heavy requests; the pool must hold it.")
     parser.add_argument("--pool", default="96MiB")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    os.environ["KVTIDE_API_KEY"] = "crowd,hog,flood"
     with tempfile.TemporaryDirectory() as tier:
         storage = shlex.join(["--kv-cache-memory-bytes", options.pool, "--kv-tier", f"{tier}?size=512MiB"])
         with launch_server(f"{options.serve} {storage}") as url:

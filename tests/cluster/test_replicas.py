@@ -98,6 +98,19 @@ def test_a_disconnect_stops_the_request_in_its_replica(cluster):
     wait_for(lambda: cluster.metric("vllm:num_requests_running") == {0: 0, 1: 0})
 
 
+def test_a_stream_that_lags_is_paused_in_its_replica_and_goes_on(cluster):
+    def generated():
+        return cluster.metric("vllm:generation_tokens_total")[rank_of(stream)]
+
+    with closing(cluster.open(COMPLETIONS, ENDLESS | {"prompt": "Lag", "n": 32, "logprobs": 20})) as stream:
+        counts = [generated()]
+        wait_for(lambda: counts.append(generated()) or counts[-10:] == [counts[-1]] * 10)
+        assert cluster.metric("vllm:num_requests_running")[rank_of(stream)] == 32
+        assert cluster.metric("vllm:kv_cache_usage_perc")[rank_of(stream)] < 0.2
+        wait_for(lambda: stream.read(2**21) and generated() > counts[-1] + 1000)
+    wait_for(lambda: cluster.metric("vllm:num_requests_running") == {0: 0, 1: 0})
+
+
 def test_nothing_is_open_beyond_loopback(cluster):
     addresses = set()
     for process in cluster.processes():

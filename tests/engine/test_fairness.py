@@ -74,7 +74,7 @@ def test_another_tenant_gets_half_of_each_step(hog):
     assert client.finish_order == [other]
 
 
-def test_slow_steps_shrink_only_while_somebody_wants_little():
+def test_slow_steps_of_bulk_work_shrink_and_most_while_somebody_wants_little():
     engine = make_engine(256)
     engine.cache.clock = lambda: 0.002 * sum(sizes)
     run, sizes = engine.backend.run, []
@@ -89,7 +89,7 @@ def test_slow_steps_shrink_only_while_somebody_wants_little():
     client.step(2)
     client.add(ask(text(4, 1), 2))
     client.step(3)
-    assert sizes == pytest.approx([256, 256, 50 + 4, 50 + 1, 256], abs=1)
+    assert sizes == pytest.approx([256, 120, 40 + 4, 40 + 1, 120], abs=3)
 
 
 def test_a_paused_call_draws_nothing_gives_way_and_goes_on_with_the_same_answer():

@@ -11,7 +11,8 @@ from kvtide.kv.cache import KVCache
 from kvtide.layout import BLOCK_TOKENS
 
 _LONG_PROMPT_STEPS = 8
-_TURN_SECONDS = 0.1  # of a step, for a flow that holds up a smaller one
+_TURN_SECONDS = 0.08  # of a step, for a flow that holds up a smaller one
+_LONE_TURNS = 3  # in a step of bulk work that is alone, for which a newcomer has to wait
 
 
 class Chunk(NamedTuple):
@@ -45,7 +46,9 @@ class TokenBudget:
             if not (call := sequence.call).is_paused:
                 flows[call.share, call.has_surplus or self._is_long_prompt(sequence)].append(sequence)
         if len(flows) < 2:
-            return self._fill(next(iter(flows.values()), []), budget)
+            is_bulk = any(is_bulk for _, is_bulk in flows)
+            most = _LONE_TURNS * self._turn_tokens if is_bulk else budget
+            return self._fill(next(iter(flows.values()), []), min(most, budget))
         demands = {name: sum(sequence.num_pending for sequence in flow) for name, flow in flows.items()}
         most = max(self._turn_tokens, min(demands.values()))
         num_flows = Counter(share for share, _ in flows)

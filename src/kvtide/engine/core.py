@@ -88,8 +88,6 @@ class Engine:
             request.prepared = Prepared(table, edits)
         return request.prepared
 
-    validate = prepare
-
     def add(self, request: Request) -> None:
         prepared, request.prepared = self.prepare(request), None
         if self._warmer:

@@ -16,7 +16,6 @@ POLL_SECONDS = 0.0005
 def run_requests(engine: Engine, requests: Iterable[Request]) -> Iterator[Delta]:
     """Step the engine on this thread until they have ended."""
     for request in requests:
-        engine.validate(request)
         engine.add(request)
     while engine.has_work:
         for delta in engine.step():

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -47,8 +48,8 @@ class Service:
         return Intake(self.runtime)
 
     @cached_property
-    def _inline_turn(self) -> asyncio.Lock:
-        return asyncio.Lock()
+    def _inline_turns(self) -> defaultdict[str, asyncio.Lock]:
+        return defaultdict(asyncio.Lock)
 
     @cached_property
     def _workers(self) -> FairExecutor:
@@ -117,7 +118,8 @@ class Service:
             return translate(self, body, http.state.tenant)
 
         if len(data) <= INLINE_BYTES:
-            async with self._inline_turn:  # one in each pass of the loop, so that a burst stalls no stream or probe
+            # One of each tenant's in each pass of the loop, so that a burst stalls no stream, probe or other tenant.
+            async with self._inline_turns[http.state.tenant]:
                 await asyncio.sleep(0)
                 return prepare()
         workers = self._bulk_workers if len(data) > _BULKY_BYTES else self._workers

@@ -57,7 +57,6 @@ def predict(
         for tag, passage in enumerate(passages)
     }
     for request in requests:
-        engine.validate(request)
     dictation = _Dictation(engine.backend, passages, costs)
     engine.backend = cast(Backend, dictation)
     try:
