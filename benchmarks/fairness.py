@@ -55,7 +55,7 @@ async def keep_one_queued(session: aiohttp.ClientSession) -> None:
 
 
 def peak_mib(server: psutil.Process, pool_bytes: int) -> float:
-    """Since the last call, with the process that compiles grammars, and without the pool, which is resident once used."""
+    """Since the last call. The process that compiles grammars counts, and the pool does not."""
     maps = server.memory_maps(grouped=False)
     total = -min(maps, key=lambda region: abs(region.size - pool_bytes)).rss / 1024
     for folder in (Path(f"/proc/{process.pid}") for process in (server, *server.children())):

@@ -56,7 +56,6 @@ def predict(
         Request(passage.prompt, _Dictation.params(tag, passage), cache_salt=salt, kv_cache=options): passage
         for tag, passage in enumerate(passages)
     }
-    for request in requests:
     dictation = _Dictation(engine.backend, passages, costs)
     engine.backend = cast(Backend, dictation)
     try:
