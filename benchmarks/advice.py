@@ -16,11 +16,11 @@ from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from pathlib import Path
 
-from kvtide.errors import KvtideError
-from kvtide.kv.advice import FACTORS, Advice, Adviser
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.kv.cache import KVCache
 from kvtide.lab.bench.traces import read_trace
-from kvtide.layout import BLOCK_TOKENS
+from kvtide.support.errors import KvtideError
+from kvtide.telemetry.hit_rate import FACTORS, HitRateEstimator, HitRates
 
 Arrival = tuple[float, list[int]]  # its time, and a number for the contents of each block
 
@@ -59,24 +59,24 @@ def mooncake(path: Path) -> list[Arrival]:
     return [(one.arrival_s, [numbers.setdefault(id, len(numbers)) for id in one.hash_ids]) for one in read_trace(path)]
 
 
-def replay(arrivals: Iterable[Arrival], num_blocks: int) -> tuple[Adviser, list[tuple[int, int]]]:
-    """The adviser of a pool that has served them, and each request's blocks: those asked for and those found."""
+def replay(arrivals: Iterable[Arrival], num_blocks: int) -> tuple[HitRateEstimator, list[tuple[int, int]]]:
+    """The hit_rates of a pool that has served them, and each request's blocks: those asked for and those found."""
     now = 0.0
     cache = KVCache(num_blocks, clock=lambda: now)
-    adviser, counts = Adviser(cache.policy.history, num_blocks), []
+    hit_rates, counts = HitRateEstimator(cache.policy.history, num_blocks), []
     for at, blocks in arrivals:
         now = at
         table = cache.open([number for number in blocks[:num_blocks] for _ in range(BLOCK_TOKENS)], "", "")
         match = cache.match(table, len(table.tokens))
         cache.admit(table, match)
         cache.advance(table, len(table.tokens))
-        adviser.count(table.keys(), len(blocks) * BLOCK_TOKENS, match.num_tokens, held_blocks=0)
+        hit_rates.count(table.keys(), len(blocks) * BLOCK_TOKENS, match.num_tokens, held_blocks=0)
         counts.append((len(blocks), len(match.blocks)))
         cache.release(table)
-    return adviser, counts
+    return hit_rates, counts
 
 
-def replayed_rates(arrivals: list[Arrival], num_blocks: int, advice: Advice) -> Iterator[float]:
+def replayed_rates(arrivals: list[Arrival], num_blocks: int, advice: HitRates) -> Iterator[float]:
     """At each advised size, over the requests that the advice speaks of."""
     for factor in FACTORS:
         asked, found = map(sum, zip(*replay(arrivals, factor * num_blocks)[1][-advice.num_requests :], strict=True))
@@ -102,9 +102,9 @@ def main() -> None:
     print("workload        blocks  hit rate  2x advised  replayed  4x advised  replayed  ms to advise")
     for name, arrivals, sizes in cases:
         for num_blocks in sizes:
-            adviser, _ = replay(arrivals, num_blocks)
+            hit_rates, _ = replay(arrivals, num_blocks)
             start = time.process_time()
-            advice = adviser.advise()
+            advice = hit_rates.estimate()
             cost = time.process_time() - start
             pairs = zip(advice.estimates.values(), replayed_rates(arrivals, num_blocks, advice), strict=True)
             figures = "".join(f"{advised:12.1%}{replayed:10.1%}" for advised, replayed in pairs)

@@ -11,19 +11,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from kvtide import host
 from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.model import Model, choose_dtype, read_weights
 from kvtide.backends.torch.opening import open_device
 from kvtide.backends.torch.shelf import Shelf
-from kvtide.files import read_text
-from kvtide.layout import blocks_for
-from kvtide.models import hub
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.contract.layout import blocks_for
+from kvtide.contract.pages import Pages
+from kvtide.contract.step import DRAW, EDIT, Step
+from kvtide.models.checkpoints import hub
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.pages import Pages
-from kvtide.step import DRAW, EDIT, Step
+from kvtide.support import host
+from kvtide.support.files import read_text
 from kvtide.text.tokenizer import Tokenizer
 
 CONTEXT, CHUNK = 768, 1024

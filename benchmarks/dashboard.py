@@ -19,10 +19,10 @@ from contextlib import contextmanager, nullcontext, suppress
 import psutil
 from playwright.sync_api import Page, sync_playwright
 
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.core import Engine
-from kvtide.layout import BLOCK_TOKENS
+from kvtide.models.checkpoints.hub import locate
 from kvtide.models.config import ModelConfig
-from kvtide.models.hub import locate
 from tests.server.dashboard.browser import launch
 from tests.server.harness import COMPLETIONS, Running, serving
 from tests.tiny import make_checkpoint
@@ -41,7 +41,7 @@ def fill(engine: Engine) -> None:
         match = cache.match(table, len(table.tokens))
         cache.admit(table, match)
         cache.advance(table, len(table.tokens))
-        engine.meter.adviser.count(table.keys(), len(table.tokens), match.num_tokens, held_blocks=0)
+        engine.meter.hit_rates.count(table.keys(), len(table.tokens), match.num_tokens, held_blocks=0)
         cache.release(table)
 
 

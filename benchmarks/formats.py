@@ -11,9 +11,9 @@ import time
 from contextlib import ExitStack
 
 from kvtide import LLM, SamplingParams
+from kvtide.contract.layout import blocks_for
 from kvtide.lab.bench.workloads import WORKLOADS
-from kvtide.layout import blocks_for
-from kvtide.models import hub
+from kvtide.models.checkpoints import hub
 from kvtide.models.config import ModelConfig
 
 FORMATS = ("auto", "int8", "k8v4", "int4")

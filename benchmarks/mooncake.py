@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from unittest.mock import patch
 
-from kvtide.errors import KvtideError
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.kv.cache import KVCache
-from kvtide.kv.eviction import EvictionPolicy
+from kvtide.kv.eviction.policy import EvictionPolicy
 from kvtide.lab.bench.traces import HASH_BLOCK_TOKENS, TraceRequest, read_trace
-from kvtide.layout import BLOCK_TOKENS
+from kvtide.support.errors import KvtideError
 
 
 class Lru:

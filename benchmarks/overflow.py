@@ -18,11 +18,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Request
-from kvtide.models import hub
+from kvtide.models.checkpoints import hub
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import load
+from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
 
 MIB = 2**20

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from kvtide import host
 from kvtide.backends.cpu.backend import CpuBackend
-from kvtide.files import read_text
-from kvtide.layout import blocks_for
-from kvtide.models import hub
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.contract.layout import blocks_for
+from kvtide.contract.step import DRAW, EDIT, Step
+from kvtide.models.checkpoints import hub
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.step import DRAW, EDIT, Step
+from kvtide.support import host
+from kvtide.support.files import read_text
 from kvtide.text.tokenizer import Tokenizer
 
 CHUNK = 1024

@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 import aiohttp
 
-from kvtide.files import read_text
 from kvtide.lab.bench.launch import launch_server
+from kvtide.support.files import read_text
 
 NUM_CHATS, NUM_TURNS, NUM_AT_ONCE = 16, 4, 4
 OPENING_WORDS, FOLLOWING_WORDS, REPLY_TOKENS = 500, 40, 32

@@ -18,10 +18,10 @@ from pathlib import Path
 
 from kvtide import SamplingParams
 from kvtide.engine.request import Request
-from kvtide.files import read_text
 from kvtide.kv.table import CacheOptions
 from kvtide.runtime import load
 from kvtide.settings import Settings
+from kvtide.support.files import read_text
 
 SEQUENCES, CONTEXT, STEPS = 8, 2048, 128
 

@@ -9,13 +9,13 @@ import time
 
 import numpy as np
 
+from kvtide.contract.layout import blocks_for
+from kvtide.contract.step import Step, StepResult
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Request
 from kvtide.kv.cache import KVCache
-from kvtide.layout import blocks_for
-from kvtide.step import Step, StepResult
+from kvtide.sampling_params import SamplingParams
 
 PROMPT_TOKENS, STEPS, VOCAB_SIZE = 128, 128, 50_000
 

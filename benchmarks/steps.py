@@ -10,13 +10,14 @@ import time
 
 import numpy as np
 
-from kvtide import LLM, SamplingParams, host
+from kvtide import LLM, SamplingParams
 from kvtide.backends.cpu.backend import CpuBackend
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.models import hub
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.step import DRAW, EDIT, Step
+from kvtide.models.checkpoints import hub
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.step import DRAW, EDIT, Step
+from kvtide.support import host
 
 SEQUENCES, PREFIX_TOKENS = 16, 4096
 

@@ -21,10 +21,10 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple
 
+from kvtide.kv.offload.warming import SAVE_SECONDS
 from kvtide.kv.tiers import open_tier
 from kvtide.kv.tiers.base import Item, Key, tenant_id
-from kvtide.kv.warming import SAVE_SECONDS
-from kvtide.models import hub
+from kvtide.models.checkpoints import hub
 from kvtide.text.tokenizer import Tokenizer
 from tests.services import HOST, Proxy, RedisServer, S3Server, free_ports
 

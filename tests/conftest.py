@@ -4,8 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
-from kvtide.kv.transfers import pace
-from kvtide.models.hub import locate
+from kvtide.kv.offload.transfers import cost_model
+from kvtide.models.checkpoints.hub import locate
 from kvtide.settings import ServerSettings
 
 pytest_plugins = ["tests.services"]
@@ -45,5 +45,5 @@ def smollm():
 @pytest.fixture
 def patient(monkeypatch):
     """Wait for every load. Otherwise a tiny model on a busy machine would rightly recompute."""
-    monkeypatch.setattr(pace, "_INSTANT", 60)
-    monkeypatch.setattr(pace, "_MIN_PATIENCE", 60)
+    monkeypatch.setattr(cost_model, "_INSTANT", 60)
+    monkeypatch.setattr(cost_model, "_MIN_PATIENCE", 60)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kvtide.artifacts import Artifact, default_path
-from kvtide.errors import KvtideError
+from kvtide.support.artifacts import Artifact, default_path
+from kvtide.support.errors import KvtideError
 
 BASIS = np.arange(12, dtype=np.float32).reshape(3, 4)
 

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from kvtide.executor import FairExecutor
+from kvtide.support.executor import FairExecutor
 
 
 def test_a_tenant_that_fills_its_threads_leaves_some_and_the_others_take_turns():

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from kvtide.errors import KvtideError
-from kvtide.files import read_json, read_text
+from kvtide.support.errors import KvtideError
+from kvtide.support.files import read_json, read_text
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])

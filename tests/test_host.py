@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from kvtide.host import available_memory, usable_threads
+from kvtide.support.host import available_memory, usable_threads
 
 GIB = 2**30
 V2 = "0::/pods/ours\n"

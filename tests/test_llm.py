@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvtide.llm
 from kvtide import LLM, KvtideError, SamplingParams
-from kvtide.errors import EngineDeadError, InvalidRequestError
 from kvtide.runtime import load
+from kvtide.support.errors import EngineDeadError, InvalidRequestError
 from tests.tiny import PROSE
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)

@@ -16,8 +16,8 @@ import pytest
 from benchmarks.overflow import drop_page_cache
 from kvtide import LLM, SamplingParams
 from kvtide.backends.overflow_file import OverflowFile
-from kvtide.errors import DiskFullError, KvtideError
 from kvtide.models.config import ModelConfig
+from kvtide.support.errors import DiskFullError, KvtideError
 from tests.backends.harness import make_step
 from tests.native.rig import load_cpu, random_tokens
 from tests.server.harness import COMPLETIONS, MODEL, serving

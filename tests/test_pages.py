@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from kvtide.layout import BLOCK_TOKENS, FINE_ROWS, BlockLayout
-from kvtide.pages import Pages, Profile
+from kvtide.contract.layout import BLOCK_TOKENS, FINE_ROWS, BlockLayout
+from kvtide.contract.pages import Pages, Profile
 
 QUANTIZED = ("int8", "k8v4", "int4")
 NOISE = {16: 0.0005, 8: 0.008, 4: 0.11}  # of a normal distribution, by bits

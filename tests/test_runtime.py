@@ -4,12 +4,12 @@ from contextlib import closing
 
 import pytest
 
-from kvtide import host
-from kvtide.errors import KvtideError
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.runtime import load
 from kvtide.runtime.memory import WORKING_BYTES, size_pool
 from kvtide.settings import Settings
+from kvtide.support import host
+from kvtide.support.errors import KvtideError
 
 MIB = 2**20
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from kvtide.errors import KvtideError
 from kvtide.settings import ServerSettings, Settings
+from kvtide.support.errors import KvtideError
 
 
 @pytest.fixture

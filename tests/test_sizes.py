@@ -1,6 +1,6 @@
 import pytest
 
-from kvtide.sizes import format_size, parse_count, parse_size
+from kvtide.support.sizes import format_size, parse_count, parse_size
 
 SIZES = {
     "134217728": 2**27,

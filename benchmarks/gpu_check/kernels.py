@@ -12,8 +12,8 @@ from kvtide.backends.torch import portable
 from kvtide.backends.torch.heads import Heads, Rope, Site
 from kvtide.backends.torch.plan import make_plan, pack, pad_plan, unpack
 from kvtide.backends.torch.shelf import slot_bytes
-from kvtide.layout import BLOCK_TOKENS, blocks_for
-from kvtide.step import PageLists
+from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.step import PageLists
 
 _TWO_LAYERS = replace(TINY, num_layers=2)
 SHAPES = {

@@ -12,17 +12,17 @@ from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.heads import Heads, Rope, Site
 from kvtide.backends.torch.plan import make_plan, pack, unpack
 from kvtide.backends.torch.shelf import Shelf
+from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.pages import ANCHOR_TOKENS
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Request
 from kvtide.kv.cache import KVCache
-from kvtide.kv.offload import Offloader
+from kvtide.kv.offload.offloader import Offloader
+from kvtide.kv.offload.transfers.vault import SPARE_BLOCKS, Vault
 from kvtide.kv.tiers import open_tier
-from kvtide.kv.transfers.vault import SPARE_BLOCKS, Vault
-from kvtide.layout import BLOCK_TOKENS, blocks_for
 from kvtide.models.config import ModelConfig
-from kvtide.pages import ANCHOR_TOKENS
+from kvtide.sampling_params import SamplingParams
 
 _TIMED_LAYERS = 4  # together far larger than any GPU's cache
 

@@ -9,12 +9,12 @@ import torch
 from kvtide.backends.torch.device import Device
 from kvtide.backends.torch.model import Model, read_weights
 from kvtide.backends.torch.opening import open_device
-from kvtide.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.pages import Pages, Profile
+from kvtide.contract.step import DRAW, EDIT, Step
 from kvtide.models.config import ModelConfig, RopeConfig
 from kvtide.models.rope import rope_frequencies
 from kvtide.models.weights import load_weights
-from kvtide.pages import Pages, Profile
-from kvtide.step import DRAW, EDIT, Step
 
 FORMATS = ("float16", "int8", "k8v4", "int4")
 

@@ -13,7 +13,7 @@ from kvtide.backends.reference import ReferenceBackend
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.sampling import sample
 from kvtide.backends.torch.shelf import Shelf
-from kvtide.step import DRAW, EDIT, Masks, Step
+from kvtide.contract.step import DRAW, EDIT, Masks, Step
 
 NUM_BLOCKS = 24
 # On logits, which spread by about 1. A missing block moves them by more than 0.5.

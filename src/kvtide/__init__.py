@@ -7,16 +7,15 @@ __all__ = ["LLM", "KvtideError", "SamplingParams", "StructuredOutputsParams", "_
 
 _HOMES = {
     "LLM": "kvtide.llm",
-    "KvtideError": "kvtide.errors",
-    "SamplingParams": "kvtide.engine.params",
-    "StructuredOutputsParams": "kvtide.structure",
+    "KvtideError": "kvtide.support.errors",
+    "SamplingParams": "kvtide.sampling_params",
+    "StructuredOutputsParams": "kvtide.sampling_params",
 }
 
 if TYPE_CHECKING:
-    from kvtide.engine.params import SamplingParams
-    from kvtide.errors import KvtideError
     from kvtide.llm import LLM
-    from kvtide.structure import StructuredOutputsParams
+    from kvtide.sampling_params import SamplingParams, StructuredOutputsParams
+    from kvtide.support.errors import KvtideError
 else:
 
     def __getattr__(name: str) -> object:

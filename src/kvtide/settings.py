@@ -11,9 +11,9 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from kvtide.engine.config import EngineConfig
-from kvtide.errors import KvtideError
-from kvtide.files import read_text
-from kvtide.sizes import parse_count, parse_size
+from kvtide.support.errors import KvtideError
+from kvtide.support.files import read_text
+from kvtide.support.sizes import parse_count, parse_size
 
 CONFIG_VERSION = "1"
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from kvtide.backends.reference import ReferenceBackend
-from kvtide.layout import BLOCK_TOKENS, blocks_for
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.step import DRAW, EDIT, PageLists, Step
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.step import DRAW, EDIT, PageLists, Step
 
 
 # These import late: `make gpu-check` runs without the native module, and most users of this file need no torch.

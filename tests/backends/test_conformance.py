@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from kvtide.layout import BLOCK_TOKENS
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.models.config import ModelConfig
 from tests.backends.harness import BACKENDS, load_backend, make_draws, make_step, score, shuffled_tables
 from tests.tiny import FAMILIES, VOCAB_SIZE, make_checkpoint

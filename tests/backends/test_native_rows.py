@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from kvtide.backends.cpu import _native
 from kvtide.backends.reference import ReferenceBackend
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.contract.step import Masks
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.step import Masks
 from tests.backends.harness import make_draws, make_step, with_page_lists
 from tests.native.rig import load_cpu, random_tokens
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvtide.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.models.config import ModelConfig
 from tests.backends.harness import BACKENDS, load_backend, make_draws, make_step, with_page_lists
 from tests.tiny import FAMILIES, VOCAB_SIZE, make_checkpoint

@@ -8,12 +8,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from kvtide import LLM, SamplingParams
-from kvtide.errors import KVRangeError
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.pages import Pages
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.profile import fit_profile
-from kvtide.pages import Pages
+from kvtide.support.errors import KVRangeError
 from tests.backends.harness import BACKENDS, make_step, with_page_lists
 from tests.tiny import make_checkpoint
 

@@ -1,10 +1,10 @@
-"""The DRAW and EDIT contract of `kvtide.step`, on every backend, through models whose logits are known."""
+"""The DRAW and EDIT contract of `kvtide.contract.step`, on every backend, through models whose logits are known."""
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from kvtide.step import Masks
+from kvtide.contract.step import Masks
 from tests.backends.harness import BACKENDS, load_backend, make_draws, make_step
 from tests.tiny import VOCAB_SIZE, make_checkpoint
 

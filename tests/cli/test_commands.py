@@ -11,11 +11,12 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from kvtide import LLM, SamplingParams, __version__, host
+from kvtide import LLM, SamplingParams, __version__
 from kvtide.cli.main import main
 from kvtide.cli.options import repeat_lists
 from kvtide.server import run
 from kvtide.settings import ServerSettings, flag
+from kvtide.support import host
 
 KVTIDE = [sys.executable, "-m", "kvtide"]
 

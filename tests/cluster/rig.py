@@ -17,8 +17,8 @@ KEY = "cluster-key"
 _WAIT_FOR_EVERY_LOAD = """
 import sys
 if "default_worker" in " ".join(sys.orig_argv):
-    from kvtide.kv.transfers import pace
-    pace._INSTANT = pace._MIN_PATIENCE = pace.STALL_SECONDS = 600
+    from kvtide.kv.offload.transfers import cost_model
+    cost_model._INSTANT = cost_model._MIN_PATIENCE = cost_model.STALL_SECONDS = 600
 """
 
 

@@ -7,8 +7,8 @@ import pytest
 from kvtide.cluster import connect, conversations
 from kvtide.cluster.connect import Node
 from kvtide.cluster.fingerprint import fingerprint
-from kvtide.errors import KvtideError
 from kvtide.settings import ServerSettings
+from kvtide.support.errors import KvtideError
 
 
 def settings(**given):

@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from kvtide import host
+from kvtide.support import host
 from tests.cluster.rig import KEY, PATIENCE, running, wait_for
 from tests.tiny import PROSE, make_checkpoint
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from kvtide.backends.base import HostPool
 from kvtide.backends.reference_sampling import sample
+from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, blocks_for
+from kvtide.contract.pages import Pages
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Request
 from kvtide.kv.cache import KVCache
 from kvtide.kv.retention import NO_POLICIES
-from kvtide.layout import BLOCK_TOKENS, BlockLayout, blocks_for
-from kvtide.pages import Pages
+from kvtide.sampling_params import SamplingParams
 from tests.engine.fake_heads import VOCAB_SIZE, HeadsBackend
 
 LAYOUT = BlockLayout(num_layers=1, num_kv_heads=1, head_dim=4)

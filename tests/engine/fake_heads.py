@@ -7,12 +7,12 @@ import numpy as np
 
 from kvtide.backends.base import HostPool
 from kvtide.backends.reference_sampling import sample
+from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, blocks_for
+from kvtide.contract.pages import Pages
 from kvtide.kv.retention import Policies
 from kvtide.kv.retention.dms import DMS
 from kvtide.kv.retention.snapkv import SnapKV
 from kvtide.kv.retention.window import Window
-from kvtide.layout import BLOCK_TOKENS, BlockLayout, blocks_for
-from kvtide.pages import Pages
 
 VOCAB_SIZE = 24
 LAYOUT = BlockLayout(num_layers=2, num_kv_heads=2, head_dim=4)

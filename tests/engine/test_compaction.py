@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvtide.errors import InvalidRequestError
 from kvtide.kv.table import CacheOptions
+from kvtide.support.errors import InvalidRequestError
 from tests.engine.fake import VOCAB_SIZE, Client, ask, make_engine, solo, text
 from tests.engine.fake_heads import POLICIES, TRAINED_LENGTH, policies
 

@@ -3,8 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from kvtide.engine.params import SamplingParams
-from kvtide.errors import InvalidRequestError
+from kvtide.sampling_params import SamplingParams
+from kvtide.support.errors import InvalidRequestError
 from tests.engine.fake import VOCAB_SIZE, Client, ask, make_engine, solo, text
 
 CYCLE = list(range(VOCAB_SIZE)) * 3

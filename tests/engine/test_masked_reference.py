@@ -7,14 +7,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvtide.errors import KvtideError
-from kvtide.kv import packing
+from kvtide.kv.retention import packing
 from kvtide.kv.table import CacheOptions
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.gates import Gates, fingerprint
 from kvtide.runtime import load
 from kvtide.settings import Settings
+from kvtide.support.errors import KvtideError
 from tests.engine.fake import Client, ask
 from tests.tiny import VOCAB_SIZE, make_checkpoint
 

@@ -1,7 +1,7 @@
 import pytest
 
-from kvtide.engine.scheduler import MAX_OVERTAKES
-from kvtide.errors import InvalidRequestError
+from kvtide.engine.scheduling.admission import MAX_OVERTAKES
+from kvtide.support.errors import InvalidRequestError
 from tests.engine.fake import Client, ask, make_engine, text
 
 

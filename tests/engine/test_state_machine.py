@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.kv.retention import NO_POLICIES
 from kvtide.kv.table import CacheOptions
-from kvtide.layout import BLOCK_TOKENS
 from tests.engine.fake import VOCAB_SIZE, Client, ask, make_engine, solo, text
 from tests.engine.fake_heads import POLICIES, policies
 from tests.kv.rig import Rig, stored

@@ -4,7 +4,7 @@ from queue import SimpleQueue
 import pytest
 
 from kvtide.engine.thread import EngineThread
-from kvtide.errors import EngineDeadError, InvalidRequestError, OverloadedError
+from kvtide.support.errors import EngineDeadError, InvalidRequestError, OverloadedError
 from tests.engine.fake import ask, make_engine, text
 
 

@@ -23,8 +23,8 @@ from kvtide.backends.torch.plan import make_plan, pack, unpack
 from kvtide.backends.torch.pool import Pool
 from kvtide.backends.torch.sampling import sample
 from kvtide.backends.torch.shelf import Shelf
+from kvtide.contract.step import EDIT, Masks, PageLists
 from kvtide.models.weights import load_weights
-from kvtide.step import EDIT, Masks, PageLists
 
 CONFIG = replace(LLAMA_8B, num_layers=2, windows=(None, 1), qk_norm=True)
 NARROW = replace(CONFIG, head_dim=32)  # the quantized formats take three times as long to compile for wide heads

@@ -9,7 +9,7 @@ import torch
 from benchmarks.gpu_check.rig import open_any_device
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.model import Model, read_weights
-from kvtide.pages import Pages
+from kvtide.contract.pages import Pages
 
 
 class MirroredBackend:

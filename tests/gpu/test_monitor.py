@@ -4,7 +4,7 @@ import pynvml
 import pytest
 
 from kvtide.backends.torch.monitor import GpuMonitor
-from kvtide.server.gpu_metrics import gpu_metrics
+from kvtide.server.metrics.gpu import gpu_metrics
 
 
 class Card:

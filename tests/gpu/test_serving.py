@@ -12,11 +12,11 @@ import torch
 
 from kvtide.backends.torch import opening, probe, sizing
 from kvtide.backends.torch.monitor import GpuMonitor
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Request
-from kvtide.errors import KvtideError
 from kvtide.runtime import load
+from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
+from kvtide.support.errors import KvtideError
 from tests.backends.harness import load_backend, score
 from tests.gpu.late import LateDevice, LateStream
 from tests.tiny import VOCAB_SIZE
@@ -146,7 +146,7 @@ def test_blocks_come_back_from_a_memory_tier_that_the_backend_keeps(
 ):
     with on_gpu(tiny_model, num_blocks=6, kv_tier=[url + "size=1MiB"], kv_warming=False) as runtime:
         outputs = [generate(runtime, prompt(130, seed))[0] for seed in (0, 1, 2, 0, 1)]
-        assert runtime.engine.cache.tiers.links[0].tier.usage() == (12, 12 * slot_bytes)
+        assert runtime.engine.cache.tiers.connectors[0].tier.usage() == (12, 12 * slot_bytes)
     assert [cached for _, _, cached in outputs] == [0, 0, 0, 128, 128]
     assert_true_to(tiny_model, outputs, tolerance)
 
@@ -154,7 +154,7 @@ def test_blocks_come_back_from_a_memory_tier_that_the_backend_keeps(
 def test_a_full_memory_tier_reuses_its_slots(tiny_model, gpu, patient):
     with on_gpu(tiny_model, num_blocks=5, kv_tier=[f"memory://?size={8 * BLOCK_BYTES}"], kv_warming=False) as runtime:
         outputs = [generate(runtime, prompt(130, seed))[0] for seed in (*range(12), 10)]
-        counts = runtime.engine.cache.tiers.links[0].counts
+        counts = runtime.engine.cache.tiers.connectors[0].counts
     assert counts["stored"] >= 48 and not counts["dropped"] and counts["loaded"]
     assert_true_to(tiny_model, outputs[-1:])
 

@@ -3,14 +3,14 @@
 import math
 from collections import Counter
 
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
 from kvtide.kv.cache import KVCache
-from kvtide.kv.offload import Offloader
+from kvtide.kv.offload.offloader import Offloader
 from kvtide.kv.retention import NO_POLICIES
 from kvtide.kv.tiers import open_tier
 from kvtide.kv.tiers.base import TierError
-from kvtide.layout import BLOCK_TOKENS
 from tests.engine.fake import LAYOUT, VOCAB_SIZE, Client, ask, make_backend
 
 SECONDS_PER_TOKEN = 0.001
@@ -81,18 +81,18 @@ class Rig(Client):
             clock=lambda: self.now,
             start_workers=lambda name, count: ManualWorkers(name, self.jobs),
         )
-        for link in self.offloader.links:
-            link.batch_blocks = batch_blocks
+        for connector in self.offloader.connectors:
+            connector.batch_blocks = batch_blocks
         self.cache = KVCache(num_blocks, model=model, tiers=self.offloader, clock=lambda: self.now)
         defaults = {"vocab_size": VOCAB_SIZE, "max_model_len": 4096, "kv_warming": False}
         super().__init__(Engine(EngineConfig(**defaults | config), backend, self.cache, policies))
 
     def counts(self, level=0):
-        return {outcome: count for outcome, count in self.offloader.links[level].counts.items() if count}
+        return {outcome: count for outcome, count in self.offloader.connectors[level].counts.items() if count}
 
     def key(self, prompt, index, level=0):
         table = self.cache.open(prompt, "", "")
-        return self.offloader.links[level].key(table.tenant, table.keys()[index])
+        return self.offloader.connectors[level].key(table.tenant, table.keys()[index])
 
     def work(self):
         while job := next((job for job in self.jobs if job[0] not in self.held), None):

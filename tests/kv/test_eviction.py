@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvtide.kv.eviction import EvictionPolicy
-from kvtide.kv.reuse import ReuseHistory
+from kvtide.kv.eviction.policy import EvictionPolicy
+from kvtide.kv.eviction.reuse import ReuseHistory
 
 _ids = itertools.count()
 

@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
+from kvtide.kv.offload.transfers.connector import MAX_RETRY_SECONDS
+from kvtide.kv.offload.transfers.cost_model import STALL_SECONDS
+from kvtide.kv.offload.transfers.writer import RECHECK_SECONDS
 from kvtide.kv.tiers.base import Item
-from kvtide.kv.transfers.link import MAX_RETRY_SECONDS
-from kvtide.kv.transfers.pace import STALL_SECONDS
-from kvtide.kv.transfers.writer import RECHECK_SECONDS
 from tests.engine.fake import Client, ask, text
 from tests.kv.rig import SECONDS_PER_TOKEN, Rig, Store, stored
 
@@ -64,7 +64,7 @@ def test_a_tier_that_hangs_is_passed_over_for_the_next():
     rig.jobs.clear()
     rig.run().pass_time(STALL_SECONDS)
     assert rig.ask(DOCUMENT) == 256
-    assert (rig.offloader.links[0].is_up, rig.counts(1)["loaded"]) == (False, 8)
+    assert (rig.offloader.connectors[0].is_up, rig.counts(1)["loaded"]) == (False, 8)
 
 
 def test_an_abort_in_mid_transfer_frees_the_blocks_at_once():
@@ -108,8 +108,8 @@ def test_a_dead_tier_is_left_alone_for_a_while_and_then_used_again(call, caplog)
     rig = Rig(store)
     store.failing = {call}
     assert [rig.ask(prompt) for prompt in prompts[:3]] == [0, 0, 0]
-    link = rig.offloader.links[0]
-    assert (rig.counts()["missed"], link.reads.num_errors, link.is_up) == (6, 1, False)
+    connector = rig.offloader.connectors[0]
+    assert (rig.counts()["missed"], connector.reads.num_errors, connector.is_up) == (6, 1, False)
     store.failing = set()
     rig.pass_time(MAX_RETRY_SECONDS)
     assert rig.ask(prompts[3]) == 64
@@ -148,7 +148,7 @@ def test_a_full_tier_is_still_read_and_catches_up_once_there_is_room():
     rig.pass_time(MAX_RETRY_SECONDS)
     rig.ask(OTHER)
     assert len(store) == 16
-    assert rig.offloader.links[0].is_up
+    assert rig.offloader.connectors[0].is_up
 
 
 def test_an_unexpected_error_is_a_miss_too_and_its_words_stay_out_of_the_log(caplog):

@@ -1,8 +1,8 @@
 import pytest
 
-from kvtide.kv import offload
+from kvtide.kv.offload import offloader as offload
+from kvtide.kv.offload.transfers import writer
 from kvtide.kv.table import CacheOptions
-from kvtide.kv.transfers import writer
 from tests.engine.fake import LAYOUT, ask, text
 from tests.kv.rig import SECONDS_PER_TOKEN, Rig, Store, stored
 
@@ -205,7 +205,7 @@ def test_loading_and_computing_share_a_prompt_by_their_measured_rates(slowness):
 
 def test_nobody_waits_for_a_slow_tier_that_is_still_busy_with_an_earlier_request():
     rig = Rig(stored(DOCUMENT))
-    rig.offloader.links[0].pace.per_block.observe(1)
+    rig.offloader.connectors[0].cost.per_block.observe(1)
     rig.held = {"kvtide-load"}
     assert rig.ask(DOCUMENT) == 0
     assert rig.now == pytest.approx(len(DOCUMENT) * SECONDS_PER_TOKEN)

@@ -9,13 +9,13 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, rule
 
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
-from kvtide.errors import DiskFullError, InvalidRequestError
-from kvtide.kv.offload import Offloader
-from kvtide.kv.overflow import OverflowCache
+from kvtide.kv.offload.offloader import Offloader
+from kvtide.kv.offload.overflow import OverflowCache
 from kvtide.kv.retention import NO_POLICIES
-from kvtide.layout import BLOCK_TOKENS
+from kvtide.support.errors import DiskFullError, InvalidRequestError
 from tests.engine import test_state_machine as machines
 from tests.engine.fake import LAYOUT, VOCAB_SIZE, Client, ask, make_backend, text
 from tests.kv.rig import SECONDS_PER_TOKEN, ManualWorkers, Rig, Store, stored

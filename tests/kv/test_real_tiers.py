@@ -14,12 +14,12 @@ import pytest
 
 from kvtide import LLM
 from kvtide.engine.thread import EngineThread
-from kvtide.errors import KvtideError
 from kvtide.kv.tiers import open_tier
 from kvtide.kv.tiers.disk import DiskTier
 from kvtide.kv.tiers.s3 import S3Tier
 from kvtide.runtime import load
 from kvtide.settings import Settings
+from kvtide.support.errors import KvtideError
 from tests.engine.fake import ask, text
 from tests.server import harness
 from tests.server.harness import wait_until
@@ -31,7 +31,7 @@ DOCUMENT = text(8 * 32 + 5)
 class Served:
     def __init__(self, engine):
         self.engine = engine
-        self.links = engine.cache.tiers.links if engine.cache.tiers else []
+        self.connectors = engine.cache.tiers.connectors if engine.cache.tiers else []
         self._deltas = SimpleQueue()
         self.thread = EngineThread(engine, self._deltas.put, self._deltas.put)
 
@@ -88,7 +88,7 @@ def test_other_weights_settings_or_formats_under_the_same_name_miss(change, tiny
         (model / "config.json").write_text(json.dumps(config))
     with serving(model, tmp_path / "kv", quantization="int8" if change == "quantization" else None) as served:
         assert served.ask(DOCUMENT)[0] == 256 * (change == "nothing")
-        assert served.links[0].counts["missed"] == 8 * (change != "nothing")
+        assert served.connectors[0].counts["missed"] == 8 * (change != "nothing")
 
 
 def test_a_kill_in_mid_write_leaves_only_whole_blocks(tiny_model, tmp_path, patient):
@@ -121,9 +121,9 @@ def test_a_full_disk_gives_up_old_blocks_for_new_ones(tiny_model, tmp_path, pati
         for prompt in (*(text(len(DOCUMENT), seed) for seed in (1, 2, 3)), DOCUMENT):
             _, logprobs = served.ask(prompt)
             served.await_writes()
-        link = served.links[0]
-        assert (link.is_up, link.counts["dropped"]) == (True, 0)
-        assert link.counts["evicted"] == 32 - len(list(tmp_path.rglob("*.kv")))
+        connector = served.connectors[0]
+        assert (connector.is_up, connector.counts["dropped"]) == (True, 0)
+        assert connector.counts["evicted"] == 32 - len(list(tmp_path.rglob("*.kv")))
     assert ask_once(tiny_model, tmp_path) == (256, logprobs)
 
 
@@ -134,45 +134,47 @@ def test_the_cap_holds_across_restarts(tiny_model, tmp_path):
 
 
 def test_a_redis_that_stalls_after_saying_hit_costs_only_a_recomputation(tiny_model, redis_server, monkeypatch):
-    monkeypatch.setattr("kvtide.kv.transfers.pace._MIN_PATIENCE", 2)  # for the probe, however busy the machine is
+    monkeypatch.setattr(
+        "kvtide.kv.offload.transfers.cost_model._MIN_PATIENCE", 2
+    )  # for the probe, however busy the machine is
     _, logprobs = ask_once(tiny_model, redis_server.url())
     with Proxy(redis_server.port) as proxy, serving(tiny_model, redis_server.url(proxy.port, timeout="1h")) as served:
         proxy.allowance = 2000  # enough for the probe, but not for one block
         assert served.ask(DOCUMENT) == (0, logprobs)
         wait_until(lambda: proxy.allowance == 0)  # the engine may have won the race before the reply began
-        assert served.links[0].counts["late"] == 8
+        assert served.connectors[0].counts["late"] == 8
         assert served.thread.call(lambda engine: engine.stats.held_blocks).result(60) == 0
         proxy.allowance = None
 
 
 def test_a_dead_redis_is_a_miss_and_is_used_again_when_it_is_back(tiny_model, redis_server, patient, caplog):
     with serving(tiny_model, redis_server.url()) as served:
-        link = served.links[0]
+        connector = served.connectors[0]
         redis_server.stop()
         try:
             assert served.ask(DOCUMENT) == ask_once(tiny_model)
             served.await_writes()
-            assert (link.counts["missed"], link.is_up) == (8, False)
+            assert (connector.counts["missed"], connector.is_up) == (8, False)
         finally:
             redis_server.start()
-        wait_until(lambda: link.reads.allows_calls and link.writes.allows_calls)
+        wait_until(lambda: connector.reads.allows_calls and connector.writes.allows_calls)
         served.ask([*DOCUMENT, *text(40, 1)])
-    assert link.is_up
+    assert connector.is_up
     with closing(open_tier(redis_server.url())) as tier:
         assert tier.usage().num_records == 9
 
 
 def test_a_redis_cluster_that_comes_up_late_is_named_and_left_alone(tiny_model, redis_cluster, patient, caplog):
     with serving(tiny_model, redis_cluster.url()) as served:
-        link = served.links[0]
+        connector = served.connectors[0]
         served.ask(DOCUMENT)
         served.await_writes()
         with redis_cluster:
             for seed in (1, 2):
-                wait_until(lambda: link.reads.allows_calls and link.writes.allows_calls)
+                wait_until(lambda: connector.reads.allows_calls and connector.writes.allows_calls)
                 assert served.ask(text(100, seed))[0] == 0
                 served.await_writes()
-    assert not link.is_up
+    assert not connector.is_up
     assert caplog.text.count("Redis Cluster is not supported; name a single server or a primary; not storing") == 1
 
 
@@ -189,7 +191,7 @@ def test_a_slow_listing_of_s3_holds_up_no_write_and_is_made_once(tiny_model, s3_
         try:
             assert [server.fetch(route).status for _ in range(3)] == [200] * 3
             server.complete(DOCUMENT)
-            wait_until(lambda: server.runtime.engine.cache.tiers.links[0].counts["stored"] == 8)
+            wait_until(lambda: server.runtime.engine.cache.tiers.connectors[0].counts["stored"] == 8)
         finally:
             may_end.set()
         wait_until(lambda: json.loads(server.fetch("/v1/cache").data)["tiers"][0]["blocks"] == 8)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from kvtide.kv.packing import MAX_SHARE, Packing, select
+from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS
 from kvtide.kv.retention.base import Plan
-from kvtide.layout import BLOCK_TOKENS, FIRST_ROWS
+from kvtide.kv.retention.packing import MAX_SHARE, Packing, select
 from tests.engine.fake_heads import POLICIES
 
 NUM_HEADS = 6

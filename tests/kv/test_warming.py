@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from kvtide.kv.popular import PopularPrefixes
-from kvtide.kv.warming import SAVE_SECONDS
+from kvtide.kv.offload.popular import PopularPrefixes
+from kvtide.kv.offload.warming import SAVE_SECONDS
 from tests.engine.fake import Client, ask, make_engine, text
 from tests.kv.rig import Rig, Store
 

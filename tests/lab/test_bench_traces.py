@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from kvtide.errors import KvtideError
 from kvtide.lab.bench.load import Load, poisson_load
 from kvtide.lab.bench.prompts import Prompts
 from kvtide.lab.bench.traces import TraceRequest, read_trace
+from kvtide.support.errors import KvtideError
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 AZURE = HEADER + "2023-11-16 18:15:46.2500000,374,44\n2023-11-16 18:15:50.7500000,1396,109\n"

@@ -7,7 +7,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvtide.errors import KvtideError
 from kvtide.kv.codecs.base import CODECS
 from kvtide.lab.eval import evaluator
 from kvtide.lab.eval.candidates import DEFAULTS, Candidate
@@ -15,6 +14,7 @@ from kvtide.lab.eval.passages import DEPTHS, Passage, Sample, cut_texts, make_pa
 from kvtide.lab.eval.probe import Prediction
 from kvtide.lab.eval.scores import Scores
 from kvtide.models.config import ModelConfig
+from kvtide.support.errors import KvtideError
 from kvtide.text.tokenizer import Tokenizer
 from tests.tiny import PROSE
 

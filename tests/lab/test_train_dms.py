@@ -8,15 +8,15 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvtide.errors import KvtideError
 from kvtide.lab.dms import training
 from kvtide.lab.dms.distill import Distiller
 from kvtide.lab.dms.fit import fit_start
 from kvtide.lab.dms.frozen import FrozenModel, Keeping
 from kvtide.lab.dms.recipe import Recipe
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.gates import Gates, find_gates
+from kvtide.support.errors import KvtideError
 from tests.tiny import FAMILIES, PROSE, make_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(3, 500, 160).tolist()

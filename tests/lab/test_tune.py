@@ -4,12 +4,12 @@ from functools import partial
 
 import pytest
 
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Request
 from kvtide.lab.writing import run_requests
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.runtime import load
 from kvtide.runtime.memory import WORKING_BYTES
+from kvtide.sampling_params import SamplingParams
 from kvtide.settings import ServerSettings
 from tests.tiny import make_checkpoint
 

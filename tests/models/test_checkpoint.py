@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from kvtide.errors import KvtideError
-from kvtide.models.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint
+from kvtide.models.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, Checkpoint
+from kvtide.support.errors import KvtideError
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 B = A[:1] + 10

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from kvtide.errors import KvtideError
 from kvtide.models.config import ModelConfig
+from kvtide.support.errors import KvtideError
 
 LLAMA = {
     "model_type": "llama",

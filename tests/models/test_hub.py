@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from kvtide.errors import KvtideError
-from kvtide.models.checkpoint import Checkpoint
-from kvtide.models.hub import locate
+from kvtide.models.checkpoints.hub import locate
+from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.support.errors import KvtideError
 from tests.tiny import make_checkpoint
 
 NAME = "acme/tiny"

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 from kvtide import LLM, SamplingParams
-from kvtide.errors import KvtideError
 from kvtide.models import profile
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
+from kvtide.support.errors import KvtideError
 
 TOKENS = [(index * index + 7 * index) % 500 for index in range(150)]
 
@@ -77,7 +77,7 @@ def test_weights_that_are_not_finite_are_named(tiny_model, tmp_path):
 
 
 def test_a_tier_serves_a_format_its_own_blocks_and_no_others(tiny_model, home, tmp_path, patient, monkeypatch):
-    monkeypatch.setattr("kvtide.kv.offload.FLUSH_SECONDS", 120)
+    monkeypatch.setattr("kvtide.kv.offload.offloader.FLUSH_SECONDS", 120)
 
     def answer(dtype):
         with LLM(tiny_model, kv_cache_dtype=dtype, kv_tier=[str(tmp_path / "tier")], threads=1) as llm:

@@ -8,11 +8,11 @@ import numpy as np
 from kvtide.backends.cpu import _native
 from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.backends.cpu.recorder import ABSENT
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.contract.pages import Pages
+from kvtide.contract.step import StepResult
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.profile import fit_profile
-from kvtide.pages import Pages
-from kvtide.step import StepResult
 from tests.backends.harness import make_draws, make_step
 
 FLOAT32, INT8, INT4 = 2, 3, 4

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from kvtide.backends.reference import ReferenceBackend
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.pages import Pages
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.pages import Pages
 from tests.backends.harness import make_draws, make_step, score, shuffled_tables
 from tests.native.rig import load_cpu, profiled_pages, random_tokens
 

@@ -7,9 +7,9 @@ from kvtide.backends.cpu import _native
 from kvtide.backends.cpu.backend import _describe_coding, choose_isa
 from kvtide.backends.cpu.recorder import ABSENT
 from kvtide.backends.reference_sampling import sample
-from kvtide.errors import KvtideError
-from kvtide.layout import BlockLayout
-from kvtide.pages import Pages, Profile
+from kvtide.contract.layout import BlockLayout
+from kvtide.contract.pages import Pages, Profile
+from kvtide.support.errors import KvtideError
 from tests.backends.harness import load_backend, make_draws, make_step, score, shuffled_tables
 from tests.native.rig import INT4, INT8, add_matrix, bare_model, load_cpu, multiply, product_model, random_tokens, run
 

@@ -7,10 +7,10 @@ import pytest
 
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Request
 from kvtide.kv.cache import KVCache
 from kvtide.models.config import ModelConfig
+from kvtide.sampling_params import SamplingParams
 from tests.backends.harness import make_step, score, shuffled_tables
 from tests.native.rig import load_cpu, random_tokens
 

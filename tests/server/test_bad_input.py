@@ -7,10 +7,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvtide.errors import InvalidRequestError
-from kvtide.server.body import parse_object
-from kvtide.server.openai.chat import ChatFields
-from kvtide.server.openai.completions import CompletionFields
+from kvtide.server.apis.openai.chat import ChatFields
+from kvtide.server.apis.openai.completions import CompletionFields
+from kvtide.server.http.body import parse_object
+from kvtide.support.errors import InvalidRequestError
 from tests.server.harness import CHAT, COMPLETIONS, HELLO, serving
 
 GOOD = {COMPLETIONS: {"prompt": "Hi", "max_tokens": 1}, CHAT: {"messages": HELLO, "max_tokens": 1}}

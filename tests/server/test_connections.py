@@ -11,11 +11,11 @@ from contextlib import closing
 import openai
 import pytest
 
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Delta, Request
+from kvtide.sampling_params import SamplingParams
 from kvtide.server import reply
+from kvtide.server.apis.openai.wire import OpenAIWire
 from kvtide.server.bridge import BATCH_ENTRIES, MAX_BACKLOG, Generation
-from kvtide.server.openai.wire import OpenAIWire
 from tests.server.harness import COMPLETIONS, PATIENCE, events, serving, wait_until
 
 LONG = {"prompt": "The tide", "max_tokens": 1000, "ignore_eos": True}

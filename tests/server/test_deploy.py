@@ -11,7 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvtide.backends.torch.monitor import Reading
-from kvtide.server.gpu_metrics import gpu_metrics
+from kvtide.server.metrics.gpu import gpu_metrics
 from tests.server.harness import COMPLETIONS, serving, wait_until
 from tests.services import require
 

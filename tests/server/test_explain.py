@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("patient")
 
 @pytest.fixture(autouse=True)
 def wait_for_each_tier(monkeypatch):
-    monkeypatch.setattr("kvtide.server.explain._TIER_SECONDS", 60)
+    monkeypatch.setattr("kvtide.server.admin.explain._TIER_SECONDS", 60)
 
 
 def explain(server, prompt=DOCUMENT, key="a", **body):

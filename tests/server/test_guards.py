@@ -6,9 +6,9 @@ from contextlib import closing, suppress
 
 import pytest
 
-from kvtide.errors import InvalidRequestError, KvtideError
-from kvtide.server import body, protocol
+from kvtide.server.http import body, protocol
 from kvtide.settings import ServerSettings
+from kvtide.support.errors import InvalidRequestError, KvtideError
 from tests.server.harness import COMPLETIONS, PATIENCE, serving
 
 ERASE = "/reset_prefix_cache?reset_external=true"

@@ -6,11 +6,11 @@ from contextlib import closing
 
 import pytest
 
-from kvtide.engine.stats import Trace
-from kvtide.errors import KvtideError
-from kvtide.kv import timeline
-from kvtide.kv.timeline import Timeline
 from kvtide.server.trends import Trends
+from kvtide.support.errors import KvtideError
+from kvtide.telemetry import timeline
+from kvtide.telemetry.stats import Trace
+from kvtide.telemetry.timeline import Timeline
 from tests.engine.fake import ask, text
 from tests.server.harness import COMPLETIONS, serving, wait_until
 from tests.server.test_cache_routes import DOCUMENT, RESET, cached_tokens, call

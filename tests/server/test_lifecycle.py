@@ -10,8 +10,8 @@ from contextlib import closing, contextmanager
 import openai
 import pytest
 
-from kvtide.errors import EngineDeadError, KvtideError
 from kvtide.server import run
+from kvtide.support.errors import EngineDeadError, KvtideError
 from tests.server.harness import COMPLETIONS, PATIENCE, serving, wait_until
 
 

@@ -67,7 +67,7 @@ def test_a_reply_that_is_written_in_pieces_reads_as_one_written_whole(server, mo
 
     with monkeypatch.context() as patch:
         patch.setattr(reply, "_WRITE_BYTES", 2**30)
-        patch.setattr("kvtide.server.openai.wire._TOKENS_AT_ONCE", 2**30)
+        patch.setattr("kvtide.server.apis.openai.wire._TOKENS_AT_ONCE", 2**30)
         whole, _ = choices()
     monkeypatch.setattr(reply, "_WRITE_BYTES", 1000)
     assert choices() == (whole, None)

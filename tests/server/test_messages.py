@@ -3,7 +3,7 @@ import json
 import anthropic
 import pytest
 
-from kvtide.errors import EngineDeadError
+from kvtide.support.errors import EngineDeadError
 from tests.server.agents import anthropic_client, script
 from tests.server.harness import HELLO, MODEL, named_events, serving
 from tests.tiny import PROSE

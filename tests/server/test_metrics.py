@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from kvtide.kv.record import HEADER_BYTES
 from kvtide.kv.table import CacheOptions
-from kvtide.server.cache_metrics import cache_metrics
+from kvtide.kv.tiers.record import HEADER_BYTES
+from kvtide.server.metrics.cache import cache_metrics
 from tests.engine.fake import LAYOUT, Client, ask, make_engine, text
 from tests.engine.fake_heads import policies
 from tests.kv.rig import Rig, Store, stored
@@ -18,7 +18,7 @@ DOCUMENT = text(4 * 32 + 5)
 def read(client, name):
     """The samples that are not zero, by the values of their labels. A tier's own name is left out."""
     tiers = client.engine.cache.tiers
-    families = cache_metrics(client.engine, [link.tier.usage() for link in tiers.links] if tiers else [])
+    families = cache_metrics(client.engine, [connector.tier.usage() for connector in tiers.connectors] if tiers else [])
     samples = [sample for family in families for sample in family.samples if sample.name == f"kvtide_{name}"]
     assert samples, f"there is no {name}"
     labels = (" ".join(value for key, value in sample.labels.items() if key != "tier") for sample in samples)

@@ -58,14 +58,14 @@ def test_only_the_operator_learns_that_a_passage_was_in_anothers_prompt(tiny_mod
 @pytest.mark.parametrize("fields", [{"store": False}, {"kv_cache": {"store": False}}])
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT, "/v1/responses", "/v1/messages"])
 def test_a_request_that_is_not_to_be_stored_leaves_no_text(server, path, fields):
-    words, precedents = "The vault opens at dawn. " * 20, server.runtime.engine.meter.precedents
+    words, prompt_history = "The vault opens at dawn. " * 20, server.runtime.engine.meter.prompt_history
     body = (
         {"prompt": words} if path == COMPLETIONS else {"input": words, "messages": [{"role": "user", "content": words}]}
     )
-    precedents._shelves.clear()
+    prompt_history._by_tenant.clear()
     call(server, path, body | fields | {"max_tokens": 2, "max_output_tokens": 16})
     server.wait_until_idle()
-    assert not precedents._shelves
+    assert not prompt_history._by_tenant
 
 
 def test_a_grammar_is_compiled_anew_for_each_key_and_salt(tiny_model, monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from kvtide.errors import EngineDeadError
+from kvtide.support.errors import EngineDeadError
 from tests.dialects import spelled
 from tests.server.agents import script
 from tests.server.harness import MODEL, named_events, serving, wait_until

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 from transformers import AutoTokenizer
 
-from kvtide.layout import BLOCK_TOKENS
+from kvtide.contract.layout import BLOCK_TOKENS
 from tests.dialects import TEMPLATES, spelled, with_markers
 from tests.server.agents import AGENTS, SCHEMAS, ChatAgent, script
 from tests.server.harness import CHAT, HELLO, events, serving

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from kvtide.errors import InvalidRequestError, KvtideError
+from kvtide.support.errors import InvalidRequestError, KvtideError
 from kvtide.text.tokenizer import Tokenizer
 
 CHAT = [

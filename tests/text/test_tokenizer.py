@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from kvtide.errors import InvalidRequestError, KvtideError
+from kvtide.support.errors import InvalidRequestError, KvtideError
 from kvtide.text.tokenizer import Tokenizer
 from tests.tiny import PROSE
 

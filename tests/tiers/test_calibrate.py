@@ -17,15 +17,15 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from kvtide import LLM, KvtideError, SamplingParams
-from kvtide.artifacts import Artifact
 from kvtide.cli.main import app
 from kvtide.kv.codecs.calibration import KIND, VERSION
 from kvtide.lab.calibrate import gradients
 from kvtide.lab.calibrate.corpus import choose_text
 from kvtide.lab.calibrate.fitting import group_pages
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.weights import load_weights
+from kvtide.support.artifacts import Artifact
 from kvtide.text.tokenizer import Tokenizer
 from tests.tiny import FAMILIES, PROSE, make_checkpoint
 

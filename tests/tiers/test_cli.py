@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from kvtide.cli.main import main
-from kvtide.kv.record import pack
 from kvtide.kv.tiers.base import tenant_id
 from kvtide.kv.tiers.naming import record_name
+from kvtide.kv.tiers.record import pack
 from tests.services import HOST, free_ports
 from tests.tiers.items import chain, held
 

@@ -12,14 +12,14 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
+from kvtide.contract.pages import Pages, Profile
 from kvtide.kv.codecs import entropy, make_codec
 from kvtide.kv.codecs.base import CODECS, QUALITIES, CodecSpec
 from kvtide.kv.codecs.calibration import Calibration
 from kvtide.kv.codecs.halves import narrow, widen
 from kvtide.lab.calibrate.fitting import fit
 from kvtide.lab.calibrate.samples import Samples
-from kvtide.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
-from kvtide.pages import Pages, Profile
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from kvtide.errors import KvtideError
 from kvtide.kv.tiers import disk, open_tier
 from kvtide.kv.tiers.base import TierError
 from kvtide.kv.tiers.naming import NAMESPACE, record_name
+from kvtide.support.errors import KvtideError
 from tests.tiers.items import SIZE, chain, contents, held, singles, stored
 
 WRITER = """

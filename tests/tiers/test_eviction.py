@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kvtide.kv.tiers import ledger, redis
+from kvtide.kv.tiers import redis
 from kvtide.kv.tiers.base import TierError
 from tests.tiers.items import SIZE, chain, held, keys, singles
 
@@ -86,7 +86,7 @@ def test_a_new_tenant_gets_its_share_from_a_hot_one(tier):
 
 
 def test_the_share_of_an_idle_tenant_lapses(opened, url, monkeypatch):
-    for module in (ledger, redis):
+    for module in (index, redis):
         monkeypatch.setattr(module, "IDLE_TENANT_SECONDS", 0)
     tier = opened(url)
     retired = chain("a", 5, tenant="retired")

@@ -4,11 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kvtide.contract.layout import BlockLayout
 from kvtide.kv.codecs import make_codec
 from kvtide.kv.codecs.base import CodecSpec
-from kvtide.kv.record import HEADER_BYTES, RecordError, pack, unpack
 from kvtide.kv.tiers.base import Key, tenant_id
-from kvtide.layout import BlockLayout
+from kvtide.kv.tiers.record import HEADER_BYTES, RecordError, pack, unpack
 
 KEY = Key(tenant_id("a"), bytes(range(16)))
 PAYLOAD = b"the payload of a block"

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kvtide.errors import KvtideError
+from kvtide.support.errors import KvtideError
 from tests.services import HOST
 
 ROLE = {"AccessKeyId": "role-key", "SecretAccessKey": "s", "Token": "role-token", "Expiration": "2100-01-01T00:00:00Z"}

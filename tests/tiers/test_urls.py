@@ -3,9 +3,9 @@ import traceback
 
 import pytest
 
-from kvtide.errors import KvtideError
 from kvtide.kv.tiers import open_tier
 from kvtide.kv.tiers.url import parse_url
+from kvtide.support.errors import KvtideError
 
 S3 = "s3://key:hunter2@bucket/prefix?endpoint=http://127.0.0.1:1"
 

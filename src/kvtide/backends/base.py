@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtide.backends.overflow_file import OverflowFile
-from kvtide.pages import Pages
-from kvtide.step import Floats, Longs, Step, StepResult
+from kvtide.contract.pages import Pages
+from kvtide.contract.step import Floats, Longs, Step, StepResult
 
 
 class Backend(Protocol):

@@ -10,7 +10,7 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from kvtide.errors import KvtideError
+from kvtide.support.errors import KvtideError
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _FS_IOC_SETFLAGS, _FS_NOCOW_FL = 0x40086602, 0x00800000

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from kvtide.backends.base import HostPool
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.reference_sampling import sample
-from kvtide.layout import BLOCK_TOKENS, blocks_for
-from kvtide.models.checkpoint import Checkpoint, Tensor
+from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.pages import Pages
+from kvtide.contract.step import Floats, Longs, Step, StepResult
+from kvtide.models.checkpoints.safetensors import Checkpoint, Tensor
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode
 from kvtide.models.rope import rope_frequencies
 from kvtide.models.weights import Role, load_weights
-from kvtide.pages import Pages
-from kvtide.step import Floats, Longs, Step, StepResult
 
 Halves = NDArray[np.float16]
 

@@ -1,9 +1,9 @@
-"""The DRAW and EDIT contract of `kvtide.step`, one draw at a time."""
+"""The DRAW and EDIT contract of `kvtide.contract.step`, one draw at a time."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.step import Floats, Masks, StepResult
+from kvtide.contract.step import Floats, Masks, StepResult
 
 
 def sample(logits: Floats, draws: NDArray[np.void], edits: NDArray[np.void], masks: Masks | None = None) -> StepResult:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvtide.errors import KvtideError
-from kvtide.files import read_text
 from kvtide.settings import ServerSettings
-from kvtide.sizes import format_size
+from kvtide.support.errors import KvtideError
+from kvtide.support.files import read_text
+from kvtide.support.sizes import format_size
 
 if TYPE_CHECKING:
     from kvtide.kv.tiers.base import Key, Tier
@@ -125,8 +125,8 @@ def _open_tiers(urls: list[str] | None, config: str | None) -> Iterator[list["Ti
 
 
 def _find_damage(tier: "Tier") -> tuple[int, list["Key"]]:
-    from kvtide.kv.record import RecordError, unpack
     from kvtide.kv.tiers.naming import record_name
+    from kvtide.kv.tiers.record import RecordError, unpack
 
     num_checked, damaged = 0, []
     entries = tier.entries()

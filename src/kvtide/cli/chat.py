@@ -7,9 +7,9 @@ from typing import Annotated, Self
 import typer
 
 from kvtide.cli.options import takes_settings
-from kvtide.engine.params import SamplingParams
-from kvtide.errors import KvtideError
+from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings, flag
+from kvtide.support.errors import KvtideError
 
 _LOCAL_URL = "http://127.0.0.1:8000"
 _NO_MODEL = "\0"

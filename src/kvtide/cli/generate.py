@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from kvtide.cli.options import takes_settings
-from kvtide.engine.params import SamplingParams
+from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
 
 

@@ -6,17 +6,17 @@ from typing import Annotated, NoReturn
 import typer
 
 from kvtide import __version__
-from kvtide.cli.bench import bench
 from kvtide.cli.cache import cache
-from kvtide.cli.calibrate import calibrate
 from kvtide.cli.chat import chat
-from kvtide.cli.evaluate import evaluate
 from kvtide.cli.generate import generate
+from kvtide.cli.lab.bench import bench
+from kvtide.cli.lab.calibrate import calibrate
+from kvtide.cli.lab.evaluate import evaluate
+from kvtide.cli.lab.train_dms import train_dms
+from kvtide.cli.lab.tune import tune
 from kvtide.cli.options import repeat_lists
 from kvtide.cli.serve import serve
-from kvtide.cli.train_dms import train_dms
-from kvtide.cli.tune import tune
-from kvtide.errors import KvtideError
+from kvtide.support.errors import KvtideError
 
 app = typer.Typer(
     add_completion=False,

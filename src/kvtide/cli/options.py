@@ -10,7 +10,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from kvtide.settings import Settings, flag
-from kvtide.sizes import format_size
+from kvtide.support.sizes import format_size
 
 Command = Callable[..., None]
 _LISTS = ("--served-model-name", "--api-key")

@@ -7,7 +7,7 @@ from kvtide import __version__
 from kvtide.cli.options import takes_settings
 from kvtide.kv.table import CacheOptions
 from kvtide.settings import ServerSettings
-from kvtide.sizes import format_size
+from kvtide.support.sizes import format_size
 
 if TYPE_CHECKING:
     from kvtide.runtime import Runtime
@@ -56,7 +56,7 @@ def _print_plan(runtime: "Runtime") -> None:
             "Overflow", f"up to {size} in {'host memory' if settings.backend == 'torch' else settings.kv_overflow}"
         )
     if tiers := runtime.engine.cache.tiers:
-        table.add_row("Tiers", ", ".join(link.tier.name for link in tiers.links))
+        table.add_row("Tiers", ", ".join(connector.tier.name for connector in tiers.connectors))
     table.add_row("Context", context)
     table.add_row("Compute", plan.isa + (f", {plan.threads} thread{'s' * (plan.threads > 1)}" if plan.threads else ""))
     Console(stderr=True, markup=False, emoji=False, highlight=False).print(table)

@@ -12,10 +12,10 @@ from importlib.util import find_spec
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from kvtide import host
 from kvtide.cluster import loopback
-from kvtide.errors import KvtideError
 from kvtide.settings import ServerSettings
+from kvtide.support import host
+from kvtide.support.errors import KvtideError
 
 _REACH_SECONDS = 5
 _JOIN_SECONDS = 60

@@ -14,10 +14,10 @@ from starlette.types import Receive, Scope, Send
 from kvtide.cluster.fingerprint import fingerprint
 from kvtide.cluster.merge import merge_metrics, merge_resets
 from kvtide.cluster.wire import Answer, Call, Part
-from kvtide.errors import EngineDeadError, InvalidRequestError
-from kvtide.server.body import INLINE_BYTES, parse_object, read_body
-from kvtide.server.errors import EXPECTED, describe
+from kvtide.server.http.body import INLINE_BYTES, parse_object, read_body
+from kvtide.server.http.errors import EXPECTED, describe
 from kvtide.settings import ServerSettings
+from kvtide.support.errors import EngineDeadError, InvalidRequestError
 
 _MERGES = {"/metrics": merge_metrics, "/reset_prefix_cache": merge_resets}
 _PRIVATE_HEADERS = (b"authorization", b"x-api-key", b"cookie")

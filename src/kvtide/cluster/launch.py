@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from kvtide.cluster import connect
-from kvtide.errors import KvtideError
-from kvtide.models import hub
+from kvtide.models.checkpoints import hub
 from kvtide.server import run
 from kvtide.server.app import guard
 from kvtide.settings import ServerSettings
+from kvtide.support.errors import KvtideError
 
 if TYPE_CHECKING:
     from ray.serve import Application

@@ -13,15 +13,15 @@ from weakref import WeakValueDictionary
 from ray import serve
 from starlette.types import Message
 
-from kvtide import host
 from kvtide.cluster.wire import Answer, Call, Head, Part
-from kvtide.errors import EngineDeadError, KvtideError
 from kvtide.runtime import load
 from kvtide.server.app import create_routes
 from kvtide.server.bridge import Bridge
 from kvtide.server.run import calm_collector, say
 from kvtide.server.service import Service
 from kvtide.settings import ServerSettings
+from kvtide.support import host
+from kvtide.support.errors import EngineDeadError, KvtideError
 
 logger = logging.getLogger(__name__)
 REFUSAL = "kvtide cannot start: "  # Serve reports a failed start only as a traceback's text

@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.engine.budget import Chunk
+from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.step import DRAW, EDIT, Ints, Masks, PageLists, Step
 from kvtide.engine.sampler import uniform
+from kvtide.engine.scheduling.policy import Chunk
 from kvtide.engine.sequence import Sequence
-from kvtide.layout import BLOCK_TOKENS, blocks_for
-from kvtide.step import DRAW, EDIT, Ints, Masks, PageLists, Step
 
 _NO_EDITS = np.empty(0, EDIT)
 

@@ -7,30 +7,30 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from kvtide.backends.base import Backend
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.step import Floats, Step, StepResult
 from kvtide.engine.batch import Batch
-from kvtide.engine.budget import Chunk, TokenBudget
-from kvtide.engine.compactor import Compactor
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.guide import PATIENCE_SECONDS, Masker
-from kvtide.engine.kept import KeptRows
 from kvtide.engine.logprobs import Logprobs
-from kvtide.engine.meter import Meter
 from kvtide.engine.request import Delta, FinishReason, Prepared, Request
 from kvtide.engine.sampler import LogitEdits, has_penalties
-from kvtide.engine.scheduler import Scheduler
+from kvtide.engine.scheduling.admission import Scheduler
+from kvtide.engine.scheduling.policy import Chunk, TokenBudget
 from kvtide.engine.sequence import Group, Sequence
 from kvtide.engine.speculate import PromptLookup
-from kvtide.engine.stats import Stats
-from kvtide.engine.validate import validate
-from kvtide.errors import KVRangeError, KvtideError
+from kvtide.engine.validation import validate
 from kvtide.kv.cache import KVCache
+from kvtide.kv.groups.compacted.group import Compactor
+from kvtide.kv.groups.compacted.rows import KeptRows
+from kvtide.kv.offload.warming import Warmer
 from kvtide.kv.retention import NO_POLICIES, Policies
 from kvtide.kv.retention.base import Plan
 from kvtide.kv.table import BlockTable, CacheOptions
 from kvtide.kv.tiers.base import tenant_id
-from kvtide.kv.warming import Warmer
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.step import Floats, Step, StepResult
+from kvtide.support.errors import KVRangeError, KvtideError
+from kvtide.telemetry.meter import Meter
+from kvtide.telemetry.stats import Stats
 
 
 class _Draws(NamedTuple):

@@ -5,8 +5,8 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Protocol
 
-from kvtide.executor import FairExecutor
-from kvtide.step import Ints
+from kvtide.contract.step import Ints
+from kvtide.support.executor import FairExecutor
 
 # A mask takes tens of microseconds as a rule. A step waits this long for all that are new, and then goes without.
 PATIENCE_SECONDS = 0.002

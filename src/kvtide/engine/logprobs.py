@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from kvtide.step import StepResult
+from kvtide.contract.step import StepResult
 
 
 class TokenLogprobs(NamedTuple):

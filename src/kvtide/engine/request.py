@@ -7,12 +7,12 @@ from typing import Literal, Protocol
 
 from kvtide.engine.guide import Grammar
 from kvtide.engine.logprobs import Logprobs
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.sampler import LogitEdits
-from kvtide.engine.stats import Trace
-from kvtide.errors import KvtideError
-from kvtide.kv.precedents import Precedent
 from kvtide.kv.table import BlockTable, CacheOptions
+from kvtide.sampling_params import SamplingParams
+from kvtide.support.errors import KvtideError
+from kvtide.telemetry.prompt_history import Comparison
+from kvtide.telemetry.stats import Trace
 
 FinishReason = Literal["stop", "length"]
 
@@ -56,9 +56,9 @@ class Request:
     prepared: Prepared | None = None  # see Engine.prepare
     trace: Trace = field(default_factory=Trace)
 
-    def may_know(self, precedent: Precedent) -> Precedent:
+    def may_know(self, comparison: Comparison) -> Comparison:
         """Without a salt, the earlier prompts may be other clients'."""
-        return precedent if self.cache_salt else precedent.public()
+        return comparison if self.cache_salt else comparison.public()
 
 
 @dataclass(slots=True)

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.engine.params import SamplingParams
-from kvtide.step import EDIT
+from kvtide.contract.step import EDIT
+from kvtide.sampling_params import SamplingParams
 
 _MASK = 2**64 - 1
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15

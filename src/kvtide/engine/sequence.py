@@ -4,12 +4,12 @@ import secrets
 from dataclasses import dataclass, field
 
 from kvtide.engine.guide import Guide
-from kvtide.engine.kept import KeptRows
 from kvtide.engine.logprobs import Logprobs
 from kvtide.engine.request import FinishReason, Prepared, Request
 from kvtide.engine.sampler import splitmix64
-from kvtide.engine.shares import Call
+from kvtide.engine.scheduling.shares import Call
 from kvtide.engine.speculate import PromptLookup
+from kvtide.kv.groups.compacted.rows import KeptRows
 
 
 @dataclass(slots=True, eq=False)

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Delta, Request
-from kvtide.engine.shares import Account
-from kvtide.errors import EngineDeadError, OverloadedError
-from kvtide.executor import resolve
+from kvtide.engine.scheduling.shares import Account
+from kvtide.support.errors import EngineDeadError, OverloadedError
+from kvtide.support.executor import resolve
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)

@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from kvtide.errors import KvtideError
-from kvtide.kv.eviction import EvictionPolicy
+from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.step import Floats
+from kvtide.kv.eviction.policy import EvictionPolicy
+from kvtide.kv.eviction.thrash import ThrashGuard
 from kvtide.kv.keys import inexact, is_inexact, root_key
-from kvtide.kv.offload import Offloader
+from kvtide.kv.offload.offloader import Offloader
+from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.pool import BlockPool
 from kvtide.kv.table import BlockTable, CacheOptions
-from kvtide.kv.thrash import ThrashGuard
 from kvtide.kv.tiers.base import tenant_id
-from kvtide.kv.transfers.link import Link
-from kvtide.layout import BLOCK_TOKENS, blocks_for
-from kvtide.step import Floats
+from kvtide.support.errors import KvtideError
 
 
 class Match(NamedTuple):
@@ -134,12 +134,12 @@ class KVCache:
         if not self.tiers:
             return
         for table, limit in self.tiers.start_round():
-            for index, link in self.tiers.landed(table):
-                before, level = table.num_reused, self.tiers.links.index(link)
-                self._reuse(table, min((index + 1) * BLOCK_TOKENS, limit), is_lossy=link.is_lossy)
+            for index, connector in self.tiers.landed(table):
+                before, level = table.num_reused, self.tiers.connectors.index(connector)
+                self._reuse(table, min((index + 1) * BLOCK_TOKENS, limit), is_lossy=connector.is_lossy)
                 table.num_loaded[level] = table.num_loaded.get(level, 0) + table.num_reused - before
                 if table.num_computed % BLOCK_TOKENS == 0:
-                    self._publish(table, index, source=link)
+                    self._publish(table, index, source=connector)
             if not self.tiers.is_loading(table):
                 self.tiers.settle(table)
 
@@ -282,7 +282,7 @@ class KVCache:
         if is_lossy:
             table.lossy_until = until
 
-    def _publish(self, table: BlockTable, index: int, source: Link | None) -> None:
+    def _publish(self, table: BlockTable, index: int, source: Connector | None) -> None:
         """Make a full block findable, and offer it to the tiers. It was computed, unless it has a source."""
         key, block, start = table.keys()[index], table.blocks[index], index * BLOCK_TOKENS
         is_exact = not (source.is_lossy if source else table.lossy_until)

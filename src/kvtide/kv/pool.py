@@ -2,7 +2,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from kvtide.kv.eviction import EvictionPolicy
+from kvtide.kv.eviction.policy import EvictionPolicy
 
 
 class BlockPool:

@@ -2,9 +2,9 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Self
 
-from kvtide.errors import InvalidRequestError
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.kv.keys import block_key
-from kvtide.layout import BLOCK_TOKENS
+from kvtide.support.errors import InvalidRequestError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvtide.errors import KvtideError
-from kvtide.files import read_text
+from kvtide.support.errors import KvtideError
+from kvtide.support.files import read_text
 
 if TYPE_CHECKING:
     from kvtide.text.tokenizer import Tokenizer

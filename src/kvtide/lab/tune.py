@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kvtide.errors import KvtideError
+from kvtide.contract.layout import BLOCK_TOKENS, PageFormat, blocks_for
 from kvtide.lab.eval.candidates import EXACT, FORMATS, POLICIES, Candidate
 from kvtide.lab.eval.evaluator import KEPT_SETTINGS, Evaluator
 from kvtide.lab.eval.passages import Sample
 from kvtide.lab.eval.results import Row
 from kvtide.lab.eval.table import describe, format_kl
 from kvtide.lab.files import check_output
-from kvtide.layout import BLOCK_TOKENS, PageFormat, blocks_for
-from kvtide.models import hub
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints import hub
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime.memory import WORKING_BYTES, expected_weight_bytes
 from kvtide.settings import CONFIG_VERSION, Settings, flag
-from kvtide.sizes import format_size
+from kvtide.support.errors import KvtideError
+from kvtide.support.sizes import format_size
 
 _HEADER = "# Written by kvtide tune."
 _MEASURED_TOKENS = 4096  # of context in all, unless two passages are longer

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kvtide.engine.core import Engine
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Delta, Request
-from kvtide.errors import InvalidRequestError
 from kvtide.kv.table import CacheOptions
 from kvtide.runtime import Runtime
+from kvtide.sampling_params import SamplingParams
+from kvtide.support.errors import InvalidRequestError
 
 POLL_SECONDS = 0.0005
 

@@ -7,15 +7,15 @@ from numbers import Integral
 from os import PathLike
 from typing import Any, Self, Unpack
 
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Delta, Request
-from kvtide.errors import EngineDeadError
 from kvtide.llm.inputs import ChatKeywords, Keywords, as_batch, check_keywords, options_for, read_chat, token_ids
 from kvtide.llm.results import RequestOutput, Stream, TurnReader, gather, output_of
 from kvtide.llm.shared import CLOSED, SharedEngine
 from kvtide.runtime import load
 from kvtide.runtime.intake import Turn
+from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
+from kvtide.support.errors import EngineDeadError
 from kvtide.text.grammar.source import Constraint
 
 Prompt = str | Sequence[int]
@@ -107,14 +107,14 @@ class LLM:
         engine = self._open_engine()
         indices = {turn.request: index for index, turn in enumerate(turns)}
         readers = [*map(TurnReader, turns)]
-        said: dict[int, list[Delta]] = {at: [] for at, turn in enumerate(turns) if engine.intake.wants_rehearsal(turn)}
+        said: dict[int, list[Delta]] = {at: [] for at, turn in enumerate(turns) if engine.intake.wants_next_turn(turn)}
         with closing(engine.run(list(indices))) as deltas:
             for delta in deltas:
                 index = indices[delta.request]
                 if index in said:
                     said[index].append(delta)
-                    if delta.finish_reason and (rehearsal := engine.intake.rehearsal(turns[index], said.pop(index))):
-                        engine.start(rehearsal)
+                    if delta.finish_reason and (next_turn := engine.intake.next_turn(turns[index], said.pop(index))):
+                        engine.start(next_turn)
                 update = output_of(delta, index, None)
                 readers[index].split(update.outputs[0])
                 yield update

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypedDict
 
-from kvtide.engine.params import SamplingParams
-from kvtide.errors import InvalidRequestError
 from kvtide.kv.table import CacheOptions
 from kvtide.runtime.intake import Options
+from kvtide.sampling_params import SamplingParams
+from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat.conversation import Call, Chat, Tool, ToolChoice, assistant_message
 
 

@@ -8,9 +8,9 @@ from queue import SimpleQueue
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Delta, Request
 from kvtide.engine.thread import EngineThread
-from kvtide.errors import EngineDeadError
 from kvtide.runtime import Runtime
 from kvtide.runtime.intake import Intake
+from kvtide.support.errors import EngineDeadError
 
 CLOSED = "this LLM is closed; make a new one"
 _Inbox = SimpleQueue[Delta | Exception]

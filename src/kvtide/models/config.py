@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from kvtide.errors import KvtideError
-from kvtide.files import read_json
-from kvtide.layout import BlockLayout
+from kvtide.contract.layout import BlockLayout
 from kvtide.models.fields import Fields
+from kvtide.support.errors import KvtideError
+from kvtide.support.files import read_json
 
 # What a config means when it leaves a field out. An explicit null is not the same: it turns a window off.
 _FAMILY_DEFAULTS: dict[str, dict[str, int]] = {

@@ -2,8 +2,8 @@
 
 from typing import Protocol, TypeVar
 
+from kvtide.contract.step import Floats
 from kvtide.models.weights import Weights
-from kvtide.step import Floats
 
 X = TypeVar("X")  # a backend's activations: one row a token
 M_contra = TypeVar("M_contra", contravariant=True)  # a backend's matrix

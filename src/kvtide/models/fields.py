@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvtide.errors import KvtideError
+from kvtide.support.errors import KvtideError
 
 
 @dataclass(frozen=True)

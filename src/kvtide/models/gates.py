@@ -20,11 +20,11 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from kvtide.artifacts import Artifact, default_path
-from kvtide.errors import KvtideError
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.contract.step import Floats
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.step import Floats
+from kvtide.support.artifacts import Artifact, default_path
+from kvtide.support.errors import KvtideError
 
 KIND = "gates"
 VERSION = 1

@@ -15,16 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
-from kvtide.artifacts import Artifact, default_path
-from kvtide.errors import KvtideError
-from kvtide.layout import FIRST_ROWS
-from kvtide.models.checkpoint import Checkpoint, Tensor
+from kvtide.contract.layout import FIRST_ROWS
+from kvtide.contract.pages import ANCHOR_TOKENS, Profile
+from kvtide.contract.step import Floats
+from kvtide.models.checkpoints.safetensors import Checkpoint, Tensor
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode
 from kvtide.models.rope import rope_frequencies
 from kvtide.models.weights import load_weights
-from kvtide.pages import ANCHOR_TOKENS, Profile
-from kvtide.step import Floats
+from kvtide.support.artifacts import Artifact, default_path
+from kvtide.support.errors import KvtideError
 
 logger = logging.getLogger(__name__)
 Wide = NDArray[Any]  # float64

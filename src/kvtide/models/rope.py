@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from kvtide.contract.step import Floats
 from kvtide.models.config import ModelConfig, RopeConfig
-from kvtide.step import Floats
 
 
 def rope_frequencies(config: ModelConfig) -> tuple[Floats, float]:

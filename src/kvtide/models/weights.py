@@ -6,9 +6,9 @@ from typing import Generic, Literal, TypeVar
 
 import numpy as np
 
-from kvtide.models.checkpoint import Checkpoint, Tensor
+from kvtide.contract.step import Floats
+from kvtide.models.checkpoints.safetensors import Checkpoint, Tensor
 from kvtide.models.config import ModelConfig
-from kvtide.step import Floats
 
 M = TypeVar("M")  # a backend's matrix
 Role = Literal["embedding", "head", "qkv", "output", "gate_up", "down"]

@@ -4,24 +4,24 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kvtide import host
 from kvtide.backends.base import Backend
 from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.backends.torch import opening, probe
 from kvtide.backends.torch.monitor import GpuMonitor
-from kvtide.errors import KvtideError
+from kvtide.contract.layout import BlockLayout
+from kvtide.contract.pages import Pages
 from kvtide.kv.codecs.base import Codec
 from kvtide.kv.codecs.requantized import Quantizer
 from kvtide.kv.tiers.base import Tier
 from kvtide.kv.tiers.memory import MemoryTier
-from kvtide.layout import BlockLayout
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.pages import Pages
 from kvtide.runtime.memory import expected_weight_bytes, memory_beside, size_overflow, size_pool
 from kvtide.settings import Settings, flag
+from kvtide.support import host
+from kvtide.support.errors import KvtideError
 
 GPU_BATCHED_TOKENS = 2048  # a GPU needs this many in a step to be busy, and takes a few dozen milliseconds over them
 THREAD_FLOPS = 100e9  # a guess; it only decides between loading and recomputing until a prefill is timed
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class BackendConfig:
     """What a backend is built for."""
 
     settings: Settings
@@ -54,7 +54,7 @@ class Order:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Built:
+class LoadedBackend:
     backend: Backend
     num_blocks: int
     overflow_blocks: int
@@ -101,20 +101,20 @@ def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
     return settings.model_copy(update=changes)
 
 
-def prepare_backend(order: Order) -> Callable[[Pages], Built]:
+def prepare_backend(wanted: BackendConfig) -> Callable[[Pages], LoadedBackend]:
     """Refuses what does not fit. What it returns reads the weights."""
-    settings, config, checkpoint = order.settings, order.config, order.checkpoint
+    settings, config, checkpoint = wanted.settings, wanted.config, wanted.checkpoint
     if settings.backend == "torch":
         device = opening.open_device(settings.device or "cpu")
         from kvtide.runtime.torch_backend import TorchBuilder  # imports torch
 
-        return TorchBuilder(order, device).build
-    num_blocks = order.size_host_pool(expected_weight_bytes(settings, checkpoint))
-    overflow_blocks, overflow = size_overflow(settings, order.layout, num_blocks, order.max_model_len), None
+        return TorchBuilder(wanted, device).build
+    num_blocks = wanted.size_host_pool(expected_weight_bytes(settings, checkpoint))
+    overflow_blocks, overflow = size_overflow(settings, wanted.layout, num_blocks, wanted.max_model_len), None
     if settings.kv_overflow:
-        overflow = OverflowFile(settings.kv_overflow, overflow_blocks, order.layout.block_bytes)
+        overflow = OverflowFile(settings.kv_overflow, overflow_blocks, wanted.layout.block_bytes)
 
-    def build(pages: Pages) -> Built:
+    def build(pages: Pages) -> LoadedBackend:
         backend: Backend
         if settings.backend == "reference":
             backend = ReferenceBackend(config, checkpoint, num_blocks, pages=pages, overflow=overflow)
@@ -131,7 +131,7 @@ def prepare_backend(order: Order) -> Callable[[Pages], Built]:
                 overflow=overflow,
             )
             isa, quantizer = backend.isa, backend.quantize_block
-        return Built(
+        return LoadedBackend(
             backend=backend,
             num_blocks=num_blocks,
             overflow_blocks=overflow_blocks,

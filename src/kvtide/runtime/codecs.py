@@ -11,18 +11,18 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 from xxhash import xxh3_128_hexdigest
 
-from kvtide.artifacts import default_path
-from kvtide.errors import KvtideError
+from kvtide.contract.pages import Pages
 from kvtide.kv.codecs import make_codec
 from kvtide.kv.codecs.base import Codec
 from kvtide.kv.codecs.calibration import KIND, Calibration
 from kvtide.kv.codecs.requantized import Quantizer
 from kvtide.kv.keys import digest_files
 from kvtide.kv.tiers.base import Tier, TierError
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.rope import rope_frequencies
-from kvtide.pages import Pages
+from kvtide.support.artifacts import default_path
+from kvtide.support.errors import KvtideError
 
 Calibrations = Mapping[str | None, Calibration]  # by the file that a URL names
 

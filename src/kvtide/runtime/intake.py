@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.guide import Grammar
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Delta, Request
-from kvtide.errors import InvalidRequestError
 from kvtide.kv.table import CacheOptions
-from kvtide.layout import BLOCK_TOKENS
 from kvtide.runtime.loading import Runtime
+from kvtide.sampling_params import SamplingParams
+from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat.conversation import Chat, assistant_message
 from kvtide.text.chat.dialect import Dialect
 from kvtide.text.chat.formats import END_THINK, THINK
@@ -96,7 +96,7 @@ class Intake:
     def compile(self, constraint: Constraint) -> Future[Grammar]:
         return self._matchers.compile(constraint)  # type: ignore[return-value]  # Future is invariant
 
-    def rehearsal(self, turn: Turn, said: Sequence[Delta]) -> Request | None:
+    def next_turn(self, turn: Turn, said: Sequence[Delta]) -> Request | None:
         """A request that computes the reply as the next prompt will have it, if the model wrote it otherwise.
 
         The template spells a call in its own way, and may leave reasoning out. To put the model's spelling into the
@@ -115,16 +115,16 @@ class Intake:
             if prompt == [*request.prompt, *(token for delta in said for token in delta.tokens)][: len(prompt)]:
                 return None
             params = SamplingParams(max_tokens=0)
-            rehearsal = Request(prompt, params, request.priority, request.cache_salt, request.tenant)
-            rehearsal.kv_cache, rehearsal.leaves_text = request.kv_cache, request.leaves_text
-            rehearsal.trace.is_ours = True
-            rehearsal.is_warming = not answer.calls  # results are sure to come back, but a further question is not
-            self._engine.prepare(rehearsal)
+            next_turn = Request(prompt, params, request.priority, request.cache_salt, request.tenant)
+            next_turn.kv_cache, next_turn.leaves_text = request.kv_cache, request.leaves_text
+            next_turn.trace.is_ours = True
+            next_turn.is_warming = not answer.calls  # results are sure to come back, but a further question is not
+            self._engine.prepare(next_turn)
         except InvalidRequestError:
             return None
-        return rehearsal
+        return next_turn
 
-    def wants_rehearsal(self, turn: Turn) -> bool:
+    def wants_next_turn(self, turn: Turn) -> bool:
         chat, request = turn.chat, turn.request
         is_whole_turn = chat.add_generation_prompt and not chat.continue_final_message
         is_cached = self._caches_prefixes and request.kv_cache.retention in (None, "none")

@@ -8,28 +8,28 @@ from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 
 from kvtide.backends.torch.monitor import GpuMonitor
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.pages import Pages
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
-from kvtide.errors import KvtideError
 from kvtide.kv.cache import KVCache
 from kvtide.kv.keys import digest_files
-from kvtide.kv.offload import Offloader
-from kvtide.kv.overflow import OverflowCache
+from kvtide.kv.offload.offloader import Offloader
+from kvtide.kv.offload.overflow import OverflowCache
 from kvtide.kv.tiers import open_tier
 from kvtide.kv.tiers.base import Tier
-from kvtide.kv.timeline import Timeline
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.models import hub
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints import hub
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.profile import TEXT, load_profile
-from kvtide.pages import Pages
-from kvtide.runtime.backend import Order, choose_backend, prepare_backend
+from kvtide.runtime.backend import BackendConfig, choose_backend, prepare_backend
 from kvtide.runtime.codecs import basis_bytes, make_codecs, read_calibrations
 from kvtide.runtime.formats import Format, FormatList
 from kvtide.runtime.memory import MemoryPlan, swap_blocks
 from kvtide.runtime.retention import context_length, offer_policies
 from kvtide.settings import Settings
+from kvtide.support.errors import KvtideError
+from kvtide.telemetry.timeline import Timeline
 from kvtide.text.tokenizer import Tokenizer
 
 
@@ -77,7 +77,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
     layout = replace(config.layout, format="float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype)
     calibrations = read_calibrations(tiers, settings.model, config, checkpoint)
     build = prepare_backend(
-        Order(
+        BackendConfig(
             settings=settings,
             config=config,
             checkpoint=checkpoint,
@@ -96,16 +96,16 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
         if layout.is_quantized:
             profile = load_profile(config, checkpoint, digest.result(), tokenizer.encode(TEXT))
         pages = Pages(layout, profile)
-        built = build(pages)
-    backend, num_blocks = built.backend, built.num_blocks
+        loaded = build(pages)
+    backend, num_blocks = loaded.backend, loaded.num_blocks
     if gates:
         backend.load_gates(gates.weight, gates.bias)
-    block_seconds = 2 * checkpoint.num_values * BLOCK_TOKENS / built.flops
-    codecs = make_codecs(tiers, config, pages, calibrations, built.quantizer)
-    codecs = [built.vaults.get(level, codec) for level, codec in enumerate(codecs)]
+    block_seconds = 2 * checkpoint.num_values * BLOCK_TOKENS / loaded.flops
+    codecs = make_codecs(tiers, config, pages, calibrations, loaded.quantizer)
+    codecs = [loaded.vaults.get(level, codec) for level, codec in enumerate(codecs)]
     make_cache: Callable[..., KVCache] = KVCache
-    if built.overflow_blocks:
-        make_cache = partial(OverflowCache, overflow_blocks=built.overflow_blocks, resize=built.resize_overflow)
+    if loaded.overflow_blocks:
+        make_cache = partial(OverflowCache, overflow_blocks=loaded.overflow_blocks, resize=loaded.resize_overflow)
     cache = make_cache(
         num_blocks,
         prefix_caching=settings.enable_prefix_caching,
@@ -114,9 +114,11 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
     )
     formats = {}
     for level, writer in enumerate(cache.tiers.writers if cache.tiers else ()):
-        if (tier := writer.link.tier).is_durable:
+        if (tier := writer.connector.tier).is_durable:
             asked = settings.kv_cache_dtype, settings.quantization or "none", tier.codec.name
-            formats[level] = FormatList(tier, digest.result(), Format(cache.model, writer.link.codec.identity, *asked))
+            formats[level] = FormatList(
+                tier, digest.result(), Format(cache.model, writer.connector.codec.identity, *asked)
+            )
             writer.call(formats[level].record)
     engine_config = EngineConfig(
         vocab_size=config.vocab_size,
@@ -131,8 +133,8 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
         pool_bytes=num_blocks * layout.block_bytes,
         num_blocks=num_blocks,
         max_model_len=max_model_len,
-        threads=built.threads,
-        isa=built.isa,
+        threads=loaded.threads,
+        isa=loaded.isa,
     )
     return Runtime(
         settings=settings,
@@ -142,7 +144,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
         engine=engine,
         plan=plan,
         formats=formats,
-        gpu=built.gpu,
+        gpu=loaded.gpu,
     )
 
 

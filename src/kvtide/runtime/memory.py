@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from kvtide import host
-from kvtide.errors import KvtideError
+from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, blocks_for
 from kvtide.kv.tiers.base import Tier
 from kvtide.kv.tiers.memory import MemoryTier
-from kvtide.layout import BLOCK_TOKENS, BlockLayout, blocks_for
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.settings import Settings
-from kvtide.sizes import format_size
+from kvtide.support import host
+from kvtide.support.errors import KvtideError
+from kvtide.support.sizes import format_size
 
 WORKING_BYTES = 250 * 2**20  # beside weights and pool: the interpreter, the tokenizer, a step's activations
 # Freed blocks stay cached, so a busy server touches its whole pool in the end: leave most memory to others.

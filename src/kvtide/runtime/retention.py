@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from kvtide.errors import KvtideError
 from kvtide.kv.retention import Policies
 from kvtide.kv.retention.base import Retention
 from kvtide.kv.retention.dms import DMS
 from kvtide.kv.retention.snapkv import SnapKV
 from kvtide.kv.retention.window import Window
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.gates import Gates, find_gates
 from kvtide.settings import Settings
+from kvtide.support.errors import KvtideError
 
 _MAX_POSITION = 2**31 - 1
 

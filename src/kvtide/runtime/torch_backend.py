@@ -4,7 +4,6 @@ import logging
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from kvtide import host
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.device import Device
 from kvtide.backends.torch.graphs import MAX_TOKENS
@@ -13,14 +12,15 @@ from kvtide.backends.torch.model import Model, choose_dtype, read_weights
 from kvtide.backends.torch.monitor import GpuMonitor
 from kvtide.backends.torch.shelf import Shelf, slot_bytes
 from kvtide.backends.torch.sizing import RESERVED_BYTES, Budget
-from kvtide.errors import KvtideError
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.pages import Pages
+from kvtide.kv.offload.transfers.vault import SPARE_BLOCKS, Vault
 from kvtide.kv.tiers.memory import MemoryTier
-from kvtide.kv.transfers.vault import SPARE_BLOCKS, Vault
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.pages import Pages
-from kvtide.runtime.backend import THREAD_FLOPS, Built, Order
+from kvtide.runtime.backend import THREAD_FLOPS, BackendConfig, LoadedBackend
 from kvtide.runtime.memory import WORKING_BYTES, memory_beside, size_overflow
-from kvtide.sizes import format_size
+from kvtide.support import host
+from kvtide.support.errors import KvtideError
+from kvtide.support.sizes import format_size
 
 if TYPE_CHECKING:
     from kvtide.backends.torch.cuda import CudaDevice
@@ -39,11 +39,11 @@ class _VaultPlan(NamedTuple):
 
 
 class TorchBuilder:
-    def __init__(self, order: Order, device: Device) -> None:
-        settings, layout = order.settings, order.layout
-        self._order, self._device = order, device
-        self._shape = Shape.of(layout, order.config.num_heads)
-        self._dtype = choose_dtype(settings.dtype, order.checkpoint, order.config, device)
+    def __init__(self, wanted: BackendConfig, device: Device) -> None:
+        settings, layout = wanted.settings, wanted.layout
+        self._wanted, self._device = wanted, device
+        self._shape = Shape.of(layout, wanted.config.num_heads)
+        self._dtype = choose_dtype(settings.dtype, wanted.checkpoint, wanted.config, device)
         self._threads = None if device.is_gpu else settings.threads or host.usable_threads()
         graph_tokens = min(
             settings.max_num_seqs * (1 + settings.speculate), settings.max_num_batched_tokens, MAX_TOKENS
@@ -51,18 +51,18 @@ class TorchBuilder:
         self._options = Options(
             graph_tokens=graph_tokens * device.is_gpu,
             looks_ahead=device.is_gpu,
-            overflow_blocks=size_overflow(settings, layout, 0, order.max_model_len),
+            overflow_blocks=size_overflow(settings, layout, 0, wanted.max_model_len),
         )
         self._vaults = {
             level: self._plan_vault(tier)
-            for level, tier in enumerate(order.tiers)
+            for level, tier in enumerate(wanted.tiers)
             if device.is_gpu and isinstance(tier, MemoryTier) and (tier.is_on_gpu or tier.codec.name == "raw")
         }
-        weight_bytes = order.checkpoint.num_values * self._dtype.itemsize
+        weight_bytes = wanted.checkpoint.num_values * self._dtype.itemsize
         self._check_overflow()
         asked = settings.kv_cache_memory_bytes
         if not device.is_gpu:
-            self._num_blocks = order.size_host_pool(weight_bytes + self._options.overflow_blocks * layout.block_bytes)
+            self._num_blocks = wanted.size_host_pool(weight_bytes + self._options.overflow_blocks * layout.block_bytes)
             return
         if asked is not None and asked < layout.block_bytes:
             raise KvtideError(
@@ -73,8 +73,8 @@ class TorchBuilder:
         pool = {"--kv-cache-memory-bytes": asked} if asked else {"one block": layout.block_bytes}
         self._budget.require({"the weights": weight_bytes, "a step": RESERVED_BYTES, **self._beside_the_pool(), **pool})
 
-    def build(self, pages: Pages) -> Built:
-        device, settings = self._device, self._order.settings
+    def build(self, pages: Pages) -> LoadedBackend:
+        device, settings = self._device, self._wanted.settings
         if self._threads:
             device.use_threads(self._threads)
             backend, vaults = TorchBackend(self._load(pages), self._num_blocks, self._options), {}
@@ -86,7 +86,7 @@ class TorchBuilder:
                 )
                 backend = TorchBackend(model, min(num_blocks, self._addressable_blocks()), self._options)
                 vaults = {level: self._open_vault(plan, backend) for level, plan in self._vaults.items()}
-        return Built(
+        return LoadedBackend(
             backend=backend,
             num_blocks=backend.memory.num_blocks,
             overflow_blocks=self._options.overflow_blocks,
@@ -98,17 +98,17 @@ class TorchBuilder:
         )
 
     def _load(self, pages: Pages) -> Model:
-        config, device = self._order.config, self._device
-        return Model(config, read_weights(self._order.checkpoint, config, device, self._dtype), device, pages)
+        config, device = self._wanted.config, self._device
+        return Model(config, read_weights(self._wanted.checkpoint, config, device, self._dtype), device, pages)
 
     def _addressable_blocks(self) -> int:
         """A row's address is 32 bits."""
-        layout, options = self._order.layout, self._options
+        layout, options = self._wanted.layout, self._options
         limit = (2**31 - 1) // (BLOCK_TOKENS * layout.num_layers * layout.num_kv_heads)
         return max(1, limit - options.spare_blocks - options.overflow_blocks)
 
     def _beside_the_pool(self) -> dict[str, int]:
-        layout, options = self._order.layout, self._options
+        layout, options = self._wanted.layout, self._options
         return {
             "tiers": sum(plan.num_bytes for plan in self._vaults.values() if plan.tier.is_on_gpu),
             "two layers of the overflow": 2 * options.overflow_blocks * layout.block_bytes // layout.num_layers,
@@ -116,22 +116,22 @@ class TorchBuilder:
         }
 
     def _check_overflow(self) -> None:
-        order = self._order
-        available = memory_beside(order.tiers) - WORKING_BYTES
-        if not order.settings.kv_overflow:
+        wanted = self._wanted
+        available = memory_beside(wanted.tiers) - WORKING_BYTES
+        if not wanted.settings.kv_overflow:
             return
-        if (size := self._options.overflow_blocks * order.layout.block_bytes) > available:
+        if (size := self._options.overflow_blocks * wanted.layout.block_bytes) > available:
             raise KvtideError(
                 f"the overflow takes {format_size(size)} of host memory but {format_size(max(0, available))} is "
                 "available; lower --kv-overflow-bytes or --max-model-len"
             )
-        if order.settings.kv_overflow != "memory":
+        if wanted.settings.kv_overflow != "memory":
             logger.warning(
                 "the torch backend keeps the overflow in host memory, not in a file; give --kv-overflow memory"
             )
 
     def _plan_vault(self, tier: MemoryTier) -> _VaultPlan:
-        name, layout = tier.codec.name, self._order.layout
+        name, layout = tier.codec.name, self._wanted.layout
         if name != "raw" and layout.is_quantized:
             raise KvtideError(
                 f"tier {tier.name}: codec={name} on the GPU needs a 16-bit pool; leave out it or --kv-cache-dtype"

@@ -6,10 +6,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from kvtide.server import apis, cache_routes, dashboard, status
-from kvtide.server.access import CheckSource
-from kvtide.server.auth import Authenticate
-from kvtide.server.errors import EXPECTED, describe
+from kvtide.server import dashboard
+from kvtide.server.admin import cache as cache_routes
+from kvtide.server.admin import status
+from kvtide.server.apis import routes as apis
+from kvtide.server.http.access import CheckSource
+from kvtide.server.http.auth import Authenticate
+from kvtide.server.http.errors import EXPECTED, describe
 from kvtide.server.service import Service
 from kvtide.settings import ServerSettings
 

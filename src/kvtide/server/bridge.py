@@ -11,8 +11,8 @@ from typing import Any
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Delta, Request
 from kvtide.engine.thread import EngineThread
-from kvtide.errors import EngineDeadError
 from kvtide.server.limits import too_many_logprobs
+from kvtide.support.errors import EngineDeadError
 
 # Tokens and their top logprobs in one write to a stream: few enough to be spelled out without stalling the others.
 BATCH_ENTRIES = 1024

@@ -15,10 +15,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from kvtide.engine.request import Request
-from kvtide.errors import InvalidRequestError, OverloadedError
-from kvtide.kv.precedents import Cause
-from kvtide.server.errors import describe
+from kvtide.server.http.errors import describe
 from kvtide.server.trends import Trends
+from kvtide.support.errors import InvalidRequestError, OverloadedError
+from kvtide.telemetry.prompt_history import Cause
 
 Outcome = Literal["finished", "cancelled", "invalid", "refused", "failed"]  # refused: the queue was full
 Record = dict[str, Any]  # as the JSON log has it; never a prompt or a reply
@@ -99,11 +99,11 @@ class Entry:
         """To the token, and so only for the log. A next turn is no miss, even if the first did not fill a block."""
         for trace in (request.trace for request in self.requests):
             if (
-                (precedent := trace.precedent)
+                (comparison := trace.comparison)
                 and trace.miss
-                and not (trace.miss == "never_seen" and precedent.is_sequel)
+                and not (trace.miss == "never_seen" and comparison.is_sequel)
             ):
-                return {"miss": trace.miss, "changed_at": precedent.num_seen if trace.miss == "changed" else None}
+                return {"miss": trace.miss, "changed_at": comparison.num_seen if trace.miss == "changed" else None}
         return {"miss": None, "changed_at": None}
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from kvtide.engine.request import Request
-from kvtide.errors import InvalidRequestError
 from kvtide.settings import ServerSettings
+from kvtide.support.errors import InvalidRequestError
 
 MAX_BIASES = 2**21  # every step hands them to the backend
 

@@ -12,12 +12,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvtide.engine.request import Delta, Request
-from kvtide.errors import EngineDeadError, OverloadedError
-from kvtide.executor import FairExecutor
 from kvtide.runtime.intake import Intake, Turn
 from kvtide.server.bridge import BATCH_ENTRIES, Bridge, Generation
-from kvtide.server.errors import EXPECTED, Problem, describe
+from kvtide.server.http.errors import EXPECTED, Problem, describe
 from kvtide.server.journal import Entry, Journal
+from kvtide.support.errors import EngineDeadError, OverloadedError
+from kvtide.support.executor import FairExecutor
 from kvtide.text.grammar.source import Constraint
 
 PING_SECONDS = 5.0  # proxies and clients give up on a stream that stays silent
@@ -69,7 +69,7 @@ class Reply(Response):
         self._intake = intake
         self._workers = workers
         self._job = job
-        self._said: list[Delta] | None = [] if job.turn and intake.wants_rehearsal(job.turn) else None
+        self._said: list[Delta] | None = [] if job.turn and intake.wants_next_turn(job.turn) else None
         self._num_writes = 0
         self._is_between_events = True
 
@@ -88,7 +88,7 @@ class Reply(Response):
     async def _whole(self, generation: Generation, entry: Entry, send: Send) -> None:
         """A large body is spelled out as it is sent, and so has no length."""
         deltas = await self._take(generation)
-        await self._rehearse()
+        await self._prefill_next_turn()
         pieces = self._job.wire.whole(deltas, generation)
         is_large = generation.output_tokens > BATCH_ENTRIES or any(
             delta.logprobs is not None for delta in deltas.values()
@@ -115,7 +115,7 @@ class Reply(Response):
                     self._num_writes += 1
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 self._is_between_events = True
-            await self._rehearse()
+            await self._prefill_next_turn()
             ending = wire.closing_events(generation)
         except Exception as error:
             entry.error = error
@@ -152,11 +152,11 @@ class Reply(Response):
             self._said += deltas.values()
         return deltas
 
-    async def _rehearse(self) -> None:
-        """Before the reply ends, so that the rehearsal is ahead of the next turn however soon that comes."""
+    async def _prefill_next_turn(self) -> None:
+        """Before the reply ends, so that this is ahead of the next turn however soon that comes."""
         if self._job.turn and self._said:
             with suppress(OverloadedError, EngineDeadError):
-                if request := await asyncio.to_thread(self._intake.rehearsal, self._job.turn, self._said):
+                if request := await asyncio.to_thread(self._intake.next_turn, self._job.turn, self._said):
                     self._bridge.thread.submit([request])
 
     async def _ping_while_silent(self, send: Send) -> None:

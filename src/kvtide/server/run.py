@@ -15,13 +15,13 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from kvtide.errors import EngineDeadError, KvtideError
 from kvtide.runtime import Runtime
 from kvtide.server.app import create_app
 from kvtide.server.bridge import Bridge
-from kvtide.server.protocol import BoundedProtocol
+from kvtide.server.http.protocol import BoundedProtocol
 from kvtide.server.service import Service
 from kvtide.settings import ServerSettings
+from kvtide.support.errors import EngineDeadError, KvtideError
 
 DRAIN_SECONDS = 20.0  # Kubernetes kills after 30, and the runtime has yet to close
 _LAST_WORDS_SECONDS = 0.5  # for error replies to reach those who still read

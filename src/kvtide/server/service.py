@@ -12,18 +12,18 @@ from typing import Any, TypeVar
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from kvtide import host
-from kvtide.errors import InvalidRequestError
-from kvtide.executor import FairExecutor
 from kvtide.kv.table import CacheOptions
 from kvtide.runtime import Runtime
 from kvtide.runtime.intake import Intake
-from kvtide.server.body import INLINE_BYTES, parse_object, read_body
 from kvtide.server.bridge import Bridge
+from kvtide.server.http.body import INLINE_BYTES, parse_object, read_body
 from kvtide.server.journal import Journal
 from kvtide.server.limits import within_limits
 from kvtide.server.reply import Job, Reply
 from kvtide.settings import ServerSettings
+from kvtide.support import host
+from kvtide.support.errors import InvalidRequestError
+from kvtide.support.executor import FairExecutor
 from kvtide.text.chat.conversation import Chat
 
 T = TypeVar("T")

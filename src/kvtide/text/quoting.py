@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import tokenizers
 
-from kvtide.errors import InvalidRequestError
+from kvtide.support.errors import InvalidRequestError
 
 # Digits pass unchanged through JSON, repr and changes of case. The first is unlike the others, so two cannot overlap.
 MARK = "95107362840217643058"

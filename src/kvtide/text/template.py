@@ -11,8 +11,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kvtide.errors import InvalidRequestError, KvtideError
-from kvtide.files import read_text
+from kvtide.support.errors import InvalidRequestError, KvtideError
+from kvtide.support.files import read_text
 
 Message = Mapping[str, Any]
 

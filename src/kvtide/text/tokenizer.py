@@ -10,8 +10,8 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
-from kvtide.errors import InvalidRequestError, KvtideError
-from kvtide.files import read_json, read_text
+from kvtide.support.errors import InvalidRequestError, KvtideError
+from kvtide.support.files import read_json, read_text
 from kvtide.text.quoting import MARK, QuotedEncoder
 from kvtide.text.spelling import Spelling
 from kvtide.text.stream import StopStrings, TextStream

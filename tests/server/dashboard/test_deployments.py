@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from kvtide import host
+from kvtide.support import host
 from tests.cluster.rig import KEY, running
 from tests.server.dashboard.browser import reverse_proxy, say, sign_in
 from tests.server.harness import serving, wait_until

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.step import Floats, Ints, Longs, Masks, PageLists
+from kvtide.contract.step import Floats, Ints, Longs, Masks, PageLists
 
 def supported_isas() -> list[str]:
     """Fastest first."""

@@ -7,14 +7,14 @@ from kvtide.backends.cpu import _native
 from kvtide.backends.cpu.recorder import ABSENT, Recorder
 from kvtide.backends.cpu.smoothing import balancing_factors, random_signs
 from kvtide.backends.overflow_file import OverflowFile
-from kvtide.errors import KvtideError
-from kvtide.models.checkpoint import Checkpoint, Tensor
+from kvtide.contract.pages import Halves, Pages
+from kvtide.contract.step import Floats, Longs, Step, StepResult
+from kvtide.models.checkpoints.safetensors import Checkpoint, Tensor
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode
 from kvtide.models.rope import rope_frequencies
 from kvtide.models.weights import Role, load_weights
-from kvtide.pages import Halves, Pages
-from kvtide.step import Floats, Longs, Step, StepResult
+from kvtide.support.errors import KvtideError
 
 _FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2, "int8": 3, "int4": 4}  # Format in kernels.h
 # Raise this when quantized weights come out differently: blocks stored with the old ones must then miss.

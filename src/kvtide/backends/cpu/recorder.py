@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtide.backends.cpu import _native
+from kvtide.contract.step import Floats
 from kvtide.models.config import ModelConfig
-from kvtide.step import Floats
 
 ABSENT: Floats = np.empty(0, np.float32)
 _NO_WINDOW = 2**31 - 1

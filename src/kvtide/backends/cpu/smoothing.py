@@ -4,8 +4,8 @@ import hashlib
 
 import numpy as np
 
-from kvtide.models.checkpoint import Tensor
-from kvtide.step import Floats
+from kvtide.contract.step import Floats
+from kvtide.models.checkpoints.safetensors import Tensor
 
 _SAMPLED_ROWS = 256
 

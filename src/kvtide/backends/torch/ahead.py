@@ -12,8 +12,8 @@ import numpy as np
 
 from kvtide.backends.torch.plan import ragged, starts_of
 from kvtide.backends.torch.pool import Pool
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.step import Ints, Longs, Step
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.step import Ints, Longs, Step
 
 # A right guess saves the host's time, and a wrong one wastes a forward pass, which is about three times as long.
 LEAST_TRUST = 0.75

@@ -9,7 +9,7 @@ from importlib.metadata import distributions
 from triton import knobs
 from triton.backends.nvidia.compiler import get_ptxas_version
 
-from kvtide.errors import KvtideError
+from kvtide.support.errors import KvtideError
 
 LEAST_RELEASE = (13, 3)
 PACKAGE = "nvidia-cuda-nvcc"

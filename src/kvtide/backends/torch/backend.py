@@ -19,9 +19,9 @@ from kvtide.backends.torch.plan import Plan, make_plan, pack, unpack
 from kvtide.backends.torch.pool import Pool
 from kvtide.backends.torch.sampling import sample
 from kvtide.backends.torch.shelf import Shelf, Slot
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.pages import Integers
-from kvtide.step import Floats, Ints, Longs, Step, StepResult
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.pages import Integers
+from kvtide.contract.step import Floats, Ints, Longs, Step, StepResult
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from kvtide.backends.torch import kernels
 from kvtide.backends.torch.device import Device, Event, Work, map_memory
-from kvtide.errors import KvtideError
-from kvtide.sizes import format_size
+from kvtide.support.errors import KvtideError
+from kvtide.support.sizes import format_size
 
 _PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
 _PROGRAMS_PER_MULTIPROCESSOR = 8

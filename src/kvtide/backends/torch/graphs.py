@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvtide.backends.torch.model import Model
 from kvtide.backends.torch.plan import Plan, make_plan, pack, pad_plan, unpack
-from kvtide.step import DRAW, EDIT, Ints, Step
+from kvtide.contract.step import DRAW, EDIT, Ints, Step
 
 MAX_TOKENS = 512  # beyond this, a step outlasts its launches
 _PLAN_INTEGERS = 2**22

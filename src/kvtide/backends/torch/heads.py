@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kvtide.backends.torch.plan import Tiling
-from kvtide.layout import BLOCK_TOKENS, FINE_ROWS, HEADER_BYTES, BlockLayout
-from kvtide.pages import Pages, rotation
+from kvtide.contract.layout import BLOCK_TOKENS, FINE_ROWS, HEADER_BYTES, BlockLayout
+from kvtide.contract.pages import Pages, rotation
 
 MIN_TILE = 16  # the least that a tensor core multiplies, on any side
 

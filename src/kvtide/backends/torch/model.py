@@ -13,13 +13,13 @@ from torch.nn import functional
 from kvtide.backends.torch.device import Device
 from kvtide.backends.torch.heads import Heads, Rope, Site
 from kvtide.backends.torch.plan import Plan
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.contract.pages import Pages
+from kvtide.contract.step import Floats
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode
 from kvtide.models.rope import rope_frequencies
 from kvtide.models.weights import Weights, load_weights
-from kvtide.pages import Pages
-from kvtide.step import Floats
 
 AroundLayer = Callable[[int], AbstractContextManager[object]]  # entered while a layer uses the pool
 

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from kvtide.backends.torch import probe
-from kvtide.errors import KvtideError
+from kvtide.support.errors import KvtideError
 
 if TYPE_CHECKING:
     from kvtide.backends.torch.device import Device

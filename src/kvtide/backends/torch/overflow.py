@@ -12,8 +12,8 @@ import numpy as np
 
 from kvtide.backends.torch.plan import ragged, starts_of
 from kvtide.backends.torch.pool import Pool
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.step import PageLists, Step
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.step import PageLists, Step
 
 
 class Visit:

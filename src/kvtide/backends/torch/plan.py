@@ -6,8 +6,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.step import Ints, Step
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.step import Ints, Step
 
 A = TypeVar("A")
 

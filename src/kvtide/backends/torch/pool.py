@@ -27,9 +27,9 @@ from kvtide.backends.torch.fences import Fence
 from kvtide.backends.torch.heads import Heads
 from kvtide.backends.torch.model import AroundLayer
 from kvtide.backends.torch.shelf import Shelf, Slot
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.pages import Integers
-from kvtide.step import Longs
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.pages import Integers
+from kvtide.contract.step import Longs
 
 STAGING_BYTES = 256 * 2**20  # pinned, for blocks on their way from and to tiers that the host reads
 DEPARTURES_AT_ONCE = 16

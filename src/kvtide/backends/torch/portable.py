@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from kvtide.backends.torch.heads import Heads, Rope, Shape, Site
 from kvtide.backends.torch.plan import SEQUENCE, Plan
-from kvtide.layout import BLOCK_TOKENS, blocks_for
-from kvtide.step import Ints, Longs
+from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.step import Ints, Longs
 
 _HALF_MAX = torch.finfo(torch.float16).max
 

@@ -1,4 +1,4 @@
-"""The DRAW and EDIT contract of `kvtide.step`, on the device. The host picks the stages and never waits for one."""
+"""The DRAW and EDIT contract of `Step`, on the device. The host picks the stages and never waits for one."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtide.backends.torch.device import Device
-from kvtide.step import Step
+from kvtide.contract.step import Step
 
 CHUNK_LOGITS = 2**24  # at a time: sorting them takes ten times their size
 _UNIT = 2.0**40  # weights are summed as integers, whose running sum never falls and does not depend on its order

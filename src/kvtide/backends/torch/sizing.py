@@ -10,10 +10,10 @@ import torch
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.device import Work
 from kvtide.backends.torch.model import Model
-from kvtide.errors import KvtideError
-from kvtide.layout import blocks_for
-from kvtide.sizes import format_size
-from kvtide.step import DRAW, EDIT, Step
+from kvtide.contract.layout import blocks_for
+from kvtide.contract.step import DRAW, EDIT, Step
+from kvtide.support.errors import KvtideError
+from kvtide.support.sizes import format_size
 
 RESERVED_BYTES = 512 * 2**20  # for what the profiling step does not show: graphs, split contexts, moves of rows
 

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from rich.console import Console
 
 from kvtide.cli.talk.partners import Message, Partner, Tally
-from kvtide.errors import InvalidRequestError
+from kvtide.support.errors import InvalidRequestError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply must not steer the terminal
 

@@ -8,8 +8,8 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import TYPE_CHECKING, Protocol
 from urllib.parse import urlsplit
 
-from kvtide.engine.params import SamplingParams
-from kvtide.errors import InvalidRequestError, KvtideError
+from kvtide.sampling_params import SamplingParams
+from kvtide.support.errors import InvalidRequestError, KvtideError
 
 if TYPE_CHECKING:
     from kvtide.llm import LLM

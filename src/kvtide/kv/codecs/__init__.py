@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from kvtide.contract.layout import BlockLayout
+from kvtide.contract.pages import Pages, Profile
+from kvtide.contract.step import Floats
 from kvtide.kv.codecs.base import CODECS, Codec, CodecSpec
 from kvtide.kv.codecs.calibration import Calibration
 from kvtide.kv.codecs.int4 import Int4Codec
@@ -10,9 +13,6 @@ from kvtide.kv.codecs.raw import RawCodec
 from kvtide.kv.codecs.requantized import Quantizer, Requantized
 from kvtide.kv.codecs.sparse import SparseCodec
 from kvtide.kv.codecs.svd import SvdCodec
-from kvtide.layout import BlockLayout
-from kvtide.pages import Pages, Profile
-from kvtide.step import Floats
 
 
 def make_codec(

@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.artifacts import Artifact
-from kvtide.errors import KvtideError
+from kvtide.contract.layout import BlockLayout
+from kvtide.contract.step import Floats
 from kvtide.kv.codecs.base import QUALITIES
-from kvtide.layout import BlockLayout
-from kvtide.step import Floats
+from kvtide.support.artifacts import Artifact
+from kvtide.support.errors import KvtideError
 
 KIND, VERSION = "calibration", 1
 # A component with less variance than this, in squared steps, would round to zero nearly every time.

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.step import Floats
 from kvtide.kv.codecs.halves import Bits, narrow, widen
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.step import Floats
 
 _CHUNK_NUMBERS = 2**17  # so that temporaries stay in the processor's cache
 

@@ -10,12 +10,12 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
+from kvtide.contract.step import Floats
 from kvtide.kv.codecs import entropy
 from kvtide.kv.codecs.base import Block
 from kvtide.kv.codecs.entropy import Octets
 from kvtide.kv.codecs.halves import Bits
-from kvtide.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
-from kvtide.step import Floats
 
 Marks = NDArray[np.bool_]
 Body = TypeVar("Body")

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.step import Floats
+from kvtide.contract.step import Floats
 
 Bits = NDArray[np.int16]  # of float16 numbers
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout
+from kvtide.contract.step import Floats
 from kvtide.kv.codecs import entropy
 from kvtide.kv.codecs.channels import Channels
 from kvtide.kv.codecs.entropy import Octets
 from kvtide.kv.codecs.framed import FramedCodec, Marks, by_block
 from kvtide.kv.codecs.halves import Bits, narrow, step_codes, step_sizes, widen
-from kvtide.layout import BLOCK_TOKENS, BlockLayout
-from kvtide.step import Floats
 
 VERSION = 1
 _LEVELS = (3, 4, 5, 6, 7, 8, 10, 13, 16)  # by quality

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout
 from kvtide.kv.codecs.base import Block
 from kvtide.kv.codecs.halves import EXPONENT_GAP, Bits, widen
-from kvtide.layout import BLOCK_TOKENS, BlockLayout
 
 _LEVELS = 127
 _MAX_FINITE = 0x7BFF  # the bits of 65504. Without their sign, a float16's bits sort as its magnitude does.

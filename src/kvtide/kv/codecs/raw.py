@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from kvtide.contract.layout import BlockLayout
 from kvtide.kv.codecs.base import Block
-from kvtide.layout import BlockLayout
 
 
 class RawCodec:

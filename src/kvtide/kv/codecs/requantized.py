@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.pages import Pages
 from kvtide.kv.codecs.base import Block, Codec
 from kvtide.kv.codecs.halves import narrow, widen
-from kvtide.layout import BLOCK_TOKENS
-from kvtide.pages import Pages
 
 Quantizer = Callable[[Block, int], Block]  # of a float16 pool's block, and the position of its first token
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout
+from kvtide.contract.step import Floats
 from kvtide.kv.codecs import entropy
 from kvtide.kv.codecs.channels import Channels
 from kvtide.kv.codecs.entropy import Integers, Octets
 from kvtide.kv.codecs.framed import FramedCodec, Marks, by_block
 from kvtide.kv.codecs.halves import Bits, narrow, step_codes, step_sizes, widen
-from kvtide.layout import BLOCK_TOKENS, BlockLayout
-from kvtide.step import Floats
 
 VERSION = 1
 # By quality: what counts as significant, in mean deviations of a page's keys, or of its values.

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout
+from kvtide.contract.step import Floats
 from kvtide.kv.codecs import entropy
 from kvtide.kv.codecs.calibration import Calibration
 from kvtide.kv.codecs.channels import Channels
 from kvtide.kv.codecs.entropy import Integers, Octets
 from kvtide.kv.codecs.framed import FramedCodec, Marks
 from kvtide.kv.codecs.halves import Bits, widen
-from kvtide.layout import BLOCK_TOKENS, BlockLayout
-from kvtide.step import Floats
 
 VERSION = 1
 # Attention averages the errors of many rows away, but not one that they share: a block's mean gets finer steps.

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvtide.errors import InvalidRequestError
+from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout
 from kvtide.kv.retention.base import Plan, Retention, least_pages
 from kvtide.kv.table import CacheOptions
-from kvtide.layout import BLOCK_TOKENS, BlockLayout
+from kvtide.support.errors import InvalidRequestError
 
 KEEP_ALL = "none"
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Protocol
 
-from kvtide.layout import BLOCK_TOKENS, FIRST_ROWS, blocks_for
-from kvtide.step import Floats
+from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS, blocks_for
+from kvtide.contract.step import Floats
 
 # What a policy is told about each row: nothing, the attention that it has lately drawn, or its gate's logit.
 Evidence = Literal["none", "attention", "gate"]

@@ -1,5 +1,5 @@
+from kvtide.contract.step import Floats
 from kvtide.kv.retention.base import Evidence
-from kvtide.step import Floats
 
 
 class DMS:

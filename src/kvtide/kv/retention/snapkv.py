@@ -1,8 +1,8 @@
 import numpy as np
 
+from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS
+from kvtide.contract.step import Floats
 from kvtide.kv.retention.base import Evidence
-from kvtide.layout import BLOCK_TOKENS, FIRST_ROWS
-from kvtide.step import Floats
 
 _REACH = 3  # rows to each side; a row is of little use without its neighbours
 

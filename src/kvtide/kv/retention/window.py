@@ -1,7 +1,7 @@
 import numpy as np
 
+from kvtide.contract.step import Floats
 from kvtide.kv.retention.base import Evidence
-from kvtide.step import Floats
 
 
 class Window:

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from kvtide.errors import KvtideError
 from kvtide.kv.codecs.base import CodecSpec
+from kvtide.support.errors import KvtideError
 
 Bytes = bytes | bytearray | memoryview  # a view is flat, and of single bytes
 

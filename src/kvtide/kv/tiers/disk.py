@@ -21,7 +21,7 @@ from pathlib import Path
 
 from kvtide.kv.tiers.base import Bytes, Entry, Item, Key, TierError, Usage, read_record, require_room
 from kvtide.kv.tiers.disk_index import DiskIndex, is_damaged
-from kvtide.kv.tiers.ledger import Ledger
+from kvtide.kv.tiers.index import Index
 from kvtide.kv.tiers.naming import NAMESPACE, is_note, key_of, note_name, record_name
 from kvtide.kv.tiers.url import TierURL
 
@@ -46,7 +46,7 @@ class DiskTier:
         self._root = Path(url.path, NAMESPACE)
         self._partial_file = self._root / "partial"
         self._lock = threading.Lock()
-        self._index = DiskIndex(self._root / "index.sqlite", self._size, self._audit)
+        self._index_file = DiskIndex(self._root / "index.sqlite", self._size, self._audit)
         self._is_index_verified = False
         self._evicted: set[Key] = set()  # in this turn
         # A power cut can make the index forget files. Writes audit shard after shard, so that the start need not.
@@ -86,35 +86,35 @@ class DiskTier:
                 except OSError:
                     shards = list({lost.key.digest[0] for lost in rest})
                     self._unaudited = list({*self._unaudited, *shards})
-                    with suppress(OSError, sqlite3.Error), self._transaction() as ledger:  # this may fail too
-                        self._audit(ledger, shards)
+                    with suppress(OSError, sqlite3.Error), self._transaction() as index:  # this may fail too
+                        self._audit(index, shards)
                     raise
             return len(self._evicted)
 
     def touch(self, keys: Sequence[Key]) -> None:
         with self._turn():
-            self._update_index(lambda ledger: ledger.touch(keys))
+            self._update_index(lambda index: index.touch(keys))
 
     def delete(self, keys: Sequence[Key]) -> None:
         with self._turn(), _unless_full():  # then neither a record nor the index is left
             self._unlink(keys)
-            self._update_index(lambda ledger: ledger.remove(keys))
+            self._update_index(lambda index: index.remove(keys))
 
     def entries(self) -> Iterator[Entry]:
         with _unless_full():
             for shard in _SHARDS:  # a turn each, so that a server's writes go on
-                with self._turn(), self._transaction() as ledger:
-                    self._audit(ledger, [shard])
-            with self._turn(), self._transaction() as ledger:
-                return iter(ledger.entries())
-        with self._reporting(), self._ledger_in_memory() as ledger:
-            return iter(ledger.entries())
+                with self._turn(), self._transaction() as index:
+                    self._audit(index, [shard])
+            with self._turn(), self._transaction() as index:
+                return iter(index.entries())
+        with self._reporting(), self._index_in_memory() as index:
+            return iter(index.entries())
 
     def usage(self) -> Usage:
-        with _unless_full(), self._turn(), self._transaction() as ledger:
-            return ledger.usage()
-        with self._reporting(), self._ledger_in_memory() as ledger:
-            return ledger.usage()
+        with _unless_full(), self._turn(), self._transaction() as index:
+            return index.usage()
+        with self._reporting(), self._index_in_memory() as index:
+            return index.usage()
 
     def read_note(self, name: str) -> bytes | None:
         with self._reporting(), suppress(FileNotFoundError):
@@ -128,7 +128,7 @@ class DiskTier:
     def clear(self) -> int:
         # Without opening the index, which a full disk may not allow.
         with self._turn():
-            self._index.discard()
+            self._index_file.discard()
             keys = [key for shard in _SHARDS for key in self._scan(shard)]
             self._unlink(keys)
             for path in self._root.iterdir():
@@ -158,19 +158,19 @@ class DiskTier:
             folder = os.open(self._root, os.O_RDONLY)
             stack.callback(os.close, folder)
             _wait_for_lock(folder)
-            stack.callback(self._index.close)
+            stack.callback(self._index_file.close)
             self._evicted.clear()
             try:
                 yield
             except sqlite3.DatabaseError as error:
                 if is_damaged(error):
-                    self._index.discard()
+                    self._index_file.discard()
                 raise
 
     @contextmanager
-    def _transaction(self) -> Iterator[Ledger]:
-        with self._finding_cause(), self._index.transaction() as ledger:
-            yield ledger
+    def _transaction(self) -> Iterator[Index]:
+        with self._finding_cause(), self._index_file.transaction() as index:
+            yield index
 
     @contextmanager
     def _finding_cause(self) -> Iterator[None]:
@@ -183,27 +183,27 @@ class DiskTier:
             raise
 
     @contextmanager
-    def _ledger_in_memory(self) -> Iterator[Ledger]:
+    def _index_in_memory(self) -> Iterator[Index]:
         """For when the disk has no room for the index. It knows sizes, but no uses."""
         with closing(sqlite3.connect(":memory:")) as database:
-            ledger = Ledger(database, self._size)
-            self._audit(ledger)
-            yield ledger
+            index = Index(database, self._size)
+            self._audit(index)
+            yield index
 
     def _admit(self, items: Sequence[Item]) -> None:
         if not self._is_index_verified:  # here, so that the start need not
             with self._finding_cause():
-                self._index.verify()
+                self._index_file.verify()
             self._is_index_verified = True
-        with self._transaction() as ledger:
-            self._audit_if_due(ledger)
+        with self._transaction() as index:
+            self._audit_if_due(index)
             self._evicted.difference_update(item.key for item in items)  # an earlier try may have chosen otherwise
-            self._evict(ledger.admit(items))
+            self._evict(index.admit(items))
 
-    def _update_index(self, change: Callable[[Ledger], None]) -> None:
+    def _update_index(self, change: Callable[[Index], None]) -> None:
         def commit() -> None:
-            with self._transaction() as ledger:
-                change(ledger)
+            with self._transaction() as index:
+                change(index)
 
         self._with_room(commit)
 
@@ -212,44 +212,44 @@ class DiskTier:
         for attempt in itertools.count():
             try:
                 if attempt:  # the eviction itself may have found no room to commit
-                    with self._transaction() as ledger:
-                        ledger.remove(self._evicted)
+                    with self._transaction() as index:
+                        index.remove(self._evicted)
                 write()
                 return
             except (OSError, sqlite3.Error) as error:
                 if not _is_full(error):
                     raise
                 if not self._make_room(max(num_bytes, _MIN_ROOM) << attempt):
-                    self._index.discard()  # there may be no room even to note that it is empty
+                    self._index_file.discard()  # there may be no room even to note that it is empty
                     raise
 
     def _make_room(self, num_bytes: int) -> int:
         """Returns how many bytes are left."""
 
-        def shrink(ledger: Ledger) -> int:
-            self._evict(ledger.shrink(max(0, ledger.usage().num_bytes - num_bytes)))
-            return ledger.usage().num_bytes
+        def shrink(index: Index) -> int:
+            self._evict(index.shrink(max(0, index.usage().num_bytes - num_bytes)))
+            return index.usage().num_bytes
 
         num_left = None
-        with _unless_full(), self._transaction() as ledger:
-            num_left = shrink(ledger)  # the files go before the commit, which needs their room
+        with _unless_full(), self._transaction() as index:
+            num_left = shrink(index)  # the files go before the commit, which needs their room
         if num_left is None:
-            with self._ledger_in_memory() as ledger:
-                num_left = shrink(ledger)
+            with self._index_in_memory() as index:
+                num_left = shrink(index)
         return num_left
 
     def _evict(self, keys: Sequence[Key]) -> None:
         self._evicted.update(keys)
         self._unlink(keys)
 
-    def _audit_if_due(self, ledger: Ledger) -> None:
+    def _audit_if_due(self, index: Index) -> None:
         if self._unaudited and (start := time.monotonic()) >= self._next_audit:
-            self._audit(ledger, [self._unaudited.pop()])
+            self._audit(index, [self._unaudited.pop()])
             self._next_audit = start + (time.monotonic() - start) / AUDIT_TIME_SHARE
 
-    def _audit(self, ledger: Ledger, shards: Sequence[int] = _SHARDS) -> None:
+    def _audit(self, index: Index, shards: Sequence[int] = _SHARDS) -> None:
         for shard in shards:
-            ledger.reconcile(shard, self._scan(shard))
+            index.reconcile(shard, self._scan(shard))
 
     def _scan(self, shard: int) -> dict[Key, int]:
         sizes = {}

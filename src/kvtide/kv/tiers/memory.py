@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvtide.kv.tiers.base import Bytes, Entry, Item, Key, Usage, require_room
-from kvtide.kv.tiers.ledger import Ledger
+from kvtide.kv.tiers.index import Index
 from kvtide.kv.tiers.naming import note_name
 from kvtide.kv.tiers.url import TierURL
 
@@ -26,7 +26,7 @@ class MemoryTier:
         self._notes: dict[str, bytes] = {}
         self._lock = threading.Lock()
         self._database = sqlite3.connect(":memory:", check_same_thread=False, isolation_level=None)
-        self._ledger = Ledger(self._database, size)
+        self._index = Index(self._database, size)
 
     def contains(self, keys: Sequence[Key]) -> list[bool]:
         return [key in self._records for key in keys]
@@ -37,7 +37,7 @@ class MemoryTier:
     def put(self, items: Sequence[Item]) -> int:
         require_room(self, items)
         with self._lock:
-            victims = set(self._ledger.admit(items))
+            victims = set(self._index.admit(items))
             for key in victims:
                 self._records.pop(key, None)
             self._records.update((item.key, _join(item.parts)) for item in items if item.key not in victims)
@@ -45,21 +45,21 @@ class MemoryTier:
 
     def touch(self, keys: Sequence[Key]) -> None:
         with self._lock:
-            self._ledger.touch(keys)
+            self._index.touch(keys)
 
     def delete(self, keys: Sequence[Key]) -> None:
         with self._lock:
-            self._ledger.remove(keys)
+            self._index.remove(keys)
             for key in keys:
                 self._records.pop(key, None)
 
     def entries(self) -> Iterator[Entry]:
         with self._lock:
-            return iter(self._ledger.entries())
+            return iter(self._index.entries())
 
     def usage(self) -> Usage:
         with self._lock:
-            return self._ledger.usage()
+            return self._index.usage()
 
     def read_note(self, name: str) -> bytes | None:
         return self._notes.get(note_name(name))

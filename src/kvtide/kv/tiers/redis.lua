@@ -1,4 +1,4 @@
--- The Redis tier's ledger, which runs in the server so that all clients share it. ledger.py explains the rules.
+-- The Redis tier's index, which runs in the server so that all clients share it. index.py explains the rules.
 -- A record's name ends in "-TENANT.kv".
 
 local action, prefix = ARGV[1], ARGV[2]
@@ -56,7 +56,7 @@ local function remove(name)
   end
 end
 
--- The server's own maxmemory policy may have taken a part of the ledger. Without it no cap would hold: start afresh.
+-- The server's own maxmemory policy may have taken a part of the index. Without it no cap would hold: start afresh.
 local function restart_if_torn()
   local tenants, num_ranked = redis.call("HKEYS", held), 0
   for _, tenant in ipairs(tenants) do num_ranked = num_ranked + redis.call("ZCARD", ranks_of(tenant)) end

@@ -1,4 +1,4 @@
-"""A tier in Redis or Valkey: a string for each record, and a ledger beside them that redis.lua keeps."""
+"""A tier in Redis or Valkey: a string for each record, and an index beside them that redis.lua keeps."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from typing import Any
 import redis
 
 from kvtide.kv.tiers.base import Entry, Item, Key, TierError, TierRefusedError, Usage, read_record, require_room
-from kvtide.kv.tiers.ledger import IDLE_TENANT_SECONDS, MAX_USES
+from kvtide.kv.tiers.index import IDLE_TENANT_SECONDS, MAX_USES
 from kvtide.kv.tiers.naming import NAMESPACE, is_note, key_of, note_name, record_name
 from kvtide.kv.tiers.url import TierURL
 
@@ -38,7 +38,7 @@ class RedisTier:
 
     def ping(self) -> None:
         with self._reporting():
-            self._run_ledger(self._client, "nothing", [])
+            self._run_index(self._client, "nothing", [])
 
     def contains(self, keys: Sequence[Key]) -> list[bool]:
         with self._reporting(), self._client.pipeline(transaction=False) as pipeline:
@@ -73,17 +73,17 @@ class RedisTier:
                     parent = record_name(Key(item.key.tenant, item.parent)) if item.parent else ""
                     transaction.set(_PREFIX + name, b"".join(item.parts))
                     arguments += name, item.size, item.depth, item.uses, parent
-                self._run_ledger(transaction, "admit", arguments)
+                self._run_index(transaction, "admit", arguments)
                 num_evicted += transaction.execute()[-1]
         return num_evicted
 
     def touch(self, keys: Sequence[Key]) -> None:
         with self._reporting():
-            self._run_ledger(self._client, "touch", list(map(record_name, keys)))
+            self._run_index(self._client, "touch", list(map(record_name, keys)))
 
     def delete(self, keys: Sequence[Key]) -> None:
         with self._reporting():
-            self._run_ledger(self._client, "remove", list(map(record_name, keys)))
+            self._run_index(self._client, "remove", list(map(record_name, keys)))
 
     def entries(self) -> Iterator[Entry]:
         with self._reporting():
@@ -110,7 +110,7 @@ class RedisTier:
             self._client.set(_PREFIX + note_name(name, len(data)), data)
 
     def clear(self) -> int:
-        # Through the ledger, which stays true for whatever a running server writes meanwhile.
+        # Through the index, which stays true for whatever a running server writes meanwhile.
         with self._reporting():
             names = self._names()
             stored = set(filter(None, map(key_of, names)))
@@ -129,7 +129,7 @@ class RedisTier:
         found = self._client.scan_iter(match=_PREFIX + "*", count=1000)
         return {name.decode(errors="replace").removeprefix(_PREFIX) for name in found}
 
-    def _run_ledger(self, client: Any, action: str, arguments: Sequence[str | int]) -> None:
+    def _run_index(self, client: Any, action: str, arguments: Sequence[str | int]) -> None:
         client.eval(self._script, 0, action, *self._script_settings, *arguments)
 
     @contextmanager

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from kvtide.errors import KvtideError
 from kvtide.kv.codecs.base import CODECS, QUALITIES, CodecSpec
-from kvtide.sizes import parse_size
+from kvtide.support.errors import KvtideError
+from kvtide.support.sizes import parse_size
 
 _CODEC_OPTIONS = ("codec", "quality", "calibration")
 _OPTIONS = {

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 import aiohttp
 import orjson
 
-from kvtide.errors import KvtideError
 from kvtide.lab.bench.prompts import Prompt
 from kvtide.lab.bench.replies import Asked, Failure, Outcome, error_message, read_reply
+from kvtide.support.errors import KvtideError
 
 
 @dataclass(frozen=True)

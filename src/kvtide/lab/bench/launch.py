@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from kvtide.errors import KvtideError
+from kvtide.support.errors import KvtideError
 
 _HOST = "127.0.0.1"
 _SHUTDOWN_S = 60  # Time for a server to write its cache to its tiers.

@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from kvtide.errors import KvtideError
 from kvtide.lab.bench.traces import HASH_BLOCK_TOKENS, MAX_TOKENS, TraceRequest, from_zero
+from kvtide.support.errors import KvtideError
 
 # A conversation forks a few times at most, when a turn is edited. A system prompt forks once for each conversation.
 _MAX_FORKS = 8

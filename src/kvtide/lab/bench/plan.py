@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from kvtide.errors import KvtideError
 from kvtide.lab.bench.job import Job
 from kvtide.lab.bench.load import Load, poisson_load
 from kvtide.lab.bench.replay import Replay
 from kvtide.lab.bench.results import LoadSummary
 from kvtide.lab.bench.traces import read_trace
 from kvtide.lab.bench.workloads import WORKLOADS
+from kvtide.support.errors import KvtideError
 
 _POISSON_REQUESTS = 100
 

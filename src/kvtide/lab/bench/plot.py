@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from kvtide.errors import KvtideError
 from kvtide.lab.bench.replies import printable
 from kvtide.lab.bench.results import Figures, Result
 from kvtide.lab.bench.table import describe_work, number
+from kvtide.support.errors import KvtideError
 
 _CURVES: dict[str, Callable[[Figures], float]] = {
     "Mean latency (s)": lambda figures: figures.latency_s.mean,

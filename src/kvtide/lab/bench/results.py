@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, ValidationError
 
-from kvtide.errors import KvtideError
-from kvtide.files import read_json
 from kvtide.lab.bench.replies import Failure, Outcome, Reply
+from kvtide.support.errors import KvtideError
+from kvtide.support.files import read_json
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import uvloop
 from rich.console import Console
 
-from kvtide.errors import KvtideError
 from kvtide.lab.bench.client import Client, Endpoint, connect
 from kvtide.lab.bench.job import Job
 from kvtide.lab.bench.launch import describe_server, launch_server
@@ -20,6 +19,7 @@ from kvtide.lab.bench.replies import Failure, Outcome
 from kvtide.lab.bench.results import Result, Run, read_result, summarize
 from kvtide.lab.bench.table import print_results
 from kvtide.lab.files import check_reports
+from kvtide.support.errors import KvtideError
 
 _WARM_UP_TOKENS = 4
 

@@ -12,8 +12,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from kvtide.errors import KvtideError
-from kvtide.files import read_text
+from kvtide.support.errors import KvtideError
+from kvtide.support.files import read_text
 
 HASH_BLOCK_TOKENS = 512
 """How many prompt tokens one Mooncake hash id stands for."""

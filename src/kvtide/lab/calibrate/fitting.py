@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvtide.errors import KvtideError
+from kvtide.contract.step import Floats
 from kvtide.kv.codecs.base import QUALITIES
 from kvtide.kv.codecs.calibration import Calibration
 from kvtide.lab.calibrate.samples import Samples
 from kvtide.models.config import ModelConfig
-from kvtide.step import Floats
+from kvtide.support.errors import KvtideError
 
 # A wider group finds more that its layers have in common, but restoring it takes longer in proportion.
 _MOST_WIDTH, _MOST_HIDDEN_SIZES = 4096, 2

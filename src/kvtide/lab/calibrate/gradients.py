@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kvtide.models.checkpoint import Tensor
+from kvtide.contract.step import Floats
+from kvtide.models.checkpoints.safetensors import Tensor
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode
 from kvtide.models.rope import rope_frequencies
 from kvtide.models.weights import Weights
-from kvtide.step import Floats
 
 
 def cache_gradients(

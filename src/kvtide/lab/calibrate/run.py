@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS, blocks_for
+from kvtide.contract.step import Floats
 from kvtide.engine.core import Engine
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Request
-from kvtide.errors import KvtideError
 from kvtide.kv.codecs.base import Block
 from kvtide.kv.codecs.calibration import Calibration
 from kvtide.kv.codecs.channels import Channels
@@ -21,17 +21,17 @@ from kvtide.lab.calibrate.fitting import fit, group_pages
 from kvtide.lab.calibrate.gradients import cache_gradients
 from kvtide.lab.calibrate.samples import Samples
 from kvtide.lab.writing import run_requests
-from kvtide.layout import BLOCK_TOKENS, FIRST_ROWS, blocks_for
-from kvtide.models import hub
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints import hub
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.rope import rope_frequencies
 from kvtide.models.weights import load_weights
 from kvtide.runtime import load
 from kvtide.runtime.codecs import model_digest
+from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
-from kvtide.sizes import format_size
-from kvtide.step import Floats
+from kvtide.support.errors import KvtideError
+from kvtide.support.sizes import format_size
 from kvtide.text.tokenizer import Tokenizer
 
 _PASSAGE_TOKENS = 2048

@@ -5,11 +5,11 @@ from typing import IO
 
 import numpy as np
 
+from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
+from kvtide.contract.step import Floats
 from kvtide.kv.codecs.base import Block
 from kvtide.kv.codecs.channels import Channels
 from kvtide.kv.codecs.halves import Bits, widen
-from kvtide.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
-from kvtide.step import Floats
 
 
 class Samples:

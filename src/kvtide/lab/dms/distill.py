@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from kvtide.errors import KvtideError
+from kvtide.contract.step import Floats
 from kvtide.lab.dms.fit import Start, count_readers
 from kvtide.lab.dms.frozen import FrozenModel, Keeping
 from kvtide.lab.dms.recipe import NUM_SINKS, Recipe
 from kvtide.models.gates import Gates
-from kvtide.step import Floats
+from kvtide.support.errors import KvtideError
 
 _TEMPERATURE = 0.5
 _BIAS_RATE = 10  # times the weights': one bias must move a score as far as hundreds of weights together

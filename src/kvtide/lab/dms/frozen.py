@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.contract.step import Floats
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode
 from kvtide.models.rope import rope_frequencies
 from kvtide.models.weights import load_weights
-from kvtide.step import Floats
 
 _QUERIES = 128  # at a time: their scores stay in the processor's cache, and those above the diagonal are skipped
 

@@ -15,9 +15,6 @@ import torch
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from kvtide import artifacts, host
-from kvtide.artifacts import Artifact
-from kvtide.errors import KvtideError
 from kvtide.lab.dms.distill import Distiller
 from kvtide.lab.dms.examples import Examples
 from kvtide.lab.dms.fit import Start, fit_start
@@ -26,11 +23,15 @@ from kvtide.lab.dms.recipe import NUM_SINKS, Recipe
 from kvtide.lab.files import check_output, read_tokens
 from kvtide.lab.prompts import writing_prompts
 from kvtide.lab.writing import write_documents
-from kvtide.models import gates, hub
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models import gates
+from kvtide.models.checkpoints import hub
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import load
 from kvtide.settings import Settings
+from kvtide.support import artifacts, host
+from kvtide.support.artifacts import Artifact
+from kvtide.support.errors import KvtideError
 from kvtide.text.tokenizer import Tokenizer
 
 Tensors = dict[str, NDArray[np.float32]]

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Self, get_args
 from urllib.parse import quote
 
-from kvtide.errors import KvtideError
+from kvtide.contract.layout import PageFormat
 from kvtide.kv.codecs.base import CODECS, CodecSpec
 from kvtide.kv.retention import KEEP_ALL
 from kvtide.kv.tiers.url import parse_url
-from kvtide.layout import PageFormat
 from kvtide.settings import Settings
-from kvtide.sizes import parse_count
+from kvtide.support.errors import KvtideError
+from kvtide.support.sizes import parse_count
 
 FORMATS: tuple[PageFormat, ...] = get_args(PageFormat)
 POLICIES = ("window", "snapkv", "dms")

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from kvtide import host
-from kvtide.errors import KvtideError
+from kvtide.contract.layout import BLOCK_TOKENS, PageFormat, blocks_for
+from kvtide.contract.step import Floats
 from kvtide.kv.codecs.base import CodecSpec
 from kvtide.kv.table import CacheOptions
 from kvtide.lab.eval import restoring
@@ -25,15 +25,15 @@ from kvtide.lab.eval.scores import Scores
 from kvtide.lab.files import read_tokens
 from kvtide.lab.prompts import writing_prompts
 from kvtide.lab.writing import write_documents
-from kvtide.layout import BLOCK_TOKENS, PageFormat, blocks_for
-from kvtide.models import hub
-from kvtide.models.checkpoint import Checkpoint
+from kvtide.models.checkpoints import hub
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import Runtime, load
 from kvtide.runtime.backend import choose_backend
 from kvtide.settings import Quantization, Settings
-from kvtide.sizes import format_size
-from kvtide.step import Floats
+from kvtide.support import host
+from kvtide.support.errors import KvtideError
+from kvtide.support.sizes import format_size
 from kvtide.text.tokenizer import Tokenizer
 
 Key = TypeVar("Key", bound=Hashable)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvtide.errors import KvtideError
 from kvtide.lab.planting import plant
 from kvtide.lab.prompts import made_up_name
+from kvtide.support.errors import KvtideError
 from kvtide.text.tokenizer import Tokenizer
 
 DEPTHS = (0.1, 0.3, 0.5, 0.7, 0.9)

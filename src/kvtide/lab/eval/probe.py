@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from kvtide.backends.base import Backend
+from kvtide.contract.layout import blocks_for
+from kvtide.contract.step import Floats, Step, StepResult
 from kvtide.engine.core import Engine
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Request
 from kvtide.kv.table import CacheOptions
 from kvtide.lab.eval.passages import Passage
-from kvtide.layout import blocks_for
-from kvtide.step import Floats, Step, StepResult
+from kvtide.sampling_params import SamplingParams
 
 
 class Prediction(NamedTuple):

@@ -4,16 +4,16 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.core import Engine
-from kvtide.engine.params import SamplingParams
 from kvtide.engine.request import Request
-from kvtide.errors import KvtideError
+from kvtide.kv.offload.transfers.cost_model import Estimate
 from kvtide.kv.table import CacheOptions
-from kvtide.kv.transfers.pace import Estimate
 from kvtide.lab.eval.passages import Passage
 from kvtide.lab.eval.probe import Costs
 from kvtide.lab.writing import POLL_SECONDS, run_requests
-from kvtide.layout import BLOCK_TOKENS
+from kvtide.sampling_params import SamplingParams
+from kvtide.support.errors import KvtideError
 
 _FOREVER = 1e6
 
@@ -30,8 +30,8 @@ def store(engine: Engine, passages: Sequence[Passage], options: CacheOptions) ->
     assert engine.cache.tiers
     engine.cache.tiers.compute_per_block = _Unhurried(_FOREVER)
     engine.reset_cache("", tiers=False)
-    for link in engine.cache.tiers.links:
-        link.tier.clear()
+    for connector in engine.cache.tiers.connectors:
+        connector.tier.clear()
     for passage in passages:
         _read(engine, passage, replace(options, store=True))
         while any(writer.num_queued for writer in engine.cache.tiers.writers):
@@ -41,9 +41,9 @@ def store(engine: Engine, passages: Sequence[Passage], options: CacheOptions) ->
 def restore(engine: Engine, passages: Sequence[Passage], options: CacheOptions, level: int, costs: Costs) -> None:
     """Bring the contexts into the pool from this tier. Those before it are emptied, so go through them in order."""
     assert engine.cache.tiers
-    for link in engine.cache.tiers.links[:level]:
-        link.tier.clear()
-    costs.stored_bytes += engine.cache.tiers.links[level].tier.usage().num_bytes
+    for connector in engine.cache.tiers.connectors[:level]:
+        connector.tier.clear()
+    costs.stored_bytes += engine.cache.tiers.connectors[level].tier.usage().num_bytes
     engine.reset_cache("", tiers=False)
     for passage in passages:
         start = time.perf_counter()

@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from kvtide.errors import KvtideError
+from kvtide.contract.step import Floats
 from kvtide.lab.eval.passages import DEPTHS, Passage
 from kvtide.lab.eval.probe import Prediction
 from kvtide.lab.eval.results import Quality, Recall
-from kvtide.step import Floats
+from kvtide.support.errors import KvtideError
 
 
 class Scores:

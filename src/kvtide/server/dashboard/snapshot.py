@@ -8,12 +8,12 @@ import numpy as np
 from starlette.requests import Request
 
 from kvtide import __version__
-from kvtide.errors import InvalidRequestError
-from kvtide.kv.census import State, block_states, count_states
-from kvtide.server.access import is_trusted
-from kvtide.server.cache_report import has_several_tenants, report_cache
+from kvtide.server.http.access import is_trusted
 from kvtide.server.journal import NUM_RECENT, Filter
+from kvtide.server.metrics.report import has_several_tenants, report_cache
 from kvtide.server.service import Service
+from kvtide.support.errors import InvalidRequestError
+from kvtide.telemetry.block_states import State, block_states, count_states
 
 MAX_CELLS = 4096
 _PATIENCE_SECONDS = 0.5  # for a tier's size: the rest of the page must not wait for it

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from kvtide.errors import InvalidRequestError
+from kvtide.support.errors import InvalidRequestError
 from kvtide.text.template import Message
 
 

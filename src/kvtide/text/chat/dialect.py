@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from kvtide.errors import InvalidRequestError
+from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat import formats
 from kvtide.text.chat.conversation import Call, Chat, Tool, assistant_message, tool_message
 from kvtide.text.chat.formats import END_THINK, GENERIC, LLAMA3, THINK, CallFormat

@@ -21,9 +21,9 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from kvtide.errors import InvalidRequestError
-from kvtide.executor import FairExecutor
-from kvtide.step import Ints
+from kvtide.contract.step import Ints
+from kvtide.support.errors import InvalidRequestError
+from kvtide.support.executor import FairExecutor
 from kvtide.text.grammar.messages import FAILED, MASK, UNKNOWN
 from kvtide.text.grammar.source import Constraint
 

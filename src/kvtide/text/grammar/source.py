@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from kvtide.errors import InvalidRequestError
-from kvtide.structure import StructuredOutputsParams
+from kvtide.sampling_params import StructuredOutputsParams
+from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat.conversation import Chat, Tool
 from kvtide.text.chat.formats import END_THINK, THINK, CallFormat
 from kvtide.text.chat.parser import Expectation

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from kvtide import row_codes
+from kvtide.contract import row_codes
 
 STEP_BITS = tl.constexpr(row_codes.STEP_BITS)
 MAX_STEP = tl.constexpr((1 << row_codes.STEP_BITS) - 1)

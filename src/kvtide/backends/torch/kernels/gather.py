@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtide import row_codes
 from kvtide.backends.torch.heads import Heads, power_of_two
 from kvtide.backends.torch.kernels.paging import FINE_ROWS, PAGE_ROWS
+from kvtide.contract import row_codes
 
 NO_FINE = tl.constexpr(row_codes.NO_FINE)
 SPAN = tl.constexpr(4096)  # words that a program has in flight

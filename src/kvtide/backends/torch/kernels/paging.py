@@ -6,9 +6,9 @@
 import triton
 import triton.language as tl
 
-from kvtide import layout, pages
 from kvtide.backends.torch import plan
 from kvtide.backends.torch.kernels.coding import STEP_BITS, step_sizes
+from kvtide.contract import layout, pages
 
 PAGE_ROWS = tl.constexpr(layout.BLOCK_TOKENS)
 FINE_ROWS = tl.constexpr(layout.FINE_ROWS)

@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtide import pages
 from kvtide.backends.torch.heads import Rope, Site
 from kvtide.backends.torch.kernels.coding import encode, hadamard, step_sizes
 from kvtide.backends.torch.kernels.paging import (
@@ -22,6 +21,7 @@ from kvtide.backends.torch.kernels.paging import (
     find_head,
 )
 from kvtide.backends.torch.plan import Plan
+from kvtide.contract import pages
 
 ANCHORS = tl.constexpr(pages.ANCHORS)
 ANCHOR_TOKENS = tl.constexpr(pages.ANCHOR_TOKENS)

@@ -1,0 +1,1 @@
+"""What the cache and the backends agree on."""

@@ -1,0 +1,1 @@
+"""Who holds blocks, and who computes how many tokens in a step."""

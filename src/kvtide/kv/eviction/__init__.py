@@ -1,0 +1,1 @@
+"""What leaves the pool, and the estimates behind it."""

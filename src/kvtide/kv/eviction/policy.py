@@ -1,0 +1,168 @@
+"""Which cached block the pool gives up next."""
+
+import time
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from kvtide.kv.eviction.reuse import Forecast, Release, ReuseHistory
+
+CACHED, REUSED = 1, 2  # a block's mark; the latter if its conversation has returned before or its prefix is shared
+
+
+class _Cached(NamedTuple):
+    release: Release
+    order: int  # unique, so these two fields decide which block is older
+    block: int
+    key: bytes
+    parent: bytes
+    tenant: str
+
+
+@dataclass(slots=True)
+class _Tenant:
+    num_cached: int = 0
+    tails: defaultdict[int, list[_Cached]] = field(default_factory=lambda: defaultdict(list))  # by kind, oldest first
+
+
+class EvictionPolicy:
+    """The cached blocks (those with a key and no reference), and the order in which they leave.
+
+    Only a tail, a block that no cached block follows, can leave. Of the oldest and the newest tail of each kind, the
+    one goes that promises the fewest hits for its room. The newest matters when chats take turns in too small a pool.
+    """
+
+    def __init__(self, num_blocks: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._num_blocks = num_blocks
+        self._clock = clock
+        self.history = ReuseHistory(_history_length(num_blocks))
+        self.num_evicted = 0
+        self.marks = bytearray(num_blocks)  # for the pool's map, which another thread draws
+        self._by_block: dict[int, _Cached] = {}
+        self._by_key: dict[bytes, _Cached] = {}
+        self._num_children: dict[bytes, int] = {}  # cached blocks that follow a key, if there are any
+        self._tenants: dict[str, _Tenant] = {}  # those with cached blocks
+        self._order = count()
+
+    def __len__(self) -> int:
+        return len(self._by_block)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._by_block)
+
+    def touch(self, keys: Sequence[bytes]) -> None:
+        """A new request asks for these keys, first block first, whether or not they are still cached."""
+        self.history.record_use(keys, self._clock())
+
+    def release(self, keys: Sequence[bytes], blocks: Sequence[int | None], tenant: str) -> None:
+        """A sequence lets go of its full blocks, first block first. None stands for one that this does not free.
+
+        Blocks that were loaded ahead of need, with no `touch`, keep the kind and age that the history gives them.
+        """
+        freed = {index: block for index, block in enumerate(blocks) if block is not None}
+        if not freed:
+            return
+        now = self._clock()
+        releases = self.history.record_release(keys, freed, now)
+        self._tenants.setdefault(tenant, _Tenant()).num_cached += len(freed)
+        for (index, block), release in zip(reversed(freed.items()), reversed(releases), strict=True):
+            parent = keys[index - 1] if index else b""
+            self._add(_Cached(release, next(self._order), block, keys[index], parent, tenant))
+
+    def remove(self, block: int) -> None:
+        """A cached block is referenced again, or dropped."""
+        cached = self._by_block[block]
+        if cached.key not in self._num_children:
+            self._unlist_tail(cached)
+        if parent := self._drop(cached):
+            self._list_tail(parent)
+
+    def evict(self, num_blocks: int, tenant: str) -> list[int]:
+        """Remove and return `num_blocks` blocks, to make room for `tenant`. That many must be cached."""
+        now = self._clock()
+        victims: list[int] = []
+        while len(victims) < num_blocks:
+            donors, num_kept = self._find_donors(tenant)
+            _, tail = self._find_victim(donors, now)
+            limit = min(num_blocks - len(victims), self._tenants[tail.tenant].num_cached - num_kept)
+            victims += self._trim(tail, limit)
+        self.num_evicted += num_blocks
+        return victims
+
+    def expected_return(self, key: bytes) -> Forecast | None:
+        """When a released key, cached or not, will be asked for. None if it is in use, forgotten or not expected."""
+        return self.history.forecast(key, self._clock())
+
+    def outranks_victim(self, key: bytes, tenant: str) -> bool:
+        """Whether an evicted key promises more hits than the block that would leave to make room for it."""
+        if not self._by_block or (release := self.history.find(key)) is None:
+            return False
+        now = self._clock()
+        donors, _ = self._find_donors(tenant)
+        lowest, _ = self._find_victim(donors, now)
+        return self.history.density(release, now) > lowest
+
+    def _find_victim(self, donors: list[_Tenant], now: float) -> tuple[float, _Cached]:
+        ends = (tails[end] for donor in donors for tails in donor.tails.values() if tails for end in (0, -1))
+        return min((self.history.density(end.release, now), end) for end in ends)
+
+    def _find_donors(self, tenant: str) -> tuple[list[_Tenant], int]:
+        """Whose blocks may make room for `tenant`, and how many each of them keeps."""
+        share = self._num_blocks // (len(self._tenants) + (tenant not in self._tenants))
+        if above := [other for other in self._tenants.values() if other.num_cached > share]:
+            return above, share
+        if tenant in self._tenants:
+            return [self._tenants[tenant]], 0
+        # Running requests hold all the rest. They must go on, so whoever has most gives way.
+        richest = max(self._tenants.values(), key=lambda other: other.num_cached)
+        return [richest], richest.num_cached - 1
+
+    def _trim(self, tail: _Cached, limit: int) -> list[int]:
+        """Remove a tail, and the blocks before it that were released with it and so rank the same: `limit` at most."""
+        self._unlist_tail(tail)
+        blocks = [tail.block]
+        while parent := self._drop(tail):
+            if len(blocks) == limit or parent.order != tail.order + 1 or parent.release != tail.release:
+                self._list_tail(parent)
+                break
+            blocks.append(parent.block)
+            tail = parent
+        return blocks
+
+    def _add(self, cached: _Cached) -> None:
+        self._by_block[cached.block] = self._by_key[cached.key] = cached
+        self.marks[cached.block] = REUSED if cached.release.was_reused else CACHED
+        if cached.key not in self._num_children:
+            self._list_tail(cached)
+        num_siblings = self._num_children.get(cached.parent, 0)
+        self._num_children[cached.parent] = num_siblings + 1
+        if not num_siblings and (parent := self._by_key.get(cached.parent)):
+            self._unlist_tail(parent)
+
+    def _drop(self, cached: _Cached) -> _Cached | None:
+        """Forget an unlisted block, and return its parent if that becomes a tail."""
+        del self._by_block[cached.block], self._by_key[cached.key]
+        self.marks[cached.block] = 0
+        owner = self._tenants[cached.tenant]
+        owner.num_cached -= 1
+        if not owner.num_cached:
+            del self._tenants[cached.tenant]
+        if num_siblings := self._num_children.pop(cached.parent) - 1:
+            self._num_children[cached.parent] = num_siblings
+            return None
+        return self._by_key.get(cached.parent)
+
+    def _list_tail(self, cached: _Cached) -> None:
+        insort(self._tenants[cached.tenant].tails[cached.release.kind], cached)
+
+    def _unlist_tail(self, cached: _Cached) -> None:
+        tails = self._tenants[cached.tenant].tails[cached.release.kind]
+        del tails[bisect_left(tails, cached)]
+
+
+def _history_length(num_blocks: int) -> int:
+    # Many pools' worth, to see the returns that the pool is too small to wait for. An entry takes about 200 bytes.
+    return max(1 << 15, min(32 * num_blocks, 1 << 18), 4 * num_blocks)

@@ -1,0 +1,1 @@
+"""Sequences that drop rows."""

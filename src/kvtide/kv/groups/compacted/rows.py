@@ -1,0 +1,131 @@
+"""One sequence's state under a retention policy."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.step import Floats, Ints, Longs, PageLists
+from kvtide.kv.groups.compacted.snapshots import Search, Snapshot
+from kvtide.kv.keys import block_key, derived_key, inexact, is_inexact
+from kvtide.kv.offload.transfers.cost_model import Wait
+from kvtide.kv.retention import Policies
+from kvtide.kv.retention import packing as packing_format
+from kvtide.kv.retention.base import Plan
+from kvtide.kv.retention.packing import Packing
+from kvtide.kv.table import BlockTable
+
+
+class KeptRows:
+    """The sequence runs in stages, from one boundary to the next, and each stage has a table of its own.
+
+    To the cache, that is the table of a short sequence: stand-ins for the packed rows, then the stage's own tokens.
+
+    tokens  |-------- before the boundary --------|-- this stage --|-- later --|
+    table              num_dropped |--- packed ---|-- this stage --| budget
+    """
+
+    def __init__(self, plan: Plan, policies: Policies, table: BlockTable) -> None:
+        """`table` is the one that the sequence would have without a policy."""
+        self.plan = plan
+        self.tokens = table.tokens
+        self.stages_to_cache: set[int] = set()
+        self.is_inexact = False  # it has read a lossily stored block
+        self.snapshot: Snapshot | None = None  # of this stage, if it is cached
+        self.search: Search | None = None
+        self.load_wait: Wait | None = None  # while the packed blocks come from a tier
+        self.found_gates: list[Floats] = []  # of the blocks after the packed ones that it would find in the pool
+        self.num_rated = 0  # of the rows that it found in the cache, those whose gates it knows
+        self._whole = table
+        self._heads = policies.layout.num_layers, policies.layout.num_kv_heads
+        namespace = f"{packing_format.VERSION} {plan.policy.identity} {plan.budget} {policies.trained_length}"
+        self._keys = [derived_key(table.root, namespace.encode())]
+        self._dense = self.packing = Packing.dense(plan, self._heads[0] * self._heads[1])
+        self._evidence: Floats | None = None
+        self._located: tuple[list[int], Ints] | None = None  # the table's blocks, and the page lists for those
+
+    @property
+    def stage(self) -> int:
+        return self.packing.num_dropped // self.plan.interval
+
+    @property
+    def passes_boundary(self) -> bool:
+        """Whether it knows tokens beyond this stage."""
+        return len(self.tokens) > self.packing.num_dropped + self.plan.budget
+
+    @property
+    def evidence(self) -> Floats:
+        """[heads, rows]. A queued sequence has none yet."""
+        if self._evidence is None:
+            self._evidence = self.packing.new_evidence()
+        return self._evidence
+
+    def key(self, stage: int) -> bytes:
+        """Names the policy, and the tokens before a stage."""
+        keys, plan = self._keys, self.plan
+        while len(keys) <= stage:
+            end = plan.budget + (len(keys) - 1) * plan.interval
+            keys.append(block_key(keys[-1], self.tokens[end - plan.interval if len(keys) > 1 else 0 : end]))
+        return keys[stage]
+
+    def take_snapshot(self) -> Snapshot:
+        key = self.key(self.stage)
+        self.snapshot = Snapshot.of(inexact(key) if self.is_inexact else key, self.packing)
+        return self.snapshot
+
+    def begin(self, previous: BlockTable, snapshot: Snapshot | None) -> BlockTable:
+        """Start from a snapshot, or else from the first token. Return the table, which has no blocks yet."""
+        self.is_inexact = bool(snapshot and is_inexact(snapshot.key))
+        table = self.enter(previous, snapshot.packing if snapshot else self._dense)
+        table.is_first_run, self.snapshot = previous.is_first_run, snapshot
+        if table.is_first_run:
+            table.num_reused, table.num_loaded = table.num_dropped, {}
+        if snapshot:
+            table.name_packed_blocks(snapshot.block_keys)
+        return table
+
+    def enter(self, previous: BlockTable, packing: Packing) -> BlockTable:
+        """Return the table for another stage."""
+        self.packing, self.snapshot, self._evidence, self._located = packing, None, None, None
+        whole, is_packed = self._whole, packing.num_dropped > 0
+        table = BlockTable(
+            [0] * (self.plan.num_packed * BLOCK_TOKENS * is_packed),
+            whole.root,
+            whole.tenant,
+            replace(whole.options, exact=True) if is_packed else whole.options,
+            is_warming=previous.is_warming,
+            is_first_run=False,
+            is_private=is_packed,
+            num_dropped=packing.num_dropped,
+            num_reused=previous.num_reused,
+            num_loaded=previous.num_loaded,
+        )
+        self.refill(table)
+        return table
+
+    def refill(self, table: BlockTable) -> None:
+        """Let the table know the stage's newest tokens."""
+        table.tokens += self.tokens[table.num_dropped + len(table.tokens) : table.num_dropped + self.plan.budget]
+
+    def page_lists(self, index: int, blocks: list[int], rows: range) -> PageLists | None:
+        """For a step in which sequence `index` computes these rows. None if its block table will do."""
+        plan, packing = self.plan, self.packing
+        num_observers = min(len(rows), max(0, rows.stop - plan.budget + plan.num_observers))
+        if packing.is_dense and not num_observers:
+            return None
+        if self._located is None or self._located[0] != blocks:
+            pages = packing.locate(packing.grid, blocks).astype(np.int32)
+            self._located = blocks.copy(), pages.reshape(*self._heads, -1)
+        attention = self.evidence.reshape(*self._heads, -1) if num_observers else None
+        row_counts = (packing.surplus + rows.stop).reshape(self._heads)
+        return PageLists(index, self._located[1], row_counts, num_observers, attention)
+
+    def write_gates(self, first_row: int, gates: Floats) -> None:
+        """`gates` is [rows, heads], for rows that every head has: those after the packed ones."""
+        self.evidence.put(self._cells(first_row, len(gates)), gates)
+
+    def read_gates(self, first_row: int, count: int) -> Floats:
+        return self.evidence.take(self._cells(first_row, count))
+
+    def _cells(self, first_row: int, count: int) -> Longs:
+        return np.arange(first_row, first_row + count)[:, None] + self.packing.origins

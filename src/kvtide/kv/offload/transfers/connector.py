@@ -1,0 +1,120 @@
+"""A tier as the transfers see it: with its codec, its health, its speed and its counts."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal, Protocol, get_args
+
+from kvtide.contract.layout import BlockLayout
+from kvtide.kv.codecs import make_codec
+from kvtide.kv.codecs.base import Block, Codec
+from kvtide.kv.keys import encoded_key
+from kvtide.kv.offload.transfers.cost_model import LoadCost
+from kvtide.kv.offload.transfers.traffic import Traffic
+from kvtide.kv.offload.transfers.usage import UsagePoller
+from kvtide.kv.tiers.base import Key, Tier, TierError, TierRefusedError
+
+BATCH_BYTES, BATCH_BLOCKS = 8 * 2**20, 16  # at most, in one call to a tier, and so in one thread's buffers
+FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.25, 8.0
+
+# What became of a block. `missed` includes `damaged`; `late` was there, but was computed before it arrived.
+Outcome = Literal["loaded", "missed", "damaged", "late", "stored", "dropped", "evicted"]
+
+logger = logging.getLogger(__name__)
+
+
+class BlockMemory(Protocol):
+    """The pool's contents, which any thread may reach."""
+
+    def read_block(self, block: int) -> Block: ...
+
+    def write_block(self, block: int, contents: Block) -> None: ...
+
+
+class Breaker:
+    """Keeps calls away from what has just failed, for twice as long each time."""
+
+    def __init__(self, tier_name: str, activity: str, clock: Callable[[], float]) -> None:
+        self._tier_name = tier_name
+        self._activity = activity
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._pause = 0.0
+        self._retry_at = -math.inf
+        self._fails_on_blocks = self._was_refused = False
+        self.num_errors = 0
+
+    @property
+    def is_healthy(self) -> bool:
+        return not self._pause
+
+    @property
+    def allows_calls(self) -> bool:
+        return self._clock() >= self._retry_at
+
+    @contextmanager
+    def guard(self, *, is_light: bool = False) -> Iterator[None]:
+        """Record how the calls within end, and swallow their error.
+
+        A light call moves no block, so its success says nothing about a failure to move one.
+        """
+        try:
+            yield
+        except Exception as error:
+            self._fail(error, is_light)
+        else:
+            with self._lock:
+                if is_light and self._fails_on_blocks:
+                    return
+                self._fails_on_blocks = self._was_refused = False
+                if self._pause:
+                    logger.warning("tier %s: %s again", self._tier_name, self._activity)
+                self._pause, self._retry_at = 0.0, -math.inf
+
+    def _fail(self, error: Exception, is_light: bool) -> None:
+        with self._lock:
+            self._fails_on_blocks |= not is_light
+            self.num_errors += 1
+            is_refusal = isinstance(error, TierRefusedError)
+            if not self._pause or (is_refusal and not self._was_refused):  # a server that was down may come up wrong
+                self._was_refused = is_refusal
+                # Only a TierError's words are known to hold no credential.
+                reason = error if isinstance(error, TierError) else f"tier {self._tier_name}: {type(error).__name__}"
+                logger.warning("%s; not %s until it recovers", reason, self._activity)
+            if self.allows_calls:  # calls that fail together count once
+                self._pause = min(max(2 * self._pause, FIRST_RETRY_SECONDS), MAX_RETRY_SECONDS)
+                self._retry_at = self._clock() + self._pause
+
+
+class Connector:
+    def __init__(self, tier: Tier, layout: BlockLayout, clock: Callable[[], float], codec: Codec | None = None) -> None:
+        self.tier = tier
+        self.layout = layout
+        self.codec = codec or make_codec(tier.codec, layout)
+        self.is_lossy = not self.codec.is_lossless
+        self.batch_blocks = min(max(self.codec.min_batch, BATCH_BYTES // layout.block_bytes), BATCH_BLOCKS)
+        # Apart, because a full disk can still be read.
+        self.reads = Breaker(tier.name, "loading blocks", clock)
+        self.writes = Breaker(tier.name, "storing blocks", clock)
+        self.cost = LoadCost(clock)
+        self.usage = UsagePoller(tier)
+        self.read_traffic, self.write_traffic = Traffic("load", tier.name), Traffic("store", tier.name)
+        self.counts: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
+        self._lock = threading.Lock()
+
+    @property
+    def is_up(self) -> bool:
+        return self.reads.is_healthy and self.writes.is_healthy and not self.cost.is_stalled
+
+    @property
+    def fetch_blocks(self) -> int:
+        return max(self.codec.min_batch, self.cost.batch_size(self.batch_blocks, self.tier.parallelism))
+
+    def key(self, tenant: bytes, key: bytes) -> Key:
+        return Key(tenant, encoded_key(key, self.codec.identity))
+
+    def count(self, outcome: Outcome, num_blocks: int = 1) -> None:
+        with self._lock:
+            self.counts[outcome] += num_blocks

@@ -1,0 +1,105 @@
+"""Load or recompute: measures both, and splits a prompt's missing blocks between them.
+
+blocks  |-- had --|-- computed from the front -->      <-- loaded from the back --|
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+STALL_SECONDS = 5.0  # without an answer; the tier is then passed over
+_GAMBLE = 0.04  # of the time to recompute: what a request may lose by waiting for a tier in vain
+_MIN_PATIENCE = 0.05  # a healthy tier's thread can be kept off a core for this long
+_INSTANT = 0.005
+_BATCH_SECONDS = 0.15
+# Loading needs the cores too, so computing beside a load that takes less than this share of the time only slows it.
+_WORTH_A_RACE = 1 / 3
+
+
+class Estimate:
+    """A running geometric mean, which one stall does not throw far."""
+
+    def __init__(self, guess: float = 0.0) -> None:
+        self._guess = guess
+        self.measured: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.measured or self._guess
+
+    def observe(self, seconds: float) -> None:
+        seconds = max(seconds, 1e-7)
+        self.measured = (self.measured or seconds) ** 0.7 * seconds**0.3
+
+
+class LoadCost:
+    """How fast a tier answers. One that has not been measured counts as instant, for as long as patience lasts."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.latency = Estimate()
+        self.per_block = Estimate()
+        self._lock = threading.Lock()
+        self._num_jobs = 0
+        self._quiet_since = 0.0
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.silence > STALL_SECONDS
+
+    @property
+    def silence(self) -> float:
+        """For how long it has had work and finished none."""
+        with self._lock:
+            return self.clock() - self._quiet_since if self._num_jobs else 0.0
+
+    def seconds_for(self, num_blocks: int) -> float:
+        return self.latency.seconds + num_blocks * self.per_block.seconds
+
+    def batch_size(self, most: int, parallelism: int) -> int:
+        """Nothing of a batch lands before all of it has, so a slow tier gets smaller ones."""
+        if self.per_block.measured is None:
+            return most
+        seconds = max(_BATCH_SECONDS, 4 * self.latency.seconds)
+        return min(max(1, int(seconds / self.per_block.measured / parallelism)), most)
+
+    def begin_job(self) -> None:
+        with self._lock:
+            if not self._num_jobs:
+                self._quiet_since = self.clock()
+            self._num_jobs += 1
+
+    def end_job(self) -> None:
+        with self._lock:
+            self._num_jobs -= 1
+            self._quiet_since = self.clock()
+
+    def observe_fetch(self, seconds: float, num_blocks: int, parallelism: int) -> None:
+        streaming = max(seconds - self.latency.seconds, seconds / 4)
+        self.per_block.observe(streaming / num_blocks / max(1, min(self._num_jobs, parallelism)))
+
+
+def blocks_to_compute(tier: LoadCost, num_blocks: int, is_confirmed: bool, compute_per_block: float) -> int:
+    """How many of the blocks that a tier is asked for should be computed now. 0 means wait for it."""
+    compute = num_blocks * compute_per_block
+    if not is_confirmed and tier.latency.seconds > max(_GAMBLE * compute, _INSTANT):
+        return num_blocks
+    load = tier.seconds_for(num_blocks)
+    if load <= max(_WORTH_A_RACE * compute, compute_per_block, _INSTANT):
+        return 0
+    return max(1, math.floor(num_blocks * load / (load + compute)))
+
+
+class Wait(NamedTuple):
+    """A request's wait for a tier."""
+
+    since: float
+    stake: float  # the seconds that recomputing would have taken then
+
+    def patience(self, tier: LoadCost, is_confirmed: bool, in_flight: int) -> float:
+        """For how much longer it may go on, if the tier fetches `in_flight` blocks at once."""
+        gamble, waited = max(_MIN_PATIENCE, _GAMBLE * self.stake), tier.clock() - self.since
+        if not is_confirmed:
+            return gamble - max(waited, tier.silence - 2 * tier.seconds_for(in_flight))
+        return min(gamble + 2 * tier.seconds_for(in_flight) - tier.silence, _MIN_PATIENCE + self.stake - waited)

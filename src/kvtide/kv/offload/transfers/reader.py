@@ -1,0 +1,168 @@
+"""Brings blocks in from one tier: probe, then fetch, check, decode and install, a batch a job."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from kvtide.kv.offload.transfers.connector import Connector
+from kvtide.kv.offload.transfers.load import Load, Source
+from kvtide.kv.offload.transfers.workers import Job, Workers, resolve
+from kvtide.kv.offload.transfers.writer import Writer
+from kvtide.kv.tiers import record
+
+_PROBE_STRIDE = 8
+
+T = TypeVar("T")
+
+
+class Reader:
+    """What it cannot bring, it passes on to the reader `below`."""
+
+    def __init__(
+        self,
+        connector: Connector,
+        workers: Workers,
+        wake: Callable[[], None],
+        above: Sequence[Writer],
+        below: "Reader | None",
+    ) -> None:
+        self.connector = connector
+        self.workers = workers
+        self._wake = wake
+        self._below = below
+        # Other blocks are promoted from the pool. Those of a lossy tier must go up as they were encoded.
+        self._peers = [
+            writer
+            for writer in above
+            if connector.is_lossy and writer.connector.codec.identity == connector.codec.identity
+        ]
+        self._spare_buffers: list[list[memoryview]] = []
+
+    @property
+    def is_answering(self) -> bool:
+        return self.connector.reads.allows_calls and not self.connector.cost.is_stalled
+
+    def call(self, function: Callable[[], T]) -> Future[T]:
+        """Run `function` ahead of the fetches, and wake the engine after it."""
+        future: Future[T] = Future()
+        self._submit(partial(resolve, future, function), urgent=True)
+        return future
+
+    def ask(self, load: Load, indices: list[int]) -> None:
+        connector = self.connector
+        if load.options.exact and connector.is_lossy:
+            self._pass_on(load, indices)
+        elif self.is_answering:
+            load.route(indices, Source(connector, False))
+            self._submit(partial(self._probe, load, indices), urgent=True)
+        else:
+            self._miss(load, indices)
+
+    def has(self, tenant: bytes, keys: Sequence[bytes]) -> Future[bool]:
+        """Whether the tier holds all of these blocks."""
+        connector, answer = self.connector, Future[bool]()
+
+        def look() -> None:
+            found = False
+            with connector.reads.guard(is_light=True):
+                found = all(connector.tier.contains([connector.key(tenant, key) for key in keys]))
+            answer.set_result(found)
+
+        if self.is_answering:
+            self._submit(look)
+        else:
+            answer.set_result(False)
+        return answer
+
+    def _probe(self, load: Load, indices: list[int]) -> None:
+        """Find about where the stored run ends. A sample is enough, since tiers evict tails first."""
+        connector, indices = self.connector, load.wanted(indices)
+        if not indices:
+            return
+        last = len(indices) - 1
+        sample = sorted({0, min(1, last), *range(0, last, _PROBE_STRIDE), last})
+        reach = 0
+        if connector.reads.allows_calls:
+            with connector.reads.guard(is_light=True):
+                start = connector.cost.clock()
+                found = connector.tier.contains([connector.key(load.tenant, load.keys[indices[at]]) for at in sample])
+                connector.cost.latency.observe(connector.cost.clock() - start)
+                ends = [*sample[1:], len(indices)]
+                reach = max((end for end, is_there in zip(ends, found, strict=True) if is_there), default=0)
+        likely = indices[:reach][::-1] if load.is_from_the_back else indices[:reach]
+        load.route(likely, Source(connector, True))
+        self._miss(load, indices[reach:])
+        size = connector.fetch_blocks
+        for at in range(0, reach, size):
+            batch = likely[at : at + size]
+            load.when_there_is_room(len(batch), partial(self._submit, partial(self._fetch, load, batch)))
+
+    def _fetch(self, load: Load, indices: list[int]) -> None:
+        connector, indices = self.connector, load.wanted(indices)
+        if indices and connector.reads.allows_calls:
+            buffers = self._take_buffers()
+            with connector.reads.guard():
+                start = connector.cost.clock()
+                keys = [connector.key(load.tenant, load.keys[index]) for index in indices]
+                with connector.read_traffic.call() as sizes:
+                    records = zip(indices, connector.tier.get(keys, buffers[: len(keys)]), strict=True)
+                    found = {index: data for index, data in records if data is not None}
+                    sizes += map(len, found.values())
+                damaged = self._install(load, found)
+                if found:
+                    connector.cost.observe_fetch(connector.cost.clock() - start, len(found), connector.tier.parallelism)
+                if damaged:
+                    connector.count("damaged", len(damaged))
+                    with connector.writes.guard(is_light=True):  # so that the recomputed block takes its place
+                        connector.tier.delete([keys[indices.index(index)] for index in damaged])
+            self._spare_buffers.append(buffers)
+        self._miss(load, sorted(indices))
+
+    def _install(self, load: Load, records: dict[int, memoryview]) -> list[int]:
+        """Returns the indices of those that are damaged."""
+        connector, payloads = self.connector, {}
+        for index, data in records.items():
+            with suppress(record.RecordError):
+                payloads[index] = record.unpack(
+                    connector.key(load.tenant, load.keys[index]), connector.codec.name, data
+                )
+        blocks = dict(zip(payloads, connector.codec.decode(list(payloads.values()), list(payloads)), strict=True))
+        for index, contents in blocks.items():
+            if contents is not None:
+                load.install(index, contents, connector)
+                for writer in self._peers if load.options.store else ():
+                    writer.forward(load.tenant, load.keys, index, payloads[index])
+        return [index for index in records if blocks.get(index) is None]
+
+    def _miss(self, load: Load, indices: list[int]) -> None:
+        indices = load.wanted(indices)  # those that the step has claimed are counted already
+        self.connector.count("missed", len(indices))
+        self._pass_on(load, indices)
+
+    def _pass_on(self, load: Load, indices: list[int]) -> None:
+        if self._below and indices:
+            self._below.ask(load, indices)
+        else:
+            load.route(indices, None)
+
+    def _submit(self, job: Job, *, urgent: bool = False) -> None:
+        def run() -> None:
+            try:
+                job()
+            finally:
+                self.connector.cost.end_job()
+                self._wake()
+
+        self.connector.cost.begin_job()
+        self.workers.submit(run, urgent=urgent)
+
+    def _take_buffers(self) -> list[memoryview]:
+        try:
+            return self._spare_buffers.pop()
+        except IndexError:
+            size = record.HEADER_BYTES + self.connector.codec.max_payload_bytes
+            return [np.empty(size, np.uint8).data for _ in range(self.connector.batch_blocks)]

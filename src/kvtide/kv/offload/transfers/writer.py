@@ -1,0 +1,239 @@
+"""Stores the pool's blocks in one tier, behind the engine's back."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+
+from kvtide.kv.codecs.base import Block
+from kvtide.kv.keys import KEY_BYTES
+from kvtide.kv.offload.transfers.connector import BlockMemory, Connector
+from kvtide.kv.offload.transfers.workers import Workers, resolve
+from kvtide.kv.tiers import record
+from kvtide.kv.tiers.base import TENANT_BYTES, Bytes, Item, Key
+
+MAX_COPY_BYTES = 64 * 2**20  # of blocks that wait outside the pool
+RECHECK_SECONDS = 10.0  # a tier may lose a block; a hit this much later looks for it again
+_MAX_TOUCHES = 256
+_HEALTH_KEY = Key(bytes(TENANT_BYTES), bytes(KEY_BYTES))
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True, eq=False)
+class Write:
+    tenant: bytes
+    key: bytes
+    parent: bytes | None
+    depth: int
+    uses: int
+    block: int | None = None  # while the pool has it
+    copy: Block | None = None  # once it has left the pool
+    payload: bytes | None = None  # if it comes encoded from another tier
+
+
+class Writer:
+    """A queued block stays in the pool, and holds no reference there: a slow tier never takes room from a request.
+
+    If the pool wants the block back first, it is copied out; beyond MAX_COPY_BYTES, it is dropped.
+    """
+
+    def __init__(self, connector: Connector, workers: Workers, memory: BlockMemory) -> None:
+        self.connector = connector
+        self.workers = workers
+        self._memory = memory
+        self._lock = threading.Lock()
+        self._clock = connector.cost.clock
+        self._pending: dict[int, Write] = {}  # by pool block, while they need it
+        self._seen_at: dict[int, float] = {}  # when the tier last had each pool block
+        self._queue: dict[Write, None] = {}
+        self._touches: deque[tuple[bytes, Sequence[bytes]]] = deque(maxlen=_MAX_TOUCHES)
+        self._num_in_flight = self._num_copies = 0
+        self._max_copies = max(1, MAX_COPY_BYTES // connector.layout.block_bytes)
+        self._record_bytes = 1  # of the last one packed: a full tier may still take a smaller one
+        self._is_busy = self._is_checking = False
+
+    @property
+    def num_queued(self) -> int:
+        return len(self._queue) + self._num_in_flight
+
+    def blocks_in_transfer(self) -> list[int]:
+        """The pool's blocks that wait to be stored. Any thread may ask."""
+        with self._lock:
+            return list(self._pending)
+
+    def call(self, function: Callable[[], T]) -> Future[T]:
+        """Run `function` between two batches. Any thread may ask."""
+        future: Future[T] = Future()
+        self.workers.submit(partial(resolve, future, function))
+        return future
+
+    def check_health(self) -> None:
+        """Try a failed tier again, since requests may not for a long time. Any thread may ask."""
+        breakers = self.connector.reads, self.connector.writes
+        with self._lock:
+            is_due = all(one.allows_calls for one in breakers) and not all(one.is_healthy for one in breakers)
+            if is_due and not self._is_checking:
+                self._is_checking = True
+                self.workers.submit(self._check_health)
+
+    def offer(self, tenant: bytes, keys: Sequence[bytes], index: int, block: int, uses: int) -> None:
+        """Have the tier hold this published block, which is number `index` in the chain of `keys`."""
+        if block not in self._pending and self._clock() - self._seen_at.get(block, -math.inf) >= RECHECK_SECONDS:
+            with self._lock:
+                write = Write(tenant, keys[index], keys[index - 1] if index else None, index, uses, block=block)
+                if self._enqueue(write):
+                    self._pending[block] = write
+
+    def forward(self, tenant: bytes, keys: Sequence[bytes], index: int, payload: Bytes) -> None:
+        with self._lock:
+            write = Write(tenant, keys[index], keys[index - 1] if index else None, index, uses=2)
+            if self._num_copies < self._max_copies and self._enqueue(write):
+                write.payload = bytes(payload)
+                self._num_copies += 1
+
+    def mark_stored(self, block: int) -> None:
+        with self._lock:
+            self._seen_at[block] = self._clock()
+
+    def touch(self, tenant: bytes, keys: Sequence[bytes]) -> None:
+        with self._lock:
+            self._touches.append((tenant, keys))
+            self._start()
+
+    def let_go(self, block: int) -> None:
+        """The pool is about to reuse this block."""
+        with self._lock:
+            self._seen_at.pop(block, None)
+            if write := self._pending.pop(block, None):
+                write.block = None
+                if self._num_copies < self._max_copies:
+                    write.copy = self._copy_out(block)
+                if write.copy is not None:
+                    self._num_copies += 1
+                else:
+                    self._queue.pop(write, None)
+                    self.connector.count("dropped")
+
+    def erase(self, tenant: bytes) -> int:
+        """Delete a tenant's records, and return their number. Run it by `call`, so that no write overlaps it."""
+        with self._lock:
+            writes = [write for write in self._queue if write.tenant == tenant]
+            for write in writes:
+                del self._queue[write]
+            self._finish(writes, is_stored=False)
+        keys = [entry.key for entry in self.connector.tier.entries() if entry.key.tenant == tenant]
+        for start in range(0, len(keys), 1000):
+            self.connector.tier.delete(keys[start : start + 1000])
+        return len(keys)
+
+    def _enqueue(self, write: Write) -> bool:
+        if not self.connector.writes.allows_calls:
+            self.connector.count("dropped")
+            return False
+        self._queue[write] = None
+        self._start()
+        return True
+
+    def _start(self) -> None:
+        if not self._is_busy:
+            self._is_busy = True
+            self.workers.submit(self._work)
+
+    def _work(self) -> None:
+        connector = self.connector
+        with self._lock:
+            touches = [self._touches.popleft() for _ in range(len(self._touches))]
+            batch = list(islice(self._queue, connector.batch_blocks))
+            self._num_in_flight = len(batch)
+            for write in batch:
+                del self._queue[write]
+        is_stored = False
+        if connector.writes.allows_calls and (batch or (touches and connector.writes.is_healthy)):
+            with connector.writes.guard():
+                for tenant, keys in touches:
+                    connector.tier.touch([connector.key(tenant, key) for key in keys])
+                self._store(batch)
+                is_stored = True
+        with self._lock:
+            if not is_stored:
+                connector.count("dropped", len(batch))
+            self._finish(batch, is_stored)
+            self._is_busy, self._num_in_flight = False, 0
+            if self._queue or self._touches:
+                self._start()
+
+    def _check_health(self) -> None:
+        connector = self.connector
+        with connector.writes.guard():
+            connector.tier.put([Item(_HEALTH_KEY, [bytes(self._record_bytes)])])
+        with connector.reads.guard():
+            connector.tier.get([_HEALTH_KEY])
+        if connector.writes.is_healthy:
+            with connector.writes.guard():
+                connector.tier.delete([_HEALTH_KEY])
+        with self._lock:
+            self._is_checking = False
+
+    def _store(self, batch: list[Write]) -> None:
+        connector = self.connector
+        found = connector.tier.contains([connector.key(write.tenant, write.key) for write in batch]) if batch else []
+        absent = [write for write, is_there in zip(batch, found, strict=True) if not is_there]
+        if items := self._pack(absent):
+            self._record_bytes = items[-1].size
+            with connector.write_traffic.call() as sizes:
+                connector.count("evicted", connector.tier.put(items))
+                sizes += (item.size for item in items)
+            connector.count("stored", len(items))
+
+    def _pack(self, writes: list[Write]) -> list[Item]:
+        connector, blocks = self.connector, {}
+        for at, write in enumerate(writes):
+            with self._lock:
+                if write.block is not None:
+                    blocks[write] = self._staging[at]
+                    np.copyto(blocks[write], self._memory.read_block(write.block))
+                    self._leave_pool(write)
+                elif write.copy is not None:
+                    blocks[write] = write.copy
+        encoded = connector.codec.encode(list(blocks.values()), [write.depth for write in blocks])
+        payloads, items = dict(zip(blocks, encoded, strict=True)), []
+        for write in writes:
+            if (payload := payloads.get(write, write.payload)) is not None:
+                items.append(
+                    self._item(
+                        write, record.pack(connector.key(write.tenant, write.key), connector.codec.name, payload)
+                    )
+                )
+        return items
+
+    def _item(self, write: Write, parts: Sequence[Bytes]) -> Item:
+        parent = self.connector.key(write.tenant, write.parent).digest if write.parent else None
+        return Item(self.connector.key(write.tenant, write.key), parts, write.depth, parent, write.uses)
+
+    def _copy_out(self, block: int) -> Block | None:
+        return self._memory.read_block(block).copy()
+
+    def _finish(self, writes: list[Write], is_stored: bool) -> None:
+        for write in writes:
+            self._num_copies -= write.copy is not None or write.payload is not None
+            self._leave_pool(write)
+        if not is_stored:  # forget what was thought stored, so that the next hit on a block offers it again
+            self._seen_at.clear()
+
+    def _leave_pool(self, write: Write) -> None:
+        if write.block is not None:
+            del self._pending[write.block]
+            self._seen_at[write.block] = self._clock()
+            write.block = None
+
+    @cached_property
+    def _staging(self) -> Block:
+        return np.empty((self.connector.batch_blocks, *self.connector.layout.shape), np.float16)

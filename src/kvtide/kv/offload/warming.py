@@ -1,0 +1,175 @@
+"""Loads blocks into the pool before they are asked for, while the engine has nothing else to do."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.kv.cache import KVCache
+from kvtide.kv.keys import inexact
+from kvtide.kv.offload.offloader import Offloader
+from kvtide.kv.offload.popular import Chain, PopularPrefixes
+from kvtide.kv.offload.transfers.connector import Connector
+from kvtide.kv.offload.transfers.cost_model import STALL_SECONDS
+from kvtide.kv.table import BlockTable
+
+SETTLE_SECONDS = 0.05  # a shorter lull is only a client on its way with the next request
+SAVE_SECONDS = 10.0
+_MAX_CONVERSATIONS = 256
+_MIN_PROBABILITY = 0.3
+
+
+@dataclass(slots=True)
+class _Conversation:
+    chain: Chain
+    due: float | None = None  # fixed once it is known, because a forecast recedes as time passes
+    lookups: list[Future[bool]] | None = None  # whether each tier has it
+
+
+class Warmer:
+    """After a start, the most reused prefixes go into empty blocks. Later, a conversation that is about to return
+    may also take the place of cached blocks that promise less. All of it gives way to the first request.
+    """
+
+    def __init__(self, cache: KVCache, tiers: Offloader) -> None:
+        self.table: BlockTable | None = None  # being loaded
+        self._cache = cache
+        self._tiers = tiers
+        self._popular = PopularPrefixes(cache.model)
+        self._conversations: dict[bytes, _Conversation] = {}  # by the last key of the prompt, oldest first
+        self._notes: deque[bytes] = deque()
+        self._preloads: deque[Chain] = deque()
+        self._cross_off: Callable[[], object] = lambda: None  # once the table's load has run to its end
+        self._busy_at = -math.inf
+        self._save_at = math.inf
+        for reader in tiers.readers:
+            if reader.connector.tier.is_durable:
+                reader.workers.submit(partial(self._read_note, reader.connector))
+
+    def remember(self, table: BlockTable, prompt_len: int) -> None:
+        """Learn from a table that has finished, before it is released."""
+        keys = table.keys()[: table.num_computed // BLOCK_TOKENS]
+        if not table.options.store or prompt_len < BLOCK_TOKENS:
+            return
+        now = self._busy_at = self._cache.clock()
+        if table.is_first_run and (reused := keys if table.is_warming else keys[: blocks_for(table.reused_until)]):
+            self._popular.count(Chain(table.tenant, reused))
+            self._save_at = min(self._save_at, now + SAVE_SECONDS)
+        for key in keys:  # its earlier turns
+            self._conversations.pop(key, None)
+        self._conversations[keys[prompt_len // BLOCK_TOKENS - 1]] = _Conversation(Chain(table.tenant, keys))
+        if len(self._conversations) > _MAX_CONVERSATIONS:
+            del self._conversations[next(iter(self._conversations))]
+        if now >= self._save_at:
+            self._save()
+
+    def give_way(self) -> None:
+        """Keep what has arrived, and return the other blocks. The rest is loaded at the next idle moment."""
+        if self.table:
+            self._cache.receive()
+            self._cache.release(self.table)
+            self.table = None
+
+    def forget(self, tenant: bytes, *, for_good: bool) -> None:
+        self.give_way()
+        self._merge_notes()
+        if for_good:
+            self._popular.forget(tenant)
+            self._save()
+        self._preloads = deque(chain for chain in self._preloads if chain.tenant != tenant)
+        self._conversations = {key: one for key, one in self._conversations.items() if one.chain.tenant != tenant}
+
+    def step(self) -> float:
+        """Use an idle moment. Return when to be called again, if no transfer has ended by then."""
+        now = self._cache.clock()
+        if now >= self._save_at:
+            self._save()
+        if self.table:
+            is_stalled = any(connector.cost.is_stalled for connector in self._tiers.connectors)
+            if self._tiers.brings_next_block(self.table) and not is_stalled:
+                return now + STALL_SECONDS
+            self.give_way()
+            self._cross_off()
+        if now < self._busy_at + SETTLE_SECONDS:
+            return self._busy_at + SETTLE_SECONDS
+        self._merge_notes()
+        while self._preloads:
+            if self._start(self._preloads[0]):
+                self._cross_off = self._preloads.popleft
+                return now
+            self._preloads.popleft()
+        return min(self._warm_a_conversation(now), self._save_at)
+
+    def close(self) -> None:
+        self.give_way()
+        if self._save_at < math.inf:
+            self._save()
+
+    def _warm_a_conversation(self, now: float) -> float:
+        away = {key: one for key, one in self._conversations.items() if self._cache.find(key) is None}
+        for key, one in away.items():
+            if one.due is None and (expected := self._expected_at(key)) is not None:
+                slowest = max(connector.cost.seconds_for(len(one.chain.keys)) for connector in self._tiers.connectors)
+                one.due = expected - 2 * slowest
+        for due, key in sorted((one.due, key) for key, one in away.items() if one.due is not None):
+            if due > now:
+                return due
+            if self._expected_at(key) is None:
+                away[key].due = None
+            elif self._try_to_start(key, away[key]):
+                # Once for each turn, so that two cannot keep displacing each other.
+                self._cross_off = partial(self._conversations.pop, key, None)
+                return now
+        return math.inf
+
+    def _try_to_start(self, key: bytes, one: _Conversation) -> bool:
+        """Nothing is evicted for a conversation until a tier has said that it holds it."""
+        missing = one.chain.keys[self._num_present(one.chain) :]
+        if one.lookups is None:
+            one.lookups = [reader.has(one.chain.tenant, [missing[0], key]) for reader in self._tiers.readers]
+        if not any(lookup.done() and lookup.result() for lookup in one.lookups):
+            return False
+        self._cache.make_room(key, one.chain.tenant, len(missing))
+        return self._start(one.chain)
+
+    def _num_present(self, chain: Chain) -> int:
+        return next((at for at, key in enumerate(chain.keys) if self._cache.find(key) is None), len(chain.keys))
+
+    def _expected_at(self, key: bytes) -> float | None:
+        forecasts = filter(None, map(self._cache.policy.expected_return, (key, inexact(key))))
+        return next((forecast.at for forecast in forecasts if forecast.probability >= _MIN_PROBABILITY), None)
+
+    def _start(self, chain: Chain) -> bool:
+        """Begin to load as much of a chain as the empty blocks can hold."""
+        num_present = self._num_present(chain)
+        keys = chain.keys[: num_present + self._cache.num_empty]
+        if len(keys) == num_present or not any(connector.reads.allows_calls for connector in self._tiers.connectors):
+            return False
+        self.table = BlockTable.for_warming(chain.tenant, keys)
+        self._cache.admit(self.table, self._cache.match(self.table, len(self.table.tokens)))
+        return True
+
+    def _read_note(self, connector: Connector) -> None:
+        with connector.reads.guard(is_light=True):
+            if note := connector.tier.read_note(self._popular.note_name):
+                self._notes.append(note)
+                self._tiers.wake()
+
+    def _merge_notes(self) -> None:
+        while self._notes:
+            self._preloads += self._popular.merge_note(self._notes.popleft())
+
+    def _save(self) -> None:
+        self._save_at = math.inf
+        self._merge_notes()  # or a server that has never been idle would overwrite what it has not read
+        note = self._popular.to_note()
+        for writer in self._tiers.writers:
+            if writer.connector.tier.is_durable and writer.connector.writes.is_healthy:
+                writer.workers.submit(partial(self._write_note, writer.connector, note))
+
+    def _write_note(self, connector: Connector, note: bytes) -> None:
+        with connector.writes.guard(is_light=True):
+            connector.tier.write_note(self._popular.note_name, note)

@@ -1,1 +1,0 @@
-"""Moves blocks between the pool and the tiers, on threads of its own. `kvtide.kv.offload` is its one door."""

@@ -1,0 +1,132 @@
+"""How a request chooses its tokens and when it stops."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from kvtide.contract.step import Floats, Ints
+from kvtide.support.errors import InvalidRequestError
+
+_INT32_MAX = 2**31 - 1
+_INTEGER_RANGES = {
+    "n": (1, _INT32_MAX),
+    "max_tokens": (0, math.inf),
+    "min_tokens": (0, math.inf),
+    "top_k": (-1, _INT32_MAX),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, _INT32_MAX),
+    "prompt_logprobs": (0, _INT32_MAX),
+}
+_REAL_RANGES = {
+    "temperature": (0, 1e6),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (1e-3, 1e3),
+}
+_OPTIONAL = frozenset({"max_tokens", "seed", "logprobs", "prompt_logprobs"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """Exactly one of the fields. The names are vLLM's."""
+
+    json: Mapping[str, Any] | str | None = None  # a JSON schema
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+
+    def __post_init__(self) -> None:
+        names = [field.name for field in fields(self)]
+        given = [name for name in names if getattr(self, name) is not None and getattr(self, name) is not False]
+        if len(given) != 1:
+            raise _refusal(f"must have exactly one of {', '.join(names)}")
+        if not isinstance(self.json, Mapping | str | None):
+            raise _refusal("must have a JSON schema as json, such as a pydantic model's model_json_schema()")
+        if not isinstance(self.regex, str | None) or not isinstance(self.grammar, str | None):
+            raise _refusal(f"must have a string as {given[0]}")
+        if self.choice is not None and not _lists_strings(self.choice):
+            raise _refusal("must have a non-empty list of strings as choice")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The names and meanings are OpenAI's and vLLM's. Logprobs are taken before penalties and temperature."""
+
+    n: int = 1
+    max_tokens: int | None = 16  # None runs to the end of the context; 0 only scores the prompt
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0  # 0 and -1 keep all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one
+    prompt_logprobs: int | None = None  # likewise for the prompt's tokens
+    structured_outputs: StructuredOutputsParams | None = None
+
+    def __post_init__(self) -> None:
+        for kind, plain, ranges in ((Integral, int, _INTEGER_RANGES), (Real, float, _REAL_RANGES)):
+            for name, (low, high) in ranges.items():
+                if getattr(self, name) is not None or name not in _OPTIONAL:
+                    _check_number(name, getattr(self, name), kind, low, high)
+                    object.__setattr__(self, name, plain(getattr(self, name)))  # NumPy's integers overflow
+        # Copied, so that what was checked is what the engine's thread reads.
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))
+        for token, bias in self.logit_bias.items():
+            _check_number("logit_bias", token, Integral, 0, _INT32_MAX)
+            _check_number("logit_bias", bias, Real, -100, 100)
+        for token in self.stop_token_ids:
+            _check_number("stop_token_ids", token, Integral, 0, _INT32_MAX)
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise InvalidRequestError("stop must hold only non-empty strings", "stop")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequestError(
+                f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})", "min_tokens"
+            )
+
+    # These are worked out once, however many prompts and samples have these parameters.
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        return frozenset(self.stop_token_ids)
+
+    @cached_property
+    def stop_token_array(self) -> Ints:
+        return np.fromiter(self.stop_tokens, np.int32)
+
+    @cached_property
+    def bias_arrays(self) -> tuple[Ints, Floats]:
+        return np.fromiter(self.logit_bias, np.int32), np.fromiter(self.logit_bias.values(), np.float32)
+
+
+def _check_number(name: str, value: float, kind: type, low: float, high: float) -> None:
+    is_of_kind = type(value) is int or (isinstance(value, kind) and not isinstance(value, bool))
+    if not is_of_kind or not low <= value <= high:
+        noun = "an integer" if kind is Integral else "a number"
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InvalidRequestError(f"{name} must be {noun} {bounds}, not {value!r}", name)
+
+
+def _lists_strings(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(one, str) for one in value)
+
+
+def _refusal(reason: str) -> InvalidRequestError:
+    return InvalidRequestError(f"structured_outputs {reason}", "structured_outputs")

@@ -1,0 +1,92 @@
+"""A reply as a Messages body or stream."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from kvtide.runtime.intake import Turn
+from kvtide.server.apis.blocks import Block, BlockWire, Event
+from kvtide.server.bridge import Generation
+from kvtide.server.http.errors import Problem
+from kvtide.text.stream import TextStream
+
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_SIGNATURE = "unsigned"  # clients drop a thought that has none
+
+
+class MessagesWire(BlockWire):
+    id_prefix = "msg"
+    checks_calls = True  # a call's input is an object here, and the SDK raises on one that does not parse
+
+    def __init__(self, turn: Turn, model: str) -> None:
+        super().__init__(turn)
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
+        stream = turn.request.new_text_stream and turn.request.new_text_stream()
+        assert isinstance(stream, TextStream)
+        self._stream = stream  # of the one sample: it knows which stop string came
+        turn.request.new_text_stream = lambda: stream
+
+    def body(self, generation: Generation) -> dict[str, Any]:
+        content = [_content(block, block.text) for block in self.blocks]
+        return {**self._head, "content": content, **self._stop(), "usage": _usage(generation)}
+
+    def begin(self, generation: Generation) -> Iterator[Event]:
+        message: Event = {
+            **self._head,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(generation),
+        }
+        yield {"type": "message_start", "message": message}
+
+    def open(self, block: Block) -> Iterator[Event]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, "")}
+
+    def grow(self, block: Block, text: str) -> Iterator[Event]:
+        kind, key = _DELTAS[block.kind]
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+
+    def close(self, block: Block) -> Iterator[Event]:
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def end(self, generation: Generation) -> Iterator[Event]:
+        yield {"type": "message_delta", "delta": self._stop(), "usage": _usage(generation)}
+        yield {"type": "message_stop"}
+
+    def error_events(self, problem: Problem) -> bytes:
+        return problem.last_events("/v1/messages")
+
+    def _stop(self) -> dict[str, str | None]:
+        if self.finish_reason == "length":
+            reason = "max_tokens"
+        elif self._stream.stop_string:
+            reason = "stop_sequence"
+        else:
+            reason = "tool_use" if any(block.kind == "call" for block in self.blocks) else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": self._stream.stop_string}
+
+
+def _content(block: Block, text: str) -> dict[str, Any]:
+    if block.kind == "call":
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": orjson.Fragment(text or "{}")}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": text and _SIGNATURE}
+    return {"type": "text", "text": text}
+
+
+def _usage(generation: Generation) -> dict[str, int]:
+    return {
+        "input_tokens": generation.prompt_tokens - generation.cached_tokens,
+        "cache_read_input_tokens": generation.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": generation.output_tokens,
+    }

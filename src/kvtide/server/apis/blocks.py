@@ -1,0 +1,101 @@
+"""What Messages and Responses share: one sample, written as a row of blocks that each open, grow and close."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import orjson
+
+from kvtide.engine.request import Delta, FinishReason
+from kvtide.runtime.intake import Turn
+from kvtide.server.bridge import Generation
+from kvtide.server.http.errors import named_event
+from kvtide.text.chat.parser import ReplyParser
+
+Event = dict[str, Any]
+
+
+@dataclass
+class Block:
+    index: int
+    kind: str  # reasoning, text or call
+    name: str = ""  # these two are a call's
+    call_id: str = ""
+    parts: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+
+class BlockWire(ABC):
+    id_prefix: ClassVar[str]
+    checks_calls: ClassVar[bool]  # whether a call waits until it is known to be valid
+
+    def __init__(self, turn: Turn) -> None:
+        self.id = f"{self.id_prefix}_{secrets.token_hex(16)}"
+        self.blocks: list[Block] = []
+        self.finish_reason: FinishReason | None = None
+        self.tokens: list[int] = []
+        self.has_begun = False
+        self._turn = turn
+        self._parser = ReplyParser(turn.expected, checked=self.checks_calls)
+
+    @abstractmethod
+    def body(self, generation: Generation) -> dict[str, Any]:
+        """The finished reply."""
+
+    @abstractmethod
+    def begin(self, generation: Generation) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def open(self, block: Block) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def grow(self, block: Block, text: str) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def close(self, block: Block) -> Iterable[Event]: ...
+
+    @abstractmethod
+    def end(self, generation: Generation) -> Iterable[Event]: ...
+
+    def frames(self, events: Iterable[Event]) -> bytes:
+        return b"".join(map(named_event, events))
+
+    def whole(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
+        self._take(deltas[0])
+        yield orjson.dumps(self.body(generation))
+
+    def events(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
+        # The beginning waits for the first token: only then is it known how much of the prompt was cached.
+        beginning = [] if self.has_begun else self.begin(generation)
+        self.has_begun = True
+        yield self.frames([*beginning, *self._take(deltas[0])])
+
+    def closing_events(self, generation: Generation) -> bytes:
+        return self.frames([*self.close(self.blocks[-1]), *self.end(generation)])
+
+    def _take(self, delta: Delta) -> list[Event]:
+        events: list[Event] = []
+        self.tokens += delta.tokens
+        for kind, text in self._parser.feed(delta.text, delta.finish_reason is not None):
+            if kind == "call":
+                number = sum(block.kind == "call" for block in self.blocks)
+                events += self._add(Block(len(self.blocks), kind, text, self._turn.call_id(0, number)))
+                continue
+            if kind != "arguments" and not (self.blocks and self.blocks[-1].kind == kind):
+                events += self._add(Block(len(self.blocks), kind))
+            self.blocks[-1].parts.append(text)
+            events += self.grow(self.blocks[-1], text)
+        if delta.finish_reason and not self.blocks:  # clients take a first block for granted
+            events += self._add(Block(0, "text"))
+        self.finish_reason = delta.finish_reason
+        return events
+
+    def _add(self, block: Block) -> list[Event]:
+        events = [*self.close(self.blocks[-1])] if self.blocks else []
+        self.blocks.append(block)
+        return [*events, *self.open(block)]

@@ -1,0 +1,26 @@
+from collections.abc import Iterable
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from kvtide.support.histogram import LATENCY_BOUNDS, Histogram
+
+_BOUNDS = [*map(str, LATENCY_BOUNDS), "+Inf"]
+
+
+def split(
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    text: str,
+    label: str,
+    values: Iterable[tuple[str, float]],
+) -> Metric:
+    """A family with one label."""
+    family = kind(name, text, labels=[label])
+    for key, value in list(values):  # the engine's thread may add one meanwhile
+        family.add_metric([key], value)
+    return family
+
+
+def buckets(latencies: Histogram) -> list[tuple[str, float]]:
+    return list(zip(_BOUNDS, accumulate(latencies.counts.copy()), strict=True))

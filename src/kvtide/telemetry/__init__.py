@@ -1,0 +1,1 @@
+"""What the engine and the cache count and time. It decides nothing."""

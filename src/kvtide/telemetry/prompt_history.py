@@ -1,0 +1,153 @@
+"""Remembers the tokens of recent sequences, to tell why a prompt is not cached. A key alone cannot say that."""
+
+import threading
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.kv.eviction.reuse import ReuseHistory
+from kvtide.kv.keys import KEY_BYTES
+from kvtide.kv.table import BlockTable
+
+Cause = Literal["never_seen", "evicted", "changed"]
+
+MAX_TOKENS = 2**21  # for each tenant, at four bytes each
+MAX_SEQUENCES = 4096
+_WIDTH = array("i").itemsize
+_BLOCK_BYTES = BLOCK_TOKENS * _WIDTH
+_NUM_PROBES = 16  # places in a prompt at which an earlier block is looked for
+
+
+class Comparison(NamedTuple):
+    """How a prompt compares with the earlier ones of its namespace.
+
+    It tells how far a guess matches, and so lets whoever shares the namespace read them a token at a time.
+    """
+
+    num_seen: int  # of its first tokens
+    is_changed: bool = False  # a whole block of an earlier sequence comes again, behind a change
+    is_sequel: bool = False  # it carries an earlier sequence on
+
+    def public(self) -> "Comparison":
+        """What hits on whole blocks tell anyway."""
+        return Comparison(self.num_seen // BLOCK_TOKENS * BLOCK_TOKENS)
+
+    def num_lost(self, prompt_len: int, num_found: int) -> int:
+        """The tokens that would have been found too, had nothing been evicted."""
+        return max(0, _findable(self.num_seen, prompt_len) - num_found)
+
+    def cause(self, prompt_len: int, num_found: int) -> Cause | None:
+        """Of the first token that was not found. None if all was found that ever can be."""
+        if num_found >= _findable(prompt_len, prompt_len):
+            return None
+        if self.num_lost(prompt_len, num_found):
+            return "evicted"
+        return "changed" if self.is_changed else "never_seen"
+
+    def miss(self, prompt_len: int, num_found: int) -> Cause | None:
+        """As `cause`, but new text behind a hit is no miss: a next turn and a further question have that."""
+        cause = self.cause(prompt_len, num_found)
+        return None if cause == "never_seen" and num_found else cause
+
+
+class PromptHistory:
+    """Any thread may use it."""
+
+    def __init__(self, history: ReuseHistory) -> None:
+        self._history = history  # only keys, but it may reach further back
+        self._lock = threading.Lock()
+        self._by_tenant: dict[bytes, _TenantHistory] = {}
+
+    def remember(self, table: BlockTable, num_tokens: int) -> None:
+        if num_tokens <= MAX_TOKENS:
+            text = _spell(table, num_tokens)
+            with self._lock:
+                self._by_tenant.setdefault(table.tenant, _TenantHistory()).add(text)
+
+    def forget(self, tenant: bytes) -> None:
+        with self._lock:
+            self._by_tenant.pop(tenant, None)
+
+    def compare(self, table: BlockTable, num_tokens: int) -> Comparison:
+        text = _spell(table, num_tokens)
+        with self._lock:
+            own = self._by_tenant.get(table.tenant) or _TenantHistory()
+            near = [other for other in own.around(text) if other.startswith(table.root)]
+            common = max(((_common_bytes(text, other) - KEY_BYTES) // _WIDTH for other in near), default=0)
+            num_blocks = common // BLOCK_TOKENS
+            if known := self._history.count_known(table.keys()[num_blocks : num_tokens // BLOCK_TOKENS]):
+                return Comparison((num_blocks + known) * BLOCK_TOKENS)
+            is_changed = own.has_later_block(text, KEY_BYTES + num_blocks * _BLOCK_BYTES)
+        return Comparison(common, is_changed, any(map(text.startswith, near)))
+
+
+class _TenantHistory:
+    """None of its texts begins with another, so the one with most in common with any text sorts right beside it."""
+
+    def __init__(self) -> None:
+        self._sorted: list[bytes] = []
+        self._by_age: dict[bytes, None] = {}
+        self._num_bytes = 0
+        self._blocks: dict[int, tuple[bytes, int]] = {}  # by a hash of its tokens: the latest text with it, and where
+
+    def add(self, text: bytes) -> None:
+        at = bisect_left(self._sorted, text)
+        if at < len(self._sorted) and self._sorted[at].startswith(text):
+            self._by_age[self._sorted[at]] = self._by_age.pop(self._sorted[at])
+            return
+        if at and text.startswith(self._sorted[at - 1]):
+            at -= 1
+            self._remove(self._sorted[at])
+        self._sorted.insert(at, text)
+        self._by_age[text] = None
+        self._num_bytes += len(text)
+        self._blocks.update((name, (text, start)) for start, name in _windows(text, KEY_BYTES, len(text), _BLOCK_BYTES))
+        while self._num_bytes > MAX_TOKENS * _WIDTH or len(self._sorted) > MAX_SEQUENCES:
+            self._remove(next(iter(self._by_age)))
+
+    def around(self, text: bytes) -> list[bytes]:
+        at = bisect_left(self._sorted, text)
+        return self._sorted[max(0, at - 1) : at + 1]
+
+    def has_later_block(self, text: bytes, fork: int) -> bool:
+        """Whether an earlier text is the same up to `fork`, and has a block after that which this one has, anywhere."""
+        stem, places = text[:fork], range(fork, len(text), _BLOCK_BYTES)
+        for place in places[:: len(places) // _NUM_PROBES + 1]:
+            for _, name in _windows(text, place, place + _BLOCK_BYTES, _WIDTH):
+                if (found := self._blocks.get(name)) and found[1] >= fork and found[0].startswith(stem):
+                    return True
+        return False
+
+    def _remove(self, text: bytes) -> None:
+        del self._sorted[bisect_left(self._sorted, text)], self._by_age[text]
+        self._num_bytes -= len(text)
+        for _, name in _windows(text, KEY_BYTES, len(text), _BLOCK_BYTES):
+            if (found := self._blocks.get(name)) and found[0] is text:
+                del self._blocks[name]
+
+
+def _windows(text: bytes, first: int, stop: int, stride: int) -> Iterator[tuple[int, int]]:
+    """Starts of runs as long as a block, each with a hash of the run and its namespace."""
+    root = text[:KEY_BYTES]
+    for start in range(first, min(stop, len(text) - _BLOCK_BYTES + 1), stride):
+        yield start, hash(root + text[start : start + _BLOCK_BYTES])
+
+
+def _findable(num_tokens: int, prompt_len: int) -> int:
+    """Only full blocks are kept, and a prompt's last token is always computed."""
+    return min(num_tokens // BLOCK_TOKENS * BLOCK_TOKENS, prompt_len - 1)
+
+
+def _spell(table: BlockTable, num_tokens: int) -> bytes:
+    return table.root + array("i", table.tokens[:num_tokens]).tobytes()
+
+
+def _common_bytes(one: bytes, other: bytes) -> int:
+    size = min(len(one), len(other))
+    differs = np.frombuffer(one, np.uint8, size) != np.frombuffer(other, np.uint8, size)
+    first = int(differs.argmax())
+    return first if differs[first] else size
