@@ -130,7 +130,7 @@ def disk_cold(bench: Bench) -> None:
 
 def svd(bench: Bench) -> None:
     """Needs `kvtide calibrate MODEL`. The document is this project's manual, since random tokens do not compress."""
-    folder, manual = bench.folder(), "".join(path.read_text("utf-8") for path in sorted(Path("docs").glob("*.md")))
+    folder, manual = bench.folder(), "".join(path.read_text("utf-8") for path in sorted(Path("docs").rglob("*.md")))
     document = Tokenizer(hub.locate(bench.options.model)).encode(manual)[:4096]
     bench.restart("svd", f"{folder}?codec=svd", document=document)
     report("svd", stored_bytes=sum(path.stat().st_size for path in folder.rglob("*.kv")))

@@ -1,4 +1,4 @@
-# Alerts for kvtide. List this file under rule_files in prometheus.yml. docs/operations.md has the remedies.
+# Alerts for kvtide. List this file under rule_files in prometheus.yml. docs/guides/operations.md has the remedies.
 groups:
   - name: kvtide
     rules:

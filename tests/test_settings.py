@@ -137,6 +137,6 @@ def test_keys_are_never_shown(from_file):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[1] / "docs/reference/configuration.md").read_text(encoding="utf-8")
     listed = {name.replace("-", "_") for name in re.findall(r"(?m)^\| `--(?:no-)?([\w-]+)`", manual)}
     assert listed == ServerSettings.model_fields.keys() - {"model"}

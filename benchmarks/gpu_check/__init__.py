@@ -1,4 +1,4 @@
-"""`make gpu-check`: proves the torch backend on a GPU, and measures it. See docs/gpu.md.
+"""`make gpu-check`: proves the torch backend on a GPU, and measures it. See docs/guides/gpu.md.
 
 The engine imports a few small libraries for checkpoints, stored records and traces, none of which this check uses. On
 a machine that lacks them they are replaced by modules that fail, by name, if anything does use them.

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def not_on_a_bare_machine():
-    """Every module here but those that come with the packages that docs/gpu.md asks for."""
+    """Every module here but those that come with the packages that docs/guides/gpu.md asks for."""
     present, wanted = {"kvtide"}, ["torch", "triton", "numpy", "nvidia-cuda-nvcc"]
     while wanted:
         present.add(canonicalize_name(name := wanted.pop()))

@@ -1,1 +1,1 @@
-"""The decoder in PyTorch: Triton kernels on an NVIDIA GPU, or plain operations on a CPU. See docs/gpu.md."""
+"""The decoder in PyTorch: Triton kernels on an NVIDIA GPU, or plain operations on a CPU. See docs/guides/gpu.md."""

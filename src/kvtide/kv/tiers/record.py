@@ -1,4 +1,4 @@
-"""A stored block: a header that binds it to its key and codec, then the codec's payload. See docs/storage.md."""
+"""A stored block: a header that binds it to its key and codec, then the payload. See docs/reference/storage.md."""
 
 import struct
 from typing import Literal
