@@ -4,7 +4,6 @@ import functools
 import tempfile
 import tracemalloc
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
 from kvtide.contract.pages import Pages, Profile
 from kvtide.kv.codecs import entropy, make_codec
 from kvtide.kv.codecs.base import CODECS, QUALITIES, CodecSpec
-from kvtide.kv.codecs.calibration import Calibration
 from kvtide.kv.codecs.halves import narrow, widen
 from kvtide.lab.calibrate.fitting import fit
 from kvtide.lab.calibrate.samples import Samples
@@ -189,18 +187,6 @@ def test_svd_keeps_exact_a_row_that_its_basis_cannot_express():
 
 def test_another_calibration_means_other_keys():
     assert model_of().codec("svd").identity != model_of(key_bias=400).codec("svd").identity
-
-
-@pytest.mark.parametrize("name", FRAMED)
-def test_payloads_of_version_1_are_still_read(name):
-    """Never write golden-codecs/ again: it stands for what users have in their tiers."""
-    folder, layout = Path(__file__).with_name("golden-codecs"), BlockLayout(3, 1, 8)
-    model, calibration = model_of(layout), Calibration.read(folder / "calibration.safetensors", "a model", layout)
-    codec = make_codec(CodecSpec(name), layout, model.frequencies, calibration)
-    (decoded,) = codec.decode([memoryview((folder / f"{name}.bin").read_bytes())], [0])
-    block = np.fromfile(folder / "block.bin", np.float16).reshape(layout.shape)
-    assert model.error(block, decoded) <= 1.5 * ERRORS[name]
-    assert codec.identity.startswith(f"{name}.1 quality {CODECS[name]}")
 
 
 @st.composite

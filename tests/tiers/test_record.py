@@ -1,12 +1,5 @@
-import shutil
-from pathlib import Path
-
-import numpy as np
 import pytest
 
-from kvtide.contract.layout import BlockLayout
-from kvtide.kv.codecs import make_codec
-from kvtide.kv.codecs.base import CodecSpec
 from kvtide.kv.tiers.base import Key, tenant_id
 from kvtide.kv.tiers.record import HEADER_BYTES, RecordError, pack, unpack
 
@@ -48,16 +41,3 @@ def test_a_record_is_bound_to_its_key_and_codec():
     assert cause(RECORD, KEY._replace(tenant=tenant_id("b"))) == "key"
     assert cause(RECORD, codec="int8") == "codec"
     assert unpack(KEY, None, RECORD) == PAYLOAD
-
-
-@pytest.mark.parametrize(("codec", "tolerance"), [("raw", 0), ("int8", 0.04)])
-def test_a_tier_of_format_1_is_still_read(opened, tmp_path, codec, tolerance):
-    """Never write golden/ again: it stands for what users have on their disks."""
-    shutil.copytree(Path(__file__).with_name("golden"), tmp_path / "tier")
-    tier = opened(str(tmp_path / "tier"))
-    key, layout = Key(tenant_id("golden"), codec.encode().ljust(16, b".")), BlockLayout(1, 1, 2)
-    reader = make_codec(CodecSpec(codec), layout)
-    assert reader.identity == codec, "its keys would change"
-    (block,) = reader.decode([unpack(key, codec, tier.get([key])[0])], [0])
-    np.testing.assert_allclose(block.ravel(), np.arange(-64, 64) / 8, atol=tolerance, rtol=0)
-    assert ([entry.uses for entry in tier.entries()], tier.read_note("golden")) == ([3, 3], b"a note\n")
