@@ -13,9 +13,9 @@ import torch
 
 from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.backends.torch.backend import Options, TorchBackend
+from kvtide.backends.torch.blocks.buffer import BlockBuffer
+from kvtide.backends.torch.devices.opening import open_device
 from kvtide.backends.torch.model import Model, choose_dtype, read_weights
-from kvtide.backends.torch.opening import open_device
-from kvtide.backends.torch.shelf import Shelf
 from kvtide.contract.layout import blocks_for
 from kvtide.contract.pages import Pages
 from kvtide.contract.step import DRAW, EDIT, Step
@@ -35,7 +35,7 @@ def run(backend, tokens, start, end):
     draws["token_index"], draws["num_logprobs"] = range(len(draws)), -1
     arrays = tokens[start:end], rows, rows, [len(rows)], [end], range(blocks_for(end))
     step = Step(*(np.array(values, np.int32) for values in arrays), draws, np.empty(0, EDIT), wants_logits=bool(start))
-    logits = backend.run(step).logits
+    logits = backend.submit(step).result().logits
     return torch.from_numpy(logits).double().log_softmax(dim=1) if start else None
 
 
@@ -61,13 +61,13 @@ def main():
             run(each, chunk, 0, CONTEXT)
         expected, kept = run(native, chunk, CONTEXT, CHUNK), {}
         for name, bits in (("torch", None), ("torch, codec=int8", 8), ("torch, codec=int4", 4)):
-            shelf = Shelf(device, backend.model.heads.shape, num_blocks, is_on_device=True, bits=bits)
-            kept[name] = [backend.keep(shelf, block) for block in range(blocks_for(CONTEXT))]
-        for name, slots in kept.items():
-            for block, slot in enumerate(slots):
-                backend.write_block(block, slot)
+            buffer = BlockBuffer(device, backend.model.heads.shape, num_blocks, is_on_device=True, bits=bits)
+            kept[name] = [backend.blocks.save_block(buffer, block) for block in range(blocks_for(CONTEXT))]
+        for name, copies in kept.items():
+            for block, copy in enumerate(copies):
+                copy.restore(block)
             divergence = (expected.exp() * (expected - run(backend, chunk, CONTEXT, CHUNK))).sum(dim=1)
-            divergences.setdefault((name, len(slots[0])), []).append(divergence)
+            divergences.setdefault((name, len(copies[0])), []).append(divergence)
     for (name, block_bytes), parts in divergences.items():
         values = torch.cat(parts)
         print(f"{name:18} mean {values.mean():.2e}  max {values.max():.2e}  {block_bytes:,} bytes a block")

@@ -12,7 +12,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from benchmarks.gpu_check import ABSENT
-from kvtide.backends.torch.opening import find_obstacle
+from kvtide.backends.torch.devices.opening import find_obstacle
 
 SUITE_SECONDS = 240
 BANDWIDTH_SHARE, THROUGHPUT_FACTOR, RESTORE_FACTOR = 0.7, 3, 10  # the targets

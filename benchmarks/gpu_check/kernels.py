@@ -1,25 +1,24 @@
 """Each kernel, in each format, against NumPy and the page formats' definition."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from benchmarks.gpu_check.rig import FORMATS, TINY, make_pages, make_step
+from benchmarks.gpu_check.rig import FORMATS, TINY, make_pages, make_step, vary
 from kvtide.backends.torch import portable
+from kvtide.backends.torch.batch import make_batch, pack, pad_batch, unpack
+from kvtide.backends.torch.blocks.buffer import slot_bytes
 from kvtide.backends.torch.heads import Heads, Rope, Site
-from kvtide.backends.torch.plan import make_plan, pack, pad_plan, unpack
-from kvtide.backends.torch.shelf import slot_bytes
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.step import PageLists
 
-_TWO_LAYERS = replace(TINY, num_layers=2)
+_TWO_LAYERS = vary(TINY, num_layers=2)
 SHAPES = {
-    "8B": replace(_TWO_LAYERS, num_heads=4, num_kv_heads=1, head_dim=128, windows=(None, None)),
+    "8B": vary(_TWO_LAYERS, num_heads=4, num_kv_heads=1, head_dim=128, windows=(None, None)),
     # No size here is a power of two, and quantized rows are padded from 80 channels to 96.
-    "odd": replace(_TWO_LAYERS, num_heads=6, num_kv_heads=2, head_dim=80, windows=(None, 150), qk_norm=True),
+    "odd": vary(_TWO_LAYERS, num_heads=6, num_kv_heads=2, head_dim=80, windows=(None, 150), qk_norm=True),
 }
 LAYER = 1
 NUM_BLOCKS = 64
@@ -67,15 +66,15 @@ def check_attention(device, config, heads):
             owned.append((slice(end - count, end), head, addresses))
 
     qkv = random.standard_normal((len(step.tokens), config.num_heads + 2 * kv_heads, config.head_dim), np.float32)
-    gains = 1 + random.random((2, config.head_dim), np.float32) if config.qk_norm else [None, None]
-    angles = step.positions[:, None].astype(np.float32) * pages.profile.frequencies
+    gains = 1 + random.random((2, config.head_dim), np.float32) if config.layers[0].mixer.qk_norm else [None, None]
+    angles = step.positions[:, None].astype(np.float32) * pages.stats.frequencies
     send = partial(_send, device)
     rope = Rope(send(np.cos(angles)), send(np.sin(angles)), *map(send, gains), config.norm_eps)
-    plan = make_plan(step, heads.shape.tiling(device.num_programs))
+    batch = make_batch(step, heads.shape.tiling(device.num_programs))
     sent_pool = send(pool.view(np.uint8).reshape(-1, pages.layout.page_bytes))
     site = Site(heads, sent_pool, LAYER, config.windows[LAYER], send(np.zeros(len(lengths), np.int32)))
     observed = send(np.zeros(lists.pages.size * BLOCK_TOKENS, np.float32))
-    mixed = device.kernels.attend(send(qkv).flatten(1), rope, unpack(send(pack(plan)), plan), site, observed)
+    mixed = device.kernels.attend(send(qkv).flatten(1), rope, unpack(send(pack(batch)), batch), site, observed)
     mixed = mixed.cpu().numpy().reshape(len(qkv), kv_heads, -1, config.head_dim)
     written, observed = site.pool.cpu().numpy().view(np.float16), observed.cpu().numpy().reshape(2, kv_heads, -1)
 
@@ -105,17 +104,17 @@ def check_attention(device, config, heads):
 def check_range(device, config, page_format):
     """Each sequence is one token with one odd number. Padding, which may hold anything, follows them."""
     pages, kv_heads = make_pages(config, page_format), config.num_kv_heads
-    pages.profile.key_scales[LAYER, :, 1] = pages.profile.value_scales[LAYER, :, 1] = 1000
+    pages.stats.key_scales[LAYER, :, 1] = pages.stats.value_scales[LAYER, :, 1] = 1000
     key, value, is_quantized = config.num_heads + kv_heads - 1, -1, pages.layout.is_quantized
     cases = [  # head, channel, number, and whether it is out of range
         *((head, -1, number, True) for head in (key, value) for number in (np.nan, np.inf, -np.inf)),
         (value, 0, 65504, False),
         (value, 0, -65536, True),
         (key, 0, -65504, False),
-        (key, 0, 65536, not config.qk_norm),
+        (key, 0, 65536, not config.layers[0].mixer.qk_norm),
         (value, 1, 60_000, is_quantized),  # only its scale takes it beyond
-        (key, 1, 60_000, is_quantized and not config.qk_norm),
-        (0, 0, 1e6, device.kernels is not portable and not config.qk_norm),  # a query
+        (key, 1, 60_000, is_quantized and not config.layers[0].mixer.qk_norm),
+        (0, 0, 1e6, device.kernels is not portable and not config.layers[0].mixer.qk_norm),  # a query
         (value, 0, 1, False),
     ]
     count, send = len(cases), partial(_send, device)
@@ -125,9 +124,9 @@ def check_range(device, config, page_format):
         row[head, channel] = number
     heads = Heads(pages, config.num_heads, device.place)
     tiling = heads.shape.tiling(device.num_programs)
-    plan = pad_plan(make_plan(make_step([[0]] * count, [0] * count, np.c_[:count]), tiling), len(qkv), tiling)
+    batch = pad_batch(make_batch(make_step([[0]] * count, [0] * count, np.c_[:count]), tiling), len(qkv), tiling)
     angles = send(np.zeros((len(qkv), config.head_dim // 2), np.float32))
-    gain = send(np.ones(config.head_dim, np.float32) if config.qk_norm else None)
+    gain = send(np.ones(config.head_dim, np.float32) if config.layers[0].mixer.qk_norm else None)
     pool = send(np.zeros((count * config.num_layers * kv_heads, pages.layout.page_bytes), np.uint8))
     flags = send(np.zeros(4 + len(qkv), np.int32))  # with room in front, where padding's owner points
     rope, site = (
@@ -135,7 +134,7 @@ def check_range(device, config, page_format):
         Site(heads, pool, LAYER, None, flags[4:]),
     )
     with np.errstate(all="ignore"):
-        device.kernels.attend(send(qkv).flatten(1), rope, unpack(send(pack(plan)), plan), site, None)
+        device.kernels.attend(send(qkv).flatten(1), rope, unpack(send(pack(batch)), batch), site, None)
     assert_array_equal(flags.cpu(), [0] * 4 + [case[-1] for case in cases] + [0] * 2)
 
 

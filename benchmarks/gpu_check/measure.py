@@ -1,25 +1,26 @@
 """Attention's share of the memory's bandwidth, throughput beside transformers, and restoring beside recomputing."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
-from benchmarks.gpu_check.rig import LLAMA_8B, TINY, make_pages, make_step
+from benchmarks.gpu_check.rig import LLAMA_8B, TINY, make_pages, make_step, vary
 from kvtide.backends.torch.backend import Options, TorchBackend
+from kvtide.backends.torch.batch import make_batch, pack, unpack
+from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.heads import Heads, Rope, Site
-from kvtide.backends.torch.plan import make_plan, pack, unpack
-from kvtide.backends.torch.shelf import Shelf
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import ANCHOR_TOKENS
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Request
+from kvtide.kv.blocks import BlockManager
 from kvtide.kv.cache import KVCache
 from kvtide.kv.offload.offloader import Offloader
-from kvtide.kv.offload.transfers.vault import SPARE_BLOCKS, Vault
+from kvtide.kv.offload.transfers.connector import IN_FLIGHT_BLOCKS
 from kvtide.kv.tiers import open_tier
 from kvtide.models.config import ModelConfig
 from kvtide.sampling_params import SamplingParams
@@ -68,7 +69,7 @@ def bandwidths(device, size):
 
 def attention_rate(device, size, page_format, num_sequences, num_rows):
     """Bytes of pages a second, in a decoding step over shuffled blocks. The time includes storing the new row."""
-    config = replace(size.config, num_layers=_TIMED_LAYERS)
+    config = vary(size.config, num_layers=_TIMED_LAYERS)
     pages, random = make_pages(config, page_format), np.random.default_rng(0)
     layout, heads = pages.layout, Heads(pages, config.num_heads, device.place)
     tables = random.permutation(num_sequences * blocks_for(num_rows)).reshape(num_sequences, -1)
@@ -79,19 +80,19 @@ def attention_rate(device, size, page_format, num_sequences, num_rows):
         own = tables[:, position // BLOCK_TOKENS : (position + ANCHOR_TOKENS) // BLOCK_TOKENS]
         blocks[device.compute.upload(own.ravel())] = block.to(device.place)
     step = make_step([np.zeros(num_rows)] * num_sequences, [num_rows - 1] * num_sequences, tables)
-    plan = make_plan(step, heads.shape.tiling(device.num_programs))
-    plan = unpack(device.compute.upload(pack(plan)), plan)
+    batch = make_batch(step, heads.shape.tiling(device.num_programs))
+    batch = unpack(device.compute.upload(pack(batch)), batch)
     qkv = torch.randn(
         num_sequences, (config.num_heads + 2 * config.num_kv_heads) * config.head_dim, device=device.place
     )
     angles = torch.randn(num_sequences, config.head_dim // 2, device=device.place)
     rope, qkv = Rope(angles.cos(), angles.sin(), None, None, config.norm_eps), qkv.to(dtype_for(device))
-    pool, out_of_range = blocks.view(-1, layout.page_bytes), plan.owners.new_zeros(num_sequences)
+    pool, out_of_range = blocks.view(-1, layout.page_bytes), batch.owners.new_zeros(num_sequences)
     layers = [*range(_TIMED_LAYERS)] * size.repeats**2
 
     def attend():
         for layer in layers:
-            device.kernels.attend(qkv, rope, plan, Site(heads, pool, layer, None, out_of_range), None)
+            device.kernels.attend(qkv, rope, batch, Site(heads, pool, layer, None, out_of_range), None)
 
     return blocks.numel() * size.repeats**2 / seconds_of(device, device.capture([attend])[0], size.repeats)
 
@@ -108,8 +109,8 @@ def our_throughput(model, size):
     """New tokens a second through the engine, prompts included, and how its steps ran."""
     total = size.prompt_tokens + size.new_tokens
     num_blocks = size.batch * (1 + blocks_for(total))
-    backend = TorchBackend(model, num_blocks, Options(graph_tokens=size.batch, looks_ahead=True))
-    engine = _engine(backend, KVCache(num_blocks, prefix_caching=False), total)
+    backend = TorchBackend(model, num_blocks, Options(graph_tokens=size.batch))
+    engine = _engine(backend, BlockManager(num_blocks, prefix_caching=False), total)
     prompts = prompts_of(size, size.batch, size.prompt_tokens)
     seconds = seconds_of(model.device, partial(_generate, engine, prompts, size.new_tokens), 1)
     return size.batch * size.new_tokens / seconds, backend.steps
@@ -123,7 +124,7 @@ def transformers_throughput(device, size):
     settings = LlamaConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
+        intermediate_size=config.layers[0].feed_forward.size,
         num_hidden_layers=config.num_layers,
         num_attention_heads=config.num_heads,
         num_key_value_heads=config.num_kv_heads,
@@ -146,11 +147,12 @@ def restoring(model, size, num_tokens):
     """Seconds to the first token: computed, and then from a memory tier. Also the fewest tokens that the tier gave."""
     num_blocks, layout = blocks_for(num_tokens) + 2, model.heads.pages.layout
     backend = TorchBackend(model, num_blocks, Options())
-    vault = Vault("raw", partial(backend.keep, Shelf(model.device, model.heads.shape, num_blocks + SPARE_BLOCKS)))
+    buffer = BlockBuffer(model.device, model.heads.shape, num_blocks + IN_FLIGHT_BLOCKS)
+    backend.blocks.savers[0] = partial(backend.blocks.save_block, buffer)
     tier = open_tier(f"memory://?size={num_blocks * layout.block_bytes}")
-    tiers = Offloader([tier], layout, backend, compute_guess=1, codecs=[vault])
+    tiers = Offloader([tier], layout, backend.blocks, compute_guess=1)
     engine, prompts = (
-        _engine(backend, KVCache(num_blocks, tiers=tiers), num_tokens + 2),
+        _engine(backend, BlockManager(num_blocks, tiers=tiers), num_tokens + 2),
         prompts_of(size, 1, num_tokens + 1),
     )
     times, cached = {False: [], True: []}, []
@@ -164,17 +166,15 @@ def restoring(model, size, num_tokens):
         tiers.writers[0].call(lambda: None).result()
         while tiers.writers[0].num_queued:
             time.sleep(0.001)
-        backend.memory.drain()
+        backend.blocks.drain()
     engine.close()
     return min(times[False][1:]), min(times[True][1:]), min(cached[3::2])
 
 
 def _engine(backend, cache, max_model_len):
     vocab_size = backend.model.config.vocab_size
-    config = EngineConfig(
-        vocab_size=vocab_size, max_model_len=max_model_len, max_num_batched_tokens=2048, kv_warming=False
-    )
-    return Engine(config, backend, cache)
+    config = EngineConfig(vocab_size=vocab_size, max_model_len=max_model_len, max_num_batched_tokens=2048)
+    return Engine(config, backend, KVCache(cache, backend))
 
 
 def _generate(engine, prompts, new_tokens):

@@ -1,44 +1,41 @@
 """Random models, profiles and steps, made with nothing but NumPy and torch."""
 
 import zlib
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import torch
 
-from kvtide.backends.torch.device import Device
+from kvtide.backends.torch.devices.base import Device
+from kvtide.backends.torch.devices.opening import open_device
 from kvtide.backends.torch.model import Model, read_weights
-from kvtide.backends.torch.opening import open_device
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
-from kvtide.contract.pages import Pages, Profile
+from kvtide.contract.pages import ChannelStats, Pages
 from kvtide.contract.step import DRAW, EDIT, Step
-from kvtide.models.config import ModelConfig, RopeConfig
+from kvtide.models.checkpoints.weight import Weight
+from kvtide.models.config import ModelConfig
 from kvtide.models.rope import rope_frequencies
+from kvtide.models.spec import AttentionSpec, LayerSpec, MlpSpec, RopeSpec
 from kvtide.models.weights import load_weights
 
 FORMATS = ("float16", "int8", "k8v4", "int4")
 
-LLAMA_8B = ModelConfig(
-    vocab_size=128_256,
-    hidden_size=4096,
-    intermediate_size=14_336,
-    num_layers=32,
-    num_heads=32,
-    num_kv_heads=8,
-    head_dim=128,
-    norm_eps=1e-5,
-    max_positions=131_072,
-    windows=(None,) * 32,
-    rope=RopeConfig(theta=500_000.0),
-    eos_token_ids=frozenset(),
-    qkv_bias=False,
-    output_bias=False,
-    mlp_bias=False,
-    qk_norm=False,
-    tied_embeddings=False,
-)
-TINY = replace(LLAMA_8B, vocab_size=300, hidden_size=48, intermediate_size=80, num_layers=3, windows=(None,) * 3)
-TINY = replace(TINY, num_heads=4, num_kv_heads=2, head_dim=32)
+
+def vary(config, *, num_layers=None, windows=None, **changes):
+    """Another config. Each of `changes` is a field of the model, or of every layer's attention or feed-forward."""
+
+    def changed(spec):
+        return replace(spec, **{field.name: changes[field.name] for field in fields(spec) if field.name in changes})
+
+    first, windows = config.layers[0], windows or config.windows[:num_layers]
+    mixers = (replace(changed(first.mixer), window=window) for window in windows)
+    return replace(changed(config), layers=tuple(LayerSpec(mixer, changed(first.feed_forward)) for mixer in mixers))
+
+
+_MLP_NAMES = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+_LAYER = LayerSpec(AttentionSpec(32, 8, 128, RopeSpec(theta=500_000.0)), MlpSpec(14_336, _MLP_NAMES))
+LLAMA_8B = ModelConfig(128_256, 4096, (_LAYER,) * 32, 1e-5, 131_072, tied_embeddings=False, eos_token_ids=frozenset())
+TINY = vary(LLAMA_8B, vocab_size=300, hidden_size=48, size=80, num_layers=3, num_heads=4, num_kv_heads=2, head_dim=32)
 
 
 class Interpreter(Device):
@@ -67,6 +64,9 @@ class RandomCheckpoint:
     def tensor(self, name, shape):
         return self.stack({name: shape[0]}, shape[1:])
 
+    def weight(self, rows, columns):
+        return Weight.of(self.stack(rows, (columns,)))
+
     def stack(self, rows, row_shape):
         name, shape = next(iter(rows)), (sum(rows.values()), *row_shape)
         if row_shape and self._is_hollow:
@@ -80,7 +80,7 @@ def make_pages(config, page_format="float16"):
     noise = np.random.default_rng(0).standard_normal((5, layout.num_layers, layout.num_kv_heads, layout.head_dim))
     means, scales = noise[:3].astype(np.float32) / 2, np.exp(noise[3:] / 3).astype(np.float32)
     frequencies = rope_frequencies(config)[0]
-    return Pages(layout, Profile(means[0], scales[0], means[1], scales[1], frequencies, "random", means[2]))
+    return Pages(layout, ChannelStats(means[0], scales[0], means[1], scales[1], frequencies, "random", means[2]))
 
 
 def small_model(config, device, dtype=torch.float32, page_format="float16"):

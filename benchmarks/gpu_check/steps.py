@@ -1,24 +1,23 @@
-"""The whole backend against the reference one: dtypes, formats, graphs, looking ahead, restoring and the overflow."""
+"""The whole backend against the reference one: dtypes, formats, graphs, overlapped steps, restoring, the overflow."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from benchmarks.gpu_check.rig import FORMATS, TINY, RandomCheckpoint, make_pages, make_step, small_model
+from benchmarks.gpu_check.rig import FORMATS, TINY, RandomCheckpoint, make_pages, make_step, small_model, vary
 from kvtide.backends import reference_sampling
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.backends.torch.backend import Options, TorchBackend
+from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.sampling import sample
-from kvtide.backends.torch.shelf import Shelf
 from kvtide.contract.step import DRAW, EDIT, Masks, Step
 
 NUM_BLOCKS = 24
 # On logits, which spread by about 1. A missing block moves them by more than 0.5.
 TOLERANCES = {torch.float32: 0.02, torch.float16: 0.04, torch.bfloat16: 0.25}
-VARIED = replace(TINY, qkv_bias=True, output_bias=True, mlp_bias=True, qk_norm=True, windows=(None, 40, None))
+VARIED = vary(TINY, qkv_bias=True, output_bias=True, mlp_bias=True, qk_norm=True, windows=(None, 40, None))
 
 
 def checks(device):
@@ -28,6 +27,8 @@ def checks(device):
         yield f"{page_format} blocks to and from another backend", partial(check_exchange, device, page_format)
     yield "sampling", partial(check_sampling, device)
     yield "decoding from graphs, a step ahead", partial(check_decoding, device)
+    yield "decoding from the overflow, a step ahead", partial(check_decoding, device, 5)
+    yield "reusing the blocks of a step that is running", partial(check_discarding, device)
     yield "a sequence out of range, in graphs and a step ahead", partial(check_out_of_range, device)
     yield "restoring from host memory", partial(check_restoring, device, None)
     yield "restoring from 8 bits on the device", partial(check_restoring, device, 8)
@@ -45,11 +46,16 @@ class Pair:
         self.reference = ReferenceBackend(config, RandomCheckpoint(), NUM_BLOCKS, pages=make_pages(config, page_format))
         self.tolerance = TOLERANCES[dtype]
 
+    def submit(self, sequences, computed, tables, drawn=None):
+        step = make_step(sequences, computed, tables)._replace(wants_logits=True)
+        return self.backend.submit(step if drawn is None else step._replace(drawn=np.array(drawn, np.int32)))
+
     def run(self, sequences, computed, tables, reference_tables=None):
-        result = self.backend.run(make_step(sequences, computed, tables)._replace(wants_logits=True))
-        expected = self.reference.run(
-            make_step(sequences, computed, reference_tables or tables)._replace(wants_logits=True)
-        )
+        return self.compare(self.submit(sequences, computed, tables), sequences, computed, reference_tables or tables)
+
+    def compare(self, pending, sequences, computed, tables):
+        result = pending.result()
+        expected = self.reference.run(make_step(sequences, computed, tables)._replace(wants_logits=True))
         assert_allclose(result.logits, expected.logits, atol=self.tolerance, equal_nan=False)
         assert_array_equal(result.tokens, result.logits.argmax(axis=1))
         return result.tokens.tolist()
@@ -71,9 +77,9 @@ def check_exchange(device, page_format):
     pair, tokens = Pair(device, page_format=page_format), random_tokens(65)
     pair.tolerance = 0.02 if page_format == "float16" else 0.1  # the new row's codes can differ
     for writer, reader, table in ((pair.backend, pair.reference, [0, 1, 2]), (pair.reference, pair.backend, [5, 4, 3])):
-        writer.run(make_step([tokens[:64]], [0], [table]))
+        writer.submit(make_step([tokens[:64]], [0], [table]))
         for block in table[:2]:
-            reader.write_block(block, writer.read_block(block))
+            reader.blocks.write_block(block, writer.blocks.read_block(block))
         pair.run([tokens], [64], [table])
 
 
@@ -107,56 +113,69 @@ def check_sampling(device):
     assert_array_equal(top_tokens.numpy()[draws["num_logprobs"] > 0], expected.top_tokens[draws["num_logprobs"] > 0])
 
 
-def check_decoding(device):
-    """Sequences cross into new blocks, leave, change places, are refuted and are joined by another."""
-    pair = Pair(device, graph_tokens=4, looks_ahead=True)
+def check_decoding(device, overflow_blocks=0):
+    """Each step is submitted before the last one's result. Sequences cross into new blocks, leave and change places."""
+    pair = Pair(device, num_blocks=10 - overflow_blocks, graph_tokens=2, overflow_blocks=overflow_blocks)
     sequences, tables = [random_tokens(length) for length in (30, 61, 9)], [[4, 8], [1, 0, 9], [6]]
-    drawn = pair.run(sequences, [0, 0, 0], tables)
-    for turn in range(9):
-        sequences = [[*tokens, token] for tokens, token in zip(sequences, drawn, strict=True)]
-        if turn == 4:
-            sequences, tables = sequences[1::-1], tables[1::-1]
-        elif turn == 5:
-            sequences[0][-1] ^= 1
-        elif turn == 7:
-            sequences, tables = [*sequences, [5]], [*tables, [6]]
-        drawn = pair.run(sequences, [len(tokens) - 1 for tokens in sequences], tables)
-    assert pair.backend.steps == {"eager": 1, "graph": 3, "ahead": 6}, pair.backend.steps
+    computed = [0, 0, 0]
+    pending = pair.submit(sequences, computed, tables)
+    for kept in ([0, 1, 2], [2, 0, 1], [2, 1], [0, 1], [1, 0], [1]):
+        lengths, kept_tables = [len(sequences[at]) for at in kept], [tables[at] for at in kept]
+        ahead = pair.submit([[0] * (length + 1) for length in lengths], lengths, kept_tables, kept)
+        drawn = pair.compare(pending, sequences, computed, tables)
+        sequences, computed, tables, pending = [[*sequences[at], drawn[at]] for at in kept], lengths, kept_tables, ahead
+    pair.compare(pending, sequences, computed, tables)
+    assert overflow_blocks or pair.backend.steps == {"eager": 3, "graph": 4}, pair.backend.steps
+
+
+def check_discarding(device):
+    """A sequence has ended while its next step runs. One of its blocks is loaded, and a prompt gets the other."""
+    pair, sequences = Pair(device, graph_tokens=2), [random_tokens(40), random_tokens(7)]
+    blocks, tables, loaded = pair.backend.blocks, [[0, 1], [2]], np.ones(TINY.layout.shape, np.float16)
+    first = pair.submit(sequences, [0, 0], tables)
+    second = pair.submit([[0] * 41, [0] * 8], [40, 7], tables, [0, 1])
+    drawn = pair.compare(first, sequences, [0, 0], tables)
+    blocks.write_block(1, loaded)
+    assert_array_equal(blocks.read_block(1), loaded)  # which hurries the copy stream
+    third = pair.submit([random_tokens(20)], [0], [[0]])
+    pair.compare(second, [[*tokens, token] for tokens, token in zip(sequences, drawn, strict=True)], [40, 7], tables)
+    pair.compare(third, [random_tokens(20)], [0], [[0]])
+    assert_array_equal(blocks.read_block(1), loaded)
 
 
 def check_out_of_range(device):
     """One token's embedding is NaN. Each way to run a step names the sequence that has it, in that step only."""
-    backend, damaged = Pair(device, graph_tokens=4, looks_ahead=True).backend, 7
+    backend, damaged = Pair(device, graph_tokens=4).backend, 7
     backend.model.weights.embedding[damaged] = torch.nan
 
-    def run(way, sequences, computed, tables, doomed=()):
-        before, step = backend.steps[way], make_step(sequences, computed, tables)
+    def submit(sequences, computed, tables, doomed=(), drawn=None):
         allowed = np.full((len(sequences), 10), ~(1 << damaged), np.int32)
         allowed[list(doomed)] = [1 << damaged] + [0] * 9  # these must draw it
-        with np.errstate(all="ignore"):
-            result = backend.run(step._replace(masks=Masks(np.arange(len(sequences), dtype=np.int32), allowed)))
-        assert backend.steps[way] == before + 1, backend.steps
-        return list(result.out_of_range), result.tokens.tolist()
+        masks = Masks(np.arange(len(sequences), dtype=np.int32), allowed)
+        return backend.submit(make_step(sequences, computed, tables)._replace(masks=masks, drawn=drawn))
 
-    assert run("eager", [[1, 2], [3, damaged, 4], [5]], [0, 0, 0], [[0], [1], [2]])[0] == [1]
-    assert run("graph", [[1, 2], [damaged]], [0, 0], [[0], [1]])[0] == [1]
-    found, drawn = run("graph", [[1], [2], [3]], [0, 0, 0], [[0], [1], [2]], [0])
-    assert found == []
-    found, (last, _) = run("ahead", [[3, drawn[2]], [1, damaged]], [1, 1], [[2], [0]])
-    assert found == [1]
-    assert run("ahead", [[3, drawn[2], last]], [2], [[2]])[0] == []
+    with np.errstate(all="ignore"):
+        pending = [
+            submit([[1, 2], [3, damaged, 4], [5]], [0, 0, 0], [[0], [1], [2]]),
+            submit([[1, 2], [damaged]], [0, 0], [[0], [1]]),
+            submit([[1], [2], [3]], [0, 0, 0], [[0], [1], [2]], doomed=[0]),
+            submit([[3, 0], [1, 0]], [1, 1], [[2], [0]], drawn=np.array([2, 0], np.int32)),
+            submit([[3, 0, 0]], [2], [[2]], drawn=np.array([0], np.int32)),
+        ]
+        assert [list(each.result().out_of_range) for each in pending] == [[1], [1], [], [1], []]
+    assert backend.steps == {"eager": 1, "graph": 4}, backend.steps
 
 
 def check_restoring(device, bits):
     """Blocks leave, are overwritten at once, and come back elsewhere for the very next step."""
     pair, tokens = Pair(device, graph_tokens=1), random_tokens(97)
     backend = pair.backend
-    shelf = Shelf(device, backend.model.heads.shape, 3, is_on_device=bool(bits), bits=bits)
+    buffer = BlockBuffer(device, backend.model.heads.shape, 3, is_on_device=bool(bits), bits=bits)
     pair.run([tokens[:96]], [0], [[0, 1, 2]])
-    slots = [backend.keep(shelf, block) for block in range(3)]
+    saved = [backend.blocks.save_block(buffer, block) for block in range(3)]
     pair.run([random_tokens(96, 1)], [0], [[2, 0, 1]], [[10, 11, 12]])
-    for block, slot in zip((1, 2, 5), slots, strict=True):
-        backend.write_block(block, slot)
+    for block, copy in zip((1, 2, 5), saved, strict=True):
+        copy.restore(block)
     pair.tolerance *= 3 if bits else 1
     pair.run([tokens], [96], [[1, 2, 5, 6]], [[0, 1, 2, 3]])
 
@@ -166,47 +185,47 @@ def check_overflow(device):
     pair, tokens, other = Pair(device, num_blocks=6, overflow_blocks=5), random_tokens(132), random_tokens(6)
     pair.run([tokens[:50]], [0], [[9, 7]])
     pair.run([other[:5], tokens[:130]], [0, 50], [[3], [9, 7, 6, 0, 1]])
-    for backend in (pair.backend, pair.reference):
-        backend.copy_blocks([(0, 10), (3, 0)])
-        backend.write_block(8, backend.read_block(7).copy())
+    for blocks in (pair.backend.blocks, pair.reference.blocks):
+        blocks.copy_blocks([(0, 10), (3, 0)])
+        blocks.write_block(8, blocks.read_block(7).copy())
     pair.run([tokens, other], [130, 5], [[9, 8, 6, 10, 1], [0]])
 
 
 def check_order(device, seed=0, between=lambda: None):
     """Random uses of a few blocks. Each must see what it would if every earlier one were done."""
     random, backend = np.random.default_rng(seed), Pair(device, num_blocks=4).backend
-    pool, shelf = backend.memory, Shelf(device, backend.model.heads.shape, 3)
+    pool, buffer = backend.blocks, BlockBuffer(device, backend.model.heads.shape, 3)
     truth, kept, seen, none = [0] * 4, [], [], np.empty(0, np.int64)
 
     def look(block, expected, arriving):
         for layer in range(TINY.num_layers):
             with arriving(layer) if arriving else torch.no_grad():
-                seen.append((device.download(pool.layer_of(pool.blocks, layer)[block]), expected))
+                seen.append((device.download(pool.layer_of(pool.storage, layer)[block]), expected))
 
     for number in range(1, 250):
         action, (block, other) = random.integers(7), random.permutation(4)[:2].tolist()
         if action == 0:
-            pool.compute(partial(pool.blocks[block].fill_, number), none, np.array([block]))
+            pool.compute(partial(pool.storage[block].fill_, number), none, np.array([block]))
             truth[block] = number
         elif action == 1:
             pool.compute_by_layer(partial(look, block, truth[block]), np.array([block]), none, may_stream=True)
         elif action == 2:
-            backend.copy_blocks([(other, block)])
+            pool.copy_blocks([(other, block)])
             truth[block] = truth[other]
         elif action == 3:
-            backend.write_block(
+            pool.write_block(
                 block, np.full(pool.layout.block_bytes, number, np.uint8).view(np.float16).reshape(pool.layout.shape)
             )
             truth[block] = number
         elif action == 4 and number % 3 == 0:  # seldom, since it waits for the copy stream
-            assert_array_equal(backend.read_block(block).view(np.uint8), truth[block])
-        elif action == 5 and (slot := backend.keep(shelf, block)):
-            kept.append((slot, truth[block]))
+            assert_array_equal(pool.read_block(block).view(np.uint8), truth[block])
+        elif action == 5 and (saved := pool.save_block(buffer, block)):
+            kept.append((saved, truth[block]))
         elif action == 6 and kept:
-            slot, truth[block] = kept.pop(random.integers(len(kept)))
-            backend.write_block(block, slot)
-        slot = None  # so that it can be taken again while its copy is still to come
+            saved, truth[block] = kept.pop(random.integers(len(kept)))
+            saved.restore(block)
+        saved = None  # so that its slot can be taken again while its copy is still to come
         between()
     pool.drain()
-    for contents, expected in [*seen, *zip(pool.blocks.cpu(), truth, strict=True)]:
+    for contents, expected in [*seen, *zip(pool.storage.cpu(), truth, strict=True)]:
         assert_array_equal(contents, expected)

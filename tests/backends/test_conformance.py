@@ -123,25 +123,47 @@ def test_a_step_without_draws_still_stores_every_layer(backend):
 def test_a_copied_block_goes_on_like_its_source_and_leaves_it_alone(backend):
     start = random_tokens(40)
     backend.run(make_step([start], tables=[[10, 11]]))
-    backend.copy_blocks([(11, 12)])
+    backend.blocks.copy_blocks([(11, 12)])
     forks = [[*start, 5], [*start, 6]]
     assert_close(next_logprobs(backend, forks, [40, 40], [[10, 11], [10, 12]]), next_logprobs(backend, forks))
 
 
 def test_copies_happen_in_order(backend):
     backend.pool[:4] = np.arange(4).reshape(4, 1, 1, 1, 1)
-    backend.copy_blocks([])
-    backend.copy_blocks([(0, 1), (1, 2), (3, 0)])
+    backend.blocks.copy_blocks([])
+    backend.blocks.copy_blocks([(0, 1), (1, 2), (3, 0)])
     assert [np.unique(block).tolist() for block in backend.pool[:4]] == [[3], [0], [0], [3]]
 
 
 def test_a_block_that_is_read_out_and_written_elsewhere_serves_as_before(backend):
     tokens = random_tokens(33)
     expected = next_logprobs(backend, [tokens], tables=[[0, 1]])
-    contents = backend.read_block(0).copy()
+    contents = backend.blocks.read_block(0).copy()
     backend.pool[:] = np.nan
-    backend.write_block(9, contents)
+    backend.blocks.write_block(9, contents)
     assert_close(next_logprobs(backend, [tokens], [32], [[9, 4]]), expected)
+
+
+def test_steps_and_block_operations_take_effect_in_order_whenever_the_results_are_taken(backend):
+    tokens = random_tokens(41)
+    first = backend.submit(make_step([tokens[:40]], tables=[[0, 1]]))
+    backend.blocks.copy_blocks([(1, 2)])
+    backend.blocks.write_block(3, backend.blocks.read_block(0))
+    second = backend.submit(make_step([tokens], [40], [[3, 2]]))
+    results = [each.result().logprobs[0] for each in (second, first)]
+    assert_close(results, backend.submit(make_step([tokens, tokens[:40]])).result().logprobs)
+
+
+@pytest.mark.parametrize("drawn", [[1], [2, 0], [2, 0, 1]])  # from graphs, and without
+def test_a_step_can_take_its_tokens_from_the_draws_of_the_last(model, drawn):
+    backend, sequences = load_backend("torch", model), [random_tokens(length) for length in (32, 5, 40)]
+    tables, lengths = [[0, 1], [2], [3, 4]], [len(sequences[at]) for at in drawn]
+    first = backend.submit(make_step(sequences, tables=tables))
+    blank = make_step([[0] * (length + 1) for length in lengths], lengths, [tables[at] for at in drawn])
+    second = backend.submit(blank._replace(drawn=np.array(drawn, np.int32)))
+    tokens, ahead = first.result().tokens, second.result()
+    expected = backend.submit(blank._replace(tokens=tokens[drawn])).result()
+    assert (ahead.tokens.tolist(), ahead.logprobs.tolist()) == (expected.tokens.tolist(), expected.logprobs.tolist())
 
 
 def test_a_step_is_left_unchanged(backend):

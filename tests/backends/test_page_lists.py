@@ -37,7 +37,7 @@ def oracle(model):
 def backend(request, model):
     backend = load_backend(request.param, model, NUM_BLOCKS)
     for block in range(NUM_BLOCKS):
-        backend.write_block(block, np.full(ModelConfig.read(model).layout.shape, np.nan, np.float16))
+        backend.blocks.write_block(block, np.full(ModelConfig.read(model).layout.shape, np.nan, np.float16))
     return backend
 
 
@@ -103,7 +103,7 @@ def test_heads_that_keep_different_rows_equal_masked_attention(backend, oracle, 
         kept = np.flatnonzero(visible[head][:start])
         sources.append(addresses(old[head], kept))
         targets.append(addresses(new[head], np.arange(len(kept))))
-    backend.move_rows(np.concatenate(sources), np.concatenate(targets))
+    backend.blocks.move_rows(np.concatenate(sources), np.concatenate(targets))
     unused = np.arange(new.shape[-1]) * BLOCK_TOKENS >= visible.sum(-1, keepdims=True)
     logits = run_listed(backend, np.where(unused, -1, new), start, start + num_new, visible.sum(-1))
     assert_close(logits, masked_logits(oracle, visible, start))
@@ -111,13 +111,13 @@ def test_heads_that_keep_different_rows_equal_masked_attention(backend, oracle, 
 
 def test_rows_move_out_of_dense_blocks_and_leave_them_alone(backend, heads):
     backend.run(make_step([TOKENS[:70]], tables=[[0, 1, 2]]))
-    before = [backend.read_block(block).tobytes() for block in range(3)]
+    before = [backend.blocks.read_block(block).tobytes() for block in range(3)]
     dense = np.moveaxis(np.arange(3 * np.prod(heads)).reshape(3, *heads), 0, -1)
     pages, rows = dealt_pages(heads, first_block=20), np.arange(70)
-    backend.move_rows(np.empty(0, np.int64), np.empty(0, np.int64))
-    backend.move_rows(*(np.concatenate([addresses(of[at], rows) for at in np.ndindex(heads)]) for of in (dense, pages)))
+    backend.blocks.move_rows(np.empty(0, np.int64), np.empty(0, np.int64))
+    backend.blocks.move_rows(*(np.concatenate([addresses(of[at], rows) for at in np.ndindex(heads)]) for of in (dense, pages)))
     logits = run_listed(backend, pages, 70, 71)
-    assert [backend.read_block(block).tobytes() for block in range(3)] == before
+    assert [backend.blocks.read_block(block).tobytes() for block in range(3)] == before
     assert_close(logits, backend.run(make_step([TOKENS[:71]])._replace(wants_logits=True)).logits[0])
 
 

@@ -10,9 +10,9 @@ from safetensors.numpy import load_file, save_file
 from kvtide import LLM, SamplingParams
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Pages
+from kvtide.models.channel_stats import fit_stats
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.models.profile import fit_profile
 from kvtide.support.errors import KVRangeError
 from tests.backends.harness import BACKENDS, make_step, with_page_lists
 from tests.tiny import make_checkpoint
@@ -44,7 +44,7 @@ def with_odd_token(plain, folder, projection, number):
 
 def load(name, folder, page_format):
     config, checkpoint = ModelConfig.read(folder), Checkpoint(folder)
-    pages = Pages(replace(config.layout, format=page_format), fit_profile(config, checkpoint, USUAL))
+    pages = Pages(replace(config.layout, format=page_format), fit_stats(config, checkpoint, USUAL))
     return BACKENDS[name](config, checkpoint, 12, pages=pages)
 
 

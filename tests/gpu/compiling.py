@@ -7,7 +7,6 @@ have shapes but no contents, so any step that made the host wait for a value wou
 import json
 import re
 import sys
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,19 +14,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from benchmarks.gpu_check.rig import FORMATS, LLAMA_8B, RandomCheckpoint, make_pages, make_step
+from benchmarks.gpu_check.rig import FORMATS, LLAMA_8B, RandomCheckpoint, make_pages, make_step, vary
 from kvtide.backends.torch import kernels
-from kvtide.backends.torch.device import Device, InlineStream
+from kvtide.backends.torch.batch import make_batch, pack, unpack
+from kvtide.backends.torch.blocks.buffer import BlockBuffer
+from kvtide.backends.torch.blocks.pool import Pool
+from kvtide.backends.torch.devices.base import Device, InlineStream
 from kvtide.backends.torch.model import Extras, Model
-from kvtide.backends.torch.plan import make_plan, pack, unpack
-from kvtide.backends.torch.pool import Pool
 from kvtide.backends.torch.sampling import sample
-from kvtide.backends.torch.shelf import Shelf
 from kvtide.contract.step import EDIT, Masks, PageLists
 from kvtide.models.weights import load_weights
 
-CONFIG = replace(LLAMA_8B, num_layers=2, windows=(None, 1), qk_norm=True)
-NARROW = replace(CONFIG, head_dim=32)  # the quantized formats take three times as long to compile for wide heads
+CONFIG = vary(LLAMA_8B, num_layers=2, windows=(None, 1), qk_norm=True)
+NARROW = vary(CONFIG, head_dim=32)  # the quantized formats take three times as long to compile for wide heads
 
 
 class AbsentDriver:
@@ -67,7 +66,7 @@ def launch_everything(config, page_format):
         RandomCheckpoint(is_hollow=True), config, lambda x, _: torch.empty(x.shape, dtype=torch.bfloat16, device="meta")
     )
     model = Model(config, weights, device, make_pages(config, page_format))
-    pool = Pool(device, model.heads, 100, 0, 0)
+    pool = Pool(device, model.heads, 100, 0)
     step = make_step(
         [np.zeros(3000)] * 3, [2999, 2900, 2999], [range(100)] * 3, temperature=1, top_p=0.9, num_logprobs=2
     )
@@ -78,15 +77,13 @@ def launch_everything(config, page_format):
         edits=np.zeros(1, EDIT),
         masks=Masks(np.zeros(1, np.int32), np.zeros((1, config.vocab_size // 32), np.int32)),
     )
-    plan = make_plan(step, model.tiling)
+    batch = make_batch(step, model.tiling)
     extras = Extras(observed=torch.empty(512, device="meta"))
-    plan = unpack(device.compute.upload(pack(plan)), plan)
-    sample(model.forward(plan, pool.pages, plan.owners.new_empty(3), extras), weights.head, step, device)
+    batch = unpack(device.compute.upload(pack(batch)), batch)
+    sample(model.forward(batch, pool.pages, batch.owners.new_empty(3), extras), weights.head, step, device)
     pool.move_rows(np.arange(3), np.arange(3, 6))
     for bits in (None, 8, 4) if page_format == "float16" else (None,):
-        slot = Shelf(device, model.heads.shape, 1, bits=bits).take()
-        pool.depart(0, slot)
-        pool.arrive(1, slot)
+        pool.save_block(BlockBuffer(device, model.heads.shape, 1, bits=bits), 0).restore(1)
         pool.drain()
 
 

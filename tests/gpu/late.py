@@ -4,7 +4,7 @@ from collections import deque
 
 import torch
 
-from kvtide.backends.torch.device import Device, InlineStream
+from kvtide.backends.torch.devices.base import Device, InlineStream
 
 
 class LateEvent:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -22,14 +23,25 @@ class MirroredBackend:
         self.pool = np.zeros((num_blocks, *self.pages.layout.shape), np.float16)
 
     def __getattr__(self, name):
-        attribute = getattr(self._backend, name)
-        return self._mirroring()(attribute) if callable(attribute) else attribute
+        return getattr(self._backend, name)
+
+    @property
+    def blocks(self):
+        names = "copy_blocks", "move_rows", "read_block", "write_block"
+        return SimpleNamespace(**{name: self._mirroring()(getattr(self._backend.blocks, name)) for name in names})
+
+    def submit(self, step):
+        with self._mirroring():
+            return self._backend.submit(step)
+
+    def run(self, step):
+        return self.submit(step).result()
 
     @contextmanager
     def _mirroring(self):
-        memory, mirror = self._backend.memory, torch.from_numpy(self.pool.view(np.uint8)).flatten(1)
-        memory.blocks.copy_(mirror)
-        memory.drain()
+        blocks, mirror = self._backend.blocks, torch.from_numpy(self.pool.view(np.uint8)).flatten(1)
+        blocks.storage.copy_(mirror)
+        blocks.drain()
         yield
-        memory.drain()
-        mirror.copy_(memory.blocks)
+        blocks.drain()
+        mirror.copy_(blocks.storage)

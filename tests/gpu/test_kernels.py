@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu_check.rig import FORMATS, make_step
-from kvtide.backends.torch.plan import PART, Tiling, make_plan, pad_plan
+from kvtide.backends.torch.batch import PART, Tiling, make_batch, pad_batch
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.timeout(1200)
@@ -110,7 +110,7 @@ def test_any_decoding_batch_fits_its_graph_and_no_part_is_much_longer_than_its_s
     random, tiling = np.random.default_rng(seed), Tiling(short_tokens=4, long_tokens=32, parts_wanted=132)
     lengths = np.exp(random.uniform(0, 11, random.integers(1, 65))).astype(int)
     step = make_step([np.zeros(length) for length in lengths], lengths - 1, [range(2000)] * len(lengths))
-    parts = pad_plan(make_plan(step, tiling), len(lengths), tiling).short_parts.view(PART)
+    parts = pad_batch(make_batch(step, tiling), len(lengths), tiling).short_parts.view(PART)
     parts = parts[parts["num_parts"] > 0]
     assert np.bincount(parts["sequence"]).tolist() == parts["num_parts"][parts["index"] == 0].tolist()
     assert (lengths[parts["sequence"]] / parts["num_parts"]).max() <= 2 * max(256, lengths.sum() / 132) + 2

@@ -3,7 +3,7 @@
 import pynvml
 import pytest
 
-from kvtide.backends.torch.monitor import GpuMonitor
+from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.server.metrics.gpu import gpu_metrics
 
 

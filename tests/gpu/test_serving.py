@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from kvtide.backends.torch import opening, probe, sizing
-from kvtide.backends.torch.monitor import GpuMonitor
+from kvtide.backends.torch import sizing
+from kvtide.backends.torch.devices import opening, probe
+from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.engine.request import Request
 from kvtide.runtime import load
 from kvtide.sampling_params import SamplingParams
@@ -74,7 +75,7 @@ def generate(runtime, *prompts, max_tokens=4, **params):
         sampling = SamplingParams(**{"max_tokens": max_tokens, "logprobs": 0, "ignore_eos": True, "seed": 1} | params)
         engine.add(Request(tokens, sampling))
     deadline = time.monotonic() + 240
-    while engine.has_work or any(writer.num_queued for writer in getattr(engine.cache.tiers, "writers", ())):
+    while engine.has_work or any(writer.num_queued for writer in getattr(engine.cache.blocks.tiers, "writers", ())):
         assert time.monotonic() < deadline
         deltas = engine.step() if engine.has_work else []
         for delta in deltas:
@@ -146,7 +147,7 @@ def test_blocks_come_back_from_a_memory_tier_that_the_backend_keeps(
 ):
     with on_gpu(tiny_model, num_blocks=6, kv_tier=[url + "size=1MiB"], kv_warming=False) as runtime:
         outputs = [generate(runtime, prompt(130, seed))[0] for seed in (0, 1, 2, 0, 1)]
-        assert runtime.engine.cache.tiers.connectors[0].tier.usage() == (12, 12 * slot_bytes)
+        assert runtime.engine.cache.blocks.tiers.connectors[0].tier.usage() == (12, 12 * slot_bytes)
     assert [cached for _, _, cached in outputs] == [0, 0, 0, 128, 128]
     assert_true_to(tiny_model, outputs, tolerance)
 
@@ -154,7 +155,7 @@ def test_blocks_come_back_from_a_memory_tier_that_the_backend_keeps(
 def test_a_full_memory_tier_reuses_its_slots(tiny_model, gpu, patient):
     with on_gpu(tiny_model, num_blocks=5, kv_tier=[f"memory://?size={8 * BLOCK_BYTES}"], kv_warming=False) as runtime:
         outputs = [generate(runtime, prompt(130, seed))[0] for seed in (*range(12), 10)]
-        counts = runtime.engine.cache.tiers.connectors[0].counts
+        counts = runtime.engine.cache.blocks.tiers.connectors[0].counts
     assert counts["stored"] >= 48 and not counts["dropped"] and counts["loaded"]
     assert_true_to(tiny_model, outputs[-1:])
 

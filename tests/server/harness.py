@@ -12,6 +12,7 @@ import openai
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvtide.backends.base import Finished
 from kvtide.runtime import load
 from kvtide.server.run import Server, bind, url_of
 from kvtide.settings import ServerSettings
@@ -43,13 +44,16 @@ class Puppet:
         return getattr(self._backend, name)
 
     def run(self, step):
+        return self.submit(step).result()
+
+    def submit(self, step):
         with self._changed:
             self.num_steps += 1
             self._changed.wait_for(lambda: self.num_steps <= self._allowed)
-        result = self._backend.run(step)
+        result = self._backend.submit(step).result()
         if self.edit:
             self.edit(step, result)
-        return result
+        return Finished(result)
 
     def is_holding(self):
         return self.num_steps > self._allowed

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvtide.backends.torch.monitor import Reading
+from kvtide.backends.torch.devices.monitor import Reading
 from kvtide.server.metrics.gpu import gpu_metrics
 from tests.server.harness import COMPLETIONS, serving, wait_until
 from tests.services import require
@@ -63,7 +63,7 @@ def test_every_metric_that_is_named_exists(path, exposition):
 
 def test_the_manual_lists_each_metric_and_no_other(exposition):
     existing = set(re.findall(r"^# TYPE (\S+)", exposition, re.MULTILINE))
-    listed = set(METRIC.findall((ROOT / "docs/guides/operations.md").read_text()))
+    listed = set(METRIC.findall((ROOT / "docs/reference/monitoring.md").read_text()))
     unmeasured = {"kvtide_compute_seconds_per_block"}  # it appears after a long enough prefill
     assert listed == existing | OF_A_GPU | unmeasured
 

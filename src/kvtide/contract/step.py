@@ -74,6 +74,9 @@ class Step(NamedTuple):
     masks: Masks | None = None
     wants_gates: bool = False  # needs Backend.load_gates
     wants_logits: bool = False
+    # [T] into the draws of the step submitted just before: token t is the one that draw `drawn[t]` chooses, whatever
+    # `tokens` holds. So a decoding step can be queued while the last one runs. It needs Backend.overlaps.
+    drawn: Ints | None = None
 
 
 class StepResult(NamedTuple):

@@ -2,17 +2,16 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from kvtide.backends.base import Backend
 from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.reference import ReferenceBackend
-from kvtide.backends.torch import opening, probe
-from kvtide.backends.torch.monitor import GpuMonitor
+from kvtide.backends.torch.devices import opening, probe
+from kvtide.backends.torch.devices.monitor import GpuMonitor
+from kvtide.contract.backend import Backend
 from kvtide.contract.layout import BlockLayout
 from kvtide.contract.pages import Pages
-from kvtide.kv.codecs.base import Codec
 from kvtide.kv.codecs.requantized import Quantizer
 from kvtide.kv.tiers.base import Tier
 from kvtide.kv.tiers.memory import MemoryTier
@@ -62,7 +61,6 @@ class LoadedBackend:
     isa: str
     flops: float
     resize_overflow: Callable[[int], None] | None = None
-    vaults: Mapping[int, Codec] = field(default_factory=dict)  # in place of codecs, by the tier's level
     quantizer: Quantizer | None = None  # faster than NumPy's
     gpu: GpuMonitor | None = None
 

@@ -5,16 +5,16 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from kvtide.backends.torch.backend import Options, TorchBackend
-from kvtide.backends.torch.device import Device
+from kvtide.backends.torch.blocks.buffer import BlockBuffer, slot_bytes
+from kvtide.backends.torch.devices.base import Device
+from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.backends.torch.graphs import MAX_TOKENS
 from kvtide.backends.torch.heads import Shape
 from kvtide.backends.torch.model import Model, choose_dtype, read_weights
-from kvtide.backends.torch.monitor import GpuMonitor
-from kvtide.backends.torch.shelf import Shelf, slot_bytes
-from kvtide.backends.torch.sizing import RESERVED_BYTES, Budget
+from kvtide.backends.torch.sizing import RESERVED_BYTES, GpuMemoryBudget
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Pages
-from kvtide.kv.offload.transfers.vault import SPARE_BLOCKS, Vault
+from kvtide.kv.offload.transfers.connector import IN_FLIGHT_BLOCKS
 from kvtide.kv.tiers.memory import MemoryTier
 from kvtide.runtime.backend import THREAD_FLOPS, BackendConfig, LoadedBackend
 from kvtide.runtime.memory import WORKING_BYTES, memory_beside, size_overflow
@@ -23,19 +23,22 @@ from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import format_size
 
 if TYPE_CHECKING:
-    from kvtide.backends.torch.cuda import CudaDevice
+    from kvtide.backends.torch.devices.cuda import CudaDevice
 
 DEFAULT_UTILIZATION = 0.9
 _GPU_FLOPS = 100e12  # a guess, as THREAD_FLOPS is
-_VAULT_BITS = {"raw": None, "int8": 8, "int4": 4}
+_CODEC_BITS = {"raw": None, "int8": 8, "int4": 4}
 
 logger = logging.getLogger(__name__)
 
 
-class _VaultPlan(NamedTuple):
-    tier: MemoryTier
+class _TierBuffer(NamedTuple):
+    """For a memory tier whose blocks the backend holds."""
+
     num_slots: int
-    num_bytes: int
+    slot_bytes: int
+    is_on_device: bool
+    bits: int | None
 
 
 class TorchBuilder:
@@ -50,11 +53,10 @@ class TorchBuilder:
         )
         self._options = Options(
             graph_tokens=graph_tokens * device.is_gpu,
-            looks_ahead=device.is_gpu,
             overflow_blocks=size_overflow(settings, layout, 0, wanted.max_model_len),
         )
-        self._vaults = {
-            level: self._plan_vault(tier)
+        self._buffers = {
+            level: self._size_buffer(tier)
             for level, tier in enumerate(wanted.tiers)
             if device.is_gpu and isinstance(tier, MemoryTier) and (tier.is_on_gpu or tier.codec.name == "raw")
         }
@@ -69,7 +71,9 @@ class TorchBuilder:
                 f"--kv-cache-memory-bytes is {format_size(asked)} but one block of {BLOCK_TOKENS} tokens takes "
                 f"{format_size(layout.block_bytes)}; raise it"
             )
-        self._budget = Budget(cast("CudaDevice", device), settings.gpu_memory_utilization or DEFAULT_UTILIZATION)
+        self._budget = GpuMemoryBudget(
+            cast("CudaDevice", device), settings.gpu_memory_utilization or DEFAULT_UTILIZATION
+        )
         pool = {"--kv-cache-memory-bytes": asked} if asked else {"one block": layout.block_bytes}
         self._budget.require({"the weights": weight_bytes, "a step": RESERVED_BYTES, **self._beside_the_pool(), **pool})
 
@@ -77,7 +81,7 @@ class TorchBuilder:
         device, settings = self._device, self._wanted.settings
         if self._threads:
             device.use_threads(self._threads)
-            backend, vaults = TorchBackend(self._load(pages), self._num_blocks, self._options), {}
+            backend = TorchBackend(self._load(pages), self._num_blocks, self._options)
         else:
             with self._budget.refusing_exhaustion():
                 model = self._load(pages)
@@ -85,15 +89,16 @@ class TorchBuilder:
                     model, settings.max_num_batched_tokens, self._beside_the_pool(), settings.kv_cache_memory_bytes
                 )
                 backend = TorchBackend(model, min(num_blocks, self._addressable_blocks()), self._options)
-                vaults = {level: self._open_vault(plan, backend) for level, plan in self._vaults.items()}
+                for level, (num_slots, _, is_on_device, bits) in self._buffers.items():
+                    buffer = BlockBuffer(device, self._shape, num_slots, is_on_device=is_on_device, bits=bits)
+                    backend.blocks.savers[level] = partial(backend.blocks.save_block, buffer)
         return LoadedBackend(
             backend=backend,
-            num_blocks=backend.memory.num_blocks,
+            num_blocks=backend.blocks.num_blocks,
             overflow_blocks=self._options.overflow_blocks,
             threads=self._threads,
             isa=f"{device.name}, {str(self._dtype).removeprefix('torch.')}",
             flops=THREAD_FLOPS * self._threads if self._threads else _GPU_FLOPS,
-            vaults=vaults,
             gpu=GpuMonitor.start(str(device.place), cast("CudaDevice", device).uuid) if device.is_gpu else None,
         )
 
@@ -105,14 +110,13 @@ class TorchBuilder:
         """A row's address is 32 bits."""
         layout, options = self._wanted.layout, self._options
         limit = (2**31 - 1) // (BLOCK_TOKENS * layout.num_layers * layout.num_kv_heads)
-        return max(1, limit - options.spare_blocks - options.overflow_blocks)
+        return max(1, limit - options.overflow_blocks)
 
     def _beside_the_pool(self) -> dict[str, int]:
         layout, options = self._wanted.layout, self._options
         return {
-            "tiers": sum(plan.num_bytes for plan in self._vaults.values() if plan.tier.is_on_gpu),
+            "tiers": sum(each.num_slots * each.slot_bytes for each in self._buffers.values() if each.is_on_device),
             "two layers of the overflow": 2 * options.overflow_blocks * layout.block_bytes // layout.num_layers,
-            "spare blocks": options.spare_blocks * layout.block_bytes,
         }
 
     def _check_overflow(self) -> None:
@@ -130,21 +134,14 @@ class TorchBuilder:
                 "the torch backend keeps the overflow in host memory, not in a file; give --kv-overflow memory"
             )
 
-    def _plan_vault(self, tier: MemoryTier) -> _VaultPlan:
+    def _size_buffer(self, tier: MemoryTier) -> _TierBuffer:
         name, layout = tier.codec.name, self._wanted.layout
         if name != "raw" and layout.is_quantized:
             raise KvtideError(
                 f"tier {tier.name}: codec={name} on the GPU needs a 16-bit pool; leave out it or --kv-cache-dtype"
             )
-        size, capacity = slot_bytes(self._shape, _VAULT_BITS[name]), tier.capacity or 0
+        size, capacity = slot_bytes(self._shape, _CODEC_BITS[name]), tier.capacity or 0
         if capacity < size:
             raise KvtideError(f"tier {tier.name}: its size is less than one block of {size:,} bytes; raise size=")
-        num_slots = capacity // size + min(SPARE_BLOCKS, 3 * (capacity // size))
-        return _VaultPlan(tier, num_slots, num_slots * size)
-
-    def _open_vault(self, plan: _VaultPlan, backend: TorchBackend) -> Vault:
-        name = plan.tier.codec.name
-        shelf = Shelf(
-            self._device, self._shape, plan.num_slots, is_on_device=plan.tier.is_on_gpu, bits=_VAULT_BITS[name]
-        )
-        return Vault(name, partial(backend.keep, shelf))
+        num_slots = capacity // size + min(IN_FLIGHT_BLOCKS, 3 * (capacity // size))
+        return _TierBuffer(num_slots, size, tier.is_on_gpu, _CODEC_BITS[name])

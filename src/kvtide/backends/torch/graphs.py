@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvtide.backends.torch.batch import Batch, make_batch, pack, pad_batch, unpack
 from kvtide.backends.torch.model import Model
-from kvtide.backends.torch.plan import Plan, make_plan, pack, pad_plan, unpack
 from kvtide.contract.step import DRAW, EDIT, Ints, Step
 
 MAX_TOKENS = 512  # beyond this, a step outlasts its launches
-_PLAN_INTEGERS = 2**22
+_BATCH_INTEGERS = 2**22
 
 
 def graph_sizes(most_tokens: int) -> list[int]:
@@ -22,22 +22,22 @@ def graph_sizes(most_tokens: int) -> list[int]:
 
 
 class Graphs:
-    """All read one plan and write one output, so each replay overwrites the last."""
+    """All read one batch and write one output, so each replay overwrites the last."""
 
     def __init__(self, model: Model, pool: Tensor, most_tokens: int) -> None:
         self._model, self._sizes = model, graph_sizes(most_tokens)
-        self._plan = torch.zeros(_PLAN_INTEGERS, dtype=torch.int32, device=pool.device)
+        self._batch = torch.zeros(_BATCH_INTEGERS, dtype=torch.int32, device=pool.device)
         self.output = model.weights.head.new_zeros((self._sizes[-1], model.config.hidden_size))
-        self.out_of_range = self._plan.new_zeros(self._sizes[-1])  # for each sequence
+        self.out_of_range = self._batch.new_zeros(self._sizes[-1])  # for each sequence
         none = np.empty(0, np.int32)
         step = Step(none, none, none, none, none, none, np.empty(0, DRAW), np.empty(0, EDIT))
-        nothing = make_plan(step, model.tiling)
-        # Largest first, so that the others fit in its memory. A plan of zeros is safe to run: it writes only slot 0.
+        nothing = make_batch(step, model.tiling)
+        # Largest first, so that the others fit in its memory. A batch of zeros is safe to run: it writes only slot 0.
         works = {
             size: partial(
                 _forward,
                 model,
-                unpack(self._plan, pad_plan(nothing, size, model.tiling)),
+                unpack(self._batch, pad_batch(nothing, size, model.tiling)),
                 pool,
                 self.output[:size],
                 self.out_of_range,
@@ -46,21 +46,21 @@ class Graphs:
         }
         self._replays = dict(zip(works, model.device.capture(list(works.values())), strict=True))
 
-    def fit(self, plan: Plan[Ints]) -> tuple[int, Ints] | None:
-        """The graph that can run this plan, and the plan as it reads it."""
-        index = bisect_left(self._sizes, len(plan.tokens))
-        if index == len(self._sizes) or len(plan.long_parts) or len(plan.observers):
+    def fit(self, batch: Batch[Ints]) -> tuple[int, Ints] | None:
+        """The graph that can run this batch, and the batch as it reads it."""
+        index = bisect_left(self._sizes, len(batch.tokens))
+        if index == len(self._sizes) or len(batch.long_parts) or len(batch.observers):
             return None
-        packed = pack(pad_plan(plan, self._sizes[index], self._model.tiling))
-        return (self._sizes[index], packed) if len(packed) <= _PLAN_INTEGERS else None
+        packed = pack(pad_batch(batch, self._sizes[index], self._model.tiling))
+        return (self._sizes[index], packed) if len(packed) <= _BATCH_INTEGERS else None
 
     def replay(self, size: int, packed: Ints, tokens: Tensor | None = None) -> None:
-        """For the compute stream's work. `tokens` replace the plan's."""
-        self._plan[: len(packed)].copy_(self._model.device.compute.upload(packed))
+        """For the compute stream's work. `tokens` replace the batch's."""
+        self._batch[: len(packed)].copy_(self._model.device.compute.upload(packed))
         if tokens is not None:
-            self._plan[: len(tokens)].copy_(tokens)
+            self._batch[: len(tokens)].copy_(tokens)
         self._replays[size]()
 
 
-def _forward(model: Model, plan: Plan[Tensor], pool: Tensor, output: Tensor, out_of_range: Tensor) -> None:
-    output.copy_(model.forward(plan, pool, out_of_range))
+def _forward(model: Model, batch: Batch[Tensor], pool: Tensor, output: Tensor, out_of_range: Tensor) -> None:
+    output.copy_(model.forward(batch, pool, out_of_range))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtide.backends.torch.plan import Tiling
+from kvtide.backends.torch.batch import Tiling
 from kvtide.contract.layout import BLOCK_TOKENS, FINE_ROWS, HEADER_BYTES, BlockLayout
 from kvtide.contract.pages import Pages, rotation
 
@@ -75,7 +75,7 @@ class Shape:
 
 
 class DeviceProfile(NamedTuple):
-    """As `Profile`, in float32."""
+    """As `ChannelStats`, in float32."""
 
     key_means: Tensor
     key_scales: Tensor
@@ -88,7 +88,7 @@ class DeviceProfile(NamedTuple):
 
 class Heads:
     def __init__(self, pages: Pages, num_heads: int, device: torch.device) -> None:
-        layout, profile = pages.layout, pages.profile
+        layout, profile = pages.layout, pages.stats
         self.pages = pages
         self.shape = Shape.of(layout, num_heads)
         self.profile: DeviceProfile | None = None

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvtide.backends.torch.batch import SEQUENCE, Batch
 from kvtide.backends.torch.heads import Heads, Rope, Shape, Site
-from kvtide.backends.torch.plan import SEQUENCE, Plan
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.step import Ints, Longs
 
 _HALF_MAX = torch.finfo(torch.float16).max
 
 
-def attend(qkv: Tensor, rope: Rope, plan: Plan[Tensor], site: Site, observed: Tensor | None) -> Tensor:
+def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: Tensor | None) -> Tensor:
     """Turn the queries and keys, store the keys and values, and return [tokens, heads * head_dim].
 
     `observed` gets, for each page of each sequence with observers, the attention that they gave to its rows.
@@ -25,20 +25,20 @@ def attend(qkv: Tensor, rope: Rope, plan: Plan[Tensor], site: Site, observed: Te
     queries, keys, values = qkv.float().view(len(qkv), -1, shape.head_dim).split(split, dim=1)
     queries, keys = _turn(queries, rope.query_gain, rope), _turn(keys, rope.key_gain, rope)
     heads = site.layer * shape.num_kv_heads + np.arange(shape.num_kv_heads)
-    sequences = [each for each in plan.sequences.numpy().view(SEQUENCE) if each["num_tokens"]]
+    sequences = [each for each in batch.sequences.numpy().view(SEQUENCE) if each["num_tokens"]]
     spans = [slice(each["first_token"], each["first_token"] + each["num_tokens"]) for each in sequences]
-    found = [_find_rows(each, plan.tables.numpy(), heads, shape) for each in sequences]
+    found = [_find_rows(each, batch.tables.numpy(), heads, shape) for each in sequences]
 
     for sequence, span, (addresses, counts) in zip(sequences, spans, found, strict=True):
         if sequence["width"]:
             slots = np.take_along_axis(addresses, counts[:, None] + np.arange(span.start - span.stop, 0), axis=1).T
         else:
-            blocks, offsets = np.divmod(plan.slots.numpy()[span, None].astype(np.int64), BLOCK_TOKENS)
+            blocks, offsets = np.divmod(batch.slots.numpy()[span, None].astype(np.int64), BLOCK_TOKENS)
             slots = (blocks * shape.num_layers * shape.num_kv_heads + heads) * BLOCK_TOKENS + offsets
         new_keys, new_values = (x[span].flatten(0, 1).numpy() for x in (keys, values))
-        positions = plan.positions.numpy()[span].repeat(len(heads))
+        positions = batch.positions.numpy()[span].repeat(len(heads))
         if not pages.write(pool, slots.ravel(), np.tile(heads, len(slots)), new_keys, new_values, positions).all():
-            site.out_of_range[plan.owners[span.start]] = 1
+            site.out_of_range[batch.owners[span.start]] = 1
 
     mixed = torch.zeros_like(queries)
     for sequence, span, (addresses, counts) in zip(sequences, spans, found, strict=True):

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvtide.backends.torch.device import Device
+from kvtide.backends.torch.devices.base import Device
 from kvtide.contract.step import Step
 
 CHUNK_LOGITS = 2**24  # at a time: sorting them takes ten times their size

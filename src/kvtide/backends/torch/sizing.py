@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from kvtide.backends.torch.backend import Options, TorchBackend
-from kvtide.backends.torch.device import Work
+from kvtide.backends.torch.devices.base import Work
 from kvtide.backends.torch.model import Model
 from kvtide.contract.layout import blocks_for
 from kvtide.contract.step import DRAW, EDIT, Step
@@ -18,18 +18,18 @@ from kvtide.support.sizes import format_size
 RESERVED_BYTES = 512 * 2**20  # for what the profiling step does not show: graphs, split contexts, moves of rows
 
 
-class Gauge(Protocol):
+class MemoryStats(Protocol):
     def free_and_total_bytes(self) -> tuple[int, int]: ...
 
     def peak_bytes(self, work: Work) -> int: ...
 
 
-class Budget:
+class GpuMemoryBudget:
     """A share of the device's whole memory, or what is free of it if that is less."""
 
-    def __init__(self, gauge: Gauge, utilization: float) -> None:
-        self._gauge, self._utilization = gauge, utilization
-        self._free, self._total = gauge.free_and_total_bytes()
+    def __init__(self, stats: MemoryStats, utilization: float) -> None:
+        self._stats, self._utilization = stats, utilization
+        self._free, self._total = stats.free_and_total_bytes()
         self._allowed = min(self._free, int(utilization * self._total))
 
     def require(self, needs: dict[str, int]) -> None:
@@ -37,17 +37,17 @@ class Budget:
         if (total := sum(needs.values())) > self._allowed:
             parts = ", ".join(f"{format_size(size)} for {name}" for name, size in needs.items() if size)
             is_shared = self._allowed == self._free
-            advice = "stop what else uses it" if is_shared else "raise --gpu-memory-utilization"
+            remedy = "stop what else uses it" if is_shared else "raise --gpu-memory-utilization"
             raise KvtideError(
                 f"the GPU needs {format_size(total)} ({parts}) but has {format_size(self._allowed)}: "
                 f"{format_size(self._free)} of its {format_size(self._total)} are free, and --gpu-memory-utilization "
-                f"is {self._utilization:g}; ask for less, or {advice}"
+                f"is {self._utilization:g}; ask for less, or {remedy}"
             )
 
     def size_pool(self, model: Model, max_tokens: int, others: dict[str, int], asked: int | None) -> int:
         """The pool's blocks, once the weights are loaded. `others` are still to be allocated."""
         block_bytes = model.heads.pages.layout.block_bytes
-        held = self._free - self._gauge.free_and_total_bytes()[0]
+        held = self._free - self._stats.free_and_total_bytes()[0]
         needs = {"the weights": held, "a step": self._profile(model, max_tokens) + RESERVED_BYTES, **others}
         self.require(needs | {"--kv-cache-memory-bytes" if asked else "one block": asked or block_bytes})
         return (asked or self._allowed - sum(needs.values())) // block_bytes
@@ -57,7 +57,7 @@ class Budget:
         try:
             yield
         except torch.OutOfMemoryError as error:
-            free, total = self._gauge.free_and_total_bytes()
+            free, total = self._stats.free_and_total_bytes()
             raise KvtideError(
                 f"the GPU ran out of memory at start, with {format_size(free)} of {format_size(total)} free; "
                 "lower --max-num-batched-tokens or --gpu-memory-utilization, or stop what else uses it"
@@ -78,4 +78,4 @@ class Budget:
             draws[name] = value
         step = Step(np.zeros_like(rows), rows, rows, counts, counts, blocks, draws, np.empty(0, EDIT))
         backend = TorchBackend(model, len(blocks), Options())
-        return self._gauge.peak_bytes(lambda: backend.run(step))
+        return self._stats.peak_bytes(lambda: backend.submit(step).result())

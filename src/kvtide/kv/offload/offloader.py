@@ -8,13 +8,13 @@ from concurrent.futures import Future
 from functools import partial
 from itertools import islice, zip_longest
 
+from kvtide.contract.blocks import BlockStore
 from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, blocks_for
 from kvtide.kv.codecs.base import Codec
-from kvtide.kv.offload.transfers.connector import BlockMemory, Connector
+from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.cost_model import Estimate, Wait, blocks_to_compute
 from kvtide.kv.offload.transfers.load import Load
 from kvtide.kv.offload.transfers.reader import Reader
-from kvtide.kv.offload.transfers.vault import Vault, VaultReader, VaultWriter
 from kvtide.kv.offload.transfers.workers import Workers
 from kvtide.kv.offload.transfers.writer import Writer
 from kvtide.kv.table import BlockTable
@@ -37,7 +37,7 @@ class Offloader:
         self,
         tiers: Sequence[Tier],
         layout: BlockLayout,
-        memory: BlockMemory,
+        memory: BlockStore,
         compute_guess: float,
         *,
         codecs: Sequence[Codec] = (),
@@ -51,19 +51,16 @@ class Offloader:
         self.wake: Callable[[], None] = lambda: None
         self.compute_per_block = Estimate(compute_guess)
         self.deadline = math.inf  # when a table that waits will stop waiting
-        self.connectors = [Connector(tier, layout, clock, codec) for tier, codec in zip_longest(tiers, codecs)]
-        self.is_lossy = any(connector.is_lossy for connector in self.connectors)
-        self.writers = [
-            (VaultWriter if isinstance(connector.codec, Vault) else Writer)(
-                connector, start_workers("kvtide-store", 1), memory
-            )
-            for connector in self.connectors
+        self.connectors = [
+            Connector(tier, layout, clock, codec, memory.savers.get(level))
+            for level, (tier, codec) in enumerate(zip_longest(tiers, codecs))
         ]
+        self.is_lossy = any(connector.is_lossy for connector in self.connectors)
+        self.writers = [Writer(connector, start_workers("kvtide-store", 1), memory) for connector in self.connectors]
         self.readers: list[Reader] = []
         for level, connector in reversed(list(enumerate(self.connectors))):
             workers, below = start_workers("kvtide-load", connector.tier.parallelism), next(iter(self.readers), None)
-            reader = VaultReader if isinstance(connector.codec, Vault) else Reader
-            self.readers.insert(0, reader(connector, workers, lambda: self.wake(), self.writers[:level], below))
+            self.readers.insert(0, Reader(connector, workers, lambda: self.wake(), self.writers[:level], below))
         self.prefetched = {"useful": 0, "wasted": 0}  # blocks fetched for queued tables, once their fate is known
         self._memory = memory
         self._clock = clock

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from kvtide.contract.blocks import SavedBlock
 from kvtide.kv.codecs.base import CodecSpec
 from kvtide.support.errors import KvtideError
 
@@ -40,13 +41,6 @@ class Key(NamedTuple):
     digest: bytes
 
 
-class Claim(Protocol):
-    """A block that the backend keeps for as long as this is referred to. A memory tier takes one as a whole record."""
-
-    def __len__(self) -> int:
-        """In bytes."""
-
-
 class Item(NamedTuple):
     """A record to store, which is its `parts` joined. The tier keeps no reference to them."""
 
@@ -55,10 +49,11 @@ class Item(NamedTuple):
     depth: int = 0  # how many blocks come before it in its chain
     parent: bytes | None = None  # the digest of the block just before it, which is then never evicted first
     uses: int = 1  # for a block that brings a history with it
+    saved: SavedBlock | None = None  # in place of parts; only for a memory tier
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.parts))
+        return len(self.saved) if self.saved else sum(map(len, self.parts))
 
 
 class Entry(NamedTuple):

@@ -3,9 +3,9 @@
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from kvtide.kv.tiers.base import Bytes, Entry, Item, Key, Usage, require_room
+from kvtide.contract.blocks import SavedBlock
+from kvtide.kv.tiers.base import Entry, Item, Key, Usage, require_room
 from kvtide.kv.tiers.index import Index
 from kvtide.kv.tiers.naming import note_name
 from kvtide.kv.tiers.url import TierURL
@@ -22,7 +22,7 @@ class MemoryTier:
         self.is_on_gpu = url.is_on_gpu
         size = url.size(DEFAULT_SIZE)
         self.capacity: int | None = size
-        self._records: dict[Key, Any] = {}  # immutable, so readers need neither the lock nor a copy
+        self._records: dict[Key, bytes | SavedBlock] = {}  # immutable, so readers need neither the lock nor a copy
         self._notes: dict[str, bytes] = {}
         self._lock = threading.Lock()
         self._database = sqlite3.connect(":memory:", check_same_thread=False, isolation_level=None)
@@ -32,7 +32,10 @@ class MemoryTier:
         return [key in self._records for key in keys]
 
     def get(self, keys: Sequence[Key], into: Sequence[memoryview] | None = None) -> list[memoryview | None]:
-        return [memoryview(record) if isinstance(record, bytes) else record for record in map(self._records.get, keys)]
+        return [memoryview(record) if isinstance(record, bytes) else None for record in map(self._records.get, keys)]
+
+    def get_saved(self, keys: Sequence[Key]) -> list[SavedBlock | None]:
+        return [record if isinstance(record, SavedBlock) else None for record in map(self._records.get, keys)]
 
     def put(self, items: Sequence[Item]) -> int:
         require_room(self, items)
@@ -40,7 +43,7 @@ class MemoryTier:
             victims = set(self._index.admit(items))
             for key in victims:
                 self._records.pop(key, None)
-            self._records.update((item.key, _join(item.parts)) for item in items if item.key not in victims)
+            self._records |= {item.key: item.saved or b"".join(item.parts) for item in items if item.key not in victims}
         return len(victims)
 
     def touch(self, keys: Sequence[Key]) -> None:
@@ -77,8 +80,3 @@ class MemoryTier:
         with self._lock:
             self._records.clear()
             self._database.close()
-
-
-def _join(parts: Sequence[Bytes]) -> object:
-    """A Claim stays as it is."""
-    return parts[0] if len(parts) == 1 and not isinstance(parts[0], Bytes) else b"".join(parts)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from kvtide.backends.torch.monitor import GpuMonitor
+from kvtide.backends.torch.devices.monitor import GpuMonitor
 
 
 def gpu_metrics(monitor: GpuMonitor | None) -> Iterator[Metric]:

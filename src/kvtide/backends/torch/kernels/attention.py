@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtide.backends.torch.batch import Batch
 from kvtide.backends.torch.heads import Rope, Site
 from kvtide.backends.torch.kernels.coding import step_sizes
 from kvtide.backends.torch.kernels.paging import (
@@ -30,7 +31,6 @@ from kvtide.backends.torch.kernels.paging import (
     unpack_values,
 )
 from kvtide.backends.torch.kernels.store import Queries, store
-from kvtide.backends.torch.plan import Plan
 
 FLOOR = tl.constexpr(-1e30)  # where running maxima start: -inf would make NaN of a query that has seen no row yet
 FINE_RUN = tl.constexpr(16)  # the rows that are read apart, since the first of them have fine codes
@@ -39,22 +39,22 @@ _NO_WINDOW = 2**30
 _OBSERVING_PROGRAMS = 64  # for each head of each sequence
 
 
-def attend(qkv: Tensor, rope: Rope, plan: Plan[Tensor], site: Site, observed: Tensor | None) -> Tensor:
-    return attend_stored(store(qkv, rope, plan, site), plan, site, observed, qkv.dtype)
+def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: Tensor | None) -> Tensor:
+    return attend_stored(store(qkv, rope, batch, site), batch, site, observed, qkv.dtype)
 
 
 def attend_stored(
-    queries: Queries, plan: Plan[Tensor], site: Site, observed: Tensor | None, dtype: torch.dtype
+    queries: Queries, batch: Batch[Tensor], site: Site, observed: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     shape, profile, rotated = site.heads.shape, site.heads.profile, queries.rotated
     mixed = torch.empty_like(rotated, dtype=torch.float32 if profile else dtype)
     totals = rotated.new_empty(rotated.shape[:2], dtype=torch.float32)  # the base-2 log of each softmax's denominator
     turns, scale = profile.turns if profile else None, math.log2(math.e) / math.sqrt(shape.head_dim)
-    common = (*queries, turns, site.pool, plan.sequences, plan.tables, site.layer, site.window or _NO_WINDOW, scale)
+    common = (*queries, turns, site.pool, batch.sequences, batch.tables, site.layer, site.window or _NO_WINDOW, scale)
     rows = 2 * PAGE_ROWS.value if shape.lanes <= 128 else PAGE_ROWS.value
     for parts, merges, tile in (
-        (plan.short_parts, plan.short_merges, shape.short_tile),
-        (plan.long_parts, plan.long_merges, shape.long_tile),
+        (batch.short_parts, batch.short_merges, shape.short_tile),
+        (batch.long_parts, batch.long_merges, shape.long_tile),
     ):
         if num_parts := len(parts) // PART_FIELDS.value:
             held = (num_parts if len(merges) else 1, shape.num_kv_heads, tile)
@@ -63,10 +63,10 @@ def attend_stored(
             options = {"num_warps": 4 if tile * shape.lanes <= 4096 else 8, "num_stages": 2 + (tile < 64)}
             _attend[num_parts, shape.num_kv_heads](*common, parts, *outputs, shape, tile, rows, **options)
             if len(merges):
-                _merge[len(merges), shape.num_kv_heads, tile](plan.sequences, parts, merges, *outputs, shape, tile)
+                _merge[len(merges), shape.num_kv_heads, tile](batch.sequences, parts, merges, *outputs, shape, tile)
     if observed is not None:
-        grid = _OBSERVING_PROGRAMS, shape.num_kv_heads, len(plan.observers)
-        _observe[grid](*common, plan.observers, totals, observed, shape, shape.short_tile)
+        grid = _OBSERVING_PROGRAMS, shape.num_kv_heads, len(batch.observers)
+        _observe[grid](*common, batch.observers, totals, observed, shape, shape.short_tile)
     if profile:
         unrotated = (mixed @ profile.unrotate).view(len(mixed), shape.num_kv_heads, shape.group, shape.head_dim)
         means, scales = profile.value_means[site.layer, :, None], profile.value_scales[site.layer, :, None]

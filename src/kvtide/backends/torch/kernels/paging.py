@@ -1,4 +1,4 @@
-"""Finding a head's pages in a plan, and reading their rows in place. pages.py defines the bytes."""
+"""Finding a head's pages in a batch, and reading their rows in place. pages.py defines the bytes."""
 
 # Triton gives annotations a meaning of its own.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from kvtide.backends.torch import plan
+from kvtide.backends.torch import batch
 from kvtide.backends.torch.kernels.coding import STEP_BITS, step_sizes
 from kvtide.contract import layout, pages
 
@@ -15,8 +15,8 @@ FINE_ROWS = tl.constexpr(layout.FINE_ROWS)
 ANCHOR_SHIFT = tl.constexpr(pages.ANCHOR_SHIFT)
 NO_ANCHOR = tl.constexpr(pages.ANCHORS)
 HALF_MAX = tl.constexpr(65504.0)
-SEQUENCE_FIELDS = tl.constexpr(plan.SEQUENCE_FIELDS)
-PART_FIELDS = tl.constexpr(plan.PART_FIELDS)
+SEQUENCE_FIELDS = tl.constexpr(batch.SEQUENCE_FIELDS)
+PART_FIELDS = tl.constexpr(batch.PART_FIELDS)
 
 
 @triton.jit

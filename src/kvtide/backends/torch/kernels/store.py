@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtide.backends.torch.batch import Batch
 from kvtide.backends.torch.heads import Rope, Site
 from kvtide.backends.torch.kernels.coding import encode, hadamard, step_sizes
 from kvtide.backends.torch.kernels.paging import (
@@ -20,7 +21,6 @@ from kvtide.backends.torch.kernels.paging import (
     SEQUENCE_FIELDS,
     find_head,
 )
-from kvtide.backends.torch.plan import Plan
 from kvtide.contract import pages
 
 ANCHORS = tl.constexpr(pages.ANCHORS)
@@ -33,7 +33,7 @@ class Queries(NamedTuple):
     centre_weights: Tensor | None  # [tokens, heads, head_dim]: times an anchor's turn, the product with its centre
 
 
-def store(qkv: Tensor, rope: Rope, plan: Plan[Tensor], site: Site) -> Queries:
+def store(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site) -> Queries:
     shape, profile, num_tokens = site.heads.shape, site.heads.profile, len(qkv)
     queries = Queries(
         qkv.new_empty((num_tokens, shape.num_heads, shape.stored_dim), dtype=torch.float16),
@@ -43,11 +43,11 @@ def store(qkv: Tensor, rope: Rope, plan: Plan[Tensor], site: Site) -> Queries:
         qkv,
         *rope,
         *(profile[:6] if profile else [None] * 6),
-        plan.positions,
-        plan.slots,
-        plan.owners,
-        plan.sequences,
-        plan.tables,
+        batch.positions,
+        batch.slots,
+        batch.owners,
+        batch.sequences,
+        batch.tables,
         site.pool,
         site.out_of_range,
         *queries,

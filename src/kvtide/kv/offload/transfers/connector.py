@@ -3,34 +3,31 @@
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal, Protocol, get_args
+from typing import Literal, get_args
 
+from kvtide.contract.blocks import SavedBlock, Saver
 from kvtide.contract.layout import BlockLayout
 from kvtide.kv.codecs import make_codec
-from kvtide.kv.codecs.base import Block, Codec
+from kvtide.kv.codecs.base import Codec
 from kvtide.kv.keys import encoded_key
 from kvtide.kv.offload.transfers.cost_model import LoadCost
 from kvtide.kv.offload.transfers.traffic import Traffic
 from kvtide.kv.offload.transfers.usage import UsagePoller
 from kvtide.kv.tiers.base import Key, Tier, TierError, TierRefusedError
+from kvtide.kv.tiers.memory import MemoryTier
 
 BATCH_BYTES, BATCH_BLOCKS = 8 * 2**20, 16  # at most, in one call to a tier, and so in one thread's buffers
+# What a Saver needs room for beyond its tier's size: a batch on its way in, one that has left the pool before its
+# turn, and evicted blocks that are still to be loaded.
+IN_FLIGHT_BLOCKS = 3 * BATCH_BLOCKS
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.25, 8.0
 
 # What became of a block. `missed` includes `damaged`; `late` was there, but was computed before it arrived.
 Outcome = Literal["loaded", "missed", "damaged", "late", "stored", "dropped", "evicted"]
 
 logger = logging.getLogger(__name__)
-
-
-class BlockMemory(Protocol):
-    """The pool's contents, which any thread may reach."""
-
-    def read_block(self, block: int) -> Block: ...
-
-    def write_block(self, block: int, contents: Block) -> None: ...
 
 
 class Breaker:
@@ -89,18 +86,28 @@ class Breaker:
 
 
 class Connector:
-    def __init__(self, tier: Tier, layout: BlockLayout, clock: Callable[[], float], codec: Codec | None = None) -> None:
+    def __init__(
+        self,
+        tier: Tier,
+        layout: BlockLayout,
+        clock: Callable[[], float],
+        codec: Codec | None = None,
+        save: Saver | None = None,
+    ) -> None:
+        """With `save` the backend holds the tier's blocks, and no thread here touches their bytes."""
         self.tier = tier
         self.layout = layout
         self.codec = codec or make_codec(tier.codec, layout)
+        self.save = save
         self.is_lossy = not self.codec.is_lossless
-        self.batch_blocks = min(max(self.codec.min_batch, BATCH_BYTES // layout.block_bytes), BATCH_BLOCKS)
+        self._min_batch = BATCH_BLOCKS if save else self.codec.min_batch
+        self.batch_blocks = min(max(self._min_batch, BATCH_BYTES // layout.block_bytes), BATCH_BLOCKS)
         # Apart, because a full disk can still be read.
         self.reads = Breaker(tier.name, "loading blocks", clock)
         self.writes = Breaker(tier.name, "storing blocks", clock)
         self.cost = LoadCost(clock)
         self.usage = UsagePoller(tier)
-        self.read_traffic, self.write_traffic = Traffic("load", tier.name), Traffic("store", tier.name)
+        self.read_traffic, self.write_traffic = Traffic(), Traffic()
         self.counts: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
         self._lock = threading.Lock()
 
@@ -110,10 +117,14 @@ class Connector:
 
     @property
     def fetch_blocks(self) -> int:
-        return max(self.codec.min_batch, self.cost.batch_size(self.batch_blocks, self.tier.parallelism))
+        return max(self._min_batch, self.cost.batch_size(self.batch_blocks, self.tier.parallelism))
 
     def key(self, tenant: bytes, key: bytes) -> Key:
         return Key(tenant, encoded_key(key, self.codec.identity))
+
+    def get(self, keys: Sequence[Key], into: Sequence[memoryview]) -> Sequence[memoryview | SavedBlock | None]:
+        tier = self.tier
+        return tier.get_saved(keys) if self.save and isinstance(tier, MemoryTier) else tier.get(keys, into)
 
     def count(self, outcome: Outcome, num_blocks: int = 1) -> None:
         with self._lock:

@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from kvtide.contract.blocks import BlockStore, SavedBlock
 from kvtide.kv.codecs.base import Block
-from kvtide.kv.offload.transfers.connector import BlockMemory, Connector
+from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.cost_model import Wait
 from kvtide.kv.offload.transfers.workers import Job
 from kvtide.kv.table import BlockTable
@@ -25,7 +26,7 @@ class Load:
     blocks, so a stalled one pins none.
     """
 
-    def __init__(self, table: BlockTable, memory: BlockMemory, first: int, prefetched: dict[str, int]) -> None:
+    def __init__(self, table: BlockTable, memory: BlockStore, first: int, prefetched: dict[str, int]) -> None:
         self.keys = table.keys().copy()
         self.tenant = table.tenant
         self.options = table.options
@@ -41,7 +42,7 @@ class Load:
         self._expected: dict[int, Source] = {}
         self._landed: dict[int, Connector] = {}
         self._targets: list[int] | None = None
-        self._early: dict[int, Block] = {}
+        self._early: dict[int, Block | SavedBlock] = {}
         self._parked: deque[tuple[int, Job]] = deque()
 
     # For the engine's thread.
@@ -69,7 +70,7 @@ class Load:
             self._forget(first)
             self._targets = blocks.copy()
             for index in self._early.keys() & self._landed.keys():
-                self._memory.write_block(blocks[index], self._early.pop(index))
+                self._write(blocks[index], self._early.pop(index))
                 self._prefetched["useful"] += 1
             self._prefetched["wasted"] += len(self._early)
             self._early.clear()
@@ -130,23 +131,29 @@ class Load:
                 return
         start()
 
-    def install(self, index: int, contents: Block, connector: Connector) -> None:
+    def install(self, index: int, contents: Block | SavedBlock, connector: Connector) -> None:
         with self._lock:
             if index not in self._expected:
                 return
             if self._targets is None:
-                self._early[index] = contents.copy()
+                self._early[index] = contents if isinstance(contents, SavedBlock) else contents.copy()
                 self._land(index, connector)
                 return
             self._copying.add(index)
         try:  # without the lock: fresh pages are slow to touch, and readers should touch theirs side by side
-            self._memory.write_block(self._targets[index], contents)
+            self._write(self._targets[index], contents)
             with self._lock:
                 self._land(index, connector)
         finally:
             with self._lock:
                 self._copying.remove(index)
                 self._lock.notify_all()
+
+    def _write(self, block: int, contents: Block | SavedBlock) -> None:
+        if isinstance(contents, SavedBlock):
+            contents.restore(block)
+        else:
+            self._memory.write_block(block, contents)
 
     def _land(self, index: int, connector: Connector) -> None:
         if self._expected.pop(index, None):

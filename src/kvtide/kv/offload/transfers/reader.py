@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from kvtide.contract.blocks import SavedBlock
 from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.load import Load, Source
 from kvtide.kv.offload.transfers.workers import Job, Workers, resolve
@@ -38,7 +39,9 @@ class Reader:
         self._peers = [
             writer
             for writer in above
-            if connector.is_lossy and writer.connector.codec.identity == connector.codec.identity
+            if connector.is_lossy
+            and not writer.connector.save
+            and writer.connector.codec.identity == connector.codec.identity
         ]
         self._spare_buffers: list[list[memoryview]] = []
 
@@ -109,7 +112,7 @@ class Reader:
                 start = connector.cost.clock()
                 keys = [connector.key(load.tenant, load.keys[index]) for index in indices]
                 with connector.read_traffic.call() as sizes:
-                    records = zip(indices, connector.tier.get(keys, buffers[: len(keys)]), strict=True)
+                    records = zip(indices, connector.get(keys, buffers[: len(keys)]), strict=True)
                     found = {index: data for index, data in records if data is not None}
                     sizes += map(len, found.values())
                 damaged = self._install(load, found)
@@ -122,10 +125,14 @@ class Reader:
             self._spare_buffers.append(buffers)
         self._miss(load, sorted(indices))
 
-    def _install(self, load: Load, records: dict[int, memoryview]) -> list[int]:
+    def _install(self, load: Load, records: dict[int, memoryview | SavedBlock]) -> list[int]:
         """Returns the indices of those that are damaged."""
-        connector, payloads = self.connector, {}
+        connector, payloads, saved = self.connector, {}, set()
         for index, data in records.items():
+            if isinstance(data, SavedBlock):
+                load.install(index, data, connector)
+                saved.add(index)
+                continue
             with suppress(record.RecordError):
                 payloads[index] = record.unpack(
                     connector.key(load.tenant, load.keys[index]), connector.codec.name, data
@@ -136,7 +143,7 @@ class Reader:
                 load.install(index, contents, connector)
                 for writer in self._peers if load.options.store else ():
                     writer.forward(load.tenant, load.keys, index, payloads[index])
-        return [index for index in records if blocks.get(index) is None]
+        return [index for index in records if index not in saved and blocks.get(index) is None]
 
     def _miss(self, load: Load, indices: list[int]) -> None:
         indices = load.wanted(indices)  # those that the step has claimed are counted already

@@ -1,22 +1,19 @@
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from kvtide.support.histogram import Histogram
-from kvtide.telemetry.timeline import Timeline
 
 
 class Traffic:
     """The records that have moved one way between the pool and a tier, and how long each call took."""
 
-    def __init__(self, activity: str, tier_name: str) -> None:
+    def __init__(self) -> None:
         self.num_blocks = 0
         self.num_bytes = 0  # as stored, headers included
         self.latencies = Histogram()
-        self.timeline: Timeline | None = None
-        self._activity = activity
-        self._tier_name = tier_name
+        self.on_call: Callable[..., None] | None = None  # given its start, its end, and what it moved
         self._lock = threading.Lock()
 
     @contextmanager
@@ -32,6 +29,5 @@ class Traffic:
                 self.num_blocks += len(sizes)
                 self.num_bytes += sum(sizes)
                 self.latencies.observe(end - start)
-            if timeline := self.timeline:
-                details = {"tier": self._tier_name, "blocks": len(sizes), "bytes": sum(sizes)}
-                timeline.add(timeline.span(self._activity, start, end, **details))
+            if self.on_call:
+                self.on_call(start, end, blocks=len(sizes), bytes=sum(sizes))

@@ -12,9 +12,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from kvtide.contract.blocks import BlockStore, SavedBlock
 from kvtide.kv.codecs.base import Block
 from kvtide.kv.keys import KEY_BYTES
-from kvtide.kv.offload.transfers.connector import BlockMemory, Connector
+from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.workers import Workers, resolve
 from kvtide.kv.tiers import record
 from kvtide.kv.tiers.base import TENANT_BYTES, Bytes, Item, Key
@@ -35,7 +36,7 @@ class Write:
     depth: int
     uses: int
     block: int | None = None  # while the pool has it
-    copy: Block | None = None  # once it has left the pool
+    copy: Block | SavedBlock | None = None  # once it has left the pool
     payload: bytes | None = None  # if it comes encoded from another tier
 
 
@@ -45,7 +46,7 @@ class Writer:
     If the pool wants the block back first, it is copied out; beyond MAX_COPY_BYTES, it is dropped.
     """
 
-    def __init__(self, connector: Connector, workers: Workers, memory: BlockMemory) -> None:
+    def __init__(self, connector: Connector, workers: Workers, memory: BlockStore) -> None:
         self.connector = connector
         self.workers = workers
         self._memory = memory
@@ -115,7 +116,8 @@ class Writer:
             if write := self._pending.pop(block, None):
                 write.block = None
                 if self._num_copies < self._max_copies:
-                    write.copy = self._copy_out(block)
+                    save = self.connector.save
+                    write.copy = save(block) if save else self._memory.read_block(block).copy()
                 if write.copy is not None:
                     self._num_copies += 1
                 else:
@@ -194,32 +196,30 @@ class Writer:
             connector.count("stored", len(items))
 
     def _pack(self, writes: list[Write]) -> list[Item]:
-        connector, blocks = self.connector, {}
-        for at, write in enumerate(writes):
-            with self._lock:
-                if write.block is not None:
-                    blocks[write] = self._staging[at]
-                    np.copyto(blocks[write], self._memory.read_block(write.block))
-                    self._leave_pool(write)
-                elif write.copy is not None:
-                    blocks[write] = write.copy
-        encoded = connector.codec.encode(list(blocks.values()), [write.depth for write in blocks])
-        payloads, items = dict(zip(blocks, encoded, strict=True)), []
-        for write in writes:
-            if (payload := payloads.get(write, write.payload)) is not None:
-                items.append(
-                    self._item(
-                        write, record.pack(connector.key(write.tenant, write.key), connector.codec.name, payload)
-                    )
-                )
+        copies = {write: self._copy_out(write, at) for at, write in enumerate(writes)}
+        blocks = {write: copy for write, copy in copies.items() if isinstance(copy, np.ndarray)}
+        encoded = self.connector.codec.encode(list(blocks.values()), [write.depth for write in blocks])
+        connector, payloads, items = self.connector, dict(zip(blocks, encoded, strict=True)), []
+        for write, copy in copies.items():
+            parent = connector.key(write.tenant, write.parent).digest if write.parent else None
+            item = Item(connector.key(write.tenant, write.key), (), write.depth, parent, write.uses)
+            if isinstance(copy, SavedBlock):
+                items.append(item._replace(saved=copy))
+            elif (payload := payloads.get(write, write.payload)) is not None:
+                items.append(item._replace(parts=record.pack(item.key, connector.codec.name, payload)))
         return items
 
-    def _item(self, write: Write, parts: Sequence[Bytes]) -> Item:
-        parent = self.connector.key(write.tenant, write.parent).digest if write.parent else None
-        return Item(self.connector.key(write.tenant, write.key), parts, write.depth, parent, write.uses)
-
-    def _copy_out(self, block: int) -> Block | None:
-        return self._memory.read_block(block).copy()
+    def _copy_out(self, write: Write, at: int) -> Block | SavedBlock | None:
+        copy: Block | SavedBlock | None
+        with self._lock:
+            if write.block is None:
+                return write.copy
+            if not self.connector.save:
+                np.copyto(copy := self._staging[at], self._memory.read_block(write.block))
+            elif not (copy := self.connector.save(write.block)):
+                self.connector.count("dropped")
+            self._leave_pool(write)
+            return copy
 
     def _finish(self, writes: list[Write], is_stored: bool) -> None:
         for write in writes:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtide.backends.torch import kernels
-from kvtide.backends.torch.device import Device, Event, Work, map_memory
+from kvtide.backends.torch.devices.base import Device, Event, Work, map_memory
 from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import format_size
 

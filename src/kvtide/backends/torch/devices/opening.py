@@ -3,11 +3,11 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from kvtide.backends.torch import probe
+from kvtide.backends.torch.devices import probe
 from kvtide.support.errors import KvtideError
 
 if TYPE_CHECKING:
-    from kvtide.backends.torch.device import Device
+    from kvtide.backends.torch.devices.base import Device
 
 LEAST_CAPABILITY = (8, 0)
 
@@ -17,10 +17,10 @@ def open_device(name: str) -> "Device":
     if obstacle := find_obstacle(name):
         raise KvtideError(f"--device {name} {obstacle}")
     if name == "cpu":
-        from kvtide.backends.torch.device import Device
+        from kvtide.backends.torch.devices.base import Device
 
         return Device()
-    from kvtide.backends.torch.cuda import CudaDevice
+    from kvtide.backends.torch.devices.cuda import CudaDevice
 
     return CudaDevice(_index(name))
 

@@ -22,11 +22,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvtide.backends.torch.device import Device, Event, Work
-from kvtide.backends.torch.fences import Fence
+from kvtide.backends.torch.blocks.buffer import BlockBuffer, Slot
+from kvtide.backends.torch.blocks.fences import Fence
+from kvtide.backends.torch.devices.base import Device, Event, Work
 from kvtide.backends.torch.heads import Heads
 from kvtide.backends.torch.model import AroundLayer
-from kvtide.backends.torch.shelf import Shelf, Slot
+from kvtide.contract.blocks import SavedBlock, Saver
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Integers
 from kvtide.contract.step import Longs
@@ -37,30 +38,30 @@ MOVES_AT_ONCE = 2**15
 
 
 class Pool:
-    """The device holds `num_blocks`, then `num_spare` for looking ahead, then a stage for two layers of the overflow.
+    """The device holds `num_blocks`, and then buffers for two layers of the overflow.
 
     To callers, the blocks from `num_blocks` on are those of the overflow, in pinned host memory.
     """
 
-    def __init__(self, device: Device, heads: Heads, num_blocks: int, num_spare: int, num_overflow: int) -> None:
+    def __init__(self, device: Device, heads: Heads, num_blocks: int, num_overflow: int) -> None:
         self.device, self.heads, self.layout = device, heads, heads.pages.layout
-        self.num_blocks, self.num_spare = num_blocks, num_spare
+        self.num_blocks = num_blocks
+        self.savers: dict[int, Saver] = {}
         layout = self.layout
         self.block_pages = layout.num_layers * layout.num_kv_heads
-        self.first_staged = (num_blocks + num_spare) * self.block_pages
-        num_pages = self.first_staged + 2 * num_overflow * layout.num_kv_heads
+        self.first_buffered = num_blocks * self.block_pages
+        num_pages = self.first_buffered + 2 * num_overflow * layout.num_kv_heads
         self.pages = device.memory(num_pages * layout.page_bytes).view(num_pages, -1)
-        self.blocks = self.pages[: self.first_staged].view(num_blocks + num_spare, -1)
-        self.overflow = self.blocks[:0]
+        self.storage = self.pages[: self.first_buffered].view(num_blocks, -1)
+        self.overflow = self.storage[:0]
         if num_overflow:
             self.overflow = device.host_memory(num_overflow * layout.block_bytes).view(num_overflow, -1)
         num_staged = min(max(2, STAGING_BYTES // layout.block_bytes), num_blocks + num_overflow)
-        self._staging = Shelf(device, heads.shape, num_staged)
+        self._staging = BlockBuffer(device, heads.shape, num_staged)
 
         self.lock = threading.RLock()
         self.computing, self.copying = Fence(device.compute), Fence(device.copies)
         self._used, self._written, self._arrived, self._departed = np.zeros((4, num_blocks + num_overflow), np.int64)
-        self.versions = np.zeros(num_blocks + num_overflow, np.int64)  # raised by every change but a step's
         self._departures: list[tuple[int, Slot]] = []
         self._arrivals: dict[int, Slot] = {}
         self._in_flight: deque[tuple[int, list[Slot]]] = deque()  # staged slots, which the host must not refill yet
@@ -95,37 +96,28 @@ class Pool:
                 self.device.compute.upload(sources - first_source),
                 self.device.compute.upload(targets - first_target),
             )
-            self.versions[targets] += 1
             self.compute(partial(self.device.kernels.copy, source, rows[0], target, rows[1]), sources, targets)
 
     def move_rows(self, sources: Longs, targets: Longs) -> None:
         for start in range(0, len(sources), MOVES_AT_ONCE):
             addresses = [each[start : start + MOVES_AT_ONCE] for each in (sources, targets)]
             reads, writes = (each // (BLOCK_TOKENS * self.block_pages) for each in addresses)
-            self.versions[writes] += 1
             uploaded = map(self.device.compute.upload, addresses)
             self.compute(partial(self.device.kernels.move_rows, self.pages, *uploaded, self.heads), reads, writes)
 
     # For any thread.
 
-    def depart(self, block: int, slot: Slot) -> None:
-        """Have the slot get what the block holds now."""
-        with self.lock:
-            if block in self._arrivals:
-                self._send()
-            self._departures.append((block, slot))
-            if len(self._departures) == DEPARTURES_AT_ONCE:
-                self._send_departures()
-
-    def arrive(self, block: int, slot: Slot) -> None:
-        with self.lock:
-            self.versions[block] += 1
-            self._arrivals[block] = slot
+    def save_block(self, buffer: BlockBuffer, block: int) -> SavedBlock | None:
+        """A Saver, once it is given its buffer."""
+        if not (slot := buffer.take()):
+            return None
+        self._depart(block, slot)
+        return SavedBlock(buffer.slots.shape[1], partial(self._arrive, slot=slot))
 
     def read_block(self, block: int) -> NDArray[np.float16]:
         slot = self._take_staged()
         with self.lock:
-            self.depart(block, slot)
+            self._depart(block, slot)
             self._send_departures()  # arrivals stay, to go layer by layer with those that are still to come
             event = self.copying.pending(self._departed[block])
         if event:
@@ -135,7 +127,7 @@ class Pool:
     def write_block(self, block: int, contents: NDArray[np.float16]) -> None:
         slot = self._take_staged()
         slot.host_bytes.view(np.float16).reshape(self.layout.shape)[:] = contents
-        self.arrive(block, slot)
+        self._arrive(block, slot)
 
     def drain(self) -> None:
         """Wait for all that was asked for."""
@@ -143,6 +135,19 @@ class Pool:
             self._send()
         self.device.copies.record().synchronize()
         self.device.compute.record().synchronize()
+
+    def _depart(self, block: int, slot: Slot) -> None:
+        """Have the slot get what the block holds now."""
+        with self.lock:
+            if block in self._arrivals:
+                self._send()
+            self._departures.append((block, slot))
+            if len(self._departures) == DEPARTURES_AT_ONCE:
+                self._send_departures()
+
+    def _arrive(self, block: int, slot: Slot) -> None:
+        with self.lock:
+            self._arrivals[block] = slot
 
     def _send(self) -> None:
         self._send_departures()  # first: an arrival may overwrite a block that departs, or come from its slot
@@ -153,13 +158,13 @@ class Pool:
         self.computing.hold(self.copying, self._used[blocks].max())
         batches = self._batches(list(arrivals.items()))
         for layer in range(self.layout.num_layers):
-            for shelf, slots, region, rows in batches:
-                source, target = self.layer_of(shelf.slots, layer), self.layer_of(region, layer)
-                self.device.copies.submit(partial(shelf.fetch, source, slots, target, rows))
+            for buffer, slots, region, rows in batches:
+                source, target = self.layer_of(buffer.slots, layer), self.layer_of(region, layer)
+                self.device.copies.submit(partial(buffer.fetch, source, slots, target, rows))
             mark = self.copying.mark()
         self._arrived[blocks] = mark
         # Other slots are refilled only by departures, which the stream keeps behind these copies.
-        if staged := [slot for slot in arrivals.values() if slot.shelf is self._staging]:
+        if staged := [slot for slot in arrivals.values() if slot.buffer is self._staging]:
             self._in_flight.append((mark, staged))
 
     def _send_departures(self) -> None:
@@ -167,19 +172,21 @@ class Pool:
             departures, self._departures = self._departures, []
             blocks = [block for block, _ in departures]
             self.computing.hold(self.copying, self._written[blocks].max())
-            for shelf, slots, region, rows in self._batches(departures):
-                self.device.copies.submit(partial(shelf.put, region, rows, shelf.slots, slots))
+            for buffer, slots, region, rows in self._batches(departures):
+                self.device.copies.submit(partial(buffer.put, region, rows, buffer.slots, slots))
             self._departed[blocks] = self.copying.mark()
 
-    def _batches(self, pairs: list[tuple[int, Slot]]) -> list[tuple[Shelf, Tensor, Tensor, Tensor]]:
+    def _batches(self, pairs: list[tuple[int, Slot]]) -> list[tuple[BlockBuffer, Tensor, Tensor, Tensor]]:
         groups = defaultdict(list)
         for block, slot in pairs:
-            groups[slot.shelf, block >= self.num_blocks].append((block, slot.index))
+            groups[slot.buffer, block >= self.num_blocks].append((block, slot.index))
         batches = []
-        for (shelf, _), group in groups.items():
+        for (buffer, _), group in groups.items():
             blocks, slots = np.array(group, np.int64).T
             region, first = self._region(blocks[0])
-            batches.append((shelf, self.device.copies.upload(slots), region, self.device.copies.upload(blocks - first)))
+            batches.append(
+                (buffer, self.device.copies.upload(slots), region, self.device.copies.upload(blocks - first))
+            )
         return batches
 
     def layer_of(self, blocks: Tensor, layer: int) -> Tensor:
@@ -193,7 +200,7 @@ class Pool:
         yield
 
     def _region(self, block: int) -> tuple[Tensor, int]:
-        return (self.blocks, 0) if block < self.num_blocks else (self.overflow, self.num_blocks)
+        return (self.storage, 0) if block < self.num_blocks else (self.overflow, self.num_blocks)
 
     def _waves(self, copies: Sequence[tuple[int, int]]) -> Iterator[list[tuple[int, int]]]:
         """Runs of copies that can go at once: between the same two regions, and none in another's way."""

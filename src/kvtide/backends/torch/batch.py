@@ -28,7 +28,7 @@ _MIN_PART_ROWS = 256  # below this, writing and merging a part costs more than i
 _ALIGNMENT = 4  # integers: Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
 
 
-class Plan(NamedTuple, Generic[A]):
+class Batch(NamedTuple, Generic[A]):
     tokens: A
     positions: A
     slots: A
@@ -50,7 +50,7 @@ class Tiling:
     parts_wanted: int  # of all tiles together: enough to keep the device busy
 
 
-def make_plan(step: Step, tiling: Tiling) -> Plan[Ints]:
+def make_batch(step: Step, tiling: Tiling) -> Batch[Ints]:
     counts = step.token_counts
     sequences = np.zeros(len(counts), SEQUENCE)
     sequences["first_token"], sequences["num_tokens"] = starts_of(counts), counts
@@ -68,7 +68,7 @@ def make_plan(step: Step, tiling: Tiling) -> Plan[Ints]:
         sequences["num_observers"][listed] = observers
         sequences["first_observed"][listed] = starts_of(sizes[2::2] * (observers > 0))
     is_short = counts <= SHORT_TOKENS
-    return Plan(
+    return Batch(
         step.tokens,
         step.positions,
         step.slots,
@@ -82,39 +82,39 @@ def make_plan(step: Step, tiling: Tiling) -> Plan[Ints]:
     )
 
 
-def pad_plan(plan: Plan[Ints], num_tokens: int, tiling: Tiling) -> Plan[Ints]:
-    """Give a plan of short tiles the sizes that all plans of at most `num_tokens` share. All tokens are chosen."""
+def pad_batch(batch: Batch[Ints], num_tokens: int, tiling: Tiling) -> Batch[Ints]:
+    """Give a batch of short tiles the sizes that all batches of at most `num_tokens` share. All tokens are chosen."""
 
     def pad(array: Ints, size: int, value: int = 0) -> Ints:
         padded = np.full(size, value, np.int32)
         padded[: len(array)] = array
         return padded
 
-    return plan._replace(
-        tokens=pad(plan.tokens, num_tokens),
-        positions=pad(plan.positions, num_tokens),
-        slots=pad(plan.slots, num_tokens),
-        owners=pad(plan.owners, num_tokens, -1),
+    return batch._replace(
+        tokens=pad(batch.tokens, num_tokens),
+        positions=pad(batch.positions, num_tokens),
+        slots=pad(batch.slots, num_tokens),
+        owners=pad(batch.owners, num_tokens, -1),
         chosen=np.arange(num_tokens, dtype=np.int32),
-        sequences=pad(plan.sequences, num_tokens * SEQUENCE_FIELDS),
-        short_parts=pad(plan.short_parts, (num_tokens + tiling.parts_wanted) * PART_FIELDS),
-        short_merges=pad(plan.short_merges, min(num_tokens, tiling.parts_wanted // 2), -1),
+        sequences=pad(batch.sequences, num_tokens * SEQUENCE_FIELDS),
+        short_parts=pad(batch.short_parts, (num_tokens + tiling.parts_wanted) * PART_FIELDS),
+        short_merges=pad(batch.short_merges, min(num_tokens, tiling.parts_wanted // 2), -1),
     )
 
 
-def pack(plan: Plan[Ints]) -> Ints:
-    starts = _section_starts(plan)
-    packed = np.zeros(starts[-1] + len(plan.tables), np.int32)
-    for start, section in zip(starts, plan, strict=True):
+def pack(batch: Batch[Ints]) -> Ints:
+    starts = _section_starts(batch)
+    packed = np.zeros(starts[-1] + len(batch.tables), np.int32)
+    for start, section in zip(starts, batch, strict=True):
         packed[start : start + len(section)] = section
     return packed
 
 
-def unpack(packed: Tensor, like: Plan[Ints]) -> Plan[Tensor]:
+def unpack(packed: Tensor, like: Batch[Ints]) -> Batch[Tensor]:
     """Views of `packed`. The tables take all the rest of it."""
     starts = _section_starts(like)
     sections = [packed[start : start + len(section)] for start, section in zip(starts, like, strict=True)]
-    return Plan(*sections)._replace(tables=packed[starts[-1] :])
+    return Batch(*sections)._replace(tables=packed[starts[-1] :])
 
 
 def starts_of(sizes: Ints) -> Ints:
@@ -128,9 +128,9 @@ def ragged(sizes: Ints) -> tuple[Ints, Ints]:
     return runs, np.arange(len(runs), dtype=np.int32) - starts_of(sizes)[runs]
 
 
-def _section_starts(plan: Plan[Ints]) -> list[int]:
+def _section_starts(batch: Batch[Ints]) -> list[int]:
     starts = [0]
-    for section in plan[:-1]:
+    for section in batch[:-1]:
         starts.append(starts[-1] + -(-len(section) // _ALIGNMENT) * _ALIGNMENT)
     return starts
 

@@ -1,4 +1,4 @@
-"""Steps that use blocks in host memory. Each layer's pages of them visit a stage on the device, two layers at a time:
+"""Steps that use blocks in host memory. Their pages are streamed through two buffers on the device, a layer each:
 
 copies    fetch 0 | fetch 1 | return 0, fetch 2 | return 1, fetch 3 | ...
 compute           | layer 0 | layer 1           | layer 2           | ...
@@ -10,14 +10,14 @@ from functools import partial
 
 import numpy as np
 
-from kvtide.backends.torch.plan import ragged, starts_of
-from kvtide.backends.torch.pool import Pool
+from kvtide.backends.torch.batch import ragged, starts_of
+from kvtide.backends.torch.blocks.pool import Pool
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.step import PageLists, Step
 
 
-class Visit:
-    """One step's use of the stage. In `step`, the sequences that use it have page lists that point there."""
+class LayerStreamer:
+    """One step's use of the buffers. In `step`, the sequences that use them have page lists that point there."""
 
     def __init__(self, pool: Pool, step: Step) -> None:
         self._pool = pool
@@ -31,25 +31,24 @@ class Visit:
         self._returned = (
             (upload(np.searchsorted(far, written)), upload(written - pool.num_blocks)) if written.size else None
         )
-        self._stages = pool.pages[pool.first_staged :].view(2, len(pool.overflow), -1)
+        self._buffers = pool.pages[pool.first_buffered :].view(2, len(pool.overflow), -1)
         self._marks: dict[int, int] = {}
 
         layers, heads = np.ogrid[:num_layers, :num_kv_heads]
         in_pool = (layers * num_kv_heads + heads)[..., None]
-        on_stage = (pool.first_staged + layers % 2 * len(pool.overflow) * num_kv_heads + heads)[..., None]
+        in_buffer = (pool.first_buffered + layers % 2 * len(pool.overflow) * num_kv_heads + heads)[..., None]
         owners, starts = ragged(widths)[0], starts_of(widths)
-        is_visiting = np.bincount(owners[is_far], minlength=len(widths)) > 0
+        is_streamed = np.bincount(owners[is_far], minlength=len(widths)) > 0
         lists = list(step.page_lists)
-        for sequence in np.flatnonzero(
-            is_visiting
-        ).tolist():  # few: each is longer than the pool, or shares one that is
+        # Few: each is longer than the pool, or shares one that is.
+        for sequence in np.flatnonzero(is_streamed).tolist():
             table = tables[starts[sequence] : starts[sequence] + widths[sequence]]
-            staged = on_stage + np.searchsorted(far, table) * num_kv_heads
-            pages = np.where(table < pool.num_blocks, in_pool + table * pool.block_pages, staged).astype(np.int32)
+            buffered = in_buffer + np.searchsorted(far, table) * num_kv_heads
+            pages = np.where(table < pool.num_blocks, in_pool + table * pool.block_pages, buffered).astype(np.int32)
             lists.append(PageLists(sequence, pages, np.full(pages.shape[:2], step.row_counts[sequence], np.int32)))
         self.step = step._replace(
-            row_counts=step.row_counts * ~is_visiting,
-            block_tables=tables[~is_visiting[owners]],
+            row_counts=step.row_counts * ~is_streamed,
+            block_tables=tables[~is_streamed[owners]],
             page_lists=sorted(lists, key=lambda each: each.sequence),
         )
 
@@ -67,7 +66,7 @@ class Visit:
             pool.computing.hold(pool.copying, pool.computing.mark())
             if self._returned:
                 (sources, targets), target = self._returned, pool.layer_of(pool.overflow, layer)
-                copy = partial(pool.device.kernels.copy, self._stages[layer % 2], sources, target, targets)
+                copy = partial(pool.device.kernels.copy, self._buffers[layer % 2], sources, target, targets)
                 pool.device.copies.submit(copy)
             if layer + 2 <= last:
                 self._fetch(layer + 2)
@@ -77,5 +76,5 @@ class Visit:
     def _fetch(self, layer: int) -> None:
         pool, (sources, targets) = self._pool, self._fetched
         source = pool.layer_of(pool.overflow, layer)
-        pool.device.copies.submit(partial(pool.device.kernels.copy, source, sources, self._stages[layer % 2], targets))
+        pool.device.copies.submit(partial(pool.device.kernels.copy, source, sources, self._buffers[layer % 2], targets))
         self._marks[layer] = pool.copying.mark()

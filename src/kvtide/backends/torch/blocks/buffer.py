@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvtide.backends.torch.device import Device
+from kvtide.backends.torch.devices.base import Device
 from kvtide.backends.torch.heads import Shape
 from kvtide.backends.torch.portable import squeezed_channel_bytes
 
@@ -20,7 +20,7 @@ def slot_bytes(shape: Shape, bits: int | None) -> int:
     return shape.num_layers * shape.num_kv_heads * page_bytes
 
 
-class Shelf:
+class BlockBuffer:
     """Slots of one block each, layer-major like the pool's. With `bits`, 16-bit pages are kept in that many."""
 
     def __init__(
@@ -42,21 +42,14 @@ class Shelf:
 class Slot:
     """Vacant again once nothing refers to it."""
 
-    __slots__ = ("index", "shelf")
+    __slots__ = ("buffer", "index")
 
-    def __init__(self, shelf: Shelf, index: int) -> None:
-        self.shelf, self.index = shelf, index
+    def __init__(self, buffer: BlockBuffer, index: int) -> None:
+        self.buffer, self.index = buffer, index
 
     def __del__(self) -> None:
-        self.shelf.vacant.append(self.index)
-
-    def __len__(self) -> int:
-        return self.shelf.slots.shape[1]
-
-    def copy(self) -> "Slot":
-        """Its contents never change, so it serves as its own copy."""
-        return self
+        self.buffer.vacant.append(self.index)
 
     @property
     def host_bytes(self) -> NDArray[np.uint8]:
-        return self.shelf.slots[self.index].numpy()
+        return self.buffer.slots[self.index].numpy()

@@ -1,6 +1,6 @@
 """A stream's progress as plain numbers, so that arrays can say what each block is waiting for."""
 
-from kvtide.backends.torch.device import Event, Stream
+from kvtide.backends.torch.devices.base import Event, Stream
 
 
 class Fence:

@@ -1,0 +1,1 @@
+"""Where blocks lie, on the device and beside it, and the order of the copies between those places."""

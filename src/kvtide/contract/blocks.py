@@ -1,0 +1,45 @@
+"""What the cache may do with the contents of a backend's blocks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvtide.contract.pages import Halves
+from kvtide.contract.step import Longs
+
+
+@dataclass(frozen=True, slots=True)
+class SavedBlock:
+    """A copy that the backend holds outside the pool, for as long as this is referred to. It never changes."""
+
+    num_bytes: int
+    restore: Callable[[int], None]  # into a block of the pool, as `write_block` does
+
+    def __len__(self) -> int:
+        return self.num_bytes
+
+
+Saver = Callable[[int], SavedBlock | None]  # as `read_block`, but without waiting; None if there is no room
+
+
+class BlockStore(Protocol):
+    """Each call takes effect after the steps that were submitted before it, even those that are still running."""
+
+    @property
+    def savers(self) -> Mapping[int, Saver]:
+        """By level, for the memory tiers whose blocks the backend copies, encodes and holds by itself."""
+
+    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+        """Copy each (source, target) pair of blocks, in order."""
+
+    def move_rows(self, sources: Longs, targets: Longs) -> None:
+        """Copy rows as they are stored. An address is page * BLOCK_TOKENS + offset, with pages as in PageLists.
+
+        The targets must differ, and none may be a later move's source.
+        """
+
+    def read_block(self, block: int) -> Halves:
+        """A block's contents, perhaps as a view. Any thread may call this, except during a `submit` that writes it."""
+
+    def write_block(self, block: int, contents: Halves) -> None:
+        """Any thread may call this, except during a `submit` that uses the block."""
