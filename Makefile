@@ -16,6 +16,7 @@ CXX_FILES := $(shell find . -name '.?*' -prune -o -name build -prune -o -type f 
 # Between them, these use every package that has a floor.
 FLOOR_TESTS := $(addprefix tests/,cli models server text tiers test_settings.py backends/test_transformers.py \
 	gpu/test_kernels.py gpu/test_monitor.py lab/test_bench_figures.py lab/test_bench_kvtide.py lab/test_eval.py)
+RAY_TESTS := tests/cluster tests/server/dashboard/test_deployments.py
 
 .PHONY: serve test test-clients test-floors lint sanitize soak bench-kernels gpu-check
 
@@ -42,10 +43,10 @@ test-floors: | $(BIN)/pip
 	$(FLOOR_PIP) --constraint .venv-floors/floors.txt scikit-build-core nanobind cmake ninja
 	PATH="$(CURDIR)/.venv-floors/bin:$$PATH" \
 		$(FLOOR_PIP) --constraint .venv-floors/floors.txt --no-build-isolation --editable '.[test]'
-	$(FLOOR_PYTEST) $(FLOOR_TESTS) $(ARGS)
+	$(FLOOR_PYTEST) $(FLOOR_TESTS) $(addprefix --ignore ,$(RAY_TESTS)) $(ARGS)
 	$(FLOOR_PIP) 'ray[serve]' $$(grep -E '^(ray|import-linter)=' .venv-floors/floors.txt)
 	.venv-floors/bin/lint-imports
-	$(FLOOR_PYTEST) tests/cluster $(ARGS)
+	$(FLOOR_PYTEST) $(RAY_TESTS) $(ARGS)
 
 soak: .venv/.runtime
 	$(BIN)/python -m benchmarks.soak $(ARGS)

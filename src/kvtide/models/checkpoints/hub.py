@@ -58,9 +58,13 @@ def _find_cached(model: str, revision: str) -> Path | None:
 
 def _complete(model: str, folder: Path) -> Path:
     """Only the hub's listing tells a file that a model does not have from one that was never fetched."""
+    from huggingface_hub.constants import HF_HUB_OFFLINE
+
     try:
         names = read_json(_listing_path(folder))["files"]
     except KvtideError:  # another tool filled the cache
+        if HF_HUB_OFFLINE:
+            return folder
         try:
             names = list(_list_files(model, folder.name, _CHECK_SECONDS))
         except Exception:
