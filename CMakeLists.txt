@@ -19,8 +19,8 @@ if(KVTIDE_SANITIZE)
 endif()
 
 nanobind_add_module(_native NOMINSIZE
-  csrc/bindings.cpp csrc/isa.cpp csrc/matrices.cpp csrc/memory.cpp csrc/model.cpp csrc/paged_attention.cpp
-  csrc/step.cpp csrc/threads.cpp)
+  csrc/bindings.cpp csrc/experts.cpp csrc/isa.cpp csrc/matrices.cpp csrc/memory.cpp csrc/model.cpp
+  csrc/paged_attention.cpp csrc/step.cpp csrc/threads.cpp)
 target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE -Wall -Wextra ${sanitize_flags})
 target_link_libraries(_native PRIVATE Threads::Threads)

@@ -74,11 +74,12 @@ Shape shape_of(const Pool& pool, int heads, float epsilon, const std::optional<C
 
 struct BoundModel : Model {
   BoundModel(const std::string& isa, int threads, Pool pool, int heads, float epsilon, const FloatArray& frequencies,
-             float rope_factor, bool share_pages, int trained_length, const std::optional<Coding>& coding)
+             float rope_factor, bool share_pages, int trained_length, const std::optional<Coding>& coding,
+             const std::vector<bool>& uses_rope)
       : Model(kernels_for(isa), threads, shape_of(pool, heads, epsilon, coding), pool.data(),
               {copy<float>(frequencies), rope_factor, share_pages, trained_length,
                coding ? copy<float>(std::get<2>(*coding)) : std::vector<float>(),
-               coding ? copy<float>(std::get<3>(*coding)) : std::vector<float>()}),
+               coding ? copy<float>(std::get<3>(*coding)) : std::vector<float>(), uses_rope}),
         kept_alive(std::move(pool)) {}
 
   Pool kept_alive;
@@ -99,6 +100,27 @@ int add_matrix(BoundModel& model, const Array<const uint8_t, 2>& rows, int sourc
     return model.add_matrix({Format(source), rows.data()}, rows.shape(0), rows.shape(1) / element, gated,
                             to_format(format), factors);
   });
+}
+
+int linear(BoundModel& model, int x, const FloatArray& gain, int matrix, const FloatArray& bias, int residual,
+           float scale) {
+  return model.linear(x, copy<float>(gain), matrix, copy<float>(bias), residual, scale);
+}
+
+int experts(BoundModel& model, int x, const FloatArray& gain, int router, const std::vector<int>& gate_ups,
+            const std::vector<int>& downs, int top_k, bool renormalize, int residual, float scale) {
+  return model.experts(x, copy<float>(gain), router, gate_ups, downs, top_k, renormalize, residual, scale);
+}
+
+int attend(BoundModel& model, int qkv, int layer, int window, const FloatArray& query_gain, const FloatArray& key_gain,
+           std::optional<float> scale, std::optional<std::tuple<float, int>> position_scaling) {
+  QueryScaling scaling{scale};
+  if (position_scaling) std::tie(scaling.beta, scaling.period) = *position_scaling;
+  return model.attend(qkv, layer, window, copy<float>(query_gain), copy<float>(key_gain), scaling);
+}
+
+void head(BoundModel& model, int x, const FloatArray& gain, int matrix, float scale) {
+  model.head(x, copy<float>(gain), matrix, scale);
 }
 
 // PageLists of step.py.
@@ -149,25 +171,22 @@ NB_MODULE(_native, module) {
   module.def("supported_isas", supported_isas);
   nb::class_<BoundModel>(module, "Model")
       .def(nb::init<const std::string&, int, Pool, int, float, const FloatArray&, float, bool, int,
-                    const std::optional<Coding>&>(),
+                    const std::optional<Coding>&, const std::vector<bool>&>(),
            "isa"_a, "threads"_a, "pool"_a.noconvert(), "heads"_a, "epsilon"_a, "frequencies"_a, "rope_factor"_a,
-           "share_pages"_a, "trained_length"_a = INT32_MAX, "coding"_a = nb::none())
+           "share_pages"_a, "trained_length"_a = INT32_MAX, "coding"_a = nb::none(), "uses_rope"_a = nb::tuple())
       .def("weight_bytes", [](BoundModel& model) { return model.weight_bytes(); })
       .def("set_overflow", [](BoundModel& model, int first, int end) { model.set_overflow(first, end); })
       .def("add_matrix", add_matrix)
-      .def("embed", [](BoundModel& model, int matrix) { return model.embed(matrix); })
-      .def("linear",
-           [](BoundModel& model, int x, const FloatArray& gain, int matrix, const FloatArray& bias, int residual) {
-             return model.linear(x, copy<float>(gain), matrix, copy<float>(bias), residual);
-           })
-      .def("attend",
-           [](BoundModel& model, int qkv, int layer, int window, const FloatArray& query_gain,
-              const FloatArray& key_gain) {
-             return model.attend(qkv, layer, window, copy<float>(query_gain), copy<float>(key_gain));
-           })
+      .def(
+          "embed", [](BoundModel& model, int matrix, float scale) { return model.embed(matrix, scale); }, "matrix"_a,
+          "scale"_a = 1.0f)
+      .def("linear", linear, "x"_a, "gain"_a, "matrix"_a, "bias"_a, "residual"_a, "scale"_a = 1.0f)
+      .def("experts", experts, "x"_a, "gain"_a, "router"_a, "gate_ups"_a, "downs"_a, "top_k"_a, "renormalize"_a,
+           "residual"_a, "scale"_a = 1.0f)
+      .def("attend", attend, "qkv"_a, "layer"_a, "window"_a, "query_gain"_a, "key_gain"_a, "scale"_a = nb::none(),
+           "position_scaling"_a = nb::none())
       .def("select", [](BoundModel& model, int x) { return model.select(x); })
-      .def("head", [](BoundModel& model, int x, const FloatArray& gain,
-                      int matrix) { model.head(x, copy<float>(gain), matrix); })
+      .def("head", head, "x"_a, "gain"_a, "matrix"_a, "scale"_a = 1.0f)
       .def("set_gate",
            [](BoundModel& model, int layer, int x, const FloatArray& gain, int matrix, const FloatArray& bias) {
              model.set_gate(layer, x, copy<float>(gain), matrix, copy<float>(bias));

@@ -12,6 +12,9 @@ constexpr size_t kMaxWidth = 1 << 24;
 constexpr size_t kChunkBytes = 256 << 10;
 constexpr int kMinChunkRows = 48;       // with fewer, reading the weights again for each chunk would be the limit
 constexpr int kMinParallelGroups = 64;  // staging fewer takes less time than handing them to another core
+constexpr int kStagingRows = 8;         // of a task: their staged groups fill whole cache lines
+constexpr int kStreamingRows = 3;       // reading a panel from memory takes about as long as multiplying this many rows
+constexpr size_t kTaskCost = 512 << 10;  // in bytes of weights times rows
 
 }  // namespace
 
@@ -59,29 +62,79 @@ const float* Matrices::keep(std::span<const float> values, int size, int parts, 
   return kept;
 }
 
-void Matrices::multiply(Product product) {
-  if (product.rows == 0) return;
+// Sets the product's block_rows.
+Matrices::Blocking Matrices::cut_into_blocks(Product& product) const {
   const Matrix& matrix = product.matrix;
   const Tiling tiling = kernels_.tiling(matrix.format, matrix.groups);
   // Even blocks: 16 rows are better served as 8 + 8 than as 12 + 4.
   product.block_rows = ceil_div(product.rows, ceil_div(product.rows, tiling.max_block_rows));
   const int blocks = ceil_div(product.rows, product.block_rows);
   const size_t block_bytes = size_t(product.block_rows) * matrix.groups * tiling.staged_bytes;
-  product.staged = scratch_.reserve<uint8_t>(blocks * block_bytes);
-
-  constexpr int kTaskRows = 8;  // their staged groups fill whole cache lines
-  const auto stage = [&](int task, int) {
-    const int end = std::min((task + 1) * kTaskRows, product.rows);
-    for (int row = task * kTaskRows; row < end; ++row) kernels_.stage_row(product, row);
-  };
-  threads_.run(ceil_div(product.rows, kTaskRows), stage, size_t(product.rows) * matrix.groups >= kMinParallelGroups);
-
   const int chunk_blocks = std::max(int(kChunkBytes / block_bytes), ceil_div(kMinChunkRows, product.block_rows));
-  const int chunks = std::min(ceil_div(blocks, chunk_blocks), INT32_MAX / matrix.panels);
-  threads_.run(chunks * matrix.panels, [&](int task, int) {
-    const int64_t chunk = task / matrix.panels;
-    kernels_.multiply(product, task % matrix.panels, int(blocks * chunk / chunks), int(blocks * (chunk + 1) / chunks));
+  return {blocks, std::min(ceil_div(blocks, chunk_blocks), INT32_MAX / matrix.panels), blocks * block_bytes};
+}
+
+void Matrices::multiply(Product product) {
+  if (product.rows == 0) return;
+  const Matrix& matrix = product.matrix;
+  const Blocking blocking = cut_into_blocks(product);
+  product.staged = scratch_.reserve<uint8_t>(blocking.staged_bytes);
+
+  const auto stage = [&](int task, int) {
+    const int end = std::min((task + 1) * kStagingRows, product.rows);
+    for (int row = task * kStagingRows; row < end; ++row) kernels_.stage_row(product, row);
+  };
+  threads_.run(ceil_div(product.rows, kStagingRows), stage, size_t(product.rows) * matrix.groups >= kMinParallelGroups);
+
+  threads_.run(blocking.chunks * matrix.panels, [&](int task, int) {
+    const int chunk = task / matrix.panels;
+    kernels_.multiply(product, task % matrix.panels, blocking.first_block(chunk), blocking.first_block(chunk + 1));
   });
+}
+
+void Matrices::multiply_all(std::span<Product> products, std::span<const uint8_t* const> inputs) {
+  const auto in_whole_lines = [](size_t bytes) { return round_up<size_t>(bytes, kLineBytes); };
+  size_t staged_bytes = 0;
+  for (Product& product : products) staged_bytes += in_whole_lines(cut_into_blocks(product).staged_bytes);
+  uint8_t* staged = scratch_.reserve<uint8_t>(staged_bytes);
+  staging_tasks_.clear();
+  panel_tasks_.clear();
+  int first_input = 0;
+  for (Product& product : products) {
+    const Blocking blocking = cut_into_blocks(product);
+    product.staged = staged;
+    staged += in_whole_lines(blocking.staged_bytes);
+    for (int row = 0; row < product.rows; row += kStagingRows) staging_tasks_.push_back({&product, row, first_input});
+    first_input += product.rows;
+    add_panel_tasks(product, blocking);
+  }
+
+  threads_.run(int(staging_tasks_.size()), [&](int index, int) {
+    const auto [product, first_row, first_input] = staging_tasks_[index];
+    for (int row = first_row; row < std::min(first_row + kStagingRows, product->rows); ++row) {
+      inputs.empty() ? kernels_.stage_row(*product, row)
+                     : kernels_.copy_staged(*product, row, inputs[first_input + row]);
+    }
+  });
+  threads_.run(int(panel_tasks_.size()), [&](int index, int) {
+    const PanelTask& task = panel_tasks_[index];
+    for (int panel = task.first_panel; panel < task.end_panel; ++panel) {
+      kernels_.multiply(*task.product, panel, task.first_block, task.end_block);
+    }
+  });
+}
+
+// A product with few rows gets more panels to a task, so that the threads' equal shares of tasks take about as long.
+void Matrices::add_panel_tasks(const Product& product, const Blocking& blocking) {
+  const int panels = product.matrix.panels;
+  const size_t panel_cost = product.matrix.panel_bytes * (product.rows / blocking.chunks + kStreamingRows);
+  const int64_t tasks = std::min<size_t>(ceil_div(panels * panel_cost, kTaskCost), panels);
+  for (int chunk = 0; chunk < blocking.chunks; ++chunk) {
+    for (int64_t task = 0; task < tasks; ++task) {
+      panel_tasks_.push_back({&product, int(panels * task / tasks), int(panels * (task + 1) / tasks),
+                              blocking.first_block(chunk), blocking.first_block(chunk + 1)});
+    }
+  }
 }
 
 }  // namespace kvtide

@@ -24,13 +24,38 @@ class Matrices {
 
   // Fills in the product's staging itself.
   void multiply(Product product);
+  // Products of one shape and format, whose rows may differ in number, as one job for the threads. `inputs`, unless
+  // empty, has all their rows in order, each staged in a block of its own.
+  void multiply_all(std::span<Product> products, std::span<const uint8_t* const> inputs = {});
 
   size_t bytes() const { return arena_.bytes(); }
 
  private:
+  struct StagingTask {
+    const Product* product;
+    int first_row, first_input;
+  };
+  struct PanelTask {
+    const Product* product;
+    int first_panel, end_panel, first_block, end_block;
+  };
+
+  // How a product's rows are cut up. A thread takes a chunk of blocks through a panel at a time.
+  struct Blocking {
+    int blocks, chunks;
+    size_t staged_bytes;
+
+    int first_block(int64_t chunk) const { return int(blocks * chunk / chunks); }
+  };
+
+  Blocking cut_into_blocks(Product& product) const;
+  void add_panel_tasks(const Product& product, const Blocking& blocking);
+
   const Kernels& kernels_;
   ThreadPool& threads_;
   std::vector<Matrix> matrices_;
+  std::vector<StagingTask> staging_tasks_;
+  std::vector<PanelTask> panel_tasks_;
   Arena arena_;
   Buffer scratch_;
 };

@@ -21,6 +21,11 @@ const Shape& checked(const Shape& shape) {
   return shape;
 }
 
+float checked(float scale) {
+  require(std::isfinite(scale), "a scale must be finite");
+  return scale;
+}
+
 }  // namespace
 
 Model::Model(const Kernels& kernels, int threads, const Shape& shape, uint16_t* pool, AttentionSettings settings)
@@ -56,30 +61,30 @@ size_t Model::weight_bytes() {
   return matrices_.bytes();
 }
 
-int Model::embed(int number) {
+int Model::embed(int number, float scale) {
   const auto turn = take_turn();
   const Matrix matrix = matrices_.at(number);
   require(!head_, "the recording has ended");
   require(!matrix.gated, "an embedding cannot be gated");
+  checked(scale);
   embeddings_ = std::min(embeddings_, matrix.outputs);
-  return define(matrix.inputs, false, [this, matrix](float* result) {
+  return define(matrix.inputs, false, [=, this](float* result) {
     threads_.run(rows(false), [&](int token, int) {
-      kernels_.unpack_row(matrix, step_->tokens[token], result + token * padded(matrix.inputs));
+      const std::span row(result + token * padded(matrix.inputs), matrix.inputs);
+      kernels_.unpack_row(matrix, step_->tokens[token], row.data());
+      for (float& number : row) number *= scale;
     });
   });
 }
 
-int Model::linear(int x, Vector gain, int matrix, Vector bias, int residual) {
+int Model::linear(int x, Vector gain, int matrix, Vector bias, int residual, float scale) {
   const auto turn = take_turn();
-  Product product = describe_product(x, gain, matrix);
+  Product product = describe_product(x, gain, matrix, scale);
   const int width = product.matrix.outputs;
   const bool per_draw = values_[x].per_draw;
   product.bias = matrices_.keep(bias, width, product.matrix.gated ? 2 : 1);
-  if (residual != -1) {
-    const Value& added = use(residual);
-    require(added.width == width && added.per_draw == per_draw, "a residual must have the product's shape");
-    require(!product.matrix.gated, "a gated product takes no residual");
-  }
+  require(!product.matrix.gated || (residual == -1 && scale == 1), "a gated product takes no residual and no scale");
+  use_residual(residual, width, per_draw);
   return define(width, per_draw, [=, this](float* result) mutable {
     product.x = data(x);
     product.residual = residual == -1 ? nullptr : data(residual);
@@ -89,16 +94,33 @@ int Model::linear(int x, Vector gain, int matrix, Vector bias, int residual) {
   });
 }
 
-int Model::attend(int qkv, int index, int window, Vector query_gain, Vector key_gain) {
+int Model::experts(int x, Vector gain, int router, std::span<const int> gate_ups, std::span<const int> downs, int top_k,
+                   bool renormalize, int residual, float scale) {
+  const auto turn = take_turn();
+  ExpertLayer layer{describe_product(x, gain, router), {}, {}, top_k, renormalize, checked(scale)};
+  for (const int number : gate_ups) layer.gate_ups.push_back(matrices_.at(number));
+  for (const int number : downs) layer.downs.push_back(matrices_.at(number));
+  layer.check();
+  const int width = layer.downs[0].outputs;
+  const bool per_draw = values_[x].per_draw;
+  use_residual(residual, width, per_draw);
+  return define(width, per_draw, [=, this](float* result) {
+    experts_.run(layer, data(x), residual == -1 ? nullptr : data(residual), result, rows(per_draw));
+  });
+}
+
+int Model::attend(int qkv, int index, int window, Vector query_gain, Vector key_gain, QueryScaling scaling) {
   const auto turn = take_turn();
   const Value& input = use(qkv);
   require(input.width == (shape_.heads + 2 * shape_.kv_heads) * shape_.head_dim && !input.per_draw,
           "attention needs queries, keys and values for every token");
   require(index >= 0 && index < shape_.layers, "the pool has no such layer");
   require(window >= 1, "a window must have a row");
+  checked(scaling.scale.value_or(1));
+  require(std::isfinite(scaling.beta) && scaling.period >= 1, "position scaling needs a finite beta and a period");
   windows_[index] = window;
   const AttentionLayer layer{index, window, matrices_.keep(query_gain, shape_.head_dim),
-                             matrices_.keep(key_gain, shape_.head_dim)};
+                             matrices_.keep(key_gain, shape_.head_dim), scaling};
   return define(shape_.heads * shape_.head_dim, false, [=, this, number = values_.size()](float* result) {
     if (fetcher_) fetcher_->reach(index);
     attention_.run(layer, data(qkv), result, values_[number].only_drawn);
@@ -114,9 +136,9 @@ int Model::select(int x) {
   });
 }
 
-void Model::head(int x, Vector gain, int matrix) {
+void Model::head(int x, Vector gain, int matrix, float scale) {
   const auto turn = take_turn();
-  const Product product = describe_product(x, gain, matrix);
+  const Product product = describe_product(x, gain, matrix, scale);
   require(values_[x].per_draw && !product.matrix.gated, "the head is a plain product of the draws' rows");
   assign_slots();
   head_ = product;
@@ -179,14 +201,21 @@ int Model::define(int width, bool per_draw, std::function<void(float*)> compute)
   return int(values_.size()) - 1;
 }
 
-Product Model::describe_product(int x, Vector gain, int matrix) {
+Product Model::describe_product(int x, Vector gain, int matrix, float scale) {
   Product product{};
+  product.scale = checked(scale);
   product.matrix = matrices_.at(matrix);
   require(use(x).width == product.matrix.inputs, "a value is not as wide as the matrix's inputs");
   product.gain = matrices_.keep(gain, product.matrix.inputs);
   product.epsilon = shape_.epsilon;
   product.y_stride = padded(product.matrix.outputs);
   return product;
+}
+
+void Model::use_residual(int residual, int width, bool per_draw) {
+  if (residual == -1) return;
+  const Value& added = use(residual);
+  require(added.width == width && added.per_draw == per_draw, "a residual must have the product's shape");
 }
 
 // A value takes the memory of one that is no longer needed, so a step works in a few buffers that stay in the cache.

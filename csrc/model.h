@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 
+#include "experts.h"
 #include "fetcher.h"
 #include "matrices.h"
 #include "paged_attention.h"
@@ -31,12 +32,15 @@ class Model {
   size_t weight_bytes();
 
   // Each returns the number of its result. A gain normalizes the input first; a residual of -1 is none.
-  int embed(int matrix);
-  int linear(int x, Vector gain, int matrix, Vector bias, int residual);
-  int attend(int qkv, int layer, int window, Vector query_gain, Vector key_gain);
+  // A scale multiplies the result before the residual is added.
+  int embed(int matrix, float scale);
+  int linear(int x, Vector gain, int matrix, Vector bias, int residual, float scale);
+  int experts(int x, Vector gain, int router, std::span<const int> gate_ups, std::span<const int> downs, int top_k,
+              bool renormalize, int residual, float scale);
+  int attend(int qkv, int layer, int window, Vector query_gain, Vector key_gain, QueryScaling scaling);
   int select(int x);
   // Ends the recording: the draws are sampled from this product.
-  void head(int x, Vector gain, int matrix);
+  void head(int x, Vector gain, int matrix, float scale);
 
   // Gives a layer gates, or other ones: a product of the value `x`, with an output for each KV head.
   void set_gate(int layer, int x, Vector gain, int matrix, Vector bias);
@@ -70,7 +74,8 @@ class Model {
   std::unique_lock<std::mutex> take_turn();
   Value& use(int value, bool only_drawn = false);
   int define(int width, bool per_draw, std::function<void(float*)> compute);
-  Product describe_product(int x, Vector gain, int matrix);
+  Product describe_product(int x, Vector gain, int matrix, float scale = 1);
+  void use_residual(int residual, int width, bool per_draw);
   void assign_slots();
   float* data(int value) const { return activations_ + values_[value].slot * slot_floats_; }
   int rows(bool per_draw) const { return int(per_draw ? step_->draws.size() : step_->tokens.size()); }
@@ -85,6 +90,7 @@ class Model {
   uint16_t* const pool_;
   ThreadPool threads_;
   Matrices matrices_;
+  Experts experts_{kernels_, threads_, matrices_};
   PagedAttention attention_;
 
   std::unique_ptr<Fetcher> fetcher_;

@@ -1,6 +1,7 @@
 #include "paged_attention.h"
 
 #include <cmath>
+#include <numbers>
 
 namespace kvtide {
 namespace {
@@ -23,8 +24,12 @@ PagedAttention::PagedAttention(const Kernels& kernels, ThreadPool& threads, cons
               .kv_heads = shape.kv_heads,
               .partials = kMaxPartialBytes / (sizeof(float) * shape.heads * partial_stride_),
               .share_pages = settings_.share_pages},
+      no_turn_(shape.head_dim),
       head_plans_(shape.kv_heads, AttentionPlan(limits_)) {
   require(settings_.frequencies.size() * 2 == size_t(shape.head_dim), "RoPE needs a frequency for each channel pair");
+  require(settings_.uses_rope.empty() || settings_.uses_rope.size() == size_t(shape.layers),
+          "uses_rope needs an entry for each layer");
+  std::fill_n(no_turn_.begin(), shape.head_dim / 2, 1.0f);
   if (!shape.format().is_coded) return;
   const size_t heads = size_t(shape.layers) * shape.kv_heads;
   require(settings_.profile.size() == heads * kProfileRows * shape.format().stored_dim &&
@@ -68,8 +73,27 @@ void PagedAttention::compute_rotation(int position, float* cosines) const {
   position < settings_.trained_length ? fill(float(position)) : fill(double(position));
 }
 
-const float* PagedAttention::layer_profile(int layer) const {
-  return settings_.profile.data() + layer * (settings_.profile.size() / shape_.layers);
+void PagedAttention::scale_queries(const QueryScaling& scaling) {
+  constexpr float kLog2E = std::numbers::log2e_v<float>;
+  const float scale = scaling.scale ? kLog2E * *scaling.scale : kLog2E / std::sqrt(float(shape_.head_dim));
+  query_scales_.assign(tokens_.size(), scale);
+  for (size_t token = 0; scaling.beta != 0 && token < tokens_.size(); ++token) {
+    query_scales_[token] *= 1 + scaling.beta * std::log1p(float(step_->positions[token] / scaling.period));
+  }
+}
+
+// As much of an Attention as it takes to turn and code a layer's rows.
+Attention PagedAttention::describe_coding(int layer, const int32_t* positions, const float* rotations) const {
+  const bool uses_rope = settings_.uses_rope.empty() || settings_.uses_rope[layer];
+  Attention attention{};
+  attention.head_dim = shape_.head_dim;
+  attention.format = shape_.format();
+  attention.positions = positions;
+  attention.profile = settings_.profile.data() + layer * (settings_.profile.size() / shape_.layers);
+  attention.rotations = uses_rope ? rotations : no_turn_.data();
+  attention.turns = uses_rope ? settings_.turns.data() : no_turn_.data();
+  attention.turn_stride = uses_rope ? shape_.head_dim : 0;
+  return attention;
 }
 
 void PagedAttention::quantize_block(std::span<const uint16_t> halves, int first_position,
@@ -85,14 +109,8 @@ void PagedAttention::quantize_block(std::span<const uint16_t> halves, int first_
     positions[row] = first_position + row;
     compute_rotation(positions[row], &rotations[size_t(row) * shape_.head_dim]);
   }
-  Attention attention{};
-  attention.head_dim = shape_.head_dim;
-  attention.format = shape_.format();
-  attention.positions = positions;
-  attention.rotations = rotations.data();
-  attention.turns = settings_.turns.data();
   for (int head = 0; head < shape_.layers * shape_.kv_heads; ++head) {
-    attention.profile = layer_profile(head / shape_.kv_heads);
+    const Attention attention = describe_coding(head / shape_.kv_heads, positions, rotations.data());
     auto* page = reinterpret_cast<uint8_t*>(&block[head * shape_.page_stride()]);
     kernels_.quantize_page(attention, head % shape_.kv_heads, &halves[head * half_page], page);
   }
@@ -138,32 +156,27 @@ size_t PagedAttention::plan_listed(const AttentionLayer& layer) {
 }
 
 Attention PagedAttention::describe(const AttentionLayer& layer, float* qkv, float* mixed) {
-  const PageFormat format = shape_.format();
-  const int staged_stride = format.stored_dim + partial_stride_;
-  return {
-      .heads = shape_.heads,
-      .kv_heads = shape_.kv_heads,
-      .head_dim = shape_.head_dim,
-      .window = layer.window,
-      .pages = pool_ + layer.index * shape_.layer_stride(),
-      .block_stride = shape_.block_stride(),
-      .qkv = qkv,
-      .qkv_stride = size_t(round_up((shape_.heads + 2 * shape_.kv_heads) * shape_.head_dim, kGroup)),
-      .query_gain = layer.query_gain,
-      .key_gain = layer.key_gain,
-      .epsilon = shape_.epsilon,
-      .rotations = rotations_.data(),
-      .mixed = mixed,
-      .mixed_stride = size_t(round_up(shape_.heads * shape_.head_dim, kGroup)),
-      .partials = nullptr,
-      .partial_stride = partial_stride_,
-      .format = format,
-      .positions = step_->positions.data(),
-      .profile = layer_profile(layer.index),
-      .turns = settings_.turns.data(),
-      .staged = format.is_coded ? staged_.reserve<float>(tokens_.size() * shape_.heads * staged_stride) : nullptr,
-      .staged_stride = staged_stride,
-  };
+  scale_queries(layer.scaling);
+  Attention attention = describe_coding(layer.index, step_->positions.data(), rotations_.data());
+  attention.heads = shape_.heads;
+  attention.kv_heads = shape_.kv_heads;
+  attention.window = layer.window;
+  attention.pages = pool_ + layer.index * shape_.layer_stride();
+  attention.block_stride = shape_.block_stride();
+  attention.qkv = qkv;
+  attention.qkv_stride = round_up((shape_.heads + 2 * shape_.kv_heads) * shape_.head_dim, kGroup);
+  attention.query_gain = layer.query_gain;
+  attention.key_gain = layer.key_gain;
+  attention.epsilon = shape_.epsilon;
+  attention.query_scales = query_scales_.data();
+  attention.mixed = mixed;
+  attention.mixed_stride = round_up(shape_.heads * shape_.head_dim, kGroup);
+  attention.partial_stride = partial_stride_;
+  attention.staged_stride = attention.format.stored_dim + partial_stride_;
+  if (attention.format.is_coded) {
+    attention.staged = staged_.reserve<float>(tokens_.size() * shape_.heads * attention.staged_stride);
+  }
+  return attention;
 }
 
 // To the kernels, a page list is the block table of a pool whose blocks are single pages.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "attention_plan.h"
@@ -17,11 +18,20 @@ struct AttentionSettings {
   bool share_pages;                             // whether sequences with the same pages read them together
   int trained_length = INT32_MAX;               // from this position on, angles are taken in double precision
   std::vector<float> profile = {}, turns = {};  // for coded pages, as in Attention
+  std::vector<bool> uses_rope = {};             // for each layer; if empty, all do
+};
+
+struct QueryScaling {
+  std::optional<float> scale = {};  // by default 1 / sqrt(head_dim)
+  // Queries grow by 1 + beta * ln(1 + floor(position / period)), as in Llama 4.
+  float beta = 0;
+  int period = INT32_MAX;
 };
 
 struct AttentionLayer {
   int index, window;
   const float *query_gain, *key_gain;
+  QueryScaling scaling = {};
 };
 
 class PagedAttention {
@@ -56,7 +66,8 @@ class PagedAttention {
   };
 
   void compute_rotation(int position, float* cosines) const;
-  const float* layer_profile(int layer) const;
+  Attention describe_coding(int layer, const int32_t* positions, const float* rotations) const;
+  void scale_queries(const QueryScaling& scaling);
   const AttentionPlan& plan_dense(int window);
   size_t plan_listed(const AttentionLayer& layer);
   Attention describe(const AttentionLayer& layer, float* qkv, float* mixed);
@@ -71,6 +82,7 @@ class PagedAttention {
   const AttentionSettings settings_;
   const int partial_stride_;
   const AttentionPlan::Limits limits_;
+  std::vector<float> no_turn_;  // the cosines and sines of a layer without RoPE
 
   const Step* step_ = nullptr;
   std::vector<Token> tokens_;
@@ -80,7 +92,7 @@ class PagedAttention {
   std::vector<ForHead<AttentionTask>> listed_tasks_;
   std::vector<ForHead<Query>> listed_split_;
   std::vector<const PageLists*> observed_;
-  std::vector<float> rotations_;
+  std::vector<float> rotations_, query_scales_;
   Buffer staged_, scratch_, observer_scratch_;
 };
 

@@ -17,8 +17,7 @@ KVTIDE_INLINE uint16_t* page_at(const Attention& attention, int block, int kv_he
 inline bool rotate_and_store(const Attention& attention, int token, int kv_head, int slot) {
   const int size = attention.head_dim, group = attention.heads / attention.kv_heads;
   float* row = attention.qkv + token * attention.qkv_stride;
-  // Scores come out in base 2, ready for exp2.
-  const float query_scale = kLog2E / __builtin_sqrtf(float(size));
+  const float query_scale = attention.query_scales[token];
   for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
     rotate_head(attention, token, row + head * size, attention.query_gain, query_scale);
     if (attention.format.is_coded) stage_query(attention, token, head, row + head * size);

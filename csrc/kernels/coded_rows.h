@@ -24,7 +24,7 @@ struct HeadProfile {
         query_means(value_scales + size) {}
 
   void key_centre(int anchor, float* centre) const {
-    turn(key_means, attention.turns + anchor * attention.head_dim, centre);
+    turn(key_means, attention.turns + anchor * attention.turn_stride, centre);
   }
 
   void turn(const float* means, const float* cosines, float* target) const {
@@ -95,7 +95,7 @@ inline bool store_coded_row(const Attention& attention, int token, int kv_head, 
   profile.key_centre(anchor, centre);
   enter_row(attention, key, centre, profile.key_scales, x);
   if (keys.bits == 4) {
-    profile.turn(profile.query_means, attention.rotations + size_t(token) * attention.head_dim, reader);
+    profile.turn(profile.query_means, attention.rotations + token * attention.turn_stride, reader);
     enter_query(profile, reader, reader);
   }
   const uint32_t key_header =

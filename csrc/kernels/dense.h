@@ -34,6 +34,7 @@ struct Float32 {
 template <class Element>
 struct Dense {
   using Stored = typename Element::Stored;
+  using Staged = FloatGroup;
   static constexpr int kInputBytes = kPanelWidth * sizeof(Stored);
 
   static Tiling tiling(int groups) { return {size_t(groups) * kGroup * kInputBytes, sizeof(FloatGroup), kTileRows}; }

@@ -34,19 +34,20 @@ struct Source {
   const void* data;
 };
 
-// y = residual + matrix(norm(x)) + bias.
+// y = residual + scale * (matrix(norm(x)) + bias).
 struct Product {
   Matrix matrix;
-  const float* x;
-  const float* gain;  // if set, x is RMS-normalized first
-  float epsilon;
-  const float* bias;      // optional; padded as y is, and twice over if gated
-  const float* residual;  // optional; laid out as y
-  float* y;
-  size_t y_stride;
-  int rows;
-  int block_rows;   // rows that one pass over a panel serves
-  uint8_t* staged;  // x as the matrix's format wants it: [block][group][block_rows]
+  const float* x = nullptr;
+  const float* gain = nullptr;  // if set, x is RMS-normalized first
+  float epsilon = 0;
+  const float* bias = nullptr;      // optional; padded as y is, and twice over if gated
+  float scale = 1;                  // not for a gated matrix
+  const float* residual = nullptr;  // optional; laid out as y
+  float* y = nullptr;
+  size_t y_stride = 0;
+  int rows = 0;
+  int block_rows = 0;         // rows that one pass over a panel serves
+  uint8_t* staged = nullptr;  // x as the matrix's format wants it: [block][group][block_rows]
 };
 
 // How a format's kernel wants its work.
@@ -82,8 +83,10 @@ struct Attention {
   size_t qkv_stride;
   const float *query_gain, *key_gain;  // optional
   float epsilon;
-  const float* rotations;  // [token][cosines, sines]
-  float* mixed;            // [token][heads * head_dim]
+  const float* query_scales;  // for each token; they include log2(e), so that scores come out in base 2
+  const float* rotations;     // [token][cosines, sines]
+  size_t turn_stride;         // of `rotations` and `turns`; without RoPE it is 0, and their one row turns nothing
+  float* mixed;               // [token][heads * head_dim]
   size_t mixed_stride;
   float* partials;  // [partial][head][partial_stride]
   int partial_stride;
@@ -144,7 +147,12 @@ struct Kernels {
   // Writes one output's weights, padded.
   void (*unpack_row)(const Matrix&, int output, float* target);
   void (*stage_row)(const Product&, int row);
+  // Stages a copy of a row that was staged in a block of its own.
+  void (*copy_staged)(const Product&, int row, const uint8_t* source);
   void (*multiply)(const Product&, int panel, int first_block, int end_block);
+  // y = the rows' weighted sum, taken in order, + an optional residual. The width is whole groups.
+  void (*add_weighted)(const float* const* rows, const float* weights, int count, const float* residual, float* y,
+                       int width);
 
   // Rotates one KV head's queries and key, and writes its key and value to the slot. False if they are out of range.
   bool (*rotate_and_store)(const Attention&, int token, int kv_head, int slot);

@@ -85,6 +85,7 @@ KVTIDE_INLINE Floats silu(Floats x) { return x / (1.0f + exp2(min(x * -kLog2E, s
 inline void finish_panel(const Product& product, int panel, int first_row, int rows, const Pair* sums, Pair scale) {
   const bool gated = product.matrix.gated;
   const size_t stride = product.y_stride, column = size_t(panel) * (gated ? kLanes : kPanelWidth);
+  const Floats multiplier = splat(product.scale);
   Pair bias{};
   if (product.bias) bias = {load(product.bias + column), load(product.bias + column + (gated ? stride : kLanes))};
   float* y = product.y + first_row * stride + column;
@@ -96,6 +97,8 @@ inline void finish_panel(const Product& product, int panel, int first_row, int r
       store(y, silu(first) * second);
       continue;
     }
+    first *= multiplier;
+    second *= multiplier;
     if (residual) {
       first += load(residual + row * stride);
       second += load(residual + row * stride + kLanes);

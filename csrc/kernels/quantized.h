@@ -11,6 +11,7 @@ namespace kvtide::KVTIDE_ISA {
 
 template <class Code>
 struct Quantized {
+  using Staged = InputGroup;
   static constexpr int kQuads = kGroup / 4;
   static constexpr int kStoredQuads = kQuads * Code::kBits / 8;
   static constexpr int kGroupBytes = kStoredQuads * kPanelWidth * 4;

@@ -33,7 +33,7 @@ inline void turn_pairs(const float* head, const float* cosines, int half, float 
 
 inline void rotate_head(const Attention& attention, int token, float* head, const float* gain, float scale) {
   if (gain) normalize_head(head, attention.head_dim, gain, attention.epsilon);
-  turn_pairs(head, attention.rotations + size_t(token) * attention.head_dim, attention.head_dim / 2, scale, head);
+  turn_pairs(head, attention.rotations + token * attention.turn_stride, attention.head_dim / 2, scale, head);
 }
 
 constexpr float kHalfMax = 65504;

@@ -4,6 +4,7 @@
 #include "kernels/observe.h"
 #include "kernels/quantized.h"
 #include "kernels/sample.h"
+#include "kernels/weighted_sum.h"
 
 namespace kvtide::KVTIDE_ISA {
 namespace {
@@ -40,6 +41,17 @@ void stage_row(const Product& product, int row) {
   with_format(product.matrix.format, [&](auto kind) { kind.stage_row(product, row); });
 }
 
+void copy_staged(const Product& product, int row, const uint8_t* source) {
+  with_format(product.matrix.format, [&]<class Kind>(Kind) {
+    using Staged = typename Kind::Staged;
+    Staged* target = staged_row<Staged>(product, row);
+    const size_t groups = product.matrix.groups, stride = product.block_rows;
+    for (size_t group = 0; group < groups; ++group) {
+      std::memcpy(target + group * stride, source + group * sizeof(Staged), sizeof(Staged));
+    }
+  });
+}
+
 void multiply(const Product& product, int panel, int first_block, int end_block) {
   with_format(product.matrix.format, [&](auto kind) { kind.multiply(product, panel, first_block, end_block); });
 }
@@ -47,8 +59,8 @@ void multiply(const Product& product, int panel, int first_block, int end_block)
 }  // namespace
 
 extern constinit const Kernels kernels{
-    kLanes,           tiling,        pack_panel, unpack_row,    stage_row,   multiply,
-    rotate_and_store, quantize_page, attend,     fold_partials, add_softmax, sample,
+    kLanes,       tiling,           pack_panel,    unpack_row, stage_row,     copy_staged, multiply,
+    add_weighted, rotate_and_store, quantize_page, attend,     fold_partials, add_softmax, sample,
 };
 
 }  // namespace kvtide::KVTIDE_ISA

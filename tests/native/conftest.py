@@ -33,7 +33,9 @@ def isa(request, monkeypatch):
         compiler, command = request.getfixturevalue("builds")[name]
         assert compiler.wait() == 0
         real, piped = _native.Model, partial(emulation.PipedModel, command)
-        monkeypatch.setattr(_native, "Model", lambda isa, *rest: (piped if isa == name else real)(isa, *rest))
+        monkeypatch.setattr(
+            _native, "Model", lambda isa, *rest, **named: (piped if isa == name else real)(isa, *rest, **named)
+        )
     return name
 
 

@@ -8,6 +8,7 @@
 #include "simde_avx512.h"
 #endif
 
+#include "experts.cpp"
 #include "kernels/table.cpp"
 #include "matrices.cpp"
 #include "memory.cpp"
@@ -45,22 +46,28 @@ int main() {
       const Shape shape{n[0], n[1], n[2], n[3], n[4], first[0], n[5], n[6]};
       const auto profile = receive<float>(), turns = receive<float>();
       pool.resize(shape.blocks * shape.block_stride());
-      model = std::make_unique<Model>(emulated::kernels, 2, shape, pool.data(),
-                                      AttentionSettings{second, first[1], true, n[7], profile, turns});
+      model = std::make_unique<Model>(
+          emulated::kernels, 2, shape, pool.data(),
+          AttentionSettings{second, first[1], true, n[7], profile, turns, {n.begin() + 8, n.end()}});
     } else if (call == 'm') {
       answer = model->add_matrix({Format(n[0]), receive<uint8_t>().data()}, n[1], n[2], n[3], Format(n[4]), first);
     } else if (call == 'w') {
       answer = int(model->weight_bytes());
     } else if (call == 'e') {
-      answer = model->embed(n[0]);
+      answer = model->embed(n[0], first[0]);
     } else if (call == 'l') {
-      answer = model->linear(n[0], first, n[1], second, n[2]);
+      answer = model->linear(n[0], first, n[1], second, n[2], receive<float>()[0]);
+    } else if (call == 'x') {
+      const auto gate_ups = receive<int32_t>(), downs = receive<int32_t>();
+      answer = model->experts(n[0], first, n[1], gate_ups, downs, n[2], n[3], n[4], second[0]);
     } else if (call == 'a') {
-      answer = model->attend(n[0], n[1], n[2], first, second);
+      const auto scale = receive<float>(), beta = receive<float>();
+      const QueryScaling scaling{scale.empty() ? std::nullopt : std::optional(scale[0]), beta[0], n[3]};
+      answer = model->attend(n[0], n[1], n[2], first, second, scaling);
     } else if (call == 's') {
       answer = model->select(n[0]);
     } else if (call == 'h') {
-      model->head(n[0], first, n[1]);
+      model->head(n[0], first, n[1], second[0]);
     } else if (call == 'q') {
       std::vector<uint16_t> block(n[1]);
       model->quantize_block(receive<uint16_t>(), n[0], block);

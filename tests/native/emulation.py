@@ -55,13 +55,14 @@ class PipedModel:
         share_pages,
         trained_length=2**31 - 1,
         coding=None,
+        uses_rope=(),
     ):
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         weakref.finalize(self, self._process.communicate)
         self._pool = pool
         blocks, layers, kv_heads = pool.shape[:3]
         *bits, profile, turns = coding or (16, 16, np.empty(0), np.empty(0))
-        sizes = [layers, heads, kv_heads, 2 * len(frequencies), blocks, *bits, trained_length]
+        sizes = [layers, heads, kv_heads, 2 * len(frequencies), blocks, *bits, trained_length, *uses_rope]
         self._call(b"n", sizes, [epsilon, rope_factor], frequencies, profile, turns)
 
     def add_matrix(self, rows, source, gated, target, smoothing):
@@ -71,20 +72,26 @@ class PipedModel:
     def weight_bytes(self):
         return self._call(b"w", [])
 
-    def embed(self, matrix):
-        return self._call(b"e", [matrix])
+    def embed(self, matrix, scale=1):
+        return self._call(b"e", [matrix], [scale])
 
-    def linear(self, x, gain, matrix, bias, residual):
-        return self._call(b"l", [x, matrix, residual], gain, bias)
+    def linear(self, x, gain, matrix, bias, residual, scale=1):
+        return self._call(b"l", [x, matrix, residual], gain, bias, np.float32(scale))
 
-    def attend(self, qkv, layer, window, query_gain, key_gain):
-        return self._call(b"a", [qkv, layer, window], query_gain, key_gain)
+    def experts(self, x, gain, router, gate_ups, downs, top_k, renormalize, residual, scale=1):
+        integers = [x, router, top_k, renormalize, residual]
+        return self._call(b"x", integers, gain, [scale], np.int32(gate_ups), np.int32(downs))
+
+    def attend(self, qkv, layer, window, query_gain, key_gain, scale=None, position_scaling=None):
+        beta, period = position_scaling or (0, 1)
+        scales = np.float32([] if scale is None else [scale])
+        return self._call(b"a", [qkv, layer, window, period], query_gain, key_gain, scales, np.float32(beta))
 
     def select(self, x):
         return self._call(b"s", [x])
 
-    def head(self, x, gain, matrix):
-        self._call(b"h", [x, matrix], gain)
+    def head(self, x, gain, matrix, scale=1):
+        self._call(b"h", [x, matrix], gain, [scale])
 
     def quantize_block(self, halves, first_position, block):
         self._send(b"q", [first_position, block.size], (), (), halves)

@@ -10,18 +10,20 @@ from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.backends.cpu.recorder import ABSENT
 from kvtide.contract.pages import Pages
 from kvtide.contract.step import StepResult
+from kvtide.models.channel_stats import load_stats
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.models.profile import fit_profile
 from tests.backends.harness import make_draws, make_step
 
-FLOAT32, INT8, INT4 = 2, 3, 4
+BFLOAT16, FLOAT16, FLOAT32, INT8, INT4 = range(5)
 
 
 @cache
 def profiled_pages(folder, name):
     config = ModelConfig.read(folder)
-    profile = None if name == "float16" else fit_profile(config, Checkpoint(folder), random_tokens(200, seed=99))
+    profile = (
+        None if name == "float16" else load_stats(config, Checkpoint(folder), str(folder), random_tokens(200, seed=99))
+    )
     return Pages(replace(config.layout, format=name), profile)
 
 
@@ -34,14 +36,18 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(0, 500, count).tolist()
 
 
-def bare_model(isa="portable"):
+def bare_model(isa="portable", threads=2):
     """Two heads of 2 channels, one KV head, one layer, 16 blocks, and nothing recorded."""
-    return _native.Model(isa, 2, np.zeros((16, 1, 1, 2, 64), np.uint16), 2, 0.0, np.ones(1, np.float32), 1.0, True)
+    pool = np.zeros((16, 1, 1, 2, 64), np.uint16)
+    return _native.Model(isa, threads, pool, 2, 0.0, np.ones(1, np.float32), 1.0, True)
 
 
-def add_matrix(model, matrix, target=FLOAT32):
-    smoothing = ABSENT if target == FLOAT32 else np.ones(matrix.shape[1], np.float32)
-    return model.add_matrix(np.ascontiguousarray(matrix, np.float32).view(np.uint8), FLOAT32, False, target, smoothing)
+def add_matrix(model, matrix, target=FLOAT32, gated=False):
+    smoothing = ABSENT if target <= FLOAT32 else np.ones(matrix.shape[1], np.float32)
+    rows = np.ascontiguousarray(matrix, np.float16 if target == FLOAT16 else np.float32)
+    if target == BFLOAT16:
+        rows = (rows.view(np.uint32) >> 16).astype(np.uint16)
+    return model.add_matrix(rows.view(np.uint8), min(target, FLOAT32), gated, target, smoothing)
 
 
 def run(model, step, logits=ABSENT):
@@ -56,8 +62,12 @@ def product_model(isa, inputs, weights, target=FLOAT32):
     return model
 
 
+def read_rows(model, tokens, width):
+    """The logits of each of these tokens, in one step."""
+    logits = np.empty((len(tokens), width), np.float32)
+    run(model, make_step([tokens], draws=make_draws(range(len(tokens)))), logits.reshape(-1))
+    return logits
+
+
 def multiply(isa, inputs, weights, target):
-    products = np.empty((len(inputs), len(weights)), np.float32)
-    rows = range(len(inputs))
-    run(product_model(isa, inputs, weights, target), make_step([rows], draws=make_draws(rows)), products.reshape(-1))
-    return products
+    return read_rows(product_model(isa, inputs, weights, target), range(len(inputs)), len(weights))

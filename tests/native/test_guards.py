@@ -90,6 +90,9 @@ def test_a_recording_that_does_not_fit_is_refused():
         "residual": lambda: model.linear(x, ABSENT, square, ABSENT, model.select(x)),
         "no such layer": lambda: model.attend(x, 1, 9, ABSENT, ABSENT),
         "window": lambda: model.attend(x, 0, 0, ABSENT, ABSENT),
+        "must be finite": lambda: model.embed(square, scale=np.nan),
+        "no scale": lambda: model.linear(x, ABSENT, add_matrix(model, np.eye(8), gated=True), ABSENT, -1, scale=2),
+        "a period": lambda: model.attend(x, 0, 9, ABSENT, ABSENT, position_scaling=(0.1, 0)),
         "every token": lambda: model.attend(model.select(x), 0, 9, ABSENT, ABSENT),
         "draws' rows": lambda: model.head(x, ABSENT, square),
         "no head": lambda: run(model, make_step([[0]])),
@@ -104,6 +107,38 @@ def test_a_recording_that_does_not_fit_is_refused():
             mistake()
 
 
+def test_experts_that_do_not_fit_are_refused():
+    model = bare_model()
+
+    def matrix(rows, inputs, target=INT8, gated=False):
+        return add_matrix(model, np.ones((rows, inputs)), target, gated)
+
+    x, gate_up, down = model.embed(matrix(8, 8)), matrix(6, 8, gated=True), matrix(8, 3)
+    smoothed = model.add_matrix(np.ones((6, 32), np.uint8), FLOAT32, True, INT8, np.full(8, 2, np.float32))
+    good = {"x": x, "gain": ABSENT, "router": matrix(2, 8, FLOAT32), "gate_ups": [gate_up] * 2, "downs": [down] * 2}
+    good |= {"top_k": 2, "renormalize": True, "residual": x}
+    model.experts(**good)
+    for cause, change in [
+        ("no such matrix", {"downs": [down, -1]}),
+        ("not as wide", {"router": matrix(2, 9, FLOAT32)}),
+        ("nor quantized", {"router": matrix(2, 8)}),
+        ("needs one expert", {"gate_ups": [], "downs": []}),
+        ("needs one expert", {"downs": [down]}),
+        ("top_k", {"top_k": 0}),
+        ("top_k", {"top_k": 3}),
+        ("a gated product", {"gate_ups": [matrix(3, 8)] * 2}),
+        ("a gated product", {"gate_ups": [matrix(6, 9, gated=True)] * 2}),
+        ("a gated product", {"downs": [matrix(8, 4)] * 2}),
+        ("one shape and format", {"downs": [down, matrix(9, 3)]}),
+        ("one shape and format", {"gate_ups": [gate_up, matrix(6, 8, FLOAT32, gated=True)]}),
+        ("same smoothing", {"gate_ups": [gate_up, smoothed]}),
+        ("residual", {"downs": [matrix(9, 3)] * 2}),
+        ("must be finite", {"scale": np.inf}),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            model.experts(**good | change)
+
+
 CODED_POOL = np.zeros((1, 1, 2, 2, 576), np.uint16)  # of int8 pages
 
 
@@ -114,6 +149,7 @@ CODED_POOL = np.zeros((1, 1, 2, 2, 576), np.uint16)  # of int8 pages
         {"threads": 0},
         {"heads": 3},
         {"frequencies": ABSENT},
+        {"uses_rope": [True, False]},
         {"coding": (8, 8, np.ones((1, 2, 5, 32), np.float32), np.ones((4096, 2), np.float32))},
         {"coding": (8, 8, np.ones((1, 1, 5, 32), np.float32), np.ones((4096, 2), np.float32)), "pool": CODED_POOL},
         {"coding": (8, 8, np.ones((1, 2, 5, 32), np.float32), np.ones((16, 2), np.float32)), "pool": CODED_POOL},
