@@ -1,4 +1,4 @@
-"""What the kernels know of a model's heads: their shape when they are compiled, and their profile when they run."""
+"""What the kernels know of a model's heads: their shape when they are compiled, and their statistics when they run."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -74,7 +74,7 @@ class Shape:
         return Tiling(self.short_tile // self.group, self.long_tile // self.group, parts_wanted)
 
 
-class DeviceProfile(NamedTuple):
+class DeviceStats(NamedTuple):
     """As `ChannelStats`, in float32."""
 
     key_means: Tensor
@@ -88,15 +88,15 @@ class DeviceProfile(NamedTuple):
 
 class Heads:
     def __init__(self, pages: Pages, num_heads: int, device: torch.device) -> None:
-        layout, profile = pages.layout, pages.stats
+        layout, stats = pages.layout, pages.stats
         self.pages = pages
         self.shape = Shape.of(layout, num_heads)
-        self.profile: DeviceProfile | None = None
-        if layout.is_quantized and profile:
+        self.stats: DeviceStats | None = None
+        if layout.is_quantized and stats:
             unrotate = rotation(layout.stored_dim)[:, : layout.head_dim]
-            arrays = [getattr(profile, name) for name in DeviceProfile._fields[:-1]]
+            arrays = [getattr(stats, name) for name in DeviceStats._fields[:-1]]
             tensors = (torch.from_numpy(np.array(array, np.float32, order="C")) for array in (*arrays, unrotate))
-            self.profile = DeviceProfile(*(tensor.to(device) for tensor in tensors))
+            self.stats = DeviceStats(*(tensor.to(device) for tensor in tensors))
 
 
 class Rope(NamedTuple):

@@ -46,10 +46,10 @@ def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: 
 def attend_stored(
     queries: Queries, batch: Batch[Tensor], site: Site, observed: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    shape, profile, rotated = site.heads.shape, site.heads.profile, queries.rotated
-    mixed = torch.empty_like(rotated, dtype=torch.float32 if profile else dtype)
+    shape, stats, rotated = site.heads.shape, site.heads.stats, queries.rotated
+    mixed = torch.empty_like(rotated, dtype=torch.float32 if stats else dtype)
     totals = rotated.new_empty(rotated.shape[:2], dtype=torch.float32)  # the base-2 log of each softmax's denominator
-    turns, scale = profile.turns if profile else None, math.log2(math.e) / math.sqrt(shape.head_dim)
+    turns, scale = stats.turns if stats else None, math.log2(math.e) / math.sqrt(shape.head_dim)
     common = (*queries, turns, site.pool, batch.sequences, batch.tables, site.layer, site.window or _NO_WINDOW, scale)
     rows = 2 * PAGE_ROWS.value if shape.lanes <= 128 else PAGE_ROWS.value
     for parts, merges, tile in (
@@ -67,9 +67,9 @@ def attend_stored(
     if observed is not None:
         grid = _OBSERVING_PROGRAMS, shape.num_kv_heads, len(batch.observers)
         _observe[grid](*common, batch.observers, totals, observed, shape, shape.short_tile)
-    if profile:
-        unrotated = (mixed @ profile.unrotate).view(len(mixed), shape.num_kv_heads, shape.group, shape.head_dim)
-        means, scales = profile.value_means[site.layer, :, None], profile.value_scales[site.layer, :, None]
+    if stats:
+        unrotated = (mixed @ stats.unrotate).view(len(mixed), shape.num_kv_heads, shape.group, shape.head_dim)
+        means, scales = stats.value_means[site.layer, :, None], stats.value_scales[site.layer, :, None]
         mixed = torch.addcdiv(means, unrotated, scales).to(dtype)
     return mixed.view(len(mixed), -1)
 

@@ -34,15 +34,15 @@ class Queries(NamedTuple):
 
 
 def store(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site) -> Queries:
-    shape, profile, num_tokens = site.heads.shape, site.heads.profile, len(qkv)
+    shape, stats, num_tokens = site.heads.shape, site.heads.stats, len(qkv)
     queries = Queries(
         qkv.new_empty((num_tokens, shape.num_heads, shape.stored_dim), dtype=torch.float16),
-        qkv.new_empty((num_tokens, shape.num_heads, shape.head_dim), dtype=torch.float32) if profile else None,
+        qkv.new_empty((num_tokens, shape.num_heads, shape.head_dim), dtype=torch.float32) if stats else None,
     )
     _store[triton.cdiv(num_tokens, TOKENS.value), shape.num_heads + shape.num_kv_heads](
         qkv,
         *rope,
-        *(profile[:6] if profile else [None] * 6),
+        *(stats[:6] if stats else [None] * 6),
         batch.positions,
         batch.slots,
         batch.owners,
@@ -54,7 +54,7 @@ def store(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site) -> Queries:
         num_tokens,
         site.layer,
         shape,
-        num_warps=8 if profile and shape.lanes > 64 else 4,
+        num_warps=8 if stats and shape.lanes > 64 else 4,
     )
     return queries
 
@@ -92,7 +92,7 @@ def _store(
     sine = signs * tl.load(sines + angle, mask=mask, other=0.0)
     turned, fits = _saturate(x * cosine + partner * sine, True)
 
-    own = (layer * S.num_kv_heads + kv_head) * S.head_dim  # in the profile
+    own = (layer * S.num_kv_heads + kv_head) * S.head_dim  # in the statistics
     if key_means is not None:
         means = tl.load(key_means + own + lanes, mask=is_real, other=0.0)
         partner_means = tl.load(key_means + own + partners, mask=is_real, other=0.0)
