@@ -28,7 +28,7 @@ def logprobs(backend, tokens):
     draws["token_index"], draws["num_logprobs"] = range(CHUNK // 2, CHUNK), -1
     rows = range(CHUNK)
     arrays = (np.array(values, np.int32) for values in (tokens, rows, rows, [CHUNK], [CHUNK], range(blocks_for(CHUNK))))
-    logits = backend.logits(Step(*arrays, draws, np.empty(0, EDIT)))
+    logits = backend.run(Step(*arrays, draws, np.empty(0, EDIT), wants_logits=True)).logits
     logits -= logits.max(axis=1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 

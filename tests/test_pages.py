@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from kvtide.contract.layout import BLOCK_TOKENS, FINE_ROWS, BlockLayout
-from kvtide.contract.pages import Pages, Profile
+from kvtide.contract.pages import ChannelStats, Pages
+from tests.backends.harness import neutral_stats
 
 QUANTIZED = ("int8", "k8v4", "int4")
 NOISE = {16: 0.0005, 8: 0.008, 4: 0.11}  # of a normal distribution, by bits
@@ -16,13 +17,13 @@ def make_pages(name, head_dim=64, key_mean=0.0):
     key_means = np.zeros((2, 3, head_dim), np.float32)
     key_means[..., head_dim // 2 - 1] = key_mean
     frequencies = (1e6 ** -np.linspace(0, 1, head_dim // 2, endpoint=False)).astype(np.float32)
-    return Pages(layout, Profile(key_means, signs[0], signs[1] * 3, signs[1] / 2, frequencies, "test", signs[1]))
+    return Pages(layout, ChannelStats(key_means, signs[0], signs[1] * 3, signs[1] / 2, frequencies, "test", signs[1]))
 
 
 def random_rows(pages, seed=1):
     shape = (2, *pages.layout.shape[:2], BLOCK_TOKENS, pages.layout.head_dim)
     keys, values = np.random.default_rng(seed).standard_normal(shape, np.float32)
-    return keys, values + pages.profile.value_means[:, :, None]
+    return keys, values + pages.stats.value_means[:, :, None]
 
 
 def rms(x):
@@ -48,7 +49,7 @@ def test_a_four_bit_keys_errors_avoid_its_typical_query_and_itself():
     pages = make_pages("int4")
     keys, values = random_rows(pages)
     errors = (pages.decode_block(pages.encode_block(keys, values, 640))[0] - keys)[0, 0, FINE_ROWS:]
-    queries = pages.profile.key_readers(0, 640 + np.arange(BLOCK_TOKENS)) * pages.profile.key_scales[0, 0]
+    queries = pages.stats.key_readers(0, 640 + np.arange(BLOCK_TOKENS)) * pages.stats.key_scales[0, 0]
     for directions in (queries, keys[0, 0]):
         assert rms((errors * directions[FINE_ROWS:]).sum(axis=1)) / 8 < 0.6 * rms(errors)
 
@@ -61,7 +62,7 @@ def test_stored_bytes_keep_their_meaning():
     headers[:, 5] = 15 << 7 | 100 << 12, 16 << 7 | 48 << 12  # steps of 1 and 2; zeros at 100 and 3
     page[256:1280].reshape(8, BLOCK_TOKENS, 4)[:, 5] = 103
     page[1280:1792].reshape(8, 16, 4)[1, :, 1] = 0x15
-    keys, values = Pages(layout, Profile.neutral(layout)).decode_block(page.view(np.float16))
+    keys, values = Pages(layout, neutral_stats(layout)).decode_block(page.view(np.float16))
     np.testing.assert_allclose(keys[0, 0, 5], np.eye(32)[0] * 3 * 32**0.5, atol=1e-4)
     np.testing.assert_allclose(values[0, 0, 5], np.eye(32)[16] * 4 * 32**0.5, atol=1e-4)
 
@@ -79,7 +80,7 @@ def test_only_a_sequences_first_rows_get_eight_bits():
 def test_a_key_bias_in_the_hundreds_costs_nothing_however_far_it_has_turned(position):
     pages = make_pages("int4", key_mean=400)
     keys, values = random_rows(pages)
-    angles = (position + np.arange(BLOCK_TOKENS)) * float(pages.profile.frequencies[-1])
+    angles = (position + np.arange(BLOCK_TOKENS)) * float(pages.stats.frequencies[-1])
     keys[..., 31] += 400 * np.cos(angles)
     keys[..., 63] += 400 * np.sin(angles)
     assert rms(pages.decode_block(pages.encode_block(keys, values, position))[0] - keys) < NOISE[4]
@@ -125,7 +126,7 @@ def test_a_moved_row_reads_the_same_in_any_page_and_slot(name):
 
 def test_the_name_tells_formats_and_profiles_apart_and_leaves_float16_alone():
     layout = BlockLayout(2, 3, 64, "int4")
-    assert len({Pages(layout, Profile.neutral(layout)).name, *(make_pages(name).name for name in QUANTIZED)}) == 4
+    assert len({Pages(layout, neutral_stats(layout)).name, *(make_pages(name).name for name in QUANTIZED)}) == 4
     assert make_pages("float16").name == Pages(BlockLayout(2, 3, 64)).name == "float16"
-    with pytest.raises(ValueError, match="int4 pages need a profile"):
+    with pytest.raises(ValueError, match="int4 pages need channel statistics"):
         Pages(layout)

@@ -4,6 +4,7 @@ import numpy as np
 
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.pages import ChannelStats
 from kvtide.contract.step import DRAW, EDIT, PageLists, Step
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
@@ -28,6 +29,17 @@ BACKENDS = {"reference": ReferenceBackend, "cpu": _cpu, "torch": _torch}
 
 def load_backend(name, folder, num_blocks=16):
     return BACKENDS[name](ModelConfig.read(folder), Checkpoint(folder), num_blocks)
+
+
+def logits_of(backend, step):
+    """[draws, vocabulary], before any edit."""
+    return backend.run(step._replace(wants_logits=True)).logits
+
+
+def neutral_stats(layout):
+    """They neither centre nor scale."""
+    zeros = np.zeros((layout.num_layers, layout.num_kv_heads, layout.head_dim), np.float32)
+    return ChannelStats(zeros, zeros + 1, zeros, zeros + 1, zeros[0, 0, ::2], "neutral", zeros)
 
 
 def shuffled_tables(lengths, seed=0):

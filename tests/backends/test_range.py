@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from kvtide import LLM, SamplingParams
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Pages
-from kvtide.models.channel_stats import fit_stats
+from kvtide.models.channel_stats import load_stats
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.support.errors import KVRangeError
@@ -44,7 +44,9 @@ def with_odd_token(plain, folder, projection, number):
 
 def load(name, folder, page_format):
     config, checkpoint = ModelConfig.read(folder), Checkpoint(folder)
-    pages = Pages(replace(config.layout, format=page_format), fit_stats(config, checkpoint, USUAL))
+    pages = Pages(
+        replace(config.layout, format=page_format), load_stats(config, checkpoint, str(checkpoint.files), USUAL)
+    )
     return BACKENDS[name](config, checkpoint, 12, pages=pages)
 
 

@@ -63,7 +63,9 @@ def test_the_fit_and_then_distillation_each_choose_better_rows(tiny_model):
 
     def exported():
         gates = distiller.export("", {})
-        scores = [gates.scores(layer, inputs.numpy()).T for layer, inputs in enumerate(whole.gate_inputs)]
+        scores = [
+            (x.numpy() @ gates.weight[layer].T + gates.bias[layer]).T for layer, x in enumerate(whole.gate_inputs)
+        ]
         return divergence(torch.from_numpy(np.stack(scores)))
 
     distiller = Distiller(model, fit_start(model, [TOKENS], recipe), recipe)
@@ -134,7 +136,7 @@ def test_gates_of_another_model_or_damaged_ones_are_refused(train, tiny_model, t
         (["--documents", 0], "nothing to train on"),
         (["--device", "cuda:99"], "cannot use --device cuda:99"),
         (["--text", "short.txt"], "too short"),
-        (["--output", "."], "is a folder"),
+        (["--output", "."], "Is a directory"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_training(train, tmp_path, arguments, message):

@@ -1,11 +1,14 @@
 import codecs
 import json
 import re
+from dataclasses import dataclass, replace
 
 import pytest
 
 from kvtide.models.config import ModelConfig
+from kvtide.models.spec import AttentionSpec, RopeSpec
 from kvtide.support.errors import KvtideError
+from tests.backends.harness import BACKENDS
 
 LLAMA = {
     "model_type": "llama",
@@ -98,6 +101,19 @@ def test_eos_ids_are_gathered_from_both_files(read, tmp_path):
 def test_what_cannot_be_run_as_written_is_refused_by_name(read, fields, message):
     with pytest.raises(KvtideError, match=rf"config\.json: .*{re.escape(message)}"):
         read(**fields)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_backend_refuses_an_option_that_it_lacks_by_name_before_it_reads_a_weight(read, backend):
+    @dataclass(frozen=True)
+    class Capped(AttentionSpec):
+        soft_cap: float | None = None
+
+    config = read()
+    first = config.layers[0]
+    odd = replace(first, mixer=Capped(**vars(first.mixer) | {"rope": RopeSpec(theta=5.0)}, soft_cap=30))
+    with pytest.raises(KvtideError, match=f"the {backend} backend .* lacks rope that differs between layers, soft_cap"):
+        BACKENDS[backend](replace(config, layers=(first, odd)), None, 1)
 
 
 def test_a_config_saved_on_windows_reads_the_same(read, tmp_path):

@@ -164,8 +164,8 @@ def test_what_cannot_work_is_refused_and_leaves_the_text_alone(tiny_model, tmp_p
         (("--text", short), "too short: it has . tokens, and 512 are needed"),
         (("--text", tmp_path / "absent"), "absent"),
         (("--tokens=-1",), "needs at least 512"),
-        (("--text", short, "--output", short), "one of the inputs"),
-        (("--output", tmp_path), "is a folder"),
+        (("--text", short, "--output", short), "would overwrite"),
+        (("--output", tmp_path), "Is a directory"),
     ]:
         with pytest.raises(KvtideError, match=reason):
             calibrate(tiny_model, *arguments)
@@ -187,9 +187,8 @@ def test_a_long_file_does_not_crowd_out_the_others(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(("heads", "head_dim", "hidden"), [(3, 64, 576), (32, 64, 2048), (40, 128, 5120), (1, 256, 64)])
-def test_groups_cover_every_page_once_and_stay_narrow(tiny_model, heads, head_dim, hidden):
-    config = replace(ModelConfig.read(tiny_model), num_layers=7, num_kv_heads=heads, head_dim=head_dim)
-    groups = group_pages(replace(config, hidden_size=hidden))
+def test_groups_cover_every_page_once_and_stay_narrow(heads, head_dim, hidden):
+    groups = group_pages(SimpleNamespace(num_layers=7, num_kv_heads=heads, head_dim=head_dim, hidden_size=hidden))
     assert [page for group in groups for page in group] == list(range(7 * heads))
     assert max(map(len, groups)) * 2 * head_dim <= 4096
 
@@ -202,7 +201,7 @@ def test_the_gradients_are_those_of_autograd(tmp_path, monkeypatch, family):
     of_logits = rng.standard_normal((16, config.vocab_size), np.float32)
     monkeypatch.setattr(gradients, "_draw_logit_gradients", lambda logits, rng: of_logits)
     weights = load_weights(Checkpoint(folder), config, lambda matrix, role: matrix)
-    ours = gradients.cache_gradients(config, weights, cached, PROMPT[:16], rng)
+    ours = gradients.cache_gradients(weights, cached, PROMPT[:16], rng)
 
     leaf, cache = torch.tensor(cached, requires_grad=True), DynamicCache()
     for layer, rows in enumerate(leaf):

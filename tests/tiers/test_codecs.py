@@ -12,12 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
-from kvtide.contract.pages import Pages, Profile
+from kvtide.contract.pages import Pages
 from kvtide.kv.codecs import entropy, make_codec
 from kvtide.kv.codecs.base import CODECS, QUALITIES, CodecSpec
 from kvtide.kv.codecs.halves import narrow, widen
 from kvtide.lab.calibrate.fitting import fit
 from kvtide.lab.calibrate.samples import Samples
+from tests.backends.harness import neutral_stats
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -38,7 +39,7 @@ class Model:
         self.frequencies = (1e4 ** -np.linspace(0, 1, layout.head_dim // 2, endpoint=False)).astype(np.float32)
         self.mixing, self.means = rng.standard_normal((*shape, 8)) / 8**0.5, 0.5 * rng.standard_normal(shape)
         self.means[0, ..., 0] += key_bias
-        self.pages = Pages(layout, Profile.neutral(layout))
+        self.pages = Pages(layout, neutral_stats(layout))
 
     def block(self, index, pages=None):
         hidden = np.random.default_rng(index).standard_normal((8, BLOCK_TOKENS))
@@ -69,7 +70,7 @@ class Model:
 
     def codec(self, name, quality=None):
         calibration = self.calibration if name == "svd" else None
-        return make_codec(CodecSpec(name, quality), self.layout, self.frequencies, calibration, self.pages.profile)
+        return make_codec(CodecSpec(name, quality), self.layout, self.frequencies, calibration, self.pages.stats)
 
 
 @functools.cache

@@ -1,25 +1,22 @@
 """The decoder in plain NumPy and float32: the standard that faster backends are tested against."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvtide.backends.base import HostPool
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.reference_sampling import sample
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
-from kvtide.contract.pages import Pages
+from kvtide.contract.pages import Halves, Pages
 from kvtide.contract.step import Floats, Longs, Step, StepResult
-from kvtide.models.checkpoints.safetensors import Checkpoint, Tensor
+from kvtide.models.array_ops import FEATURES, ArrayOps, attention_weights
+from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
-from kvtide.models.decoder import decode
-from kvtide.models.rope import rope_frequencies
-from kvtide.models.weights import Role, load_weights
-
-Halves = NDArray[np.float16]
+from kvtide.models.decoder import decode, require
+from kvtide.models.weights import Attention, Role, load_weights
 
 
 class ReferenceBackend(HostPool):
@@ -34,6 +31,7 @@ class ReferenceBackend(HostPool):
         pages: Pages | None = None,
         overflow: OverflowFile | None = None,
     ) -> None:
+        require(config, FEATURES, "the reference backend")
         super().__init__(pages or Pages(config.layout), num_blocks, overflow)
         self._config = config
         self._gates: tuple[Floats, Floats] | None = None
@@ -54,13 +52,10 @@ class ReferenceBackend(HostPool):
             out_of_range=sorted(ops.out_of_range),
         )
 
-    def move_rows(self, sources: Longs, targets: Longs) -> None:
-        self.pages.move(self.pool, sources, targets)
-
-    def _widen(self, matrix: Tensor, role: Role) -> Floats:
-        wide = matrix.astype(np.float32, copy=False)
+    def _widen(self, weight: Weight, role: Role) -> Weight:
+        wide = weight.floats(np.float32)
         self.weight_bytes += wide.nbytes
-        return wide
+        return Weight.of(wide)
 
 
 class _Head(NamedTuple):
@@ -75,87 +70,50 @@ class _Head(NamedTuple):
     attention: Floats | None = None
 
 
-class _NumpyOps:
+class _NumpyOps(ArrayOps):
     def __init__(
         self, config: ModelConfig, pages: Pages, pool: Halves, step: Step, gates: tuple[Floats, Floats] | None = None
     ) -> None:
-        self._config = config
-        self._step = step
-        self._gates = gates
+        super().__init__(config, step.tokens, step.positions)
+        self._step, self._gates = step, gates
         self.gate_logits: list[Floats] = []  # for each layer
         self.out_of_range: set[int] = set()
         self._pages, self._pool = pages, pool
-        frequencies, factor = rope_frequencies(config)
-        positions = step.positions[:, None, None]
-        # The model was trained on float32 products. Beyond its length, their rounding would come to blur distances.
-        rounded = positions.astype(np.float32) * frequencies  # [tokens, 1, head_dim / 2]
-        angles = np.where(positions < config.max_positions, rounded, positions * frequencies.astype(np.float64))
-        self._cos, self._sin = (turn(angles).astype(np.float32) * factor for turn in (np.cos, np.sin))
 
-    def embed(self, table: Floats) -> Floats:
-        return table[self._step.tokens]
-
-    def norm(self, x: Floats, gain: Floats) -> Floats:
-        rms: Floats = np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self._config.norm_eps)
-        return x / rms * gain
-
-    def gate(self, x: Floats, layer: int) -> None:
+    def score_for_eviction(self, x: Floats, layer: int) -> None:
         if self._gates:
             weights, biases = self._gates
-            self.gate_logits.append(self.linear(x, weights[layer], biases[layer]))
+            self.gate_logits.append(x @ weights[layer].T + biases[layer])
 
-    def linear(self, x: Floats, matrix: Floats, bias: Floats | None, residual: Floats | None = None) -> Floats:
-        y = x @ matrix.T
-        if bias is not None:
-            y += bias
-        if residual is not None:
-            y += residual
-        return y
-
-    def rope(self, qkv: Floats, query_gain: Floats | None, key_gain: Floats | None) -> Floats:
-        queries, keys, values = self._split_heads(qkv)
-        heads = [self._rotate(queries, query_gain), self._rotate(keys, key_gain), values]
-        return np.concatenate(heads, axis=1).reshape(qkv.shape)
-
-    def attend(self, qkv: Floats, layer: int) -> Floats:
-        config = self._config
-        queries, keys, values = self._split_heads(qkv)
+    def mix(self, queries: Floats, keys: Floats, values: Floats, attention: Attention[Weight]) -> Floats:
+        layer, spec = attention.layer, attention.spec
         heads = list(self._heads(layer))
         for head in heads:
-            own, number = (head.tokens, head.kv_head), layer * config.num_kv_heads + head.kv_head
+            own, number = (head.tokens, head.kv_head), layer * spec.num_kv_heads + head.kv_head
             positions = self._step.positions[head.tokens]
             if not self._pages.write(self._pool, head.slots, number, keys[own], values[own], positions).all():
                 self.out_of_range.add(head.sequence)
 
-        mixed = np.empty_like(queries)
-        size = config.num_heads // config.num_kv_heads
+        mixed = np.empty(queries.shape, np.float32)
+        size = spec.num_heads // spec.num_kv_heads
         for head in heads:
             # Only written rows are gathered: the rest of the last page may hold NaN.
             stored_keys, stored_values = self._pages.read(
-                self._pool, head.rows, layer * config.num_kv_heads + head.kv_head
+                self._pool, head.rows, layer * spec.num_kv_heads + head.kv_head
             )
             group = slice(head.kv_head * size, (head.kv_head + 1) * size)
-            weights = _weights(queries[head.tokens, group], stored_keys, config.windows[layer])
+            weights = attention_weights(queries[head.tokens, group].swapaxes(0, 1), stored_keys, spec.window)
             mixed[head.tokens, group] = (weights @ stored_values).swapaxes(0, 1)
             if head.attention is not None:
                 for observed in weights[:, -head.num_observers :].sum(axis=0):
                     head.attention[: len(observed)] += observed
-        return mixed.reshape(len(qkv), config.num_heads * config.head_dim)
-
-    def gated(self, x: Floats, gate_up: Floats, bias: Floats | None) -> Floats:
-        gate, up = np.split(self.linear(x, gate_up, bias), 2, axis=1)
-        with np.errstate(over="ignore"):  # an infinite denominator gives the right limit, 0
-            hidden: Floats = gate / (1 + np.exp(-gate)) * up
-        return hidden
+        return mixed.reshape(len(mixed), spec.num_heads * spec.head_dim)
 
     def select(self, x: Floats) -> Floats:
         return np.take(x, self._step.draws["token_index"], axis=0)
 
-    def head(self, x: Floats, matrix: Floats) -> Floats:
-        return self.linear(x, matrix, None)
-
     def _heads(self, layer: int) -> Iterator[_Head]:
-        step, config = self._step, self._config
+        step, config = self._step, self.spec
         page_lists = {lists.sequence: lists for lists in step.page_lists}
         first_token = first_block = 0
         for sequence, (count, num_rows) in enumerate(zip(step.token_counts, step.row_counts, strict=True)):
@@ -176,27 +134,6 @@ class _NumpyOps:
             first_token += count
             first_block += len(blocks)
 
-    def _split_heads(self, qkv: Floats) -> list[Floats]:
-        """Return the queries, keys and values, each as [tokens, heads, head_dim]."""
-        config = self._config
-        heads = qkv.reshape(len(qkv), config.num_heads + 2 * config.num_kv_heads, config.head_dim)
-        return np.split(heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=1)
-
-    def _rotate(self, heads: Floats, gain: Floats | None) -> Floats:
-        first, second = np.split(heads if gain is None else self.norm(heads, gain), 2, axis=-1)
-        return np.concatenate([first * self._cos - second * self._sin, second * self._cos + first * self._sin], axis=-1)
-
 
 def _addresses(pages: Longs, num_rows: int) -> Longs:
     return (pages[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()[:num_rows]
-
-
-def _weights(queries: Floats, keys: Floats, window: int | None) -> Floats:
-    """Attention of [tokens, heads, head_dim], the last of the rows, to [rows, head_dim], as [heads, tokens, rows]."""
-    num_rows, head_dim = keys.shape
-    age = np.arange(num_rows - len(queries), num_rows)[:, None] - np.arange(num_rows)  # [tokens, rows]
-    scores = queries.swapaxes(0, 1) @ keys.T / math.sqrt(head_dim)
-    scores[:, (age < 0) | (age >= (window or num_rows))] = -np.inf
-    weights: Floats = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    weights /= weights.sum(axis=-1, keepdims=True)
-    return weights

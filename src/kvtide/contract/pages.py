@@ -1,7 +1,7 @@
 """The bytes of a page in each pool format, in NumPy: the definition that kernels and codecs follow.
 
 A quantized row is `rotate((x - centre) * scales)`, coded as row_codes.py says. The centre and the scales come from the
-model's `Profile`. With B bytes to a row of keys or values, a page is, in this order:
+model's `ChannelStats`. With B bytes to a row of keys or values, a page is, in this order:
 
     key headers    uint32 [32]            with the anchor in bits 20-31
     value headers  uint32 [32]
@@ -22,7 +22,7 @@ them to float16. What is stored for such a row is wrong, so every writer reports
 
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +53,7 @@ _HALF_MAX = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True, eq=False)
-class Profile:
+class ChannelStats:
     """What the quantized formats know of a model. Means and scales are [layers, KV heads, head_dim]."""
 
     key_means: Floats  # before RoPE; less in channels that turn far within one anchor's positions
@@ -63,12 +63,6 @@ class Profile:
     frequencies: Floats  # of RoPE
     digest: str
     query_means: Floats  # before RoPE, as seen from a key a few positions back; only writers use them
-
-    @classmethod
-    def neutral(cls, layout: BlockLayout) -> Self:
-        """Neither centres nor scales."""
-        zeros = np.zeros((layout.num_layers, layout.num_kv_heads, layout.head_dim), np.float32)
-        return cls(zeros, zeros + 1, zeros, zeros + 1, np.zeros(layout.head_dim // 2, np.float32), "neutral", zeros)
 
     @cached_property
     def turns(self) -> Floats:
@@ -83,9 +77,7 @@ class Profile:
     def key_readers(self, heads: Integers | int, positions: Integers) -> Floats:
         """The typical query that reads a key at each position, divided by the key scales."""
         angles = positions[:, None] * self.frequencies.astype(np.float64)
-        turned = _turn(
-            _of(self.query_means, heads), np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-        )
+        turned = _turn(_of(self.query_means, heads), *(turn(angles).astype(np.float32) for turn in (np.cos, np.sin)))
         return turned / _of(self.key_scales, heads)
 
 
@@ -125,17 +117,17 @@ class Pages:
     """
 
     layout: BlockLayout
-    profile: Profile | None = None  # quantized formats need one
+    stats: ChannelStats | None = None  # quantized formats need one
 
     def __post_init__(self) -> None:
-        if self.layout.is_quantized and self.profile is None:
-            raise ValueError(f"{self.layout.format} pages need a profile")
+        if self.layout.is_quantized and self.stats is None:
+            raise ValueError(f"{self.layout.format} pages need channel statistics")
 
     @property
     def name(self) -> str:
         """All that decides a page's bytes for given keys and values, for the cache key."""
-        profile = self._profile
-        return f"{self.layout.format}.{VERSION} {profile.digest}" if profile else self.layout.format
+        stats = self._stats
+        return f"{self.layout.format}.{VERSION} {stats.digest}" if stats else self.layout.format
 
     def write(
         self,
@@ -147,16 +139,16 @@ class Pages:
         positions: Integers,
     ) -> NDArray[np.bool_]:
         """Keys and values are [addresses, head_dim]. Returns whether each row was in range."""
-        sides, rows, profile = self._sides(pool), _rows(addresses), self._profile
+        sides, rows, stats = self._sides(pool), _rows(addresses), self._stats
         is_in_range: NDArray[np.bool_] = np.maximum(np.abs(keys), np.abs(values)).max(axis=1) <= _HALF_MAX
         keys, values = keys.clip(-_HALF_MAX, _HALF_MAX), values.clip(-_HALF_MAX, _HALF_MAX)
-        if not profile:
+        if not stats:
             sides[0].codes[rows], sides[1].codes[rows] = keys, values
             return is_in_range
         anchors, (key_bits, value_bits) = anchors_of(positions), self.layout.bits
-        keys = (keys - profile.key_centres(heads, anchors)) * _of(profile.key_scales, heads)
-        values = (values - _of(profile.value_means, heads)) * _of(profile.value_scales, heads)
-        readers = profile.key_readers(heads, positions) @ self._rotation if key_bits == 4 else None
+        keys = (keys - stats.key_centres(heads, anchors)) * _of(stats.key_scales, heads)
+        values = (values - _of(stats.value_means, heads)) * _of(stats.value_scales, heads)
+        readers = stats.key_readers(heads, positions) @ self._rotation if key_bits == 4 else None
         has_fine = addresses % BLOCK_TOKENS < FINE_ROWS
         coded_keys = encode(keys @ self._rotation, key_bits, has_fine, readers)
         coded_keys.headers[:] |= anchors.astype(np.uint32) << ANCHOR_SHIFT
@@ -199,8 +191,8 @@ class Pages:
         return block
 
     def _read(self, pool: Halves, addresses: Integers, heads: Integers | int, num_fine: int) -> tuple[Floats, Floats]:
-        sides, rows, profile = self._sides(pool), _rows(addresses), self._profile
-        if not profile:
+        sides, rows, stats = self._sides(pool), _rows(addresses), self._stats
+        if not stats:
             return sides[0].codes[rows].astype(np.float32), sides[1].codes[rows].astype(np.float32)
         has_fine = (np.arange(len(addresses)) < num_fine) & (addresses % BLOCK_TOKENS < FINE_ROWS)
 
@@ -211,13 +203,13 @@ class Pages:
 
         keys, values = map(restore, sides, self.layout.bits)
         return (
-            keys / _of(profile.key_scales, heads) + profile.key_centres(heads, sides[0].headers[rows] >> ANCHOR_SHIFT),
-            values / _of(profile.value_scales, heads) + _of(profile.value_means, heads),
+            keys / _of(stats.key_scales, heads) + stats.key_centres(heads, sides[0].headers[rows] >> ANCHOR_SHIFT),
+            values / _of(stats.value_scales, heads) + _of(stats.value_means, heads),
         )
 
     @property
-    def _profile(self) -> Profile | None:
-        return self.profile if self.layout.is_quantized else None
+    def _stats(self) -> ChannelStats | None:
+        return self.stats if self.layout.is_quantized else None
 
     @property
     def _rotation(self) -> Floats:

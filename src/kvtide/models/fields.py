@@ -16,6 +16,10 @@ class Fields:
     values: dict[str, Any]
     path: Path
 
+    def with_defaults(self, **defaults: object) -> "Fields":
+        """For fields that are left out. An explicit null is not the same: it turns a window off."""
+        return Fields(defaults | self.values, self.path)
+
     def count(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(name, default)
         if type(value) not in (int, float) or not least <= value < 2**31 or value % 1:
@@ -39,6 +43,13 @@ class Fields:
         if not isinstance(value, dict):
             raise self.invalid(name, "an object")
         return value
+
+    def of_layer(self, name: str, index: int) -> "Fields":
+        """One layer's entry in a list, as a field of that name."""
+        entries, count = self.get(name), self.count("num_hidden_layers")
+        if not isinstance(entries, list) or len(entries) != count:
+            raise self.invalid(name, f"a list with one entry for each of the {count} layers")
+        return Fields({name: entries[index]}, self.path)
 
     def choice(self, name: str, supported: tuple[str, ...], default: str | None = None) -> str:
         value = self.get(name, default)

@@ -2,7 +2,7 @@
 
 Each layer has one linear gate for each KV head. A token's score there is
 
-    weight[layer, head] @ norm(x, attention_gain) + bias[layer, head]
+    weight[layer, head] @ norm(x, mixer_gain) + bias[layer, head]
 
 on the same normalized input as the layer's queries, keys and values. A higher score is worth keeping. Unlike the
 paper's, these gates are trained at many ratios at once, and all layers and heads share one scale. So one file serves
@@ -38,11 +38,6 @@ class Gates:
     window: int  # the delay: a token sees at least this many of the last rows, its own included
     model: str  # `fingerprint` of the model
     notes: Mapping[str, str] = field(default_factory=dict)  # how they were trained
-
-    def scores(self, layer: int, normalized: Floats) -> Floats:
-        """[tokens, hidden] to [tokens, KV heads]."""
-        scores: Floats = normalized @ self.weight[layer].T + self.bias[layer]
-        return scores
 
     @cached_property
     def digest(self) -> str:

@@ -1,14 +1,59 @@
-"""Rotary position embedding: how fast each pair of channels turns."""
+"""Rotary position embedding: its settings in a config, and how fast each pair of channels turns."""
 
 import math
 
 import numpy as np
 
 from kvtide.contract.step import Floats
-from kvtide.models.config import ModelConfig, RopeConfig
+from kvtide.models.fields import Fields
+from kvtide.models.spec import ModelSpec, RopeSpec
 
 
-def rope_frequencies(config: ModelConfig) -> tuple[Floats, float]:
+def read_rope(config: Fields) -> RopeSpec:
+    """Old configs have `rope_scaling` beside `rope_theta`; new ones hold both in `rope_parameters`."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    table = config.table(key)
+    if any(isinstance(value, dict) for value in table.values()):
+        raise config.unsupported(key, "use a model with the same RoPE settings in every layer")
+    inherited = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
+    fields = Fields(inherited | {"rope_type": table.get("type")} | table, config.path)
+    if fields.get("partial_rotary_factor", 1) != 1:
+        raise fields.unsupported("partial_rotary_factor", "use a model that rotates whole heads")
+
+    kind = fields.choice("rope_type", ("default", "linear", "llama3", "yarn"), "default")
+    theta = fields.number("rope_theta", 10_000, above=1)
+    stated = config.count("max_position_embeddings")
+    if kind == "default":
+        return RopeSpec(kind, theta, original_positions=stated)
+    if kind == "linear":
+        return RopeSpec(kind, theta, fields.number("factor"), stated)
+    name = "original_max_position_embeddings"
+    original = config.count(name, fields.count(name, stated))
+    if kind == "llama3":
+        slow = fields.number("low_freq_factor")
+        fast = fields.number("high_freq_factor", above=slow)
+        return RopeSpec(kind, theta, fields.number("factor"), original, slow, fast)
+    factor = fields.number("factor", stated / original)
+    return RopeSpec(
+        kind,
+        theta,
+        factor,
+        original,
+        slow_turns=fields.number("beta_slow", 1),
+        fast_turns=fields.number("beta_fast", 32),
+        truncate=fields.flag("truncate", True),
+        attention_factor=fields.number("attention_factor", _yarn_attention_factor(fields, factor)),
+    )
+
+
+def _yarn_attention_factor(fields: Fields, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if fields.get("mscale") and fields.get("mscale_all_dim"):
+        return (1 + growth * fields.number("mscale")) / (1 + growth * fields.number("mscale_all_dim"))
+    return 1 + growth
+
+
+def rope_frequencies(config: ModelSpec) -> tuple[Floats, float]:
     """Return the inverse frequencies, [head_dim / 2], and the factor on cos and sin.
 
     Channel i pairs with channel i + head_dim / 2. Their angle is the float32 product of position and frequency.
@@ -32,7 +77,7 @@ def _ramp(x: Floats, start: float, end: float) -> Floats:
     return np.clip((x - start) / (end - start or 0.001), 0, 1)
 
 
-def _yarn_blend(rope: RopeConfig, head_dim: int) -> tuple[float, float]:
+def _yarn_blend(rope: RopeSpec, head_dim: int) -> tuple[float, float]:
     """The channels between which YaRN (arXiv:2309.00071) goes from kept to slowed frequencies."""
     start, end = (
         head_dim / 2 * math.log(rope.original_positions / (2 * math.pi * turns), rope.theta)

@@ -1,105 +1,109 @@
 """The decoder's weights, with each matrix in the form that a backend gives it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from kvtide.contract.step import Floats
-from kvtide.models.checkpoints.safetensors import Checkpoint, Tensor
-from kvtide.models.config import ModelConfig
+from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.weight import Weight
+from kvtide.models.spec import AttentionSpec, ModelSpec
 
 M = TypeVar("M")  # a backend's matrix
 Role = Literal["embedding", "head", "qkv", "output", "gate_up", "down"]
-
-# Takes a C-contiguous [out, in] matrix in the checkpoint's dtype, which it may keep, and the matrix's role.
-Prepare = Callable[[Tensor, Role], M]
+Pack = Callable[[Weight, Role], M]  # it may keep the weight's arrays
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
 
 
-@dataclass(frozen=True)
-class Layer(Generic[M]):
-    attention_gain: Floats
-    qkv: M  # the rows of the queries, then the keys, then the values
-    qkv_bias: Floats | None
+class Linear(NamedTuple, Generic[M]):
+    matrix: M
+    bias: Floats | None = None
+
+
+class Attention(NamedTuple, Generic[M]):
+    layer: int
+    spec: AttentionSpec
+    qkv: Linear[M]  # the rows of the queries, then the keys, then the values
+    output: Linear[M]
     query_gain: Floats | None  # [head_dim]
     key_gain: Floats | None
-    output: M
-    output_bias: Floats | None
-    mlp_gain: Floats
-    gate_up: M  # the rows of the gate, then of the up projection
-    gate_up_bias: Floats | None
-    down: M
-    down_bias: Floats | None
 
 
-@dataclass(frozen=True)
-class Weights(Generic[M]):
+class Mlp(NamedTuple, Generic[M]):
+    """down(silu(gate_proj(x)) * up_proj(x))."""
+
+    gate_up: Linear[M]  # the rows of gate_proj, then of up_proj
+    down: Linear[M]
+
+
+class Layer(NamedTuple, Generic[M]):
+    mixer_gain: Floats
+    mixer: Attention[M]
+    feed_forward_gain: Floats
+    feed_forward: Mlp[M]
+
+
+class Weights(NamedTuple, Generic[M]):
+    spec: ModelSpec
     embedding: M
     layers: Iterable[Layer[M]]
-    num_layers: int
     final_gain: Floats
     head: M  # the same object as `embedding` when they are tied
 
 
-def load_weights(
-    checkpoint: Checkpoint, config: ModelConfig, prepare: Prepare[M], *, lazily: bool = False
-) -> Weights[M]:
+def load_weights(checkpoint: Checkpoint, spec: ModelSpec, pack: Pack[M], *, lazily: bool = False) -> Weights[M]:
     """`lazily` reads each layer as it is reached, for one pass only."""
-    final_gain = checkpoint.tensor("model.norm.weight", (config.hidden_size,)).astype(np.float32)
+    final_gain = checkpoint.tensor("model.norm.weight", (spec.hidden_size,)).astype(np.float32)
     # The largest matrices go first, so that their passing copies do not come on top of all the layers.
-    embedding, head = _load_vocabulary(checkpoint, config, prepare)
-    layers = (_load_layer(checkpoint, config, prepare, index) for index in range(config.num_layers))
-    return Weights(embedding, layers if lazily else tuple(layers), config.num_layers, final_gain, head)
+    embedding, head = _load_vocabulary(checkpoint, spec, pack)
+    layers = (_load_layer(checkpoint, spec, pack, index) for index in range(spec.num_layers))
+    return Weights(spec, embedding, layers if lazily else tuple(layers), final_gain, head)
 
 
-def _load_vocabulary(checkpoint: Checkpoint, config: ModelConfig, prepare: Prepare[M]) -> tuple[M, M]:
-    def read(name: str) -> Tensor:
-        return checkpoint.tensor(name, (config.vocab_size, config.hidden_size))
+def _load_vocabulary(checkpoint: Checkpoint, spec: ModelSpec, pack: Pack[M]) -> tuple[M, M]:
+    def read(name: str) -> Weight:
+        return checkpoint.weight({name: spec.vocab_size}, spec.hidden_size)
 
     # As in transformers: either name serves a tied model, and two matrices that differ are not tied after all.
     stored = [name for name in (_EMBEDDING, _HEAD) if name in checkpoint]
-    if config.tied_embeddings and stored and (len(stored) == 1 or _equal(read(_EMBEDDING), read(_HEAD))):
-        shared = prepare(read(stored[0]), "head")
+    if spec.tied_embeddings and stored and (len(stored) == 1 or _equal(read(_EMBEDDING), read(_HEAD))):
+        shared = pack(read(stored[0]), "head")
         return shared, shared
-    return prepare(read(_EMBEDDING), "embedding"), prepare(read(_HEAD), "head")
+    return pack(read(_EMBEDDING), "embedding"), pack(read(_HEAD), "head")
 
 
-def _equal(first: Tensor, second: Tensor) -> bool:
-    rows = 1024  # at a time, to keep the temporaries small
-    return all(np.array_equal(first[at : at + rows], second[at : at + rows]) for at in range(0, len(first), rows))
+def _equal(first: Weight, second: Weight) -> bool:
+    runs = (slice(at, at + 1024) for at in range(0, first.shape[0], 1024))  # to keep the temporaries small
+    return all(np.array_equal(first.floats(np.float32, rows), second.floats(np.float32, rows)) for rows in runs)
 
 
-def _load_layer(checkpoint: Checkpoint, config: ModelConfig, prepare: Prepare[M], index: int) -> Layer[M]:
-    def stack(rows: dict[str, int], kind: str, *row_shape: int) -> Tensor:
-        return checkpoint.stack({f"model.layers.{index}.{name}.{kind}": n for name, n in rows.items()}, row_shape)
+def _load_layer(checkpoint: Checkpoint, model: ModelSpec, pack: Pack[M], index: int) -> Layer[M]:
+    def named(rows: dict[str, int], kind: str) -> dict[str, int]:
+        return {f"model.layers.{index}.{name}.{kind}": count for name, count in rows.items()}
 
     def gain(name: str, size: int) -> Floats:
-        return stack({name: size}, "weight").astype(np.float32)
+        return checkpoint.stack(named({name: size}, "weight"), ()).astype(np.float32)
 
-    def bias(rows: dict[str, int], present: bool) -> Floats | None:
-        return stack(rows, "bias").astype(np.float32) if present else None
+    def linear(role: Role, rows: dict[str, int], columns: int, has_bias: bool) -> Linear[M]:
+        bias = checkpoint.stack(named(rows, "bias"), ()).astype(np.float32) if has_bias else None
+        return Linear(pack(checkpoint.weight(named(rows, "weight"), columns), role), bias)
 
-    hidden, inner = config.hidden_size, config.intermediate_size
-    query_size, key_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    hidden, spec, mlp = model.hidden_size, model.layers[index].mixer, model.layers[index].feed_forward
+    query_size, key_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
     qkv = {"self_attn.q_proj": query_size, "self_attn.k_proj": key_size, "self_attn.v_proj": key_size}
-    output = {"self_attn.o_proj": hidden}
-    gate_up = {"mlp.gate_proj": inner, "mlp.up_proj": inner}
-    down = {"mlp.down_proj": hidden}
-    return Layer(
-        attention_gain=gain("input_layernorm", hidden),
-        qkv=prepare(stack(qkv, "weight", hidden), "qkv"),
-        qkv_bias=bias(qkv, config.qkv_bias),
-        query_gain=gain("self_attn.q_norm", config.head_dim) if config.qk_norm else None,
-        key_gain=gain("self_attn.k_norm", config.head_dim) if config.qk_norm else None,
-        output=prepare(stack(output, "weight", query_size), "output"),
-        output_bias=bias(output, config.output_bias),
-        mlp_gain=gain("post_attention_layernorm", hidden),
-        gate_up=prepare(stack(gate_up, "weight", hidden), "gate_up"),
-        gate_up_bias=bias(gate_up, config.mlp_bias),
-        down=prepare(stack(down, "weight", inner), "down"),
-        down_bias=bias(down, config.mlp_bias),
+    attention = Attention(
+        index,
+        spec,
+        linear("qkv", qkv, hidden, spec.qkv_bias),
+        linear("output", {"self_attn.o_proj": hidden}, query_size, spec.output_bias),
+        *(gain(f"self_attn.{name}", spec.head_dim) if spec.qk_norm else None for name in ("q_norm", "k_norm")),
     )
+    *gate_up, down = mlp.names
+    feed_forward = Mlp(
+        linear("gate_up", dict.fromkeys(gate_up, 2 * mlp.size // len(gate_up)), hidden, mlp.mlp_bias),
+        linear("down", {down: hidden}, mlp.size, mlp.mlp_bias),
+    )
+    return Layer(gain("input_layernorm", hidden), attention, gain("post_attention_layernorm", hidden), feed_forward)

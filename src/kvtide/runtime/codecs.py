@@ -1,11 +1,8 @@
 """Binds the codecs that the tiers' URLs name to the model."""
 
 import json
-import logging
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
@@ -17,7 +14,7 @@ from kvtide.kv.codecs.base import Codec
 from kvtide.kv.codecs.calibration import KIND, Calibration
 from kvtide.kv.codecs.requantized import Quantizer
 from kvtide.kv.keys import digest_files
-from kvtide.kv.tiers.base import Tier, TierError
+from kvtide.kv.tiers.base import Tier
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.rope import rope_frequencies
@@ -26,12 +23,10 @@ from kvtide.support.errors import KvtideError
 
 Calibrations = Mapping[str | None, Calibration]  # by the file that a URL names
 
-logger = logging.getLogger(__name__)
-
 
 def model_digest(config: ModelConfig, checkpoint: Checkpoint) -> str:
     """Whom a calibration is for. It holds however the weights and the pool are quantized."""
-    return xxh3_128_hexdigest(json.dumps([digest_files(checkpoint.files), asdict(config.rope)]).encode())
+    return xxh3_128_hexdigest(json.dumps([digest_files(checkpoint.files), config.identity()["rope"]]).encode())
 
 
 def read_calibrations(tiers: Sequence[Tier], name: str, config: ModelConfig, checkpoint: Checkpoint) -> Calibrations:
@@ -47,7 +42,6 @@ def read_calibrations(tiers: Sequence[Tier], name: str, config: ModelConfig, che
                     f"{shlex.quote(name)}` once, or add calibration=FILE to the tier's URL"
                 )
             calibrations[given] = Calibration.read(path, model, config.layout)
-        _compare_with_peers(tier, calibrations[given])
     return calibrations
 
 
@@ -66,22 +60,7 @@ def make_codecs(
         threadpool_limits(1, "blas")
     frequencies, _ = rope_frequencies(config)
     codecs = {
-        spec: make_codec(spec, pages.layout, frequencies, calibrations.get(spec.calibration), pages.profile, quantizer)
+        spec: make_codec(spec, pages.layout, frequencies, calibrations.get(spec.calibration), pages.stats, quantizer)
         for spec in set(specs)
     }
     return [codecs[spec] for spec in specs]
-
-
-def _compare_with_peers(tier: Tier, calibration: Calibration) -> None:
-    """Replicas that each made their own calibration would otherwise just never hit each other's blocks."""
-    note, digest = f"svd-{calibration.model}", calibration.digest.encode()
-    with suppress(TierError):
-        if (last := tier.read_note(note)) == digest:
-            return
-        if last:
-            logger.warning(
-                "tier %s was last used with another calibration of this model, whose blocks will not be found; "
-                "replicas share blocks only if they have the same file",
-                tier.name,
-            )
-        tier.write_note(note, digest)

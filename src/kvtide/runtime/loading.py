@@ -4,24 +4,25 @@ import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
-from kvtide.backends.torch.monitor import GpuMonitor
+from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Pages
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
+from kvtide.kv.blocks import BlockManager
 from kvtide.kv.cache import KVCache
 from kvtide.kv.keys import digest_files
 from kvtide.kv.offload.offloader import Offloader
-from kvtide.kv.offload.overflow import OverflowCache
+from kvtide.kv.offload.overflow import OverflowManager
 from kvtide.kv.tiers import open_tier
 from kvtide.kv.tiers.base import Tier
+from kvtide.models.channel_stats import TEXT, load_stats
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.models.profile import TEXT, load_profile
 from kvtide.runtime.backend import BackendConfig, choose_backend, prepare_backend
 from kvtide.runtime.codecs import basis_bytes, make_codecs, read_calibrations
 from kvtide.runtime.formats import Format, FormatList
@@ -92,25 +93,22 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
     with ThreadPoolExecutor(1) as hasher:  # beside the loading, which brings the same bytes into the page cache
         needs_digest = layout.is_quantized or any(tier.is_durable for tier in tiers)
         digest = hasher.submit(digest_files, checkpoint.files if needs_digest else [])
-        profile = None
-        if layout.is_quantized:
-            profile = load_profile(config, checkpoint, digest.result(), tokenizer.encode(TEXT))
-        pages = Pages(layout, profile)
+        stats = load_stats(config, checkpoint, digest.result(), tokenizer.encode(TEXT)) if layout.is_quantized else None
+        pages = Pages(layout, stats)
         loaded = build(pages)
     backend, num_blocks = loaded.backend, loaded.num_blocks
     if gates:
         backend.load_gates(gates.weight, gates.bias)
     block_seconds = 2 * checkpoint.num_values * BLOCK_TOKENS / loaded.flops
     codecs = make_codecs(tiers, config, pages, calibrations, loaded.quantizer)
-    codecs = [loaded.vaults.get(level, codec) for level, codec in enumerate(codecs)]
-    make_cache: Callable[..., KVCache] = KVCache
+    make_cache: Callable[..., BlockManager] = BlockManager
     if loaded.overflow_blocks:
-        make_cache = partial(OverflowCache, overflow_blocks=loaded.overflow_blocks, resize=loaded.resize_overflow)
+        make_cache = partial(OverflowManager, overflow_blocks=loaded.overflow_blocks, resize=loaded.resize_overflow)
     cache = make_cache(
         num_blocks,
         prefix_caching=settings.enable_prefix_caching,
         model=_identify(config, digest.result(), backend.weight_format, pages.name),
-        tiers=Offloader(tiers, layout, backend, block_seconds, codecs=codecs) if tiers else None,
+        tiers=Offloader(tiers, layout, backend.blocks, block_seconds, codecs=codecs) if tiers else None,
     )
     formats = {}
     for level, writer in enumerate(cache.tiers.writers if cache.tiers else ()):
@@ -127,7 +125,8 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
         # A setting reaches the engine by having the name of one of its fields.
         **settings.model_dump(include={field.name for field in fields(EngineConfig)} - {"max_model_len"}),
     )
-    engine = Engine(engine_config, backend, cache, replace(policies, swap_blocks=swap_blocks(layout, num_blocks)))
+    policies = replace(policies, swap_blocks=swap_blocks(layout, num_blocks))
+    engine = Engine(engine_config, backend, KVCache(cache, backend, policies, warming=settings.kv_warming))
     plan = MemoryPlan(
         weight_bytes=backend.weight_bytes,
         pool_bytes=num_blocks * layout.block_bytes,
@@ -150,5 +149,5 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
 
 def _identify(config: ModelConfig, weights_digest: str, weight_format: str, page_format: str) -> str:
     """All that decides what a block holds for given tokens. Backends and instruction sets differ only in rounding."""
-    shape = {name: value for name, value in asdict(config).items() if name not in ("eos_token_ids", "max_positions")}
-    return json.dumps([weights_digest, weight_format, f"{BLOCK_TOKENS} x {page_format}", shape], sort_keys=True)
+    pool = f"{BLOCK_TOKENS} x {page_format}"
+    return json.dumps([weights_digest, weight_format, pool, config.identity()], sort_keys=True)

@@ -62,12 +62,9 @@ def size_overflow(settings: Settings, layout: BlockLayout, num_blocks: int, max_
         if asked is not None:
             raise KvtideError("--kv-overflow-bytes needs --kv-overflow; give a folder, or leave it out")
         return 0
-    if asked is not None and asked < layout.block_bytes:
-        raise KvtideError(
-            f"--kv-overflow-bytes is {format_size(asked)} but one block of {BLOCK_TOKENS} tokens takes "
-            f"{format_size(layout.block_bytes)}; raise it"
-        )
-    wanted = context if asked is None else min(asked // layout.block_bytes, settings.max_num_seqs * context)
+    wanted = context
+    if asked is not None:
+        wanted = min(blocks_in("--kv-overflow-bytes", asked, layout.block_bytes), settings.max_num_seqs * context)
     addressable = (2**31 - 1) // (BLOCK_TOKENS * layout.num_layers * layout.num_kv_heads)  # a row's address is 32 bits
     return max(1, min(wanted, addressable - num_blocks))
 
@@ -88,14 +85,18 @@ def size_pool(
         one_context = min(context, int(share * spare * _POOL_SHARE_FOR_ONE_CONTEXT) // block_bytes)
         usual = min(settings.max_num_seqs * context, int(share * spare * _POOL_SHARE) // block_bytes)
         return max(1, one_context, usual)
-    if asked < block_bytes:
-        raise KvtideError(
-            f"--kv-cache-memory-bytes is {format_size(asked)} but one block of {BLOCK_TOKENS} tokens takes "
-            f"{format_size(block_bytes)}; raise it"
-        )
     if asked > spare:
         raise KvtideError(
             f"--kv-cache-memory-bytes is {format_size(asked)} but only {format_size(spare)} of memory is available "
             "beside the model; lower it or leave it out"
         )
-    return asked // block_bytes
+    return blocks_in("--kv-cache-memory-bytes", asked, block_bytes)
+
+
+def blocks_in(flag: str, size: int, block_bytes: int) -> int:
+    if size < block_bytes:
+        raise KvtideError(
+            f"{flag} is {format_size(size)} but one block of {BLOCK_TOKENS} tokens takes {format_size(block_bytes)}; "
+            "raise it"
+        )
+    return size // block_bytes

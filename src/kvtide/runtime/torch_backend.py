@@ -17,7 +17,7 @@ from kvtide.contract.pages import Pages
 from kvtide.kv.offload.transfers.connector import IN_FLIGHT_BLOCKS
 from kvtide.kv.tiers.memory import MemoryTier
 from kvtide.runtime.backend import THREAD_FLOPS, BackendConfig, LoadedBackend
-from kvtide.runtime.memory import WORKING_BYTES, memory_beside, size_overflow
+from kvtide.runtime.memory import WORKING_BYTES, blocks_in, memory_beside, size_overflow
 from kvtide.support import host
 from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import format_size
@@ -66,11 +66,8 @@ class TorchBuilder:
         if not device.is_gpu:
             self._num_blocks = wanted.size_host_pool(weight_bytes + self._options.overflow_blocks * layout.block_bytes)
             return
-        if asked is not None and asked < layout.block_bytes:
-            raise KvtideError(
-                f"--kv-cache-memory-bytes is {format_size(asked)} but one block of {BLOCK_TOKENS} tokens takes "
-                f"{format_size(layout.block_bytes)}; raise it"
-            )
+        if asked is not None:
+            blocks_in("--kv-cache-memory-bytes", asked, layout.block_bytes)
         self._budget = GpuMemoryBudget(
             cast("CudaDevice", device), settings.gpu_memory_utilization or DEFAULT_UTILIZATION
         )

@@ -4,14 +4,15 @@ import numpy as np
 
 from kvtide.backends.base import HostPool
 from kvtide.backends.cpu import _native
-from kvtide.backends.cpu.recorder import ABSENT, Recorder
+from kvtide.backends.cpu.recorder import ABSENT, FEATURES, Recorder
 from kvtide.backends.cpu.smoothing import balancing_factors, random_signs
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.contract.pages import Halves, Pages
 from kvtide.contract.step import Floats, Longs, Step, StepResult
-from kvtide.models.checkpoints.safetensors import Checkpoint, Tensor
+from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
-from kvtide.models.decoder import decode
+from kvtide.models.decoder import decode, require
 from kvtide.models.rope import rope_frequencies
 from kvtide.models.weights import Role, load_weights
 from kvtide.support.errors import KvtideError
@@ -31,14 +32,14 @@ def choose_isa() -> str:
 
 
 def _describe_coding(pages: Pages) -> tuple[int, int, Floats, Floats] | None:
-    layout, profile = pages.layout, pages.profile
-    if not (layout.is_quantized and profile):
+    layout, stats = pages.layout, pages.stats
+    if not (layout.is_quantized and stats):
         return None
     rows = np.ones((layout.num_layers, layout.num_kv_heads, 5, layout.stored_dim), np.float32)
     rows[:, :, ::2] = 0  # the padding has a mean of 0 and a scale of 1
-    given = profile.key_means, profile.key_scales, profile.value_means, profile.value_scales, profile.query_means
+    given = stats.key_means, stats.key_scales, stats.value_means, stats.value_scales, stats.query_means
     rows[..., : layout.head_dim] = np.stack(given, axis=2)
-    return *layout.bits, rows, profile.turns
+    return *layout.bits, rows, stats.turns
 
 
 class CpuBackend(HostPool):
@@ -57,6 +58,7 @@ class CpuBackend(HostPool):
         share_pages: bool = True,
         overflow: OverflowFile | None = None,
     ) -> None:
+        require(config, FEATURES, "the cpu backend")
         super().__init__(pages or Pages(config.layout), num_blocks, overflow)
         self.isa = isa or choose_isa()
         self.weight_format = f"{quantization}.{_QUANTIZER_VERSION}" if quantization else "checkpoint"
@@ -81,7 +83,7 @@ class CpuBackend(HostPool):
             raise KvtideError(f"the cpu backend cannot run this model ({error}); try --backend reference") from error
         except RuntimeError as error:
             raise KvtideError(f"cannot start {threads} threads ({error}); lower --threads") from error
-        recorder = Recorder(self._model, config)
+        recorder = Recorder(self._model)
         decode(recorder, load_weights(checkpoint, config, self._pack))
         self._gate_inputs = recorder.gate_inputs
         self.weight_bytes = self._model.weight_bytes()
@@ -112,12 +114,6 @@ class CpuBackend(HostPool):
         )
         return StepResult(tokens, logprobs, top_tokens, top_logprobs, gate_logits, logits, out_of_range)
 
-    def logits(self, step: Step) -> Floats:
-        """Run a step, and return [draws, vocabulary] before any edit."""
-        logits = self.run(step._replace(wants_logits=True)).logits
-        assert logits is not None
-        return logits
-
     def move_rows(self, sources: Longs, targets: Longs) -> None:
         self._follow_overflow()
         self._model.move_rows(sources, targets)
@@ -133,13 +129,13 @@ class CpuBackend(HostPool):
             first = len(self.pool) - self.overflow.num_blocks
             self._model.set_overflow(first, first + self.overflow.num_reserved)
 
-    def _pack(self, matrix: Tensor, role: Role) -> int:
-        target, smoothing = matrix.dtype.name, ABSENT
+    def _pack(self, weight: Weight, role: Role) -> int:
+        target, smoothing = weight.scheme, ABSENT
         if self._quantization:
             # The vocabulary's matrices lose far more than the layers' at four bits. And an embedding is read, not
             # multiplied, so smoothing would only add to the noise in its large channels.
             is_vocabulary = role in ("embedding", "head")
             target = "int8" if is_vocabulary else self._quantization
-            smoothing = random_signs(matrix.shape[1]) * (1 if is_vocabulary else balancing_factors(matrix))
-        source = _FORMATS[matrix.dtype.name]
-        return self._model.add_matrix(matrix.view(np.uint8), source, role == "gate_up", _FORMATS[target], smoothing)
+            smoothing = random_signs(weight.shape[1]) * (1 if is_vocabulary else balancing_factors(weight))
+        rows, source = weight.values.view(np.uint8), _FORMATS[weight.scheme]
+        return self._model.add_matrix(rows, source, role == "gate_up", _FORMATS[target], smoothing)

@@ -5,17 +5,17 @@ import hashlib
 import numpy as np
 
 from kvtide.contract.step import Floats
-from kvtide.models.checkpoints.safetensors import Tensor
+from kvtide.models.checkpoints.weight import Weight
 
 _SAMPLED_ROWS = 256
 
 
-def balancing_factors(matrix: Tensor) -> Floats:
+def balancing_factors(weight: Weight) -> Floats:
     """Shares the unevenness of a matrix's columns between weights and inputs.
 
     This is SmoothQuant (arXiv:2211.10438) with all inputs taken as equally large, so it needs no calibration text.
     """
-    sample = matrix[:: max(1, len(matrix) // _SAMPLED_ROWS)].astype(np.float32)
+    sample = weight.floats(np.float32, slice(None, None, max(1, weight.shape[0] // _SAMPLED_ROWS)))
     sizes = np.sqrt(np.square(sample).mean(axis=0))
     # Bounded, so that a dead column cannot blow up its neighbours.
     factors: Floats = np.sqrt(np.clip(sizes / (sizes.mean() or 1), 1 / 64, 64))

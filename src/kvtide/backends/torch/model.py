@@ -1,8 +1,7 @@
-"""The decoder's operations on tensors. Only the plan changes from step to step, so a graph can replay them."""
+"""The decoder's operations on tensors. Only the batch changes from step to step, so a graph can replay them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import fields
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvtide.backends.torch.device import Device
+from kvtide.backends.torch.batch import Batch
+from kvtide.backends.torch.devices.base import Device
 from kvtide.backends.torch.heads import Heads, Rope, Site
-from kvtide.backends.torch.plan import Plan
 from kvtide.contract.pages import Pages
 from kvtide.contract.step import Floats
 from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
-from kvtide.models.decoder import decode
+from kvtide.models.decoder import decode, require
 from kvtide.models.rope import rope_frequencies
-from kvtide.models.weights import Weights, load_weights
+from kvtide.models.weights import Attention, Linear, Mlp, Weights, load_weights
 
+FEATURES = frozenset({"attention", "window", "qk_norm", "qkv_bias", "output_bias", "mlp", "mlp_bias"})
 AroundLayer = Callable[[int], AbstractContextManager[object]]  # entered while a layer uses the pool
 
 
@@ -43,9 +44,10 @@ def choose_dtype(name: str, checkpoint: Checkpoint, config: ModelConfig, device:
 
 def read_weights(checkpoint: Checkpoint, config: ModelConfig, device: Device, dtype: torch.dtype) -> Weights[Tensor]:
     """The host holds one matrix at a time."""
+    require(config, FEATURES, "the torch backend")
 
-    def send(matrix: np.ndarray, role: str) -> Tensor:
-        stored = torch.from_numpy(matrix.view(np.uint8)).view(getattr(torch, matrix.dtype.name))
+    def send(weight: Weight, role: str) -> Tensor:
+        stored = torch.from_numpy(weight.values.view(np.uint8)).view(getattr(torch, weight.scheme))
         return stored.to(device.place).to(dtype)
 
     return load_weights(checkpoint, config, send)
@@ -57,8 +59,7 @@ class Model:
         self.heads = Heads(pages, config.num_heads, device.place)
         self.tiling = self.heads.shape.tiling(device.num_programs)
         self.gates: tuple[Tensor, Tensor] | None = None
-        parts = [weights.embedding, weights.head, weights.final_gain]
-        parts += [getattr(layer, field.name) for layer in weights.layers for field in fields(layer)]
+        parts = list(_leaves(weights))
         # The decoder hands gains and biases to the operations as the NumPy arrays that `weights` keeps alive.
         self.vectors = {
             id(part): torch.tensor(part, dtype=weights.head.dtype, device=device.place)
@@ -69,12 +70,12 @@ class Model:
         frequencies, self._rope_factor = rope_frequencies(config)
         self._frequencies = torch.from_numpy(frequencies).to(device.place)
 
-    def forward(self, plan: Plan[Tensor], pool: Tensor, out_of_range: Tensor, extras: Extras | None = None) -> Tensor:
+    def forward(self, batch: Batch[Tensor], pool: Tensor, out_of_range: Tensor, extras: Extras | None = None) -> Tensor:
         """The chosen tokens' input to the head, which the sampler applies to a few of them at a time.
 
         `out_of_range` is filled, as in `Site`.
         """
-        return decode(_Ops(self, plan, pool, out_of_range.zero_(), extras or Extras()), self.weights)
+        return decode(_Ops(self, batch, pool, out_of_range.zero_(), extras or Extras()), self.weights)
 
     def turns(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         # The model was trained on float32 products. Beyond its length, their rounding would come to blur distances.
@@ -84,50 +85,52 @@ class Model:
 
 
 class _Ops:
-    def __init__(self, model: Model, plan: Plan[Tensor], pool: Tensor, out_of_range: Tensor, extras: Extras) -> None:
-        self._model, self._plan, self._pool, self._extras = model, plan, pool, extras
+    def __init__(self, model: Model, batch: Batch[Tensor], pool: Tensor, out_of_range: Tensor, extras: Extras) -> None:
+        self._model, self._batch, self._pool, self._extras = model, batch, pool, extras
         self._out_of_range = out_of_range
-        self._rope = Rope(*model.turns(plan.positions), None, None, model.config.norm_eps)
+        self._turns = model.turns(batch.positions)
 
     def embed(self, table: Tensor) -> Tensor:
-        return table.index_select(0, self._plan.tokens)
+        return table.index_select(0, self._batch.tokens)
 
     def norm(self, x: Tensor, gain: Floats) -> Tensor:
         return functional.rms_norm(x, gain.shape, self._vector(gain), self._model.config.norm_eps)
 
-    def gate(self, x: Tensor, layer: int) -> None:
+    def score_for_eviction(self, x: Tensor, layer: int) -> None:
         if self._extras.gate_logits is not None and self._model.gates:
             weights, biases = self._model.gates
             self._extras.gate_logits.append(functional.linear(x.float(), weights[layer], biases[layer]))
 
-    def linear(self, x: Tensor, matrix: Tensor, bias: Floats | None, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, linear: Linear[Tensor], residual: Tensor | None = None) -> Tensor:
+        bias = self._vector(linear.bias)
         if residual is None:
-            return functional.linear(x, matrix, self._vector(bias))
-        # In place, which spares a copy: the decoder never reads a residual again.
-        residual.addmm_(x, matrix.T)
-        return residual if bias is None else residual.add_(self._model.vectors[id(bias)])
+            return functional.linear(x, linear.matrix, bias)
+        residual.addmm_(x, linear.matrix.T)
+        return residual if bias is None else residual.add_(bias)
 
-    def rope(self, qkv: Tensor, query_gain: Floats | None, key_gain: Floats | None) -> Tensor:
-        """Left to `attend`, which turns the heads as it stores them."""
-        self._rope = self._rope._replace(query_gain=self._vector(query_gain), key_gain=self._vector(key_gain))
-        return qkv
-
-    def attend(self, qkv: Tensor, layer: int) -> Tensor:
-        model = self._model
-        site = Site(model.heads, self._pool, layer, model.config.windows[layer], self._out_of_range)
+    def attend(self, qkv: Tensor, attention: Attention[Tensor]) -> Tensor:
+        model, layer = self._model, attention.layer
+        gains = self._vector(attention.query_gain), self._vector(attention.key_gain)
+        rope = Rope(*self._turns, *gains, model.config.norm_eps)
+        site = Site(model.heads, self._pool, layer, attention.spec.window, self._out_of_range)
         with self._extras.around_layer(layer):
-            mixed: Tensor = model.device.kernels.attend(qkv, self._rope, self._plan, site, self._extras.observed)
+            mixed: Tensor = model.device.kernels.attend(qkv, rope, self._batch, site, self._extras.observed)
         return mixed
 
-    def gated(self, x: Tensor, gate_up: Tensor, bias: Floats | None) -> Tensor:
-        gate, up = self.linear(x, gate_up, bias).chunk(2, dim=1)
-        return functional.silu(gate).mul_(up)
+    def mlp(self, x: Tensor, mlp: Mlp[Tensor], residual: Tensor) -> Tensor:
+        hidden, up = self.linear(x, mlp.gate_up).chunk(2, dim=1)
+        return self.linear(functional.silu(hidden).mul_(up), mlp.down, residual)
 
     def select(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self._plan.chosen)
+        return x.index_select(0, self._batch.chosen)
 
     def head(self, x: Tensor, matrix: Tensor) -> Tensor:
         return x
 
     def _vector(self, array: Floats | None) -> Tensor | None:
         return None if array is None else self._model.vectors[id(array)]
+
+
+def _leaves(tree: tuple[object, ...]) -> Iterator[object]:
+    for part in tree:
+        yield from _leaves(part) if isinstance(part, tuple) else [part]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kvtide.contract.layout import BlockLayout
-from kvtide.contract.pages import Pages, Profile
+from kvtide.contract.pages import ChannelStats, Pages
 from kvtide.contract.step import Floats
 from kvtide.kv.codecs.base import CODECS, Codec, CodecSpec
 from kvtide.kv.codecs.calibration import Calibration
@@ -20,26 +20,20 @@ def make_codec(
     layout: BlockLayout,
     frequencies: Floats | None = None,
     calibration: Calibration | None = None,
-    profile: Profile | None = None,
+    stats: ChannelStats | None = None,
     quantizer: Quantizer | None = None,
 ) -> Codec:
-    """Beyond raw, a quantized layout needs the model's `profile`; beyond int8, all need RoPE's `frequencies`."""
+    """Beyond raw, a quantized layout needs the model's `stats`; beyond int8, all need RoPE's `frequencies`."""
     if spec.name == "raw":
         return RawCodec(layout)
-    codec = _for_float16(spec, replace(layout, format="float16"), frequencies, calibration)
-    return Requantized(codec, Pages(layout, profile), quantizer) if layout.is_quantized else codec
-
-
-def _for_float16(
-    spec: CodecSpec, layout: BlockLayout, frequencies: Floats | None, calibration: Calibration | None
-) -> Codec:
+    halves, quality = replace(layout, format="float16"), spec.quality or CODECS[spec.name]
+    codec: Codec
     if spec.name == "int8":
-        return Int8Codec(layout)
-    quality = spec.quality or CODECS[spec.name]
-    assert quality and frequencies is not None
-    if spec.name == "svd":
-        assert calibration
-        return SvdCodec(layout, frequencies, quality, calibration)
-    if spec.name == "sparse":
-        return SparseCodec(layout, frequencies, quality)
-    return Int4Codec(layout, frequencies, quality)
+        codec = Int8Codec(halves)
+    elif spec.name == "svd":
+        assert quality and frequencies is not None and calibration
+        codec = SvdCodec(halves, frequencies, quality, calibration)
+    else:
+        assert quality and frequencies is not None
+        codec = (SparseCodec if spec.name == "sparse" else Int4Codec)(halves, frequencies, quality)
+    return Requantized(codec, Pages(layout, stats), quantizer) if layout.is_quantized else codec

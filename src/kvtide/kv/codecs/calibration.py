@@ -1,6 +1,6 @@
 """What the svd codec knows of a model, and its file."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -47,15 +47,6 @@ class Calibration:
     def basis_bytes(self, quality: int) -> int:
         """As float32, for the matrix products."""
         return 4 * sum(basis[:rank].size for basis, rank in zip(self.bases, self.ranks(quality), strict=True))
-
-    def trimmed(self) -> Self:
-        """Without the components that no quality uses."""
-        ranks = self.ranks(QUALITIES[-1])
-        return replace(
-            self,
-            bases=tuple(basis[:rank] for basis, rank in zip(self.bases, ranks, strict=True)),
-            variances=tuple(variances[:rank] for variances, rank in zip(self.variances, ranks, strict=True)),
-        )
 
     @classmethod
     def read(cls, path: Path, model: str, layout: BlockLayout) -> Self:

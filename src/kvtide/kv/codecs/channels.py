@@ -9,7 +9,7 @@ import numpy as np
 
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.step import Floats
-from kvtide.kv.codecs.halves import Bits, narrow, widen
+from kvtide.kv.codecs.halves import Bits, narrow, sides, widen
 
 _CHUNK_NUMBERS = 2**17  # so that temporaries stay in the processor's cache
 
@@ -30,7 +30,7 @@ class Channels:
 
     def read(self, bits: Bits) -> Floats:
         gathered = np.empty((bits.shape[1], 2, self._head_dim, len(bits), BLOCK_TOKENS), np.int16)
-        gathered[:, 0], gathered[:, 1] = self._sides(bits)
+        gathered[:, 0], gathered[:, 1] = (side.transpose(1, 3, 0, 2) for side in sides(bits))
         numbers = widen(gathered).reshape(*gathered.shape[:3], -1)
         self.turn_back(numbers[:, 0])
         return numbers
@@ -40,7 +40,7 @@ class Channels:
         first, second = np.split(numbers[:, 0], 2, axis=1)
         self._turn(first, second)
         gathered = narrow(numbers).reshape(*numbers.shape[:3], len(bits), BLOCK_TOKENS)
-        keys, values = self._sides(bits)
+        keys, values = (side.transpose(1, 3, 0, 2) for side in sides(bits))
         keys[:], values[:] = gathered[:, 0], gathered[:, 1]
 
     def turn_back(self, keys: Floats) -> None:
@@ -54,9 +54,3 @@ class Channels:
         first -= second * self._sin
         second *= self._cos
         second += crossed
-
-    def _sides(self, bits: Bits) -> tuple[Bits, Bits]:
-        """Views of the keys and the values, as [pages, head_dim, blocks, BLOCK_TOKENS]."""
-        keys = bits[:, :, 0].reshape(*bits.shape[:2], self._head_dim, BLOCK_TOKENS)
-        values = bits[:, :, 1].reshape(*bits.shape[:2], BLOCK_TOKENS, self._head_dim)
-        return keys.transpose(1, 2, 0, 3), values.transpose(1, 3, 0, 2)

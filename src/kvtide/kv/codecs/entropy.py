@@ -68,10 +68,8 @@ def split_integers(integers: Integers, cuts: Sequence[int] = ()) -> list[Octets]
     nibbles = (integers + _ZERO).astype(np.uint8)
     nibbles[is_large] = _ESCAPE
     large = integers[is_large]
-    return [
-        *np.split(pair(nibbles), [cut // 2 for cut in cuts]),
-        *planes(large << 1 ^ large >> 15),
-    ]  # the sign goes last
+    zigzag = large << 1 ^ large >> 15  # the sign goes last
+    return [*np.split(pair(nibbles), [cut // 2 for cut in cuts]), *planes(zigzag)]
 
 
 def join_integers(data: Octets, count: int) -> Integers:

@@ -14,8 +14,9 @@ from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
 from kvtide.contract.step import Floats
 from kvtide.kv.codecs import entropy
 from kvtide.kv.codecs.base import Block
+from kvtide.kv.codecs.channels import Channels
 from kvtide.kv.codecs.entropy import Octets
-from kvtide.kv.codecs.halves import Bits
+from kvtide.kv.codecs.halves import Bits, sides
 
 Marks = NDArray[np.bool_]
 Body = TypeVar("Body")
@@ -35,6 +36,7 @@ class FramedCodec(ABC, Generic[Body]):
         self._frequencies = frequencies
         self._max_body_bytes = max_body_bytes
         self._num_pages = layout.num_layers * layout.num_kv_heads
+        self._shape = (self._num_pages, 2, layout.head_dim)  # of a token's numbers
 
     def encode(self, blocks: Sequence[Block], indices: Sequence[int]) -> list[memoryview]:
         if not blocks:
@@ -42,9 +44,9 @@ class FramedCodec(ABC, Generic[Body]):
         bits = np.stack(blocks).view(np.int16).reshape(len(blocks), self._num_pages, 2, -1)
         is_exact = np.zeros((len(blocks), BLOCK_TOKENS), np.bool_)
         is_exact[np.equal(indices, 0), :FIRST_ROWS] = True  # they draw much of all attention, and look like no others
-        payloads = []
-        for block, body, marks in zip(bits, self._encode(bits, indices, is_exact), is_exact, strict=True):
-            rows = np.stack([side[marks] for side in _rows(block)])
+        payloads, channels = [], Channels(self._frequencies, indices)
+        for block, body, marks in zip(bits, self._encode(bits, channels, is_exact), is_exact, strict=True):
+            rows = np.stack([side[:, marks].swapaxes(0, 1) for side in sides(block)])
             frame = entropy.compress([*body, *entropy.planes(rows)])
             payloads.append(memoryview(np.packbits(marks).tobytes() + frame))
         return payloads
@@ -53,10 +55,11 @@ class FramedCodec(ABC, Generic[Body]):
         blocks: list[Block | None] = [None] * len(payloads)
         if opened := {at: parts for at, payload in enumerate(payloads) if (parts := self._open(payload))}:
             bits = np.empty((len(opened), self._num_pages, 2, BLOCK_TOKENS * self._layout.head_dim), np.int16)
-            self._restore([body for body, _, _ in opened.values()], [indices[at] for at in opened], bits)
+            channels = Channels(self._frequencies, [indices[at] for at in opened])
+            self._restore([body for body, _, _ in opened.values()], channels, bits)
             for block, (at, (_, marks, rows)) in zip(bits, opened.items(), strict=True):
-                for side, exact in zip(_rows(block), rows, strict=True):
-                    side[marks] = exact
+                for side, exact in zip(sides(block), rows, strict=True):
+                    side[:, marks] = exact.swapaxes(0, 1)
                 blocks[at] = block.view(np.float16).reshape(self._layout.shape)
         return blocks
 
@@ -73,7 +76,7 @@ class FramedCodec(ABC, Generic[Body]):
         return body, marks, rows.reshape(2, num_rows, self._num_pages, self._layout.head_dim)
 
     @abstractmethod
-    def _encode(self, bits: Bits, indices: Sequence[int], is_exact: Marks) -> list[list[Octets]]:
+    def _encode(self, bits: Bits, channels: Channels, is_exact: Marks) -> list[list[Octets]]:
         """Each block's body, in parts that differ in their statistics. It may mark more rows in `is_exact`."""
 
     @abstractmethod
@@ -81,7 +84,7 @@ class FramedCodec(ABC, Generic[Body]):
         """Raises ValueError unless `_restore` can take the result."""
 
     @abstractmethod
-    def _restore(self, bodies: list[Body], indices: Sequence[int], bits: Bits) -> None: ...
+    def _restore(self, bodies: list[Body], channels: Channels, bits: Bits) -> None: ...
 
 
 def by_block(numbers: Floats, is_exact: Marks) -> Floats:
@@ -90,9 +93,3 @@ def by_block(numbers: Floats, is_exact: Marks) -> Floats:
     for block, row in np.argwhere(is_exact):
         runs[block, ..., row] = runs[block, ..., -1]
     return runs
-
-
-def _rows(block: Bits) -> tuple[Bits, Bits]:
-    """Views of the keys and the values, as [BLOCK_TOKENS, pages, head_dim]."""
-    keys, values = block[:, 0].reshape(len(block), -1, BLOCK_TOKENS), block[:, 1].reshape(len(block), BLOCK_TOKENS, -1)
-    return keys.transpose(2, 0, 1), values.swapaxes(0, 1)

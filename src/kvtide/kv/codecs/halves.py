@@ -1,8 +1,11 @@
-"""Float16 to float32 and back. NumPy converts one number at a time, but shifts whole arrays at once."""
+"""Float16 pages, to float32 and back. NumPy converts one number at a time, but shifts whole arrays at once."""
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.step import Floats
 
 Bits = NDArray[np.int16]  # of float16 numbers
@@ -11,6 +14,12 @@ HALF_MAX = 65504.0
 # A float16's bits, moved up by 13, are a float32 that is smaller by exactly this factor.
 EXPONENT_GAP = np.float32(2.0**112)
 _STEP_SHIFT = 7
+
+
+def sides(pages: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Views of the keys and the values of [..., 2, page's half], each as [..., BLOCK_TOKENS, head_dim]."""
+    keys = pages[..., 0, :].reshape(*pages.shape[:-2], -1, BLOCK_TOKENS).swapaxes(-1, -2)
+    return keys, pages[..., 1, :].reshape(keys.shape)
 
 
 def widen(bits: Bits) -> Floats:

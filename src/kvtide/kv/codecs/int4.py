@@ -1,6 +1,5 @@
 """At most four bits a number, spread over the range that its channel has within the block."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,14 +28,12 @@ class Int4Codec(FramedCodec[_Body]):
     name = "int4"
 
     def __init__(self, layout: BlockLayout, frequencies: Floats, quality: int) -> None:
-        self._shape = (layout.num_layers * layout.num_kv_heads, 2, layout.head_dim)
         self._num_channels = layout.block_bytes // 2 // BLOCK_TOKENS
         self._top = _LEVELS[quality - 1] - 1
         body_bytes = self._num_channels * (3 + BLOCK_TOKENS // 2)
         super().__init__(layout, frequencies, f"int4.{VERSION} quality {quality}", body_bytes)
 
-    def _encode(self, bits: Bits, indices: Sequence[int], is_exact: Marks) -> list[list[Octets]]:
-        channels = Channels(self._frequencies, indices)
+    def _encode(self, bits: Bits, channels: Channels, is_exact: Marks) -> list[list[Octets]]:
         middles, steps = np.empty((len(bits), *self._shape), np.int16), np.empty((len(bits), *self._shape), np.uint8)
         codes = np.empty((*steps.shape, BLOCK_TOKENS), np.uint8)
         for pages in channels.chunks(self._num_pages):
@@ -62,8 +59,7 @@ class Int4Codec(FramedCodec[_Body]):
             entropy.from_planes(middles).reshape(shape), steps.reshape(shape), entropy.unpair(codes).reshape(*shape, -1)
         )
 
-    def _restore(self, bodies: list[_Body], indices: Sequence[int], bits: Bits) -> None:
-        channels = Channels(self._frequencies, indices)
+    def _restore(self, bodies: list[_Body], channels: Channels, bits: Bits) -> None:
         middles, steps, codes = (np.stack(part, axis=3) for part in zip(*bodies, strict=True))
         sizes = step_sizes(steps)[..., None]
         lows = widen(middles)[..., None] - sizes * (self._top / 2)

@@ -7,7 +7,7 @@ import numpy as np
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Pages
 from kvtide.kv.codecs.base import Block, Codec
-from kvtide.kv.codecs.halves import narrow, widen
+from kvtide.kv.codecs.halves import narrow, sides, widen
 
 Quantizer = Callable[[Block, int], Block]  # of a float16 pool's block, and the position of its first token
 
@@ -35,6 +35,4 @@ class Requantized:
         return narrow(np.stack(halves, axis=2)).view(np.float16)
 
     def _quantize_in_numpy(self, block: Block, first_position: int) -> Block:
-        numbers = widen(block.view(np.int16))
-        keys = numbers[:, :, 0].reshape(*block.shape[:2], -1, BLOCK_TOKENS).swapaxes(2, 3)
-        return self._pages.encode_block(keys, numbers[:, :, 1].reshape(keys.shape), first_position)
+        return self._pages.encode_block(*sides(widen(block.view(np.int16))), first_position)

@@ -1,6 +1,5 @@
 """Only the numbers that stand out from their channel's mean within the block, and a bitmap of where they are."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,15 +28,13 @@ class SparseCodec(FramedCodec[_Body]):
     name = "sparse"
 
     def __init__(self, layout: BlockLayout, frequencies: Floats, quality: int) -> None:
-        self._shape = (layout.num_layers * layout.num_kv_heads, 2, layout.head_dim)
         self._threshold = _THRESHOLDS[quality - 1]
-        count = layout.block_bytes // 2
-        self._ends = np.cumsum([2 * count // BLOCK_TOKENS, 2 * self._shape[0], count // 8]).tolist()
+        count, num_pages = layout.block_bytes // 2, layout.num_layers * layout.num_kv_heads
+        self._ends = np.cumsum([2 * count // BLOCK_TOKENS, 2 * num_pages, count // 8]).tolist()
         body_bytes = self._ends[-1] + entropy.max_integer_bytes(count)
         super().__init__(layout, frequencies, f"sparse.{VERSION} quality {quality}", body_bytes)
 
-    def _encode(self, bits: Bits, indices: Sequence[int], is_exact: Marks) -> list[list[Octets]]:
-        channels = Channels(self._frequencies, indices)
+    def _encode(self, bits: Bits, channels: Channels, is_exact: Marks) -> list[list[Octets]]:
         means = np.empty((len(bits), *self._shape), np.int16)
         thresholds, levels = np.empty(means.shape[:3], np.uint8), np.empty((*means.shape, BLOCK_TOKENS), np.int16)
         for pages in channels.chunks(self._num_pages):
@@ -60,15 +57,12 @@ class SparseCodec(FramedCodec[_Body]):
         levels.reshape(-1)[places] = entropy.join_integers(kept, len(places))
         return _Body(entropy.from_planes(means).reshape(self._shape), thresholds.reshape(-1, 2), levels)
 
-    def _restore(self, bodies: list[_Body], indices: Sequence[int], bits: Bits) -> None:
-        channels = Channels(self._frequencies, indices)
+    def _restore(self, bodies: list[_Body], channels: Channels, bits: Bits) -> None:
         means = widen(np.stack([body.means for body in bodies], axis=3))[..., None]
         steps = _STEP * step_sizes(np.stack([body.thresholds for body in bodies], axis=2))[:, :, None, :, None]
         for pages in channels.chunks(self._num_pages):
             runs = np.stack([body.levels[pages] for body in bodies], axis=3).astype(np.float32)
-            runs += runs.clip(-1, 1) * (
-                1 / _STEP - 0.55
-            )  # just below a step's middle, since small numbers are likelier
+            runs += runs.clip(-1, 1) * (1 / _STEP - 0.55)  # just below a step's middle: small numbers are likelier
             runs *= steps[pages]
             runs += means[pages]
             channels.write(runs.reshape(*runs.shape[:3], -1), bits[:, pages])

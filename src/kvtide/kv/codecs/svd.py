@@ -4,7 +4,7 @@ Every component is rounded with the same step, so each takes as many bits as its
 has scaled that by its effect on the model's output.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -52,8 +52,8 @@ class SvdCodec(FramedCodec[_Body]):
         identity = f"svd.{VERSION} quality {quality} {calibration.digest}"
         super().__init__(layout, frequencies, identity, entropy.max_integer_bytes(self._rank * (BLOCK_TOKENS + 1)))
 
-    def _encode(self, bits: Bits, indices: Sequence[int], is_exact: Marks) -> list[list[Octets]]:
-        components, energy = self._project(bits, indices)
+    def _encode(self, bits: Bits, channels: Channels, is_exact: Marks) -> list[list[Octets]]:
+        components, energy = self._project(bits, channels)
         missed = energy - np.einsum("ct,ct->t", components, components)
         is_exact |= ((missed > _MOST_MISSED * self._means.size) | (energy > _MOST_ENERGY)).reshape(is_exact.shape)
         bodies = []
@@ -68,9 +68,9 @@ class SvdCodec(FramedCodec[_Body]):
             bodies.append(entropy.split_integers(integers, cuts))
         return bodies
 
-    def _project(self, bits: Bits, indices: Sequence[int]) -> tuple[Floats, Floats]:
+    def _project(self, bits: Bits, channels: Channels) -> tuple[Floats, Floats]:
         """The components [component, token], and each token's sum of squares before the projection, in steps."""
-        channels, num_tokens = Channels(self._frequencies, indices), len(bits) * BLOCK_TOKENS
+        num_tokens = len(bits) * BLOCK_TOKENS
         components, energy = np.empty((self._rank, num_tokens), np.float32), np.zeros(num_tokens, np.float32)
         for pages, basis, places in self._groups:
             numbers = channels.read(bits[:, pages])
@@ -84,8 +84,8 @@ class SvdCodec(FramedCodec[_Body]):
         integers = entropy.join_integers(data, self._rank * (BLOCK_TOKENS + 1))
         return _Body(integers[: self._rank], integers[self._rank :].reshape(-1, BLOCK_TOKENS))
 
-    def _restore(self, bodies: list[_Body], indices: Sequence[int], bits: Bits) -> None:
-        channels, num_tokens = Channels(self._frequencies, indices), len(bits) * BLOCK_TOKENS
+    def _restore(self, bodies: list[_Body], channels: Channels, bits: Bits) -> None:
+        num_tokens = len(bits) * BLOCK_TOKENS
         means = np.stack([body.means for body in bodies], axis=1) / np.float32(_MEAN_FINENESS)
         deviations = np.stack([body.deviations for body in bodies], axis=1)
         for pages, basis, places in self._groups:

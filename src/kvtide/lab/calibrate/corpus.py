@@ -50,10 +50,8 @@ _QUESTIONS = (
 
 def write_text(runtime: Runtime, num_tokens: int) -> list[int]:
     """What the model writes after openings of many kinds, end to end. The same each time."""
-    prompts, length = (
-        [*map(runtime.tokenizer.encode, _OPENINGS)],
-        min(DOCUMENT_TOKENS, runtime.engine.max_prompt_tokens),
-    )
+    prompts = [*map(runtime.tokenizer.encode, _OPENINGS)]
+    length = min(DOCUMENT_TOKENS, runtime.engine.max_prompt_tokens)
     for at, question in enumerate(_QUESTIONS):
         prompts.insert(3 + 8 * at, as_chat(runtime, question))
     prompts = list(itertools.islice(itertools.cycle(prompts), -(-num_tokens // length)))

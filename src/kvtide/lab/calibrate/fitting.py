@@ -46,7 +46,11 @@ def fit(
         variances.append(spectrum[::-1].clip(0))
         bases.append(vectors.T[::-1].astype(np.float16))
     steps = np.array([_step(np.concatenate(variances), damage) for damage in _DAMAGES], np.float32)
-    return Calibration(model, means, weights, tuple(bases), tuple(variances), steps).trimmed()
+    # Components that no quality uses are left out.
+    ranks = Calibration(model, means, weights, tuple(bases), tuple(variances), steps).ranks(QUALITIES[-1])
+    kept = tuple(basis[:rank] for basis, rank in zip(bases, ranks, strict=True))
+    spectra = tuple(spectrum[:rank] for spectrum, rank in zip(variances, ranks, strict=True))
+    return Calibration(model, means, weights, kept, spectra, steps)
 
 
 def _step(variances: Floats, damage: float) -> float:

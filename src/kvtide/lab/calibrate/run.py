@@ -21,9 +21,11 @@ from kvtide.lab.calibrate.fitting import fit, group_pages
 from kvtide.lab.calibrate.gradients import cache_gradients
 from kvtide.lab.calibrate.samples import Samples
 from kvtide.lab.writing import run_requests
+from kvtide.models.array_ops import FEATURES
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
+from kvtide.models.decoder import require
 from kvtide.models.rope import rope_frequencies
 from kvtide.models.weights import load_weights
 from kvtide.runtime import load
@@ -48,6 +50,7 @@ class Calibrator:
         self._settings, self._say = settings, say
         self._folder = hub.locate(settings.model, settings.revision)
         self._config, self._checkpoint = ModelConfig.read(self._folder), Checkpoint(self._folder)
+        require(self._config, FEATURES, "calibrate")
         self.model = model_digest(self._config, self._checkpoint)
 
     def run(self, texts: Sequence[Path], num_tokens: int, scratch: Path) -> Calibration:
@@ -60,9 +63,8 @@ class Calibrator:
         if config.max_positions <= 2 * BLOCK_TOKENS:
             raise KvtideError(f"the model's context of {config.max_positions} tokens is too short to calibrate in")
         text = choose_text(texts, Tokenizer(self._folder), least, num_tokens) if texts else None
-        if (needed := blocks_for(len(text) if text else num_tokens) * config.layout.block_bytes) > shutil.disk_usage(
-            scratch
-        ).free:
+        needed = blocks_for(len(text) if text else num_tokens) * config.layout.block_bytes
+        if needed > shutil.disk_usage(scratch).free:
             raise KvtideError(
                 f"the text's cache needs {format_size(needed)} in {scratch}, which has less free; "
                 "lower --tokens, or give an --output on another disk"
@@ -98,13 +100,13 @@ class Calibrator:
     def _weigh(self, samples: Samples, passages: Passages) -> Floats:
         """[pages, 2, head_dim]: noise of variance v in a channel of all rows costs a token v * this / 2 in KL."""
         config, rng = self._config, np.random.default_rng(0)
-        weights = load_weights(self._checkpoint, config, lambda matrix, _: matrix)
+        weights = load_weights(self._checkpoint, config, lambda weight, _: weight)
         information, num_scored = np.zeros((samples.num_pages, 2, config.head_dim), np.float32), 0
         for number, (tokens, blocks) in enumerate(passages, 1):
             self._say(f"Weighing: passage {number} of {len(passages)}")
             for count in sorted({max(1, int(share * len(blocks))) for share in _PROBE_STARTS}):
                 following = tokens[count * BLOCK_TOKENS :][:_PROBE_TOKENS]
-                gradients = cache_gradients(config, weights, samples.rows(blocks[:count]), following, rng)
+                gradients = cache_gradients(weights, samples.rows(blocks[:count]), following, rng)
                 gradients = gradients.reshape(-1, *gradients.shape[2:]).swapaxes(2, 3)
                 Channels(samples.frequencies, range(count)).turn_back(gradients[:, 0])
                 information += np.square(gradients[..., FIRST_ROWS:]).sum(axis=-1)
@@ -116,5 +118,5 @@ class Calibrator:
 def _blocks_of(engine: Engine, tokens: list[int]) -> list[Block]:
     """Valid until the engine's next step."""
     list(run_requests(engine, [Request(tokens, SamplingParams(max_tokens=1, temperature=0))]))
-    match = engine.cache.match(engine.cache.open(tokens, "", ""), len(tokens))
-    return [engine.backend.read_block(block) for block in match.blocks]
+    match = engine.cache.blocks.match(engine.cache.blocks.open(tokens, "", ""), len(tokens))
+    return [engine.backend.blocks.read_block(block) for block in match.blocks]

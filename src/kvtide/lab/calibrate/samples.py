@@ -9,7 +9,7 @@ from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
 from kvtide.contract.step import Floats
 from kvtide.kv.codecs.base import Block
 from kvtide.kv.codecs.channels import Channels
-from kvtide.kv.codecs.halves import Bits, widen
+from kvtide.kv.codecs.halves import Bits, sides, widen
 
 
 class Samples:
@@ -28,13 +28,8 @@ class Samples:
 
     def rows(self, blocks: range) -> Floats:
         """As attention reads them: [layers, KV heads, 2, rows, head_dim]."""
-        layers, heads, head_dim = self.layout.num_layers, self.layout.num_kv_heads, self.layout.head_dim
-        rows = np.empty((self.num_pages, 2, len(blocks), BLOCK_TOKENS, head_dim), np.float32)
-        for at, block in enumerate(blocks):
-            numbers = widen(self._read(block, range(self.num_pages)))
-            rows[:, 0, at] = numbers[:, 0].reshape(-1, head_dim, BLOCK_TOKENS).swapaxes(1, 2)
-            rows[:, 1, at] = numbers[:, 1].reshape(-1, BLOCK_TOKENS, head_dim)
-        return rows.reshape(layers, heads, 2, -1, head_dim)
+        rows = np.concatenate([np.stack(sides(self._read(at, range(self.num_pages))), axis=1) for at in blocks], axis=2)
+        return widen(rows).reshape(self.layout.num_layers, -1, *rows.shape[1:])
 
     def channels(self, pages: range) -> Floats:
         """As the codec sees them: [pages, 2, head_dim, tokens], without the rows that it keeps exact."""

@@ -8,16 +8,14 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from kvtide.models.checkpoints.weight import Tensor, Weight
 from kvtide.support.errors import KvtideError
 from kvtide.support.files import read_json
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-
-Tensor = NDArray[Any]  # of bfloat16, float16 or float32
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -55,6 +53,9 @@ class Checkpoint:
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self.stack({name: shape[0]}, shape[1:])
+
+    def weight(self, rows: Mapping[str, int], columns: int) -> Weight:
+        return Weight.of(self.stack(rows, (columns,)))
 
     def stack(self, rows: Mapping[str, int], row_shape: tuple[int, ...]) -> Tensor:
         """Join tensors, given as name and number of rows, along their first axis."""

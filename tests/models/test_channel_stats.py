@@ -1,4 +1,4 @@
-"""The profile behind the quantized pool formats, and what it does to the cache's keys."""
+"""The channel statistics behind the quantized pool formats, and what they do to the cache's keys."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from kvtide import LLM, SamplingParams
-from kvtide.models import profile
+from kvtide.models import channel_stats
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.support.errors import KvtideError
@@ -23,19 +23,19 @@ def home(tmp_path, monkeypatch):
 
 
 def load(folder, weights_digest="weights", tokens=TOKENS):
-    return profile.load_profile(ModelConfig.read(folder), Checkpoint(folder), weights_digest, tokens)
+    return channel_stats.load_stats(ModelConfig.read(folder), Checkpoint(folder), weights_digest, tokens)
 
 
-def test_a_profile_is_worked_out_once_for_each_model(tiny_model, home, monkeypatch):
+def test_the_statistics_are_worked_out_once_for_each_model(tiny_model, home, monkeypatch):
     first = load(tiny_model)
     assert load(tiny_model, "a fine-tune").digest != first.digest
     assert len(list(home.glob("profile/*"))) == 2
-    monkeypatch.delattr(profile, "_measure")
+    monkeypatch.delattr(channel_stats, "_measure")
     assert load(tiny_model).digest == first.digest
 
 
 @pytest.mark.parametrize("damage", ["truncated", "altered", "another model's"])
-def test_a_bad_file_is_replaced_by_the_same_profile(tiny_model, home, damage):
+def test_a_bad_file_is_replaced_by_the_same_statistics(tiny_model, home, damage):
     first = load(tiny_model)
     (path,) = home.glob("profile/*")
     data = path.read_bytes()
@@ -54,11 +54,11 @@ def test_a_home_that_cannot_be_written_costs_only_a_warning(tiny_model, home, ca
     assert "KVTIDE_HOME" in caplog.text
 
 
-def test_other_arithmetic_gives_the_same_profile(tiny_model, tmp_path):
+def test_other_arithmetic_gives_the_same_statistics(tiny_model, tmp_path):
     """As on a replica with an older processor. Where the names mean nothing, they are ignored."""
     program = (
-        "import sys, pathlib; from kvtide.models.profile import *; folder = pathlib.Path(sys.argv[1]);"
-        f"print(load_profile(ModelConfig.read(folder), Checkpoint(folder), 'weights', {TOKENS}).digest)"
+        "import sys, pathlib; from kvtide.models.channel_stats import *; folder = pathlib.Path(sys.argv[1]);"
+        f"print(load_stats(ModelConfig.read(folder), Checkpoint(folder), 'weights', {TOKENS}).digest)"
     )
     older = {"OPENBLAS_CORETYPE": "Nehalem", "KVTIDE_HOME": str(tmp_path / "other")}
     found = subprocess.check_output([sys.executable, "-c", program, tiny_model], env=os.environ | older, text=True)
