@@ -11,15 +11,18 @@ import pytest
 import torch
 
 from kvtide.backends.torch import sizing
+from kvtide.backends.torch.backend import TorchBackend
 from kvtide.backends.torch.devices import opening, probe
 from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.engine.request import Request
+from kvtide.kv.offload.offloader import Offloader
 from kvtide.runtime import load
 from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
 from tests.backends.harness import load_backend, score
 from tests.gpu.late import LateDevice, LateStream
+from tests.kv.rig import ManualWorkers
 from tests.tiny import VOCAB_SIZE
 
 BLOCK_BYTES = 8192  # of the tiny model
@@ -112,15 +115,65 @@ def test_a_tier_that_one_backend_wrote_serves_the_other(tiny_model, tmp_path, pa
     np.testing.assert_allclose(results[0][1], results[1][1], atol=0.01 if kv_cache_dtype == "auto" else 0.2)
 
 
-def test_auto_takes_a_gpu_and_decodes_a_step_ahead_under_penalties_and_forks(tiny_model, gpu):
+@pytest.fixture
+def ahead(monkeypatch):
+    """The steps that were submitted before their tokens were drawn."""
+    steps, submit = [], TorchBackend.submit
+
+    def note(backend, step):
+        steps.extend([step] * (step.drawn is not None))
+        return submit(backend, step)
+
+    monkeypatch.setattr(TorchBackend, "submit", note)
+    return steps
+
+
+@pytest.mark.parametrize(("penalty", "is_ahead"), [(1, True), (1.3, False)])
+def test_auto_takes_a_gpu_and_decodes_forks_a_step_ahead_unless_penalized(tiny_model, gpu, ahead, penalty, is_ahead):
     with on_gpu(tiny_model) as runtime:
-        outputs = generate(runtime, prompt(50), prompt(20), n=2, max_tokens=40, repetition_penalty=1.3, top_p=0.9)
-        assert runtime.engine.backend.steps["ahead"] >= 30
+        outputs = generate(runtime, prompt(50), prompt(20), n=2, max_tokens=40, repetition_penalty=penalty, top_p=0.9)
+    assert len(ahead) >= 30 if is_ahead else not ahead
     assert_true_to(tiny_model, outputs)
 
 
-def test_guesses_survive_preemption_and_drafts(tiny_model, gpu):
-    with on_gpu(tiny_model, num_blocks=5, speculate=3) as runtime:
+def converse(engine, jobs):
+    """Two requests at a time, which stop at any token, or are aborted. The next one finds its prompt in the tier."""
+    prompts, running, answers = [prompt(70 + 8 * (turn % 4)) for turn in range(12)], {}, {}
+    while prompts or engine.has_work:
+        while prompts and len(running) < 2:
+            stops = range(0, VOCAB_SIZE, 8)
+            params = SamplingParams(max_tokens=14, logprobs=0, seed=len(prompts), stop_token_ids=list(stops))
+            running[request := Request(prompts.pop(), params)] = answers[len(prompts)] = []
+            engine.add(request)
+        for delta in engine.step():
+            answer = running[delta.request]
+            answer += [(token, entry.logprob) for token, entry in zip(delta.tokens, delta.logprobs, strict=True)]
+            if delta.finish_reason or len(answer) == 11:
+                engine.abort(delta.request)
+                del running[delta.request]
+        while jobs:
+            jobs.pop(0)[1]()
+    engine.check()
+    return np.concatenate([answers[turn] for turn in sorted(answers)])
+
+
+@pytest.mark.parametrize("lag", [["compute"], ["copies"], ["compute", "copies"]], ids="+".join)
+def test_steps_that_overlap_give_the_answers_of_steps_that_do_not(tiny_model, gpu, ahead, patient, monkeypatch, lag):
+    jobs, answers = [], []
+    monkeypatch.setitem(Offloader.__init__.__kwdefaults__, "start_workers", lambda name, _: ManualWorkers(name, jobs))
+    for late in ([], lag):
+        gpu.compute, gpu.copies = LateStream("compute" in late), LateStream("copies" in late)
+        with on_gpu(tiny_model, num_blocks=7, kv_tier=["memory://?size=1MiB"], kv_warming=False) as runtime:
+            runtime.engine.backend.overlaps = bool(late)
+            answers.append(converse(runtime.engine, jobs))
+            assert runtime.engine.cache.blocks.tiers.connectors[0].counts["loaded"] >= 8
+        assert len(ahead) >= 20 if late else not ahead
+    np.testing.assert_allclose(*answers, atol=5e-3, equal_nan=False)
+
+
+@pytest.mark.parametrize("speculate", [0, 3])
+def test_a_gpu_serves_through_preemption(tiny_model, gpu, speculate):
+    with on_gpu(tiny_model, num_blocks=5, speculate=speculate) as runtime:
         outputs = generate(runtime, prompt(30), prompt(10) * 3, prompt(28), max_tokens=45, temperature=0)
         assert runtime.engine.stats.preemptions
     assert_true_to(tiny_model, outputs)

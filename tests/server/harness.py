@@ -43,9 +43,6 @@ class Puppet:
     def __getattr__(self, name):
         return getattr(self._backend, name)
 
-    def run(self, step):
-        return self.submit(step).result()
-
     def submit(self, step):
         with self._changed:
             self.num_steps += 1

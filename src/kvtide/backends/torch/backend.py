@@ -1,7 +1,7 @@
 """Runs steps: from a graph, or operation by operation."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from kvtide.backends.torch.model import AroundLayer, Extras, Model
 from kvtide.backends.torch.sampling import sample
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Integers
-from kvtide.contract.step import Floats, Ints, Longs, Step, StepResult
+from kvtide.contract.step import Floats, Ints, Step, StepResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +60,6 @@ class TorchBackend:
         send = partial(torch.tensor, dtype=torch.float32, device=self.device.place)
         self.model.gates = send(weights), send(biases)
 
-    def run(self, step: Step) -> StepResult:
-        return self.submit(step).result()
-
     def submit(self, step: Step) -> PendingStep:
         if step.wants_gates and not self.model.gates:
             raise ValueError("no gates are loaded")
@@ -84,18 +81,6 @@ class TorchBackend:
         outputs.end = self.blocks.compute_by_layer(work, reads, writes, may_stream=is_near and not step.page_lists)
         self._last = outputs
         return outputs
-
-    def move_rows(self, sources: Longs, targets: Longs) -> None:
-        self.blocks.move_rows(sources, targets)
-
-    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
-        self.blocks.copy_blocks(copies)
-
-    def read_block(self, block: int) -> NDArray[np.float16]:
-        return self.blocks.read_block(block)
-
-    def write_block(self, block: int, contents: NDArray[np.float16]) -> None:
-        self.blocks.write_block(block, contents)
 
     def _blocks_of(self, step: Step) -> tuple[Integers, Integers]:
         """Those that the step reads, and those that it may write."""
