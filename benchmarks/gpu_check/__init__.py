@@ -8,7 +8,8 @@ import sys
 from importlib.util import find_spec
 from types import ModuleType
 
-ABSENT = [name for name in ("ml_dtypes", "orjson", "safetensors", "xxhash", "zstandard") if not find_spec(name)]
+_SMALL = "ml_dtypes", "orjson", "safetensors", "webencodings", "xxhash", "zstandard"
+ABSENT = [name for name in _SMALL if not find_spec(name)]
 
 
 class _Absent(ModuleType):

@@ -111,9 +111,9 @@ def test_a_body_that_is_no_json_object_is_refused(server, body):
     assert "request body" in server.refusal(COMPLETIONS, body)["message"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_a_body_reads_as_an_editor_saved_it(server, encoding):
-    body = '{\r\n"prompt": "é潮", "echo": true, "max_tokens": 0\r\n}\r\n'.encode(encoding)
+    body = '\ufeff{\r\n"prompt": "é潮", "echo": true, "max_tokens": 0\r\n}\r\n'.encode(encoding)
     assert json.loads(server.fetch(COMPLETIONS, body).data)["choices"][0]["text"] == "é潮"
 
 
@@ -132,8 +132,9 @@ def test_depth_counts_brackets_but_not_those_in_strings(value):
         parse_object(data, depth_of(body) - 1)
 
 
-def test_deep_nesting_is_refused(server):
-    assert "64 levels (--max-json-depth)" in server.refusal(COMPLETIONS, b"[" * 1_000_000)["message"]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_deep_nesting_is_refused(server, encoding):
+    assert "64 levels (--max-json-depth)" in server.refusal(COMPLETIONS, ("[" * 1_000_000).encode(encoding))["message"]
 
 
 def test_a_large_body_is_refused_unread_with_or_without_a_length(tiny_model):

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import orjson
+import webencodings
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -16,6 +17,7 @@ from kvtide.support.sizes import format_size
 
 # A larger body is parsed and tokenized on a worker thread, so that the streams of others keep flowing.
 INLINE_BYTES = 4096
+MEDIA = ("image", "audio", "video", "file", "document")  # in the type of a part that is no text
 BODY_SECONDS = 120.0  # without a byte
 
 # As int8: +1 for an opening bracket, -1 for a closing one, 0 for a quote, 2 for a comma.
@@ -72,10 +74,13 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
 
 def parse_object(data: bytes, max_depth: int, max_values: int = 2**20) -> dict[str, Any]:
     """No string in the result holds a lone surrogate, and no number is NaN or infinite."""
-    data = _as_utf8(data)
-    _check_shape(data, max_depth, max_values)
     try:
+        # `curl --data-binary @file` sends a file as it was saved: perhaps with a byte order mark, or as UTF-16.
+        data = webencodings.decode(data, "utf-8", "strict")[0].encode()
+        _check_shape(data, max_depth, max_values)
         body = orjson.loads(data)
+    except UnicodeError as error:
+        raise InvalidRequestError("the request body is not text; send JSON as UTF-8") from error
     except orjson.JSONDecodeError as error:
         if "surrogate" in error.msg and (field := _field_with_surrogate(data)):
             message = f"{field} is not valid Unicode: it holds a lone surrogate; send whole characters"
@@ -84,15 +89,6 @@ def parse_object(data: bytes, max_depth: int, max_values: int = 2**20) -> dict[s
     if not isinstance(body, dict):
         raise InvalidRequestError("the request body must be a JSON object")
     return body
-
-
-def _as_utf8(data: bytes) -> bytes:
-    """`curl --data-binary @file` sends a file as it was saved: perhaps with a byte order mark, or as UTF-16."""
-    encoding = json.detect_encoding(data)
-    try:
-        return data if encoding == "utf-8" else data.decode(encoding).encode()
-    except UnicodeError as error:
-        raise InvalidRequestError("the request body is not text; send JSON as UTF-8") from error
 
 
 def _check_shape(data: bytes, max_depth: int, max_values: int) -> None:
