@@ -2,10 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from io import BufferedReader, FileIO
 from typing import NamedTuple, Protocol
-
-import numpy as np
 
 from kvtide.contract.blocks import SavedBlock
 from kvtide.kv.codecs.base import CodecSpec
@@ -132,10 +129,3 @@ def require_room(tier: Tier, items: Sequence[Item]) -> None:
     largest = max((item.size for item in items), default=0)
     if tier.capacity is not None and largest > tier.capacity:
         raise TierError(f"tier {tier.name}: its size is less than one block of {largest:,} bytes; raise size=")
-
-
-def read_record(source: FileIO | BufferedReader, size: int, buffer: memoryview | None) -> memoryview:
-    """Read up to `size` bytes, into the caller's buffer if they fit."""
-    if buffer is None or len(buffer) < size:
-        buffer = np.empty(size, np.uint8).data  # a bytearray would be zeroed first
-    return buffer[: source.readinto(buffer[:size])]

@@ -19,7 +19,9 @@ from functools import partial
 from io import FileIO
 from pathlib import Path
 
-from kvtide.kv.tiers.base import Bytes, Entry, Item, Key, TierError, Usage, read_record, require_room
+import numpy as np
+
+from kvtide.kv.tiers.base import Bytes, Entry, Item, Key, TierError, Usage, require_room
 from kvtide.kv.tiers.disk_index import DiskIndex, is_damaged
 from kvtide.kv.tiers.index import Index
 from kvtide.kv.tiers.naming import NAMESPACE, is_note, key_of, note_name, record_name
@@ -315,8 +317,11 @@ def _start_reading(path: Path, stack: ExitStack) -> FileIO | None:
 
 
 def _read(file: FileIO, buffer: memoryview | None) -> memoryview:
+    size = os.fstat(file.fileno()).st_size
+    if buffer is None or len(buffer) < size:
+        buffer = np.empty(size, np.uint8).data  # a bytearray would be zeroed first
     try:
-        return read_record(file, os.fstat(file.fileno()).st_size, buffer)
+        return buffer[: file.readinto(buffer[:size])]
     except OSError as error:
         if error.errno != errno.EIO:
             raise

@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.resources import files
-from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 import redis
 
-from kvtide.kv.tiers.base import Entry, Item, Key, TierError, TierRefusedError, Usage, read_record, require_room
+from kvtide.kv.tiers.base import Entry, Item, Key, TierError, TierRefusedError, Usage, require_room
 from kvtide.kv.tiers.index import IDLE_TENANT_SECONDS, MAX_USES
 from kvtide.kv.tiers.naming import NAMESPACE, is_note, key_of, note_name, record_name
 from kvtide.kv.tiers.url import TierURL
@@ -47,20 +46,9 @@ class RedisTier:
             return list(map(bool, pipeline.execute()))
 
     def get(self, keys: Sequence[Key], into: Sequence[memoryview] | None = None) -> list[memoryview | None]:
-        # redis-py's parsers copy a large value several times, with the GIL held. Reading these replies from its
-        # socket takes a sixth of their time, or half that of hiredis.
         with self._reporting():
-            connection = self._pool.get_connection()
-            try:
-                commands = [("GET", _PREFIX + record_name(key)) for key in keys]
-                connection.send_packed_command(connection.pack_commands(commands))
-                with connection._sock.makefile("rb") as stream:
-                    return [_read_reply(stream, into[index] if into else None) for index in range(len(keys))]
-            except BaseException:
-                connection.disconnect()  # unread replies must not reach the next caller
-                raise
-            finally:
-                self._pool.release(connection)
+            records = self._client.mget([_PREFIX + record_name(key) for key in keys])
+        return [None if record is None else memoryview(record) for record in records]
 
     def put(self, items: Sequence[Item]) -> int:
         require_room(self, items)
@@ -161,7 +149,8 @@ def _connection_options(url: TierURL) -> dict[str, Any]:
         "password": url.password or None,
         "socket_timeout": timeout,
         "socket_connect_timeout": timeout,
-        "protocol": 2,  # it has no unasked messages, which `get` would not expect
+        "socket_read_size": 2**18,  # few calls for a block, and still within the processor's cache
+        "protocol": 2,  # which proxies and old servers speak too
         "redis_connect_func": _greet,
     }
     if url.scheme == "rediss":
@@ -185,16 +174,3 @@ def _greet(connection: Any) -> None:
     mode = dict(zip(reply[::2], reply[1::2], strict=True)).get(b"mode")
     if mode in (b"cluster", b"sentinel"):
         raise redis.ResponseError(f"the server is in {mode.decode()} mode")
-
-
-def _read_reply(stream: BufferedReader, buffer: memoryview | None) -> memoryview | None:
-    line = stream.readline(1024)
-    if line == b"$-1\r\n":
-        return None
-    if line.startswith(b"-"):
-        raise redis.ResponseError(line[1:].decode(errors="replace").strip())
-    if match := re.fullmatch(rb"\$(\d{1,10})\r\n", line):
-        record = read_record(stream, int(match[1]), buffer)
-        if stream.read(2) == b"\r\n":
-            return record
-    raise redis.ConnectionError("the reply broke off")
