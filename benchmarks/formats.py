@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 from kvtide import LLM, SamplingParams
 from kvtide.contract.layout import blocks_for
-from kvtide.lab.bench.workloads import WORKLOADS
+from kvtide.lab.bench.workloads.closed_loop import WORKLOADS
 from kvtide.models.checkpoints import hub
 from kvtide.models.config import ModelConfig
 

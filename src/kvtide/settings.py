@@ -92,6 +92,10 @@ class Settings(BaseModel):
     """The model's branch, tag or commit."""
     chat_template: Text | None = None
     """A Jinja template, or a file with one, in place of the model's."""
+    quantization: Quantization | None = None
+    """Quantize the weights at load. By default they stay as the checkpoint has them."""
+    max_model_len: Count | None = None
+    """The most tokens in a prompt and its output together. By default, the model's context."""
     backend: BackendName = "auto"
     """What computes: native kernels (cpu), PyTorch and Triton (torch), or NumPy (reference). auto prefers a GPU."""
     device: Device | None = None
@@ -102,44 +106,40 @@ class Settings(BaseModel):
     """The share of the GPU's memory that the weights, the steps and the pool may take. By default, 0.9."""
     threads: Annotated[Positive, Field(le=1024)] | None = None
     """Compute threads. By default, one for each physical core within the affinity and the cgroup quota."""
-    quantization: Quantization | None = None
-    """Quantize the weights at load. By default they stay as the checkpoint has them."""
     speculate: Integer = Field(default=EngineConfig.speculate, ge=0)
     """Draft this many tokens a step by prompt lookup."""
+    profile: Text | None = None
+    """Write a timeline of steps and transfers to this file, for Perfetto."""
     kv_cache_dtype: KVCacheDtype = "auto"
     """The KV pool's format. auto is 16-bit; the others are smaller and faster, and change answers a little."""
     kv_cache_memory_bytes: Size | None = None
     """The KV pool's size, such as 2GiB. By default it follows free memory."""
+    enable_prefix_caching: bool = True
+    """Reuse the blocks of earlier requests that began with the same tokens."""
+    kv_tier: Texts = Field(default=[], repr=False)
+    """Keep blocks beyond the pool: a folder, memory://, redis://HOST or s3://BUCKET. Repeats, fastest first."""
+    kv_warming: bool = True
+    """While idle, load from the tiers the blocks that are likely to be asked for."""
     kv_overflow: Text | None = None
     """A folder on a fast disk. A context longer than the pool keeps its older blocks there, with the same results."""
     kv_overflow_bytes: Size | None = None
     """The most that the overflow may take, such as 20GiB. By default, one whole context."""
-    kv_tier: Texts = Field(default=[], repr=False)
-    """Keep blocks beyond the pool: a folder, memory://, redis://HOST or s3://BUCKET. Repeats, fastest first."""
-    kv_warming: bool = EngineConfig.kv_warming
-    """While idle, load from the tiers the blocks that are likely to be asked for."""
     kv_retention: RetentionName | None = None
     """Drop rows of each sequence to stay within --kv-budget: window, snapkv or dms. This changes answers."""
     kv_budget: Count | None = None
     """The most rows that a sequence keeps under --kv-retention, on average over its heads."""
     kv_gates: Text | None = None
     """A file of `kvtide train-dms`. By default, those trained or shipped for the model."""
-    max_model_len: Count | None = None
-    """The most tokens in a prompt and its output together. By default, the model's context."""
     max_num_seqs: Positive = EngineConfig.max_num_seqs
     """The most sequences that run at once."""
     max_num_batched_tokens: Count = EngineConfig.max_num_batched_tokens
     """The most tokens in a step. Longer prompts are computed in chunks."""
-    enable_prefix_caching: bool = True
-    """Reuse the blocks of earlier requests that began with the same tokens."""
     max_n: Positive = EngineConfig.max_n
     """The most samples of one request."""
     max_logprobs: Integer = Field(default=EngineConfig.max_logprobs, ge=0)
     """The most top logprobs for a token."""
     max_stop_strings: Integer = Field(default=EngineConfig.max_stop_strings, ge=0)
     """The most stop strings in a request."""
-    profile: Text | None = None
-    """Write a timeline of steps and transfers to this file, for Perfetto."""
 
     @classmethod
     def resolve(cls, given: Mapping[str, object], *, as_flags: bool = False) -> Self:

@@ -57,6 +57,20 @@ def test_version_and_help(kvtide):
     assert {flag(name) for name in ServerSettings.model_fields} - set(output.split()) == {"--model"}
 
 
+@pytest.mark.parametrize(
+    ("command", "topics"),
+    [
+        ("serve", {"--quantization": "Model", "--kv-tier": "KV cache", "--port": "Server", "--max-n": "Limits"}),
+        ("eval", {"--kv": "Options", "--threads": "Compute", "--kv-cache-dtype": "KV cache"}),
+        ("bench", {"--url": "Server", "--rate": "Traces and rates", "--json": "Output"}),
+    ],
+)
+def test_help_groups_flags_by_topic(kvtide, command, topics):
+    sections = re.findall(r"(?m)^(\w.*):\n((?:  .*\n)+)", kvtide(command, "--help")[1])
+    found = {name: topic for topic, rows in sections for name in re.findall(r"(?m)^  (--[\w-]+)", rows)}
+    assert topics.items() <= found.items()
+
+
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.8, "seed": 3}], ids=str)
 def test_generate_prints_what_the_library_gives_and_nothing_else(kvtide, tiny_model, sampling):
     with LLM(tiny_model) as llm:

@@ -100,7 +100,8 @@ def test_a_server_that_is_down_is_named_and_an_old_result_is_kept(bench):
         ("--scale 100000", "lower --scale"),
         ("--trace missing.csv", "cannot read missing.csv"),
         ("--trace t.csv --json ./t.csv", "--json would overwrite t.csv"),
-        ("--json nowhere/a.json", "cannot write nowhere/a.json"),
+        ("--json /dev/null/a.json", "cannot write /dev/null/a.json"),
+        ("--json a.svg --plot a.svg", "--plot would overwrite a.svg"),
         ("--plot a.txt", "must end in one of .png"),
     ],
 )

@@ -2,9 +2,9 @@
 
 import pytest
 
-from kvtide.lab.bench.replies import Asked, Failure, Reply, read_reply
+from kvtide.lab.bench.replies import ExpectedCounts, Failure, Reply, read_reply
 from kvtide.lab.bench.results import measure
-from kvtide.lab.bench.workloads import WORKLOADS
+from kvtide.lab.bench.workloads.closed_loop import WORKLOADS
 from tests.lab.scripted import DONE, event
 
 
@@ -12,9 +12,9 @@ def usage(output):
     return {"prompt_tokens": 10, "completion_tokens": output}
 
 
-def read(timed_events, output, asked=None):
+def read(timed_events, output, expected=None):
     reads = [*timed_events, (99.0, event(choices=[], usage=usage(output)) + DONE)]
-    return read_reply(reads, 0.0, asked or Asked(10, output))
+    return read_reply(reads, 0.0, expected or ExpectedCounts(10, output))
 
 
 def reply(start, times, cached=None):
@@ -70,4 +70,4 @@ def test_an_event_is_timed_by_the_read_that_completes_it():
 )
 def test_only_a_chat_that_the_model_ended_may_be_short(may_stop, reason, outcome):
     chunk = event(choices=[{"delta": {"content": "a"}, "finish_reason": reason}])
-    assert isinstance(read([(1, chunk)], 1, Asked(None, 50, may_stop)), outcome)
+    assert isinstance(read([(1, chunk)], 1, ExpectedCounts(None, 50, may_stop)), outcome)

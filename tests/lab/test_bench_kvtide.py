@@ -10,7 +10,7 @@ import pytest
 
 from kvtide.lab.bench.launch import describe_server
 from kvtide.lab.bench.results import read_result
-from kvtide.lab.bench.workloads import WORKLOADS
+from kvtide.lab.bench.workloads.closed_loop import WORKLOADS
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from kvtide.lab.bench.load import Load, poisson_load
-from kvtide.lab.bench.prompts import Prompts
-from kvtide.lab.bench.traces import TraceRequest, read_trace
+from kvtide.lab.bench.workloads.arrivals import Arrivals, poisson_arrivals
+from kvtide.lab.bench.workloads.prompts import Prompts
+from kvtide.lab.bench.workloads.traces import TraceRequest, read_trace
 from kvtide.support.errors import KvtideError
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -67,7 +67,7 @@ def test_a_malformed_trace_names_its_file_and_line(tmp_path, content, words):
 
 
 def test_scaled_prompts_share_exactly_the_blocks_that_the_trace_shares():
-    load = Load([TraceRequest(0, 1280, 160, (0, 1, 2)), TraceRequest(1, 1536, 1, (0, 1, 3))]).scaled(1 / 16)
+    load = Arrivals([TraceRequest(0, 1280, 160, (0, 1, 2)), TraceRequest(1, 1536, 1, (0, 1, 3))]).scaled(1 / 16)
     prompts = Prompts(0, "run", 20_000)
     first, second = (prompts.for_request(request, load.block_tokens).tolist() for request in load.requests)
     assert (len(first), len(second)) == (80, 96)
@@ -83,17 +83,19 @@ def test_a_limit_takes_whole_conversations(tmp_path):
         for chat in range(20)
         for ids in [[0, *range(10 * chat + 1, 10 * chat + turn + 2)]]
     ]
-    chosen = Load(read(tmp_path, "\n".join(map(json.dumps, lines)))).limited(7, seed=0).requests
+    chosen = Arrivals(read(tmp_path, "\n".join(map(json.dumps, lines)))).limited(7).requests
     assert [len(request.hash_ids) for request in chosen] == [2, 2, 3, 3, 4, 4]
     assert len({request.hash_ids[1] for request in chosen}) == 2
 
 
 def test_clipping_cuts_the_prompt_before_the_output():
-    load = Load([TraceRequest(0, *lengths) for lengths in ((60, 40), (500, 20), (10, 500), (500, 500))]).clipped(100)
+    load = Arrivals([TraceRequest(0, *lengths) for lengths in ((60, 40), (500, 20), (10, 500), (500, 500))]).clipped(
+        100
+    )
     assert [(r.input_length, r.output_length) for r in load.requests] == [(60, 40), (80, 20), (10, 90), (50, 50)]
 
 
 def test_poisson_arrivals_are_repeatable_and_stretch_to_the_rate():
-    load = poisson_load(50, 8, 8, seed=1)
-    assert load == poisson_load(50, 8, 8, seed=1) != poisson_load(50, 8, 8, seed=2)
-    assert load.stretched(load.time_scale_for(7)).duration_s == pytest.approx(7)
+    load = poisson_arrivals(50, 8, 8, seed=1)
+    assert load == poisson_arrivals(50, 8, 8, seed=1) != poisson_arrivals(50, 8, 8, seed=2)
+    assert load.duration_s * load.time_scale_for(7) == pytest.approx(7)

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from kvtide.lab.bench.workloads import WORKLOADS
+from kvtide.lab.bench.workloads.closed_loop import WORKLOADS
 from tests.lab.scripted import stream
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(

@@ -50,7 +50,7 @@ def test_each_failure_is_one_line_that_says_what_to_do(chat, server):
         deaf.bind(("127.0.0.1", 0))
         for typed, arguments, advice in (
             ("", ["--url", url_of(deaf)], "kvtide serve MODEL"),
-            ("", ["--url", "ftp://127.0.0.1"], "check --url"),
+            ("", ["--url", "ftp://127.0.0.1"], "--url must look like"),
             ("", ["--url", server.url, "--threads", 1], "--threads is for loading"),
             ("Hi\n", ["other", "--url", server.url], "does not exist"),
             ("tide " * 9000, ["--url", server.url], "maximum context length"),

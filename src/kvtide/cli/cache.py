@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvtide.settings import ServerSettings
-from kvtide.support.errors import KvtideError
+from kvtide.support.endpoint import Endpoint
+from kvtide.support.errors import InvalidRequestError, KvtideError
 from kvtide.support.files import read_text
 from kvtide.support.sizes import format_size
 
@@ -96,10 +97,16 @@ def warm(
 ) -> None:
     """Have a running server cache known documents."""
     documents = [document for file in files for document in _read_documents(file)]
-
-    import asyncio
-
-    if num_refused := asyncio.run(_post_documents(documents, url, api_key, timeout)):
+    endpoint, num_refused = Endpoint(url, api_key, timeout), 0
+    for origin, body in documents:
+        try:
+            with endpoint.call("/cache/warm", body) as response:
+                counts = json.load(response)
+                outcome = f"{_count(counts['prompt_tokens'], 'token')}, {counts['cached_tokens']:,} cached before"
+        except InvalidRequestError as error:  # any other failure would befall the rest too, and ends the run
+            outcome, num_refused = f"refused: {error}", num_refused + 1
+        print(f"{origin}: {outcome}", flush=True)
+    if num_refused:
         raise KvtideError(f"the server refused {num_refused:,} of {_count(len(documents), 'document')}")
 
 
@@ -169,44 +176,6 @@ def _json_values(file: Path, text: str) -> Iterator[tuple[int, object]]:
         except (ValueError, RecursionError) as error:
             raise KvtideError(f"{file}, line {line}: not valid JSON ({error}); write one object a line") from None
         yield line, value
-
-
-async def _post_documents(documents: list[tuple[str, Body]], url: str, api_key: str | None, timeout: int) -> int:
-    """Return how many the server refused as invalid. Any other failure would befall the rest too, and ends the run."""
-    import aiohttp
-
-    from kvtide.lab.bench.client import Endpoint, connect
-    from kvtide.lab.bench.replies import error_message
-
-    num_refused = 0
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    async with (
-        connect(Endpoint(url, api_key, "unused", timeout)) as client,  # checks the URL and the key
-        aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(timeout)) as session,
-    ):
-        route = f"{client.api_root}/cache/warm"
-        for origin, body in documents:
-            try:
-                async with session.post(route, json=body, allow_redirects=False) as response:
-                    status, reply = response.status, await response.read()
-            except TimeoutError:
-                raise KvtideError(
-                    f"{origin}: no answer in {timeout} s; raise --timeout if the server is busy"
-                ) from None
-            except aiohttp.ClientError as error:
-                raise KvtideError(f"cannot reach {route} ({error}); start the server or check --url") from None
-            if status in (400, 413) or b"model_not_found" in reply:
-                print(f"{origin}: refused: {error_message(reply)}", flush=True)
-                num_refused += 1
-                continue
-            try:
-                counts = json.loads(reply)
-                outcome = f"{_count(counts['prompt_tokens'], 'token')}, {counts['cached_tokens']:,} cached before"
-            except (ValueError, TypeError, KeyError):
-                advice = "check --api-key" if status in (401, 403) else "check --url and the server's log"
-                raise KvtideError(f"{route} answered HTTP {status} ({error_message(reply)}); {advice}") from None
-            print(f"{origin}: {outcome}", flush=True)
-    return num_refused
 
 
 def _count(number: int, noun: str) -> str:

@@ -7,8 +7,8 @@ from typing import Annotated, Self
 import typer
 
 from kvtide.cli.options import takes_settings
-from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings, flag
+from kvtide.support.endpoint import Endpoint
 from kvtide.support.errors import KvtideError
 
 _LOCAL_URL = "http://127.0.0.1:8000"
@@ -37,18 +37,19 @@ def chat(
     temperature: Annotated[float, typer.Option(metavar="T", help="0 always takes the likeliest token.")] = 0.6,
 ) -> None:
     """Chat in the terminal, with a model or a running server."""
+    from kvtide.cli.repl import converse
+    from kvtide.cli.repl.models import LocalModel, RemoteModel
+    from kvtide.sampling_params import SamplingParams
+
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature)
-
-    from kvtide.cli.talk import converse
-    from kvtide.cli.talk.partners import LocalModel, RemoteModel
-
     if url or settings.model == _NO_MODEL:
-        name = None if settings.model == _NO_MODEL else settings.model
-        converse(RemoteModel(url or _LOCAL_URL, api_key.partition(",")[0], name, params), system_prompt)
+        endpoint = Endpoint(url or _LOCAL_URL, api_key.partition(",")[0])
+        name = endpoint.first_model() if settings.model == _NO_MODEL else settings.model
+        converse(RemoteModel(endpoint, name, params), system_prompt)
         return
 
     from kvtide.llm import LLM
 
     # The settings are complete: KVTIDE_CONFIG must not fill in what --config left out.
-    with LLM(**settings.model_dump(), config=os.devnull) as llm:
+    with LLM(**settings.model_dump(exclude_unset=True), config=os.devnull) as llm:
         converse(LocalModel(llm, settings.model, params), system_prompt)

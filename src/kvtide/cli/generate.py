@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from kvtide.cli.options import takes_settings
-from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
 
 
@@ -20,12 +19,12 @@ def generate(
     seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Complete raw text to standard output."""
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
-
     from kvtide.llm import LLM
+    from kvtide.sampling_params import SamplingParams
 
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed)
     # The settings are complete: KVTIDE_CONFIG must not fill in what --config left out.
-    with LLM(**settings.model_dump(), config=os.devnull) as llm:
+    with LLM(**settings.model_dump(exclude_unset=True), config=os.devnull) as llm:
         for update in llm.generate_stream(prompt, params):
             # As bytes: the locale's encoding may lack what the model writes.
             sys.stdout.buffer.write(update.outputs[0].text.encode())

@@ -14,7 +14,7 @@ from kvtide.cli.lab.calibrate import calibrate
 from kvtide.cli.lab.evaluate import evaluate
 from kvtide.cli.lab.train_dms import train_dms
 from kvtide.cli.lab.tune import tune
-from kvtide.cli.options import repeat_lists
+from kvtide.cli.options import TopicalHelp, repeat_lists
 from kvtide.cli.serve import serve
 from kvtide.support.errors import KvtideError
 
@@ -29,14 +29,8 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),  # vLLM takes --max_model_len too
     },
 )
-app.command()(serve)
-app.command()(generate)
-app.command()(chat)
-app.command()(bench)
-app.command("eval")(evaluate)
-app.command()(tune)
-app.command()(calibrate)
-app.command("train-dms")(train_dms)
+for command in (serve, generate, chat, bench, evaluate, tune, calibrate, train_dms):
+    app.command("eval" if command is evaluate else None, cls=TopicalHelp)(command)
 app.add_typer(cache, name="cache")
 
 

@@ -1,13 +1,12 @@
 """The files that the lab's commands read and write, checked before any work is done."""
 
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvtide.support.errors import KvtideError
-from kvtide.support.files import read_text
+from kvtide.support.files import expand_home, read_text
 
 if TYPE_CHECKING:
     from kvtide.text.tokenizer import Tokenizer
@@ -31,32 +30,21 @@ def read_tokens(
     return tokens
 
 
-def check_reports(json: Path | None, plot: Path | None, inputs: Sequence[Path]) -> None:
-    """Find a bad path now, not after an hour of measuring."""
+def check_reports(json: Path | None, plot: Path | None, inputs: Sequence[Path]) -> tuple[Path | None, Path | None]:
     if plot and plot.suffix.lower() not in _PLOT_SUFFIXES:
         raise KvtideError(f"--plot {plot} must end in one of {', '.join(_PLOT_SUFFIXES)}")
-    taken = [path.resolve() for path in inputs]
-    for flag, path in (("--json", json), ("--plot", plot)):
-        if path is None:
-            continue
-        if path.resolve() in taken:
-            raise KvtideError(f"{flag} would overwrite {path}, which this command also uses; choose another name")
-        writable = os.access(path, os.W_OK) if os.access(path, os.F_OK) else os.access(path.parent, os.W_OK)
-        if not writable or path.is_dir() or not path.parent.is_dir():
-            raise KvtideError(f"cannot write {path}; give {flag} a file in a folder that exists and is writable")
-        taken.append(path.resolve())
+    json = json and check_output(json, inputs, "--json")
+    return json, plot and check_output(plot, [*inputs, json] if json else inputs, "--plot")
 
 
-def check_output(path: Path, inputs: Sequence[Path] = ()) -> Path:
+def check_output(path: Path, inputs: Sequence[Path], flag: str = "--output") -> Path:
     """Refuse now what would fail after minutes of work. Returns the path with ~ expanded, its folder made."""
-    path = Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for an unknown user
+    path = expand_home(path)
     try:
-        if path.is_dir():
-            raise KvtideError(f"{path} is a folder; give --output a file's name")
-        if any(path.resolve() == Path(os.path.expanduser(given)).resolve() for given in inputs):  # noqa: PTH111
-            raise KvtideError(f"{path} is one of the inputs; give --output another name")
+        if any(path.resolve() == expand_home(given).resolve() for given in inputs):
+            raise KvtideError(f"{flag} would overwrite {path}, which this command also uses; choose another name")
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
             return path
     except OSError as error:
-        raise KvtideError(f"cannot write {path}: {error.strerror}; choose another --output") from error
+        raise KvtideError(f"cannot write {path}: {error.strerror}; choose another {flag}") from error

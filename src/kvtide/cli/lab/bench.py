@@ -1,15 +1,22 @@
 """kvtide bench"""
 
 import secrets
+from contextlib import nullcontext
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
+from kvtide.cli.lab.options import say
 from kvtide.settings import flag
 from kvtide.support.errors import KvtideError
 
+_server, _traffic, _prompts, _output = (
+    partial(Option, rich_help_panel=topic) for topic in ("Server", "Traces and rates", "Prompts", "Output")
+)
 _DEFAULT_WORKLOADS = ["solo", "prefill", "crowd", "deep"]
 
 # The flags that each way of running has a use for. Any other is refused, never ignored.
@@ -33,38 +40,38 @@ def bench(
             help="solo, prefill, crowd, deep, return, document, shared, edit or prose; by default the first four.",
         ),
     ] = None,
-    url: Annotated[str, Option("--url", metavar="URL", help="A running server.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, _server("--url", metavar="URL", help="A running server.")] = "http://127.0.0.1:8000",
     serve: Annotated[
-        str | None, Option(metavar="'MODEL FLAGS'", help="Start `kvtide serve` with these arguments, and measure it.")
+        str | None, _server(metavar="'MODEL FLAGS'", help="Start `kvtide serve` with these arguments, and measure it.")
     ] = None,
-    model: Annotated[str | None, Option(metavar="NAME", help="By default, the first that the server lists.")] = None,
-    api_key: Annotated[str | None, Option(metavar="KEY", envvar="KVTIDE_API_KEY", help="The server's key.")] = None,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="Fail a request after this long a silence.")] = 600,
-    trace: Annotated[Path | None, Option(metavar="FILE", help="Replay a Mooncake JSONL or Azure CSV trace.")] = None,
+    model: Annotated[str | None, _server(metavar="NAME", help="By default, the first that the server lists.")] = None,
+    api_key: Annotated[str | None, _server(metavar="KEY", envvar="KVTIDE_API_KEY", help="The server's key.")] = None,
+    timeout: Annotated[float, _server(metavar="SECONDS", help="Fail a request after this long a silence.")] = 600,
+    trace: Annotated[Path | None, _traffic(metavar="FILE", help="Replay a Mooncake JSONL or Azure CSV trace.")] = None,
     rate: Annotated[
         list[str] | None,
-        Option(metavar="R,R...", help="Mean arrivals a second, one run for each: the trace's, or else Poisson."),
+        _traffic(metavar="R,R...", help="Mean arrivals a second, one run for each: the trace's, or else Poisson."),
     ] = None,
-    scale: Annotated[float, Option(metavar="F", help="Multiply every prompt and output length.")] = 1,
-    time_scale: Annotated[float, Option(metavar="F", help="Multiply the trace's times; 0.5 is twice as fast.")] = 1,
+    scale: Annotated[float, _prompts(metavar="F", help="Multiply every prompt and output length.")] = 1,
+    time_scale: Annotated[float, _traffic(metavar="F", help="Multiply the trace's times; 0.5 is twice as fast.")] = 1,
     limit: Annotated[
-        int | None, Option(metavar="N", min=1, help="Requests in a run. By default the whole trace, or else 100.")
+        int | None, _traffic(metavar="N", min=1, help="Requests in a run. By default the whole trace, or else 100.")
     ] = None,
     max_length: Annotated[
-        int | None, Option(metavar="N", min=2, help="Cut the trace's requests to N tokens, output included.")
+        int | None, _traffic(metavar="N", min=2, help="Cut the trace's requests to N tokens, output included.")
     ] = None,
-    input_length: Annotated[int, Option(metavar="N", min=1, help="Of a Poisson request.")] = 256,
-    output_length: Annotated[int, Option(metavar="N", min=1, help="Of a Poisson request.")] = 64,
+    input_length: Annotated[int, _traffic(metavar="N", min=1, help="Of a Poisson request.")] = 256,
+    output_length: Annotated[int, _traffic(metavar="N", min=1, help="Of a Poisson request.")] = 64,
     seed: Annotated[
-        int | None, Option(metavar="N", min=0, help="Repeat an earlier run's prompts. By default they are new.")
+        int | None, _prompts(metavar="N", min=0, help="Repeat an earlier run's prompts. By default they are new.")
     ] = None,
-    pattern_seed: Annotated[int, Option(metavar="N", help="Picks the Poisson gaps, or the conversations.")] = 0,
-    vocab_size: Annotated[int, Option(metavar="N", min=2, max=2**31, help="Token ids stay below this.")] = 20_000,
-    label: Annotated[str | None, Option(metavar="TEXT", help="Names the result in tables and plots.")] = None,
-    json: Annotated[Path | None, Option(metavar="FILE", help="Save the result.")] = None,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the result as .png, .svg or .pdf.")] = None,
+    pattern_seed: Annotated[int, _traffic(metavar="N", help="Picks the Poisson gaps, or the conversations.")] = 0,
+    vocab_size: Annotated[int, _prompts(metavar="N", min=2, max=2**31, help="Token ids stay below this.")] = 20_000,
+    label: Annotated[str | None, _output(metavar="TEXT", help="Names the result in tables and plots.")] = None,
+    json: Annotated[Path | None, _output(metavar="FILE", help="Save the result.")] = None,
+    plot: Annotated[Path | None, _output(metavar="FILE", help="Draw the result as .png, .svg or .pdf.")] = None,
     compare: Annotated[
-        bool, Option("--compare", help="Take the arguments as saved results, and show them against the first.")
+        bool, _output("--compare", help="Take the arguments as saved results, and show them against the first.")
     ] = False,
 ) -> None:
     """Measure any OpenAI-compatible server."""
@@ -76,40 +83,53 @@ def bench(
     if compare and not names:
         raise KvtideError("--compare needs the files that --json saved, as in: kvtide bench --compare a.json b.json")
 
-    from kvtide.lab.bench import runner
-    from kvtide.lab.bench.client import Endpoint
-    from kvtide.lab.bench.plan import OpenLoop, plan_open_loop, plan_workloads
+    import uvloop
 
-    outputs = runner.Outputs(json, plot)
+    from kvtide.lab.bench.launch import describe_server, launch_server
+    from kvtide.lab.bench.results import Result, read_result
+    from kvtide.lab.bench.runner import run_suite, show_results
+    from kvtide.lab.bench.workloads.arrivals import poisson_arrivals, trace_arrivals
+    from kvtide.lab.bench.workloads.suite import named_suite, open_loop_suite
+    from kvtide.lab.files import check_reports
+    from kvtide.support.endpoint import Endpoint
+
+    inputs = [Path(name) for name in names or []] if compare else [trace] if trace else []
+    json, plot = check_reports(json, plot, inputs)
     if compare:
-        saved = [Path(name) for name in names or []]
-        outputs.check(saved)
-        runner.compare(saved, outputs)
+        show_results([read_result(path) for path in inputs], plot)
         return
-    outputs.check([trace] if trace else [])
     if trace or rates:
-        load = OpenLoop(
-            trace=trace,
-            input_length=input_length,
-            output_length=output_length,
-            limit=limit,
-            max_length=max_length,
-            pattern_seed=pattern_seed,
-            rates=rates,
-            time_scale=time_scale,
+        arrivals = (
+            trace_arrivals(trace, limit, pattern_seed)
+            if trace
+            else poisson_arrivals(limit or 100, input_length, output_length, pattern_seed)
         )
-        plan = plan_open_loop(load, scale)
+        suite = open_loop_suite(arrivals, scale=scale, max_length=max_length, rates=rates, time_scale=time_scale)
     else:
-        plan = plan_workloads(names or _DEFAULT_WORKLOADS, scale)
-    runner.Benchmark(
-        plan=plan,
-        endpoint=Endpoint(url, api_key, model, timeout),
-        serve=serve,
-        seed=secrets.randbelow(10**9) if seed is None else seed,
-        vocab_size=vocab_size,
-        label=label,
-        outputs=outputs,
-    ).run()
+        suite = named_suite(names or _DEFAULT_WORKLOADS, scale)
+    if serve is not None:
+        say("Starting the server")
+    with nullcontext(url) if serve is None else launch_server(serve) as address:
+        endpoint = Endpoint(address, api_key, timeout)
+        model = model or endpoint.first_model()
+        result = Result(
+            label=label or (json.stem if json else model),
+            started=datetime.now(UTC),
+            server=endpoint.root if serve is None else describe_server(serve),
+            model=model,
+            seed=secrets.randbelow(10**9) if seed is None else seed,
+            vocab_size=vocab_size,
+            scale=scale,
+            load=suite.load,
+            runs=[],
+        )
+        try:
+            uvloop.run(run_suite(suite, endpoint, result, json))
+        finally:  # what was measured before a Ctrl-C is shown too
+            if result.runs:
+                show_results([result], plot)
+    if failed := sum(count for run in result.runs for count in run.failures.values()):
+        raise KvtideError(f"{failed} request{'s' * (failed > 1)} failed; the causes are under the table")
 
 
 def _refuse_unused_flags(context: typer.Context, way: str) -> None:

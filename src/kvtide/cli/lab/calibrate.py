@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from kvtide.cli.lab.options import say, takes_only
+from kvtide.cli.lab.options import say
+from kvtide.cli.options import takes_only
 from kvtide.settings import Settings
 from kvtide.support.sizes import format_size
 

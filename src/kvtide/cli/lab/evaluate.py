@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from kvtide.cli.lab.options import MODEL_SETTINGS, Seed, Texts, say, takes_only
+from kvtide.cli.lab.options import MODEL_SETTINGS, Seed, Texts, say
+from kvtide.cli.options import takes_only
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
 
@@ -42,7 +43,7 @@ def evaluate(
 
     asked = choose_candidates(kv or [], settings, context)
     candidates = asked or choose_candidates(DEFAULTS, settings, context)
-    check_reports(json, plot, texts or [])
+    json, plot = check_reports(json, plot, texts or [])
     sample = Sample(context=context, scored=scored, passages=passages, recall_passages=recall_passages, seed=seed)
     evaluator = Evaluator(settings, sample, texts or [], say)
     try:

@@ -7,7 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from kvtide.cli.lab.options import Seed, say, takes_only
+from kvtide.cli.lab.options import Seed, say
+from kvtide.cli.options import takes_only
 from kvtide.lab.dms.recipe import Recipe
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError

@@ -8,7 +8,8 @@ from typing import Annotated
 
 from typer import Option
 
-from kvtide.cli.lab.options import MODEL_SETTINGS, Seed, Texts, say, takes_only
+from kvtide.cli.lab.options import MODEL_SETTINGS, Seed, Texts, say
+from kvtide.cli.options import takes_only
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import parse_count, parse_size

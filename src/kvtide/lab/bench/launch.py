@@ -1,22 +1,19 @@
 """Run `kvtide serve` for the length of a benchmark."""
 
-import http.client
 import os
 import re
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from kvtide.support.errors import KvtideError
 
-_HOST = "127.0.0.1"
 _SHUTDOWN_S = 60  # Time for a server to write its cache to its tiers.
 
 
@@ -28,25 +25,23 @@ def describe_server(arguments: str) -> str:
 @contextmanager
 def launch_server(arguments: str) -> Iterator[str]:
     """Yield the URL of a healthy server on a free loopback port, and stop it whatever happens."""
-    serve_args = _split(arguments)
-    with socket.create_server((_HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "kvtide", "serve", "--host", _HOST, "--port", str(port), *serve_args]
-    # A file, not a pipe: nobody reads during the run, and a full pipe would stall the server.
-    with tempfile.NamedTemporaryFile(prefix="kvtide-serve-", suffix=".log") as log, _unwind_on_sigterm():
+    command = [sys.executable, "-m", "kvtide", "serve", "--host", "127.0.0.1", "--port", "0", *_split(arguments)]
+    with ExitStack() as stack:
+        # By default SIGTERM ends Python without unwinding, which would leave the server behind.
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        # A file, not a pipe: nobody reads during the run, and a full pipe would stall the server.
+        log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="kvtide-serve-", suffix=".log"))
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT)
+        stack.callback(_stop, server)
+        while not (ready := re.search(rb"Ready at (\S+)\s", Path(log.name).read_bytes())):
+            _check_alive(server, Path(log.name), "did not start")
+            time.sleep(0.1)
         try:
-            while not _is_healthy(port):
-                _check_alive(server, Path(log.name), "did not start")
-                time.sleep(0.1)
-            try:
-                yield f"http://{_HOST}:{port}"
-            except KvtideError:
-                _check_alive(server, Path(log.name), "stopped during the benchmark")
-                raise
+            yield ready[1].decode()
+        except KvtideError:
             _check_alive(server, Path(log.name), "stopped during the benchmark")
-        finally:
-            _stop(server)
+            raise
+        _check_alive(server, Path(log.name), "stopped during the benchmark")
 
 
 def _split(arguments: str) -> list[str]:
@@ -59,25 +54,6 @@ def _split(arguments: str) -> list[str]:
             raise KvtideError(f"the server of --serve is private; leave out {flag}, or start one and give --url")
     # No shell has seen the inside of the quotes.
     return [os.path.expanduser(word) for word in words]  # noqa: PTH111 (Path would turn a URL's // into /)
-
-
-@contextmanager
-def _unwind_on_sigterm() -> Iterator[None]:
-    """By default SIGTERM ends Python without running `finally`, which would leave the server behind."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
-def _is_healthy(port: int) -> bool:
-    with closing(http.client.HTTPConnection(_HOST, port, timeout=5)) as connection:
-        try:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        except (OSError, http.client.HTTPException):
-            return False
 
 
 def _check_alive(server: subprocess.Popen[bytes], log: Path, fault: str) -> None:

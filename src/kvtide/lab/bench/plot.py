@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from kvtide.lab.bench.replies import printable
-from kvtide.lab.bench.results import Figures, Result
+from kvtide.lab.bench.results import Result, Stats
 from kvtide.lab.bench.table import describe_work, number
+from kvtide.support.endpoint import printable
 from kvtide.support.errors import KvtideError
 
-_CURVES: dict[str, Callable[[Figures], float]] = {
+_CURVES: dict[str, Callable[[Stats], float]] = {
     "Mean latency (s)": lambda figures: figures.latency_s.mean,
     "Mean time to first token (s)": lambda figures: figures.ttft_s.mean,
     "Mean time between tokens (ms)": lambda figures: 1000 * figures.tbt_s.mean if figures.tbt_s else math.nan,

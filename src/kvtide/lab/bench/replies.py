@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from kvtide.support.endpoint import error_message
 
-class Asked(NamedTuple):
+
+class ExpectedCounts(NamedTuple):
     prompt_tokens: int | None
     """None for text, which only the server can count."""
     output_tokens: int
@@ -52,7 +54,7 @@ class _Chunk(NamedTuple):
     tokens_so_far: int | None
 
 
-def read_reply(reads: list[tuple[float, bytes]], start: float, asked: Asked) -> Outcome:
+def read_reply(reads: list[tuple[float, bytes]], start: float, expected: ExpectedCounts) -> Outcome:
     """`reads` holds each piece of the body with the time at which it came."""
     chunks: list[_Chunk] = []
     usage: dict[str, Any] = {}
@@ -67,7 +69,7 @@ def read_reply(reads: list[tuple[float, bytes]], start: float, asked: Asked) -> 
             if event.get("choices"):
                 chunks.append(_read_chunk(time, event))
         except (ValueError, TypeError, AttributeError, LookupError):
-            return Failure(f"the stream held something other than a completion chunk: {_one_line(data)}")
+            return Failure(f"the stream held something other than a completion chunk: {error_message(data)}")
     else:
         return Failure("the stream was cut off before [DONE]")
 
@@ -75,8 +77,8 @@ def read_reply(reads: list[tuple[float, bytes]], start: float, asked: Asked) -> 
         return Failure("the reply had no tokens")
     details = usage.get("prompt_tokens_details")
     cached = details.get("cached_tokens") if isinstance(details, dict) else None
-    stopped = asked.may_stop and any(chunk.finish_reason == "stop" for chunk in chunks)
-    if fault := _miscount(usage, cached, asked, stopped):
+    stopped = expected.may_stop and any(chunk.finish_reason == "stop" for chunk in chunks)
+    if fault := _miscount(usage, cached, expected, stopped):
         return Failure(fault)
     times, tokens = _deal_tokens(chunks, usage["completion_tokens"])
     return Reply(start, times, tokens, usage["prompt_tokens"], usage["completion_tokens"], cached)
@@ -90,34 +92,17 @@ def _read_chunk(time: float, event: dict[str, Any]) -> _Chunk:
     return _Chunk(time, has_text, bool(delta.get("role")), choice.get("finish_reason"), tokens_so_far)
 
 
-def _miscount(usage: dict[str, Any], cached: object, asked: Asked, stopped: bool) -> str | None:
+def _miscount(usage: dict[str, Any], cached: object, expected: ExpectedCounts, stopped: bool) -> str | None:
     prompt, output = usage.get("prompt_tokens"), usage.get("completion_tokens")
     if not isinstance(prompt, int) or not isinstance(output, int):
         return "the reply had no token counts; the server must support stream_options.include_usage"
-    if prompt < 1 or asked.prompt_tokens not in (None, prompt):
-        return f"sent {asked.prompt_tokens or 'some'} prompt tokens but the server counted {prompt}"
-    if output != asked.output_tokens and not (stopped and 0 < output < asked.output_tokens):
-        return f"asked for {asked.output_tokens} output tokens but got {output}"
+    if prompt < 1 or expected.prompt_tokens not in (None, prompt):
+        return f"sent {expected.prompt_tokens or 'some'} prompt tokens but the server counted {prompt}"
+    if output != expected.output_tokens and not (stopped and 0 < output < expected.output_tokens):
+        return f"asked for {expected.output_tokens} output tokens but got {output}"
     if cached is not None and not (isinstance(cached, int) and 0 <= cached <= prompt):
         return f"the server counted {cached!r:.20} cached tokens in a prompt of {prompt}"
     return None
-
-
-def error_message(body: bytes) -> str:
-    try:
-        error = orjson.loads(body)["error"]
-        return _one_line(str(error["message"] if isinstance(error, dict) else error).encode())
-    except (ValueError, TypeError, LookupError):
-        return _one_line(body)
-
-
-def printable(text: str) -> str:
-    """Someone else's words, made safe for one line of a terminal."""
-    return "".join(filter(str.isprintable, " ".join(text.split())))
-
-
-def _one_line(data: bytes) -> str:
-    return printable(data[:400].decode(errors="replace"))
 
 
 def _events(reads: list[tuple[float, bytes]]) -> Iterator[tuple[float, bytes]]:

@@ -17,13 +17,13 @@ from kvtide.support.files import read_json
 FORMAT_VERSION = 1
 
 
-class Spread(BaseModel, allow_inf_nan=False):
+class Distribution(BaseModel, allow_inf_nan=False):
     mean: float
     p50: float
     p99: float
 
 
-class Figures(BaseModel, allow_inf_nan=False):
+class Stats(BaseModel, allow_inf_nan=False):
     """Over complete replies only."""
 
     duration_s: float
@@ -33,9 +33,9 @@ class Figures(BaseModel, allow_inf_nan=False):
     prompt_tokens_per_s: float
     output_tokens_per_s: float
     cached_share: float | None
-    ttft_s: Spread
-    tbt_s: Spread | None
-    latency_s: Spread
+    ttft_s: Distribution
+    tbt_s: Distribution | None
+    latency_s: Distribution
 
 
 class Headline(BaseModel, allow_inf_nan=False):
@@ -51,7 +51,7 @@ class Run(BaseModel, allow_inf_nan=False):
     name: str
     completed: int
     failures: dict[str, int]
-    figures: Figures | None
+    figures: Stats | None
     headline: Headline
     rate: float | None = None
     time_scale: float | None = None
@@ -84,9 +84,6 @@ class Result(BaseModel):
     load: LoadSummary | None
     runs: list[Run]
 
-    def save(self, path: Path) -> None:
-        save_json(self, path)
-
 
 def save_json(figures: BaseModel, path: Path) -> None:
     try:
@@ -96,7 +93,6 @@ def save_json(figures: BaseModel, path: Path) -> None:
 
 
 def read_result(path: Path) -> Result:
-    """A result that `Result.save` wrote."""
     fields = read_json(path)
     if fields.get("format") != "kvtide-bench":
         raise KvtideError(f"{path} is not a benchmark result; give a file that `kvtide bench --json` wrote")
@@ -135,7 +131,7 @@ def summarize(name: str, outcomes: Sequence[Outcome], metric: Metric) -> Run:
     )
 
 
-def measure(replies: Sequence[Reply]) -> Figures:
+def measure(replies: Sequence[Reply]) -> Stats:
     duration_s = max(reply.chunk_times[-1] for reply in replies) - min(reply.start for reply in replies)
     prompt_tokens = sum(reply.prompt_tokens for reply in replies)
     output_tokens = sum(reply.output_tokens for reply in replies)
@@ -144,7 +140,7 @@ def measure(replies: Sequence[Reply]) -> Figures:
     # A chunk of k tokens that took t counts as k gaps of t / k.
     waits = np.concatenate([np.diff(reply.chunk_times) for reply in replies])
     tokens = np.concatenate([reply.chunk_tokens[1:] for reply in replies])
-    return Figures(
+    return Stats(
         duration_s=duration_s,
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
@@ -152,14 +148,14 @@ def measure(replies: Sequence[Reply]) -> Figures:
         prompt_tokens_per_s=prompt_tokens / duration_s,
         output_tokens_per_s=output_tokens / duration_s,
         cached_share=sum(cached) / prompt_tokens if cached else None,
-        ttft_s=_spread([reply.ttft_s for reply in replies]),
-        tbt_s=_spread(waits / tokens, tokens) if len(waits) else None,
-        latency_s=_spread([reply.latency_s for reply in replies]),
+        ttft_s=_distribution([reply.ttft_s for reply in replies]),
+        tbt_s=_distribution(waits / tokens, tokens) if len(waits) else None,
+        latency_s=_distribution([reply.latency_s for reply in replies]),
     )
 
 
-def _spread(values: ArrayLike, weights: ArrayLike | None = None) -> Spread:
+def _distribution(values: ArrayLike, weights: ArrayLike | None = None) -> Distribution:
     samples = np.asarray(values, dtype=np.float64)
     counts = np.ones_like(samples) if weights is None else np.asarray(weights, dtype=np.float64)
     p50, p99 = np.percentile(samples, [50, 99], weights=counts, method="inverted_cdf")
-    return Spread(mean=float(np.average(samples, weights=counts)), p50=p50, p99=p99)
+    return Distribution(mean=float(np.average(samples, weights=counts)), p50=p50, p99=p99)

@@ -6,8 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from kvtide.lab.bench.replies import printable
-from kvtide.lab.bench.results import Result, Run, Spread
+from kvtide.lab.bench.results import Distribution, Result, Run
+from kvtide.support.endpoint import printable
 
 _NOTHING = "-"
 _LATE_S = 0.1
@@ -80,7 +80,7 @@ def _throughput(runs: Sequence[Run]) -> Table:
 
 
 def _times(runs: Sequence[Run]) -> Table:
-    def cells(spread: Spread | None) -> list[str]:
+    def cells(spread: Distribution | None) -> list[str]:
         return [number(1000 * s) for s in (spread.mean, spread.p50, spread.p99)] if spread else [_NOTHING] * 3
 
     def row(run: Run) -> list[str]:

@@ -1,8 +1,8 @@
 """Show a report on a terminal."""
 
-from kvtide.lab.bench.replies import printable
 from kvtide.lab.bench.table import make_table, number, wide_console
 from kvtide.lab.eval.results import Report, Row
+from kvtide.support.endpoint import printable
 
 
 def describe(report: Report) -> str:

@@ -8,12 +8,12 @@ from typing import Self
 
 import numpy as np
 
-from kvtide.lab.bench.job import Send
-from kvtide.lab.bench.load import scale_length
-from kvtide.lab.bench.messages import EDITS, QUESTIONS
-from kvtide.lab.bench.prompts import Prompts, Tokens
+from kvtide.lab.bench.client import Client
 from kvtide.lab.bench.replies import Failure, Outcome, Reply
 from kvtide.lab.bench.results import MEAN_LATENCY, Metric, Run, measure, summarize
+from kvtide.lab.bench.workloads.arrivals import scale_length
+from kvtide.lab.bench.workloads.messages import EDITS, QUESTIONS
+from kvtide.lab.bench.workloads.prompts import Prompts, Tokens
 
 
 def _pooled_decode_speed(replies: Sequence[Reply]) -> float | None:
@@ -60,15 +60,12 @@ class TokenWorkload:
         history, added, output = (n and scale_length(n, factor) for n in (self.history, self.added, self.output))
         return replace(self, history=history, added=added, output=output)
 
-    def warm_up_prompt(self, prompts: Prompts) -> Tokens:
-        return prompts.fresh(8)
-
-    async def run(self, name: str, send: Send, prompts: Prompts) -> Run:
+    async def run(self, name: str, client: Client, prompts: Prompts) -> Run:
         free_clients = asyncio.Semaphore(self.clients)
 
         async def in_turn(chat: Tokens, output_tokens: int) -> Outcome:
             async with free_clients:
-                return await send(chat, output_tokens)
+                return await client.complete(chat, output_tokens)
 
         histories = [prompts.fresh(self.history) for _ in range(self._num_histories)]
         untimed = await asyncio.gather(*(in_turn(history, 1) for history in histories))
@@ -97,11 +94,8 @@ class TextWorkload:
     def scaled(self, factor: float) -> Self:
         return replace(self, max_output=scale_length(self.max_output, factor))
 
-    def warm_up_prompt(self, prompts: Prompts) -> str:
-        return "Hello."
-
-    async def run(self, name: str, send: Send, prompts: Prompts) -> Run:
-        return summarize(name, [await send(message, self.max_output) for message in self.messages], self.metric)
+    async def run(self, name: str, client: Client, prompts: Prompts) -> Run:
+        return summarize(name, [await client.complete(text, self.max_output) for text in self.messages], self.metric)
 
 
 WORKLOADS: dict[str, TokenWorkload | TextWorkload] = {

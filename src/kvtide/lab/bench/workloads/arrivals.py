@@ -5,8 +5,9 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from pathlib import Path
 
-from kvtide.lab.bench.traces import HASH_BLOCK_TOKENS, MAX_TOKENS, TraceRequest, from_zero
+from kvtide.lab.bench.workloads.traces import HASH_BLOCK_TOKENS, MAX_TOKENS, TraceRequest, from_zero, read_trace
 from kvtide.support.errors import KvtideError
 
 # A conversation forks a few times at most, when a turn is edited. A system prompt forks once for each conversation.
@@ -14,10 +15,12 @@ _MAX_FORKS = 8
 
 
 @dataclass(frozen=True)
-class Load:
+class Arrivals:
     """Requests in order of arrival, the first at 0 s."""
 
     requests: list[TraceRequest]
+    source: str = ""
+    seed: int = 0  # picks the gaps, or the conversations
     block_tokens: int = HASH_BLOCK_TOKENS
     """How many tokens one hash id stands for."""
 
@@ -34,7 +37,7 @@ class Load:
     def has_prefixes(self) -> bool:
         return any(request.hash_ids for request in self.requests)
 
-    def limited(self, limit: int, seed: int) -> "Load":
+    def limited(self, limit: int) -> "Arrivals":
         """The first `limit` requests, or whole conversations at random where the trace records prefixes.
 
         A short slice of such a trace holds hardly any second turns, so it would show no reuse.
@@ -42,7 +45,7 @@ class Load:
         if not self.has_prefixes:
             return replace(self, requests=self.requests[:limit])
         conversations = _conversations(self.requests)
-        random.Random(seed).shuffle(conversations)
+        random.Random(self.seed).shuffle(conversations)
         chosen: list[int] = []
         for conversation in conversations:
             if len(chosen) + len(conversation) <= limit:
@@ -52,7 +55,7 @@ class Load:
             raise KvtideError(f"the trace's shortest conversation has {shortest} requests; raise --limit")
         return replace(self, requests=from_zero([self.requests[index] for index in sorted(chosen)]))
 
-    def scaled(self, factor: float) -> "Load":
+    def scaled(self, factor: float) -> "Arrivals":
         """Multiply every length. Blocks shrink alike, so the shared part of each prompt stays the same."""
         block_tokens = scale_length(self.block_tokens, factor)
 
@@ -64,9 +67,9 @@ class Load:
             output_length = scale_length(request.output_length, factor)
             return replace(request, input_length=input_length, output_length=output_length)
 
-        return Load([scale(request) for request in self.requests], block_tokens)
+        return replace(self, requests=[scale(request) for request in self.requests], block_tokens=block_tokens)
 
-    def clipped(self, max_length: int) -> "Load":
+    def clipped(self, max_length: int) -> "Arrivals":
         """Cut the end off long prompts. An output is cut only if it would leave its prompt less than half."""
 
         def clip(request: TraceRequest) -> TraceRequest:
@@ -77,10 +80,6 @@ class Load:
 
         return replace(self, requests=[clip(request) for request in self.requests])
 
-    def stretched(self, factor: float) -> "Load":
-        """Multiply every arrival time. Bursts stay bursts."""
-        return replace(self, requests=[replace(each, arrival_s=each.arrival_s * factor) for each in self.requests])
-
     def time_scale_for(self, rate: float) -> float:
         """The stretch that gives a mean of `rate` arrivals a second."""
         if self.rate is None:
@@ -88,11 +87,18 @@ class Load:
         return self.rate / rate
 
 
-def poisson_load(count: int, input_length: int, output_length: int, seed: int) -> Load:
+def trace_arrivals(path: Path, limit: int | None, seed: int) -> Arrivals:
+    whole = Arrivals(read_trace(path), path.name, seed)
+    return whole.limited(limit) if limit else whole
+
+
+def poisson_arrivals(count: int, input_length: int, output_length: int, seed: int) -> Arrivals:
     """Requests of one size with exponential gaps, about one a second."""
     draw = random.Random(seed)
     arrivals = accumulate((draw.expovariate(1) for _ in range(count - 1)), initial=0.0)
-    return Load([TraceRequest(arrival, input_length, output_length) for arrival in arrivals])
+    return Arrivals(
+        [TraceRequest(arrival, input_length, output_length) for arrival in arrivals], "Poisson arrivals", seed
+    )
 
 
 def scale_length(length: int, factor: float) -> int:

@@ -8,15 +8,15 @@ from contextlib import closing, suppress
 
 from rich.console import Console
 
-from kvtide.cli.talk.partners import Message, Partner, Tally
-from kvtide.support.errors import InvalidRequestError
+from kvtide.cli.repl.models import LocalModel, Message, RemoteModel, Usage
+from kvtide.support.errors import InvalidRequestError, OverloadedError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply must not steer the terminal
 
 
-def converse(partner: Partner, system_prompt: str) -> None:
+def converse(model: LocalModel | RemoteModel, system_prompt: str) -> None:
     notes = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True, style="dim")
-    notes.print(f"{_plain(partner.name)}. /clear starts over, Ctrl-C stops a reply, and /exit or Ctrl-D ends.")
+    notes.print(f"{_plain(model.name)}. /clear starts over, Ctrl-C stops a reply, and /exit or Ctrl-D ends.")
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
     messages = list(opening)
     for line in _questions():
@@ -25,8 +25,8 @@ def converse(partner: Partner, system_prompt: str) -> None:
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            messages = [*asked, {"role": "assistant", "content": _show_reply(partner, asked, notes)}]
-        except InvalidRequestError as error:
+            messages = [*asked, {"role": "assistant", "content": _show_reply(model, asked, notes)}]
+        except (InvalidRequestError, OverloadedError) as error:
             if not sys.stdin.isatty():
                 raise
             notes.print(f"{_plain(str(error))} (/clear starts over)", style="red")
@@ -42,11 +42,11 @@ def _questions() -> Iterator[str]:
                 yield line
 
 
-def _show_reply(partner: Partner, messages: list[Message], notes: Console) -> str:
-    tally, texts = Tally(), []
+def _show_reply(model: LocalModel | RemoteModel, messages: list[Message], notes: Console) -> str:
+    usage, texts = Usage(), []
     start, first = time.perf_counter(), None
     try:
-        with closing(partner.reply(messages, tally)) as pieces:
+        with closing(model.reply(messages, usage)) as pieces:
             for reasoning, text in pieces:
                 first = first or time.perf_counter()
                 if reasoning:
@@ -60,15 +60,15 @@ def _show_reply(partner: Partner, messages: list[Message], notes: Console) -> st
             raise
     end = time.perf_counter()
     print(flush=True)
-    notes.print(_describe(tally, first - start, end - first) if first and tally.prompt_tokens else "[stopped]")
+    notes.print(_describe(usage, first - start, end - first) if first and usage.prompt_tokens else "[stopped]")
     return "".join(texts)
 
 
-def _describe(tally: Tally, wait: float, duration: float) -> str:
-    speed = f" at {(tally.output_tokens - 1) / duration:.1f} tokens/s" if tally.output_tokens > 1 else ""
+def _describe(usage: Usage, wait: float, duration: float) -> str:
+    speed = f" at {(usage.output_tokens - 1) / duration:.1f} tokens/s" if usage.output_tokens > 1 else ""
     return (
-        f"[{tally.cached_tokens:,} of {tally.prompt_tokens:,} prompt tokens cached; first token after {wait:.2f} s; "
-        f"{tally.output_tokens:,} written{speed}]"
+        f"[{usage.cached_tokens:,} of {usage.prompt_tokens:,} prompt tokens cached; first token after {wait:.2f} s; "
+        f"{usage.output_tokens:,} written{speed}]"
     )
 
 

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.lab.bench.traces import TraceRequest
+from kvtide.lab.bench.workloads.traces import TraceRequest
 
 Tokens = NDArray[np.int64]
 Prompt = Tokens | str
