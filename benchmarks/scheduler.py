@@ -9,18 +9,23 @@ import time
 
 import numpy as np
 
+from kvtide.backends.base import HostPool
 from kvtide.contract.layout import blocks_for
 from kvtide.contract.step import Step, StepResult
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Request
+from kvtide.kv.blocks import BlockManager
 from kvtide.kv.cache import KVCache
 from kvtide.sampling_params import SamplingParams
 
 PROMPT_TOKENS, STEPS, VOCAB_SIZE = 128, 128, 50_000
 
 
-class InstantBackend:
+class InstantBackend(HostPool):
+    def __init__(self) -> None:
+        pass
+
     def run(self, step: Step) -> StepResult:
         tokens = step.tokens[step.draws["token_index"]]
         return StepResult(tokens, np.empty(len(tokens), np.float32), np.empty((0, 0), np.int32), np.empty((0, 0), "f"))
@@ -31,7 +36,8 @@ def running_engine(num_requests: int) -> Engine:
     config = EngineConfig(
         vocab_size=VOCAB_SIZE, max_model_len=4096, max_num_seqs=num_requests, max_num_batched_tokens=budget
     )
-    engine = Engine(config, InstantBackend(), KVCache(num_requests * (blocks_for(PROMPT_TOKENS + STEPS) + 2)))
+    backend, blocks = InstantBackend(), BlockManager(num_requests * (blocks_for(PROMPT_TOKENS + STEPS) + 2))
+    engine = Engine(config, backend, KVCache(blocks, backend))
     for seed in range(num_requests):
         prompt = random.Random(seed).choices(range(VOCAB_SIZE), k=PROMPT_TOKENS)
         engine.add(Request(prompt, SamplingParams(max_tokens=None)))

@@ -1,15 +1,13 @@
 """How a request chooses its tokens and when it stops."""
 
 import math
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
-
-from kvtide.contract.step import Floats, Ints
 from kvtide.support.errors import InvalidRequestError
 
 _INT32_MAX = 2**31 - 1
@@ -108,12 +106,13 @@ class SamplingParams:
         return frozenset(self.stop_token_ids)
 
     @cached_property
-    def stop_token_array(self) -> Ints:
-        return np.fromiter(self.stop_tokens, np.int32)
+    def stop_token_array(self) -> "array[int]":
+        return array("i", sorted(self.stop_tokens))
 
     @cached_property
-    def bias_arrays(self) -> tuple[Ints, Floats]:
-        return np.fromiter(self.logit_bias, np.int32), np.fromiter(self.logit_bias.values(), np.float32)
+    def bias_arrays(self) -> "tuple[array[int], array[float]]":
+        tokens = sorted(self.logit_bias)
+        return array("i", tokens), array("f", map(self.logit_bias.__getitem__, tokens))
 
 
 def _check_number(name: str, value: float, kind: type, low: float, high: float) -> None:

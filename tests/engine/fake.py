@@ -15,6 +15,7 @@ from kvtide.contract.pages import Pages
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Request
+from kvtide.kv.blocks import BlockManager
 from kvtide.kv.cache import KVCache
 from kvtide.kv.retention import NO_POLICIES
 from kvtide.sampling_params import SamplingParams
@@ -32,11 +33,19 @@ class FakeBackend(HostPool):
 
     weight_bytes = 0
     weight_format = "fake"
+    num_ahead = 0
 
     def __init__(self, num_blocks):
         super().__init__(Pages(LAYOUT), num_blocks)
         self.pool[:] = np.nan
         self._rows = self.pool.reshape(num_blocks * BLOCK_TOKENS, -1)
+
+    def submit(self, step):
+        if step.drawn is not None:
+            self.num_ahead += 1
+            step = step._replace(tokens=self._last.result().tokens[step.drawn])
+        self._last = super().submit(step)
+        return self._last
 
     def run(self, step):
         assert len(set(step.slots.tolist())) == len(step.slots), "two tokens share a slot"
@@ -68,11 +77,13 @@ def make_backend(num_blocks, policies):
     return FakeBackend(num_blocks) if policies is NO_POLICIES else HeadsBackend(num_blocks)
 
 
-def make_engine(num_blocks=64, *, prefix_caching=True, policies=NO_POLICIES, **config):
+def make_engine(num_blocks=64, *, prefix_caching=True, policies=NO_POLICIES, overlaps=False, **config):
     config = EngineConfig(**{"vocab_size": VOCAB_SIZE, "max_model_len": 4096} | config)
     # Eviction and the thrash guard go by time, and a run must be the same however busy the machine is.
-    cache = KVCache(num_blocks, prefix_caching=prefix_caching, clock=itertools.count(0, 1e-4).__next__)
-    return Engine(config, make_backend(num_blocks, policies), cache, policies)
+    cache = BlockManager(num_blocks, prefix_caching=prefix_caching, clock=itertools.count(0, 1e-4).__next__)
+    backend = make_backend(num_blocks, policies)
+    backend.overlaps = overlaps and policies is NO_POLICIES
+    return Engine(config, backend, KVCache(cache, backend, policies))
 
 
 def text(length, seed=0):
@@ -131,7 +142,7 @@ class Client:
         return self.deltas[request][0].cached_tokens
 
     def is_right(self, request):
-        return self.answer(request) == solo(request, self.engine.policies).answer(request)
+        return self.answer(request) == solo(request, self.engine.cache.policies).answer(request)
 
 
 def solo(request, policies=NO_POLICIES):

@@ -23,7 +23,7 @@ def test_a_sequence_far_longer_than_the_pool_runs_in_its_budget(name):
     client, request = start(3), under(name, text(400), 100)
     assert client.run(request).is_right(request)
     assert len(client.tokens(request)) == 100
-    assert client.engine.stats.compactions == (499 - 96 + 31) // 32
+    assert client.engine.cache.compacted.counts["compactions"] == (499 - 96 + 31) // 32
     assert client.engine.stats.preemptions == 0
 
 
@@ -31,9 +31,9 @@ def test_emptied_blocks_are_free_before_the_next_token():
     client = start(16)
     client.add(under("snapkv", text(512), budget=512))
     client.step(2)
-    assert client.engine.cache.num_free == 0
+    assert client.engine.cache.blocks.num_free == 0
     client.step()
-    assert client.engine.cache.num_free == 1  # two came back, and the new row took one
+    assert client.engine.cache.blocks.num_free == 1  # two came back, and the new row took one
 
 
 @each_policy
@@ -79,7 +79,7 @@ def test_compacting_leaves_shared_blocks_as_they_are(name):
     client, exact, compacted = start(), ask(text(100), 60), under(name, text(180))
     client.add(exact)
     client.step(2)
-    blocks = client.engine.scheduler.running[0].table.blocks[:3]
+    blocks = client.engine.scheduler.running[0].kv.table.blocks[:3]
     before = client.engine.backend.pool[blocks].copy()
     client.run(compacted)
     assert (client.engine.backend.pool[blocks] == before).all()
@@ -143,7 +143,7 @@ def test_samples_share_their_prompt_and_its_logprobs(name, length):
 def test_without_room_to_copy_the_blocks_that_two_samples_share_the_second_is_swapped_out(name):
     client, request = start(5), under(name, text(200), 40, n=2, temperature=1, seed=0)
     assert client.run(request).is_right(request)
-    assert (client.engine.stats.preemptions, client.engine.stats.swapped_out_blocks) == (1, 3)
+    assert (client.engine.stats.preemptions, client.engine.cache.compacted.counts["swapped_out"]) == (1, 3)
 
 
 def test_dms_computes_once_more_the_rows_that_it_found_without_their_gates():
@@ -159,12 +159,14 @@ def test_a_compacted_sequence_is_swapped_out_and_computes_nothing_twice(name, st
     client.add(request)
     client.step(steps)
     client.engine.scheduler.preempt(client.engine.scheduler.running[0])
-    assert client.engine.cache.num_free == 64
+    assert client.engine.cache.blocks.num_free == 64
     client.engine.backend.pool[:] = float("nan")
     stats = client.run().engine.stats
     assert client.is_right(request)
     assert stats.computed_tokens == 212 + 39
-    assert stats.swapped_out_blocks == stats.swapped_in_blocks == 3
+    assert (
+        client.engine.cache.compacted.counts["swapped_out"] == client.engine.cache.compacted.counts["swapped_in"] == 3
+    )
 
 
 @pytest.mark.parametrize("swap_blocks", [0, 3])
@@ -176,7 +178,7 @@ def test_an_urgent_request_displaces_a_compacted_one_with_or_without_room_to_swa
     client.run(urgent)
     assert client.finish_order == [urgent, slow]
     assert client.is_right(slow)
-    assert client.engine.stats.swapped_out_blocks == swap_blocks
+    assert client.engine.cache.compacted.counts["swapped_out"] == swap_blocks
     assert (client.engine.stats.computed_tokens == 239 + 113) == (swap_blocks > 0)
 
 
@@ -224,8 +226,8 @@ def test_without_max_tokens_window_stops_after_one_context():
     ],
 )
 def test_a_request_overrides_the_operators_choice(options, expected):
-    plan = policies(retention="snapkv", budget=96).plan(CacheOptions(**options))
-    assert (plan and (plan.policy.name, plan.budget)) == expected
+    schedule = policies(retention="snapkv", budget=96).schedule(CacheOptions(**options))
+    assert (schedule and (schedule.policy.name, schedule.budget)) == expected
 
 
 @pytest.mark.parametrize(

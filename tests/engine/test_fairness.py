@@ -76,7 +76,7 @@ def test_another_tenant_gets_half_of_each_step(hog):
 
 def test_slow_steps_of_bulk_work_shrink_and_most_while_somebody_wants_little():
     engine = make_engine(256)
-    engine.cache.clock = lambda: 0.002 * sum(sizes)
+    engine.cache.blocks.clock = lambda: 0.002 * sum(sizes)
     run, sizes = engine.backend.run, []
 
     def run_slowly(step):
@@ -96,13 +96,13 @@ def test_a_paused_call_draws_nothing_gives_way_and_goes_on_with_the_same_answer(
     client, slow = Client(make_engine(4)), ask(text(70), 30, call="stream")
     client.add(slow)
     client.step(3)
-    client.engine.set_paused("stream", True)
+    client.engine.scheduler.set_paused("stream", True)
     client.step(3)
     assert client.engine.pause == math.inf
     client.add(other := ask(text(100, 1)))
     client.step(10)
     assert (len(client.tokens(slow)), client.finish_order) == (3, [other])
-    client.engine.set_paused("stream", False)
+    client.engine.scheduler.set_paused("stream", False)
     assert client.run().is_right(slow)
 
 

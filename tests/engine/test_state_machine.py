@@ -91,7 +91,7 @@ class EngineMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.requests)
     @rule(choice=choices, is_paused=st.booleans())
     def pause(self, choice, is_paused):
-        self.engine.set_paused(pick(self.requests, choice), is_paused)
+        self.engine.scheduler.set_paused(pick(self.requests, choice), is_paused)
 
     @invariant()
     def every_block_is_accounted_for(self):
@@ -100,16 +100,16 @@ class EngineMachine(RuleBasedStateMachine):
     @invariant()
     def a_live_sequence_wastes_less_than_a_block(self):
         for sequence in self.engine.scheduler.running:
-            assert len(sequence.table.blocks) * BLOCK_TOKENS - len(sequence.table.tokens) < BLOCK_TOKENS
+            assert len(sequence.kv.table.blocks) * BLOCK_TOKENS - len(sequence.kv.table.tokens) < BLOCK_TOKENS
 
     def teardown(self):
         if self.client is None:
             return
         for request in self.requests:
-            self.engine.set_paused(request, False)
+            self.engine.scheduler.set_paused(request, False)
         self.client.run()
         self.fall_idle()
-        assert self.engine.cache.num_free == self.engine.cache.num_blocks
+        assert self.engine.cache.blocks.num_free == self.engine.cache.blocks.num_blocks
         for request in self.requests:
             self.check_answer(request)
 
@@ -117,7 +117,7 @@ class EngineMachine(RuleBasedStateMachine):
         pass
 
     def check_answer(self, request):
-        alone = solo(request, self.engine.policies)
+        alone = solo(request, self.engine.cache.policies)
         for got, expected in zip(self.client.answer(request), alone.answer(request), strict=True):
             assert got == (expected[: len(got)] if request in self.aborted else expected)
         for delta in self.client.deltas[request][:1]:
@@ -126,8 +126,9 @@ class EngineMachine(RuleBasedStateMachine):
 
 
 class PoolMachine(EngineMachine):
-    @initialize(config=configs, prefix_caching=st.sampled_from([True, True, False]))
-    def start(self, config, prefix_caching):
+    @initialize(config=configs, prefix_caching=st.sampled_from([True, True, False]), overlaps=st.booleans())
+    def start(self, config, prefix_caching, overlaps):
+        config = config | {"overlaps": overlaps}
         self.begin(Client(make_engine(prefix_caching=prefix_caching, policies=self.policies, **config)))
 
 

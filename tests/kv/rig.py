@@ -6,6 +6,7 @@ from collections import Counter
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
+from kvtide.kv.blocks import BlockManager
 from kvtide.kv.cache import KVCache
 from kvtide.kv.offload.offloader import Offloader
 from kvtide.kv.retention import NO_POLICIES
@@ -83,9 +84,10 @@ class Rig(Client):
         )
         for connector in self.offloader.connectors:
             connector.batch_blocks = batch_blocks
-        self.cache = KVCache(num_blocks, model=model, tiers=self.offloader, clock=lambda: self.now)
-        defaults = {"vocab_size": VOCAB_SIZE, "max_model_len": 4096, "kv_warming": False}
-        super().__init__(Engine(EngineConfig(**defaults | config), backend, self.cache, policies))
+        self.cache = BlockManager(num_blocks, model=model, tiers=self.offloader, clock=lambda: self.now)
+        defaults = {"vocab_size": VOCAB_SIZE, "max_model_len": 4096}
+        cache = KVCache(self.cache, backend, policies, warming=config.pop("kv_warming", False))
+        super().__init__(Engine(EngineConfig(**defaults | config), backend, cache))
 
     def counts(self, level=0):
         return {outcome: count for outcome, count in self.offloader.connectors[level].counts.items() if count}
@@ -104,7 +106,7 @@ class Rig(Client):
             self.work()
             super().step()
             is_stuck = self.engine.has_work and all(name in self.held for name, _ in self.jobs)
-            if is_stuck and self.engine.pause:
+            if is_stuck and self.engine.pause and not self.engine.scheduler.shares.are_all_paused:
                 assert self.engine.pause < math.inf, "the engine would sleep for ever"
                 self.now += self.engine.pause + 1e-9
 

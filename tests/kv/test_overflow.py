@@ -12,8 +12,9 @@ from hypothesis.stateful import initialize, rule
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
+from kvtide.kv.cache import KVCache
 from kvtide.kv.offload.offloader import Offloader
-from kvtide.kv.offload.overflow import OverflowCache
+from kvtide.kv.offload.overflow import OverflowManager
 from kvtide.kv.retention import NO_POLICIES
 from kvtide.support.errors import DiskFullError, InvalidRequestError
 from tests.engine import test_state_machine as machines
@@ -34,11 +35,12 @@ class OverflowRig(Rig):
         if tiers:
             guess = BLOCK_TOKENS * SECONDS_PER_TOKEN
             self.offloader = Offloader(tiers, LAYOUT, backend, guess, clock=clock, start_workers=workers)
-        self.cache = OverflowCache(
+        self.cache = OverflowManager(
             num_blocks, overflow_blocks, self._resize, prefix_caching=prefix_caching, tiers=self.offloader, clock=clock
         )
-        defaults = {"vocab_size": VOCAB_SIZE, "max_model_len": 4096, "kv_warming": False}
-        Client.__init__(self, Engine(EngineConfig(**defaults | config), backend, self.cache, policies))
+        defaults = {"vocab_size": VOCAB_SIZE, "max_model_len": 4096}
+        cache = KVCache(self.cache, backend, policies, warming=config.pop("kv_warming", False))
+        Client.__init__(self, Engine(EngineConfig(**defaults | config), backend, cache))
         self.errors, self.engine.step = {}, self._step_apart_from_errors
 
     def _resize(self, num_blocks):
@@ -55,7 +57,7 @@ class OverflowRig(Rig):
 
     def in_pool(self):
         """For each block of the first runner, whether it is in the pool."""
-        return [block < self.cache.num_blocks for block in self.engine.scheduler.running[0].table.blocks]
+        return [block < self.cache.num_blocks for block in self.engine.scheduler.running[0].kv.table.blocks]
 
 
 @pytest.mark.parametrize("options", [{}, {"speculate": 5}, {"prefix_caching": False}, {"num_blocks": 1}])
@@ -137,7 +139,7 @@ class Overflowing:
 
     def teardown(self):
         super().teardown()
-        assert not self.client or self.engine.cache.overflow_held == 0
+        assert not self.client or self.engine.cache.blocks.overflow_held == 0
 
 
 sizes = {"config": machines.configs, "num_blocks": st.integers(1, 5), "extra": st.sampled_from([0, 1, 9])}

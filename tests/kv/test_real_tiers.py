@@ -31,7 +31,7 @@ DOCUMENT = text(8 * 32 + 5)
 class Served:
     def __init__(self, engine):
         self.engine = engine
-        self.connectors = engine.cache.tiers.connectors if engine.cache.tiers else []
+        self.connectors = engine.cache.blocks.tiers.connectors if engine.cache.blocks.tiers else []
         self._deltas = SimpleQueue()
         self.thread = EngineThread(engine, self._deltas.put, self._deltas.put)
 
@@ -42,7 +42,7 @@ class Served:
         return delta.cached_tokens, delta.logprobs
 
     def await_writes(self):
-        wait_until(lambda: not any(writer.num_queued for writer in self.engine.cache.tiers.writers))
+        wait_until(lambda: not any(writer.num_queued for writer in self.engine.cache.blocks.tiers.writers))
 
 
 @contextmanager
@@ -191,7 +191,7 @@ def test_a_slow_listing_of_s3_holds_up_no_write_and_is_made_once(tiny_model, s3_
         try:
             assert [server.fetch(route).status for _ in range(3)] == [200] * 3
             server.complete(DOCUMENT)
-            wait_until(lambda: server.runtime.engine.cache.tiers.connectors[0].counts["stored"] == 8)
+            wait_until(lambda: server.runtime.engine.cache.blocks.tiers.connectors[0].counts["stored"] == 8)
         finally:
             may_end.set()
         wait_until(lambda: json.loads(server.fetch("/v1/cache").data)["tiers"][0]["blocks"] == 8)

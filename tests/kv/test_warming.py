@@ -163,4 +163,4 @@ def test_a_known_document_is_computed_only_while_no_request_wants_to_run():
     assert (stats.computed_tokens, stats.prompt_tokens, stats.preemptions) == (300 + 14, 10, 0)
     reader = ask(text(300))
     assert client.run(reader).cached_tokens(reader) == 288
-    assert client.engine.cache.warmed == {"useful": 9, "wasted": 0}
+    assert client.engine.cache.blocks.warmed == {"useful": 9, "wasted": 0}

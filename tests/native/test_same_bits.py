@@ -8,10 +8,11 @@ import pytest
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Request
+from kvtide.kv.blocks import BlockManager
 from kvtide.kv.cache import KVCache
 from kvtide.models.config import ModelConfig
 from kvtide.sampling_params import SamplingParams
-from tests.backends.harness import make_step, score, shuffled_tables
+from tests.backends.harness import logits_of, make_step, score, shuffled_tables
 from tests.native.rig import load_cpu, random_tokens
 
 
@@ -32,16 +33,16 @@ def test_sequences_that_share_pages_get_the_bits_they_would_alone(isa, checkpoin
     backend.run(make_step([prefix], None, [table]))
     sequences = [prefix + random_tokens(1 + index % 3, index) for index in range(16)]
     tables = [[*table, 16 + index] for index in range(16)]
-    together = backend.logits(make_step(sequences, [512] * 16, tables))
+    together = logits_of(backend, make_step(sequences, [512] * 16, tables))
     for index in (0, 7, 15):
-        assert (backend.logits(make_step([sequences[index]], [512], [tables[index]])) == together[index]).all()
+        assert (logits_of(backend, make_step([sequences[index]], [512], [tables[index]])) == together[index]).all()
 
 
 class Rig:
     def __init__(self, folder, quantization, num_blocks=96, threads=1, prefix_caching=True, pool="float16", **config):
         backend = load_cpu(folder, num_blocks, pool, threads=threads, quantization=quantization)
         config = EngineConfig(vocab_size=ModelConfig.read(folder).vocab_size, max_model_len=2048, **config)
-        self.engine = Engine(config, backend, KVCache(num_blocks, prefix_caching=prefix_caching))
+        self.engine = Engine(config, backend, KVCache(BlockManager(num_blocks, prefix_caching=prefix_caching), backend))
         self.stats = self.engine.stats
 
     def answer(self, jobs):

@@ -8,7 +8,7 @@ from tests.server.harness import CHAT, COMPLETIONS, serving
 from tests.server.test_cache_routes import DOCUMENT, RESET, cached_tokens, call
 
 EXPLAIN = "/v1/cache/explain"
-EDITED = [*DOCUMENT[:70], 99, *DOCUMENT[71:]]
+EDITED = [*DOCUMENT[:38], 99, *DOCUMENT[39:]]
 
 pytestmark = pytest.mark.usefixtures("patient")
 
@@ -30,8 +30,8 @@ def verdict(server, prompt=DOCUMENT, **options):
 @pytest.mark.parametrize(
     ("salt", "longer", "edited", "shifted"),
     [
-        ("s", (128, "never_seen", 133), (64, "changed", 70), (0, "changed", 0)),
-        ("", (128, "never_seen", 128), (64, "never_seen", 64), (0, "never_seen", 0)),
+        ("s", (128, "never_seen", 133), (32, "changed", 38), (0, "changed", 0)),
+        ("", (128, "never_seen", 128), (32, "never_seen", 32), (0, "never_seen", 0)),
     ],
 )
 def test_a_miss_is_told_to_be_new_changed_or_evicted(tiny_model, salt, longer, edited, shifted):
@@ -44,7 +44,7 @@ def test_a_miss_is_told_to_be_new_changed_or_evicted(tiny_model, salt, longer, e
         assert said(DOCUMENT[:128]) == (127, None, None)
         assert said(DOCUMENT + text(40, 1)) == longer
         assert said(EDITED) == edited
-        assert said(EDITED, previous={"prompt": DOCUMENT}) == (64, "changed", 70)
+        assert said(EDITED, previous={"prompt": DOCUMENT}) == (32, "changed", 38)
         assert said([99, *DOCUMENT]) == shifted
         cached_tokens(server, prompt=text(100, 1))
         assert said() == (64, "evicted", 64)

@@ -1,12 +1,14 @@
 """What one request may multiply, and how keys share the queue."""
 
 import json
+import threading
 from contextlib import ExitStack, closing
 
 import pytest
 
 from kvtide.server import limits, reply
-from tests.server.harness import CHAT, COMPLETIONS, HELLO, events, serving, wait_until
+from tests.server.harness import CHAT, COMPLETIONS, HELLO, PATIENCE, events, serving, wait_until
+from tests.server.test_connections import leave
 
 SCORED = {"prompt": [7] * 100, "echo": True, "logprobs": 20, "max_tokens": 0}
 
@@ -28,11 +30,13 @@ def strict(tiny_model):
         ({"logprobs": 20, "n": 2, "max_tokens": 119}, {"max_tokens": 120}, "logprobs", "--max-request-logprobs"),
         ({"logit_bias": dict.fromkeys(map(str, range(10)), 1), "n": 10}, {"n": 11}, "logit_bias", "over all samples"),
         ({"stop_token_ids": [*range(50)], "n": 3}, {"min_tokens": 1}, "stop_token_ids", "over all samples"),
+        ({"guided_regex": "a" * 300, "n": 2}, {"n": 4}, "guided_regex", "of grammar over all samples"),
         ({"cache_salt": "s" * 4096}, {"cache_salt": "s" * 4097}, "cache_salt", "4,096"),
     ],
 )
 def test_a_product_is_served_up_to_its_limit_and_refused_beyond(strict, monkeypatch, body, more, field, words):
     monkeypatch.setattr(limits, "MAX_BIASES", 100)
+    monkeypatch.setattr(limits, "MAX_GRAMMAR_CHARS", 1000)
     path, body = CHAT if "messages" in body else COMPLETIONS, {"prompt": "a", "max_tokens": 1} | body
     assert strict.fetch(path, body).status == 200
     error = strict.refusal(path, body | more)
@@ -71,6 +75,43 @@ def test_a_reply_that_is_written_in_pieces_reads_as_one_written_whole(server, mo
         whole, _ = choices()
     monkeypatch.setattr(reply, "_WRITE_BYTES", 1000)
     assert choices() == (whole, None)
+
+
+BULK = "[" + "{}," * 800_000 + "{}]"
+CALLING = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": BULK}}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        (COMPLETIONS, {"prompt": "a", "guided_json": BULK}, "guided_json"),
+        (CHAT, {"messages": [*HELLO, CALLING]}, "messages"),
+        (CHAT, {"messages": HELLO, "chat_template_kwargs": {"note": BULK}}, "messages"),
+        ("/v1/responses", {"input": "a", "metadata": {"note": BULK}}, "metadata"),
+        ("/tokenize", {"prompt": BULK}, "prompt"),
+    ],
+)
+def test_a_long_string_is_refused_before_it_is_parsed_or_copied(server, monkeypatch, path, body, field):
+    monkeypatch.setattr("kvtide.text.chat.conversation._parsed", None)
+    error = server.refusal(path, body)
+    assert (error["param"], "more" in error["message"]) == (field, True)
+
+
+def test_tokenizing_stops_when_the_client_leaves(server, monkeypatch):
+    encode, calls, left = server.tokenizer.encode, [], threading.Event()
+
+    def encode_slowly(*given, **named):
+        calls.append(1)
+        left.wait(PATIENCE)
+        return encode(*given, **named)
+
+    monkeypatch.setattr(server.tokenizer, "encode", encode_slowly)
+    connection = server.send(COMPLETIONS, {"prompt": ["a" * 1000] * 1000})
+    wait_until(lambda: calls)
+    leave(server, connection)
+    left.set()
+    assert server.fetch(COMPLETIONS, {"prompt": [1], "max_tokens": 1, "user": "u" * 2**20}).status == 200
+    assert len(calls) == 1
 
 
 def test_the_queue_counts_samples_and_each_key_keeps_its_share(tiny_model):

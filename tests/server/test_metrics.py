@@ -17,7 +17,7 @@ DOCUMENT = text(4 * 32 + 5)
 
 def read(client, name):
     """The samples that are not zero, by the values of their labels. A tier's own name is left out."""
-    tiers = client.engine.cache.tiers
+    tiers = client.engine.cache.blocks.tiers
     families = cache_metrics(client.engine, [connector.tier.usage() for connector in tiers.connectors] if tiers else [])
     samples = [sample for family in families for sample in family.samples if sample.name == f"kvtide_{name}"]
     assert samples, f"there is no {name}"

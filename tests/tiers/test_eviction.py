@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kvtide.kv.tiers import redis
+from kvtide.kv.tiers import index, redis
 from kvtide.kv.tiers.base import TierError
 from tests.tiers.items import SIZE, chain, held, keys, singles
 

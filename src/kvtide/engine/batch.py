@@ -13,9 +13,13 @@ _NO_EDITS = np.empty(0, EDIT)
 
 
 class Batch:
-    """A chunk's draws come in this order: its scored prompt tokens, its next token, and one after each draft."""
+    """A chunk's draws come in this order: its scored prompt tokens, its next token, and one after each draft.
 
-    def __init__(self, chunks: list[Chunk]) -> None:
+    With `drawn`, each chunk is the token that this draw of the step under way will choose.
+    """
+
+    def __init__(self, chunks: list[Chunk[Sequence]], drawn: list[int] | None = None) -> None:
+        self.chunks = chunks
         self.num_scored: list[int] = []  # for each chunk
         self.first_tokens: list[int] = []  # likewise, into the step's tokens
         self.first_draws: list[int] = []
@@ -29,30 +33,33 @@ class Batch:
         row_counts: list[int] = []
         block_tables: list[int] = []
         page_lists: list[PageLists] = []
-        wants_gates = False
+        wants_gates = wants_logits = False
+        is_ahead = drawn is not None
         for sequence, num_known, draft in chunks:
-            blocks, first_row = sequence.table.blocks, sequence.table.num_computed
+            kv = sequence.kv
+            blocks, first_row = kv.table.blocks, kv.table.num_computed + is_ahead
             rows = range(first_row, first_row + num_known + len(draft))
-            start = first_row + sequence.table.num_dropped
+            start = first_row + kv.table.num_dropped
             known_end, span = start + num_known, range(start, start + len(rows))
             self.first_tokens.append(len(tokens))
             self.first_draws.append(len(self._draws))
             offset = len(tokens) - start  # from a position to its place in the batch
-            tokens += sequence.tokens[start:known_end]
+            tokens += [0] if is_ahead else sequence.tokens[start:known_end]
             tokens += draft
             positions += span
             for row in rows:
                 slots.append(blocks[row // BLOCK_TOKENS] * BLOCK_TOKENS + row % BLOCK_TOKENS)
-            if (kept := sequence.kept) and (lists := kept.page_lists(len(token_counts), blocks, rows)):
+            if not kv.is_dense and (lists := kv.page_lists(len(token_counts), rows)):
                 page_lists.append(lists)
                 row_counts.append(0)
             else:
                 row_counts.append(rows.stop)
                 block_tables += blocks[: blocks_for(rows.stop)]
             token_counts.append(len(rows))
-            wants_gates |= kept is not None and kept.plan.policy.evidence == "gate"
+            wants_gates |= kv.wants_gates
+            wants_logits |= bool(sequence.group.request.forced)
             self.num_scored.append(self._score_prompt(sequence, span, offset) if start < sequence.prompt_len else 0)
-            if known_end == len(sequence.tokens) and sequence.params.max_tokens != 0:
+            if known_end >= len(sequence.tokens) and sequence.params.max_tokens != 0:
                 for position in range(known_end - 1, span.stop):
                     self._draw(sequence, position, offset)
         self.step = Step(
@@ -66,6 +73,8 @@ class Batch:
             np.concatenate(self._edits, dtype=EDIT) if self._edits else _NO_EDITS,
             page_lists=page_lists,
             wants_gates=wants_gates,
+            wants_logits=wants_logits,
+            drawn=np.array(drawn, np.int32) if is_ahead else None,
             masks=Masks(np.array([*self._masks], np.int32), np.stack([*self._masks.values()])) if self._masks else None,
         )
 
@@ -78,7 +87,7 @@ class Batch:
         return len(positions)
 
     def _draw(self, sequence: Sequence, position: int, offset: int) -> None:
-        params = sequence.params
+        params, forced = sequence.params, sequence.group.request.forced
         if sequence.guide and sequence.guide.mask is not None:
             self._masks[len(self._draws)] = sequence.guide.mask
         num_edits = 0
@@ -88,7 +97,7 @@ class Batch:
         self._draws.append(
             (
                 offset + position,
-                -1,
+                forced[position + 1 - sequence.prompt_len] if forced else -1,
                 -1 if params.logprobs is None else params.logprobs,
                 num_edits,
                 max(params.top_k, 0),

@@ -1,17 +1,17 @@
 """What goes into the engine and what comes out."""
 
 import time
-from collections.abc import Callable, MutableSequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+from kvtide.contract.step import Floats
 from kvtide.engine.guide import Grammar
 from kvtide.engine.logprobs import Logprobs
 from kvtide.engine.sampler import LogitEdits
 from kvtide.kv.table import BlockTable, CacheOptions
 from kvtide.sampling_params import SamplingParams
 from kvtide.support.errors import KvtideError
-from kvtide.telemetry.prompt_history import Comparison
 from kvtide.telemetry.stats import Trace
 
 FinishReason = Literal["stop", "length"]
@@ -53,12 +53,17 @@ class Request:
     grammar: Grammar | None = None  # compiled by the caller, as from params.structured_outputs
     call: object = None  # the same for the requests of one API call, which queue as one and are paused together
     leaves_text: bool = True  # whether its tokens may be remembered, to explain later misses
+    forced: Sequence[int] = ()  # its reply, for evaluation: these are drawn, and each delta has its prediction
     prepared: Prepared | None = None  # see Engine.prepare
     trace: Trace = field(default_factory=Trace)
 
-    def may_know(self, comparison: Comparison) -> Comparison:
-        """Without a salt, the earlier prompts may be other clients'."""
-        return comparison if self.cache_salt else comparison.public()
+
+class Prediction(NamedTuple):
+    """What the model made of a forced token's place, and from how much of the cache."""
+
+    logits: Floats
+    num_blocks: int
+    mean_rows: float  # of a head
 
 
 @dataclass(slots=True)
@@ -75,3 +80,4 @@ class Delta:
     cached_tokens: int  # of the prompt; the same for all samples
     finish_reason: FinishReason | None
     error: KvtideError | None = None  # the whole request has ended in this, and the delta holds nothing else
+    prediction: Prediction | None = None

@@ -43,7 +43,7 @@ class LogitEdits:
         self._params = params
         banned = np.union1d(params.stop_token_array, np.array([*end_tokens], np.int32)) if params.min_tokens else _NONE
         repeated = _NONE if params.repetition_penalty == 1 else np.array(prompt, np.int32)
-        biased, biases = params.bias_arrays
+        biased, biases = map(np.asarray, params.bias_arrays)
         self._first_tokens = tokens = np.unique(np.concatenate([banned, repeated, biased]))  # of the first rows
         self._edits = np.zeros(len(tokens), EDIT)
         self._edits["token"], self._edits["penalty"] = tokens, 1

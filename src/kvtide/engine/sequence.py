@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from kvtide.engine.guide import Guide
 from kvtide.engine.logprobs import Logprobs
-from kvtide.engine.request import FinishReason, Prepared, Request
-from kvtide.engine.sampler import splitmix64
+from kvtide.engine.request import FinishReason, Request
+from kvtide.engine.sampler import LogitEdits, has_penalties, splitmix64
 from kvtide.engine.scheduling.shares import Call
 from kvtide.engine.speculate import PromptLookup
-from kvtide.kv.groups.compacted.rows import KeptRows
+from kvtide.kv.groups.base import Allocation
 
 
 @dataclass(slots=True, eq=False)
-class Group:
+class SequenceGroup:
     """What the samples of one request share."""
 
     request: Request
@@ -22,7 +22,6 @@ class Group:
     end_tokens: frozenset[int]  # they stop a sample, as do the request's own stop tokens
     prompt_logprobs: Logprobs  # of tokens 1, 2, ...
     unfinished: list["Sequence"] = field(default_factory=list)
-    has_started: bool = False
     cached_tokens: int | None = None  # None until the prompt is computed
 
     @property
@@ -36,46 +35,48 @@ class Group:
 class Sequence:
     """One sample. It has no phases: its computed tokens catch up with its known tokens, and then it draws one."""
 
-    def __init__(self, group: Group, index: int, call: Call, prepared: Prepared) -> None:
+    def __init__(
+        self, group: SequenceGroup, index: int, call: "Call[Sequence]", kv: Allocation, edits: LogitEdits | None
+    ) -> None:
         request, params = group.request, group.request.params
         self.group = group
         self.index = index
         self.call = call
-        self.table = prepared.table.fork()
-        self.table.is_first_run, self.table.is_warming = index == 0, request.is_warming
-        self.tokens = self.table.tokens
+        self.kv = kv
+        self.tokens = kv.tokens
         self.params = params
         self.prompt_len = len(request.prompt)
-        self.rank = (*call.rank, group.arrival, index)  # among its tenant's; lower first
+        self.rank = (*call.rank, group.arrival, index)
         self.seed = splitmix64(secrets.randbits(64) if params.seed is None else params.seed, index)
-        self.edits = prepared.edits.fork() if prepared.edits else None
-        self.lookup: PromptLookup | None = None
-        self.kept: KeptRows | None = None  # under a retention policy; `table` then covers only the rows that it keeps
+        self.edits = edits
         self.text = request.new_text_stream() if request.new_text_stream else None
         self.guide = Guide(request.grammar) if request.grammar else None
+        # Whether it can draw a token before the one ahead of it is known: penalties and masks depend on that one.
+        self.can_run_ahead = not (has_penalties(params) or request.grammar or request.forced)
+        self.lookup: PromptLookup | None = None
+        self.is_running = False
         self.times_overtaken = 0
-        self.computed_before = 0  # the furthest that it had come when it was preempted
         self.last_token_time: float | None = None
 
     @property
-    def is_running(self) -> bool:
-        return bool(self.table.blocks)
-
-    @property
-    def awaits_mask(self) -> bool:
-        return self.guide is not None and self.guide.mask is None
-
-    @property
-    def awaits_packed_rows(self) -> bool:
-        return self.kept is not None and self.kept.load_wait is not None
-
-    @property
-    def num_computed(self) -> int:
-        return self.table.num_computed + self.table.num_dropped
-
-    @property
     def num_pending(self) -> int:
-        return len(self.tokens) - self.table.num_computed - self.table.num_dropped
+        table = self.kv.table
+        return len(self.tokens) - table.num_computed - table.num_dropped
+
+    @property
+    def num_uncached(self) -> int:
+        return self.prompt_len - self.kv.table.reused_until
+
+    @property
+    def num_ready(self) -> int:
+        if self.guide and self.guide.mask is None:
+            return 0
+        return 1 if self.num_pending == 1 else self.kv.group.computable(self.kv)
+
+    def draft(self, limit: int, min_odds: float) -> list[int]:
+        if not self.lookup:
+            return []
+        return self.lookup.draft(min(limit, self.kv.max_draft, self.group.max_len - len(self.tokens) - 1), min_odds)
 
     def append(self, token: int) -> tuple[str, FinishReason | None]:
         """Take a drawn token. Return its text, and the reason if it is the last."""

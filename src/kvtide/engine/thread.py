@@ -34,8 +34,8 @@ class EngineThread:
         self._posted: Counter[Account] = Counter()  # samples still in the inbox
         self._calls: set[Future[Any]] = set()  # not answered yet
         self._alive = True
-        if engine.cache.tiers:
-            engine.cache.tiers.wake = partial(self._inbox.put, lambda: None)
+        if engine.cache.blocks.tiers:
+            engine.cache.blocks.tiers.wake = partial(self._inbox.put, lambda: None)
         self._thread = threading.Thread(target=self._run, name="kvtide-engine", daemon=True)
         self._thread.start()
 
@@ -64,7 +64,7 @@ class EngineThread:
             self._posted[account] += count
 
     def set_paused(self, call: object, is_paused: bool) -> None:
-        self._inbox.put(lambda: self.engine.set_paused(call, is_paused))
+        self._inbox.put(lambda: self.engine.scheduler.set_paused(call, is_paused))
 
     def abort(self, request: Request) -> None:
         """Stop a request before the next step. Harmless if it has finished."""

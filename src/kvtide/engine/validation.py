@@ -13,8 +13,8 @@ def validate(request: Request, config: EngineConfig, context: int, pool_tokens: 
     params = request.params
     _check_length(len(request.prompt), params.max_tokens != 0, context, pool_tokens)
     _check_tokens("prompt", request.prompt, config.vocab_size)
-    _check_tokens("logit_bias", [int(params.bias_arrays[0].max(initial=0))], config.vocab_size)
-    _check_tokens("stop_token_ids", [int(params.stop_token_array.max(initial=0))], config.vocab_size)
+    _check_tokens("logit_bias", params.bias_arrays[0][-1:], config.vocab_size)
+    _check_tokens("stop_token_ids", params.stop_token_array[-1:], config.vocab_size)
     max_logprobs = min(config.max_logprobs, config.vocab_size)
     for field, value, limit, flag in (
         ("n", params.n, config.max_n, "--max-n"),

@@ -29,7 +29,7 @@ class CacheOptions:
 
 @dataclass(slots=True, eq=False)
 class BlockTable:
-    """One sequence's map from logical to physical blocks. Only KVCache changes it; its owner appends tokens.
+    """One sequence's map from logical to physical blocks. Only BlockManager changes it; its owner appends tokens.
 
     tokens  |-- in full blocks, never rewritten --|-- in a block of its own --|-- not computed yet --|
                                                                          num_computed           len(tokens)

@@ -45,6 +45,10 @@ class Runtime:
     formats: dict[int, FormatList]  # by the level of a tier that outlives the process
     gpu: GpuMonitor | None = None
 
+    @property
+    def tiers(self) -> Offloader | None:
+        return self.engine.cache.blocks.tiers
+
     def close(self) -> None:
         self.engine.close()
         if self.gpu:

@@ -68,7 +68,9 @@ class Entry:
             return "refused"
         if isinstance(self.error, Exception) and not isinstance(self.error, ClientDisconnect):
             return "failed"
-        return "finished" if all(request.trace.finished_at for request in self.requests) else "cancelled"
+        return (
+            "finished" if self.requests and all(request.trace.finished_at for request in self.requests) else "cancelled"
+        )
 
     def describe(self, outcome: Outcome | Literal["running"]) -> Row:
         """Tokens are summed over its prompts. The times are those of the one that ends last."""
@@ -130,7 +132,7 @@ class Journal:
             del self._running[entry.tenant][entry]
             self._end(entry)
 
-    def refuse(self, scope: Scope, error: InvalidRequestError) -> None:
+    def refuse(self, scope: Scope, error: Exception) -> None:
         """Note a request that never had a prompt."""
         entry = Entry(None, (), scope)
         entry.error = error

@@ -5,11 +5,15 @@ from collections.abc import Iterable
 from kvtide.engine.request import Request
 from kvtide.settings import ServerSettings
 from kvtide.support.errors import InvalidRequestError
+from kvtide.text.grammar.source import Constraint
 
 MAX_BIASES = 2**21  # every step hands them to the backend
+MAX_GRAMMAR_CHARS = 2**24  # each sample follows a copy of its grammar
 
 
-def within_limits(requests: Iterable[Request], settings: ServerSettings, streamed: bool) -> list[Request]:
+def within_limits(
+    requests: Iterable[Request], settings: ServerSettings, streamed: bool, constraint: Constraint | None = None
+) -> list[Request]:
     """Stops at the first prompt that passes a limit. One sample of one prompt is bounded by the context alone."""
     taken: list[Request] = []
     num_samples = num_tokens = num_logprobs = 0
@@ -36,6 +40,9 @@ def within_limits(requests: Iterable[Request], settings: ServerSettings, streame
             field = "logit_bias" if len(params.logit_bias) >= len(params.stop_tokens) else "stop_token_ids"
             message = f"{field} has more than {MAX_BIASES:,} entries over all samples; send fewer, or a smaller n"
             raise InvalidRequestError(message, field)
+    if constraint and num_samples * sum(len(part or "") for part in constraint[1:4]) > MAX_GRAMMAR_CHARS:
+        message = f"{constraint.field} makes more than {MAX_GRAMMAR_CHARS:,} characters of grammar over all samples"
+        raise InvalidRequestError(f"{message}; send fewer prompts, or a smaller n", constraint.field.split()[0])
     return taken
 
 

@@ -1,14 +1,17 @@
 """What all routes share: the model, the limits, and the way from a body to a reply."""
 
 import asyncio
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
+from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -16,7 +19,7 @@ from kvtide.kv.table import CacheOptions
 from kvtide.runtime import Runtime
 from kvtide.runtime.intake import Intake
 from kvtide.server.bridge import Bridge
-from kvtide.server.http.body import INLINE_BYTES, parse_object, read_body
+from kvtide.server.http.body import INLINE_BYTES, MEDIA, parse_object, read_body
 from kvtide.server.journal import Journal
 from kvtide.server.limits import within_limits
 from kvtide.server.reply import Job, Reply
@@ -25,12 +28,23 @@ from kvtide.support import host
 from kvtide.support.errors import InvalidRequestError
 from kvtide.support.executor import FairExecutor
 from kvtide.text.chat.conversation import Chat
+from kvtide.text.tokenizer import max_chars
 
 T = TypeVar("T")
 Translate = Callable[["Service", dict[str, Any], str], T]  # given a body and its tenant
 
 _BULKY_BYTES = 2**19  # a tenant's larger bodies are prepared one at a time, or a burst would take all the cores
+_OTHER_TEXTS = "system", "instructions", "chat_template_kwargs"
 _MIN_COUNTABLE = 2**17  # tokens; a client asks for a count to learn whether a text fits, so it may well not
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+
+
+def while_wanted(items: Iterable[T]) -> Iterator[T]:
+    """For a translation's long loops, which end once the client has left."""
+    for item in items:
+        if (event := _abandoned.get()) and event.is_set():
+            raise ClientDisconnect
+        yield item
 
 
 @dataclass(frozen=True)
@@ -94,6 +108,12 @@ class Service:
                 raise InvalidRequestError(
                     f"{message} {count:,} entries or more. Send fewer.", field, "context_length_exceeded"
                 )
+        # A template copies the text several times, and JSON within it is parsed.
+        if _count_chars([body.get(field) for field in (*fields, *_OTHER_TEXTS)]) > (most := max_chars(limit)):
+            message = f"This model's maximum context length is {self.context_length} tokens, but the prompt has more"
+            raise InvalidRequestError(
+                f"{message} (over {most:,} characters). Shorten it.", fields[0], "context_length_exceeded"
+            )
 
     def count(self, given: str | Chat, field: str, add_special_tokens: bool = False) -> list[int]:
         """Tokenize a text or a chat that will not be run."""
@@ -122,22 +142,41 @@ class Service:
             async with self._inline_turns[http.state.tenant]:
                 await asyncio.sleep(0)
                 return prepare()
+        _abandoned.set(is_abandoned := threading.Event())
         workers = self._bulk_workers if len(data) > _BULKY_BYTES else self._workers
-        return await asyncio.wrap_future(workers.submit(http.state.tenant, prepare))
+        prepared = asyncio.wrap_future(workers.submit(http.state.tenant, partial(copy_context().run, prepare)))
+        hang_up = asyncio.ensure_future(http.receive())
+        try:
+            await asyncio.wait((prepared, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            if not prepared.done():
+                raise ClientDisconnect
+            return prepared.result()
+        finally:
+            is_abandoned.set()
+            prepared.cancel()
+            hang_up.cancel()
 
     async def answer(self, http: HttpRequest, translate: Translate[Job]) -> Response:
         arrival_time = time.monotonic()
         try:
             job = await self.read(http, translate)
-            within_limits(job.requests, self.settings, job.streamed)
+            within_limits(job.requests, self.settings, job.streamed, job.constraint)
             grammar = await asyncio.wrap_future(self.intake.compile(job.constraint)) if job.constraint else None
-        except InvalidRequestError as error:
+        except (InvalidRequestError, ClientDisconnect) as error:
             self.journal.refuse(http.scope, error)
             raise
         for request in job.requests:
             request.arrival_time = arrival_time  # the latencies include tokenizing
             request.grammar = grammar
         return Reply(self.bridge, self.journal, self.intake, self._writers, job)
+
+
+def _count_chars(given: object) -> int:
+    """Media are left out, so that they are refused by name."""
+    if isinstance(given, dict):
+        is_media = any(medium in str(given.get("type"))[:20] for medium in MEDIA)
+        return 0 if is_media else sum(map(len, given)) + sum(map(_count_chars, given.values()))
+    return sum(map(_count_chars, given)) if isinstance(given, list) else len(given) if isinstance(given, str) else 0
 
 
 def _count_entries(given: object, limit: int) -> int:

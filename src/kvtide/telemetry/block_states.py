@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.kv.cache import KVCache
+from kvtide.kv.blocks import BlockManager
 from kvtide.kv.eviction.policy import CACHED, REUSED
 
 
@@ -18,7 +18,7 @@ class State(IntEnum):
     transfer = 5  # being loaded, or waiting to be stored
 
 
-def block_states(cache: KVCache) -> NDArray[np.uint8]:
+def block_states(cache: BlockManager) -> NDArray[np.uint8]:
     states = np.array(cache.policy.marks, np.uint8)
     references = np.array(cache.references)
     np.putmask(states, references > 0, State.live)

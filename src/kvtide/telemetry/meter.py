@@ -1,118 +1,165 @@
 """Turns what the engine does into its stats, each request's trace, and the timeline."""
 
+import math
 import time
+from collections.abc import Iterable
+from functools import partial
+from typing import Protocol
 
-from kvtide.engine.request import Delta, Request
-from kvtide.engine.scheduling.policy import Chunk
-from kvtide.engine.sequence import Sequence
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.step import Step
 from kvtide.kv.cache import KVCache
+from kvtide.kv.groups.base import Allocation
 from kvtide.kv.table import BlockTable
+from kvtide.kv.tiers.base import tenant_id
+from kvtide.sampling_params import SamplingParams
 from kvtide.telemetry.hit_rate import HitRateEstimator
 from kvtide.telemetry.prompt_history import PromptHistory
 from kvtide.telemetry.stats import Phase, Stats, Trace
 from kvtide.telemetry.timeline import Timeline
 
 
-class Meter:
-    """For the engine's thread. A step reads the clock five times, however many sequences it has."""
+class Request(Protocol):
+    prompt: list[int]
+    params: SamplingParams
+    cache_salt: str
+    arrival_time: float
+    is_warming: bool
+    leaves_text: bool
+    trace: Trace
 
-    def __init__(self, stats: Stats, cache: KVCache) -> None:
-        self._stats = stats
-        self._cache = cache
-        self.hit_rates = HitRateEstimator(cache.policy.history, cache.num_blocks)
-        self.prompt_history = PromptHistory(cache.policy.history)
+
+class Meter:
+    """For the engine's thread. A step reads the clock a few times, however many sequences it has."""
+
+    def __init__(self, cache: KVCache) -> None:
+        self._cache, self._blocks = cache, cache.blocks
+        self.stats = Stats(cache.blocks.num_blocks)
+        self.hit_rates = HitRateEstimator(cache.blocks.policy.history, cache.blocks.num_blocks)
+        self.prompt_history = PromptHistory(cache.blocks.policy.history)
+        self.tokens_per_second = math.inf  # in the last step that had a block's worth
         self._timeline: Timeline | None = None
         self._began = self._now = 0.0
+        self._lap_clock = 0.0  # by the cache's clock, which a simulation sets
         self._laps: list[tuple[Phase, float, float]] = []  # of this step, if there is a timeline
         self._loading: list[Trace] = []  # those that have waited for a tier since the last schedule
         self._loading_since = 0.0
 
     def record_to(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        for connector in self._cache.tiers.connectors if self._cache.tiers else ():
-            connector.read_traffic.timeline = connector.write_traffic.timeline = timeline
+        for connector in self._blocks.tiers.connectors if self._blocks.tiers else ():
+            connector.read_traffic.on_call = partial(timeline.add_span, "load", tier=connector.tier.name)
+            connector.write_traffic.on_call = partial(timeline.add_span, "store", tier=connector.tier.name)
 
     def close(self) -> None:
         if self._timeline:
             self._timeline.close()
 
+    def set_gauges(self, running: int, waiting: int) -> None:
+        stats = self.stats
+        stats.running, stats.waiting, stats.held_blocks = running, waiting, self._cache.num_held
+        stats.cached_blocks = self._blocks.num_free - self._blocks.num_empty
+
     def begin_step(self) -> None:
         self._began = self._now = time.monotonic()
+        self._lap_clock = self._blocks.clock()
 
     def lap(self, phase: Phase) -> None:
         """This phase of the step has just ended."""
-        start, self._now = self._now, time.monotonic()
-        self._stats.phase_seconds[phase] += self._now - start
+        start, self._now, self._lap_clock = self._now, time.monotonic(), self._blocks.clock()
+        self.stats.phase_seconds[phase] += self._now - start
         if self._timeline:
             self._laps.append((phase, start, self._now))
 
-    def count_schedule(self, running: list[Sequence], chunks: list[Chunk]) -> None:
-        if chunks:
-            self.lap("schedule")
-        if self._loading or len(chunks) < len(running):
-            self._count_waits(running, chunks)
-        for chunk in chunks:
-            sequence = chunk.sequence
-            if not sequence.group.has_started:
-                self._count_start(sequence)
-            if sequence.computed_before and (lost := sequence.computed_before - sequence.num_computed) > 0:
-                self._stats.recomputed_after_preemption += min(lost, chunk.num_known)
+    def count_schedule(self, running: Iterable[tuple[Request, Allocation, int]]) -> None:
+        """Each runner, with the known tokens that it is about to compute."""
+        now, tiers = time.monotonic(), self._blocks.tiers
+        for trace in self._loading:
+            trace.load_seconds += now - self._loading_since
+        self._loading, self._loading_since = [], now
+        for request, kv, num_tokens in running:
+            if not num_tokens and tiers and request.trace.first_token_at is None and tiers.is_loading(kv.table):
+                self._loading.append(request.trace)
+            if num_tokens and request.trace.started_at is None:
+                self._count_start(request, kv, now)
+            if kv.computed_before and (lost := kv.computed_before - kv.num_computed) > 0:
+                self.stats.recomputed_after_preemption += min(lost, num_tokens)
+
+    def count_model(self, step: Step) -> None:
+        """The step's result has just come."""
+        count, seconds = len(step.tokens), self._blocks.clock() - self._lap_clock
+        self.lap("model")
+        self.stats.computed_tokens += count
+        if count >= BLOCK_TOKENS and seconds > 0:
+            self.tokens_per_second = count / seconds
+        # In a step that mostly decodes, the time goes to reading weights and keys, and says little about prefill.
+        if self._blocks.tiers and count >= BLOCK_TOKENS + 2 * len(step.draws):
+            self._blocks.tiers.compute_per_block.observe(seconds * BLOCK_TOKENS / count)
+
+    def count_preemption(self, request: Request, kv: Allocation) -> None:
+        kv.computed_before = max(kv.computed_before, kv.num_computed)
+        request.trace.preemptions += 1
+        self.stats.preemptions += not request.is_warming
+
+    def count_reset(self, tenant: str, num_blocks: int) -> None:
+        self.stats.reclaimed["reset"] += num_blocks
+        self.prompt_history.forget(tenant_id(tenant))
 
     def count_prompt(self, request: Request, table: BlockTable) -> None:
-        stats, trace = self._stats_of(request), request.trace
+        stats, trace, length = self._stats_of(request), request.trace, len(request.prompt)
         trace.tier_tokens = {level: count for level, count in table.num_loaded.items() if count}
         trace.pool_tokens = table.num_reused - sum(trace.tier_tokens.values())
-        stats.prompt_tokens += len(request.prompt)
-        stats.prefix_queries += len(request.prompt)
+        stats.prompt_tokens += length
+        stats.prefix_queries += length
         stats.prefix_hits += table.num_reused
-        stats.missed_tokens += len(request.prompt) - table.num_reused
+        stats.missed_tokens += length - table.num_reused
         stats.pool_tokens += trace.pool_tokens
         stats.tier_tokens.update(trace.tier_tokens)
-        if not self._cache.prefix_caching:
-            return
-        self._remember(request, table, len(request.prompt))
-        if trace.comparison:
-            trace.miss = trace.comparison.miss(len(request.prompt), table.num_reused)
-            trace.public_miss = request.may_know(trace.comparison).miss(len(request.prompt), table.num_reused)
-            stats.recomputed_after_eviction += trace.comparison.num_lost(len(request.prompt), table.num_reused)
+        self._remember(request, table, length)
+        if comparison := trace.comparison:
+            trace.miss = comparison.miss(length, table.num_reused)
+            trace.public_miss = comparison.for_sender(request.cache_salt).miss(length, table.num_reused)
+            stats.recomputed_after_eviction += comparison.num_lost(length, table.num_reused)
             if trace.public_miss:  # anyone may read the metrics
                 stats.misses[trace.public_miss] += 1
-        if stats is self._stats:
+        if stats is self.stats and self._blocks.prefix_caching:
             held_by_others = max(0, stats.held_blocks - len(table.blocks))
-            keys = [] if table.num_dropped else table.keys()
-            self.hit_rates.count(keys, len(request.prompt), trace.pool_tokens, held_by_others)
+            self.hit_rates.count([] if table.num_dropped else table.keys(), length, trace.pool_tokens, held_by_others)
 
-    def count_delta(self, sequence: Sequence, delta: Delta) -> None:
-        request, now = delta.request, self._now
-        stats = self._stats_of(request)
-        stats.generated_tokens += len(delta.tokens)
-        request.trace.output_tokens += len(delta.tokens)
-        if sequence.last_token_time is None:
+    def count_tokens(self, request: Request, count: int, num_drafted: int, last_at: float | None) -> float:
+        """That one sample has drawn in this step. Returns their time."""
+        stats, now = self._stats_of(request), self._now
+        stats.generated_tokens += count
+        request.trace.output_tokens += count
+        if num_drafted:
+            stats.drafted_tokens += num_drafted
+            stats.accepted_tokens += count - 1
+        if last_at is None:
             stats.time_to_first_token.observe(now - request.arrival_time)
             request.trace.first_token_at = request.trace.first_token_at or now
         else:
-            stats.inter_token.observe(now - sequence.last_token_time)
-        sequence.last_token_time = now
+            stats.inter_token.observe(now - last_at)
+        return now
 
-    def count_finish(self, sequence: Sequence, reason: str) -> None:
-        """The sequence has left its group, and still has its blocks."""
-        request = sequence.group.request
+    def count_finish(self, request: Request, kv: Allocation, index: int, reason: str, *, is_last: bool) -> None:
+        """Of one sample, which still has its blocks."""
         stats = self._stats_of(request)
         stats.finished[reason] += 1
-        if self._cache.prefix_caching and sequence.index == 0:
-            self._remember(request, sequence.table, len(sequence.tokens) - 1)  # the last was never computed
-        if not sequence.group.unfinished:
+        if index == 0:
+            self._remember(request, kv.table, len(kv.tokens) - 1)  # the last was never computed
+        if is_last:
             request.trace.finished_at = self._now
             stats.end_to_end.observe(self._now - request.arrival_time)
 
-    def end_step(self, chunks: list[Chunk]) -> None:
+    def end_step(self, step: Step) -> None:
         self.lap("output")
-        stats = self._stats
+        stats = self.stats
         stats.step_time.observe(self._now - self._began)
         if timeline := self._timeline:
-            num_tokens = sum(chunk.num_known + len(chunk.draft) for chunk in chunks)
             timeline.add(
-                timeline.span("step", self._began, self._now, sequences=len(chunks), tokens=num_tokens),
+                timeline.span(
+                    "step", self._began, self._now, sequences=len(step.token_counts), tokens=len(step.tokens)
+                ),
                 *(timeline.span(*lap) for lap in self._laps),
                 timeline.counter("blocks", self._now, live=stats.held_blocks, cached=stats.cached_blocks),
                 timeline.counter("sequences", self._now, running=stats.running, waiting=stats.waiting),
@@ -120,29 +167,16 @@ class Meter:
             self._laps.clear()
 
     def _remember(self, request: Request, table: BlockTable, num_tokens: int) -> None:
-        if request.leaves_text and request.kv_cache.store and not table.num_dropped:
+        if self._blocks.prefix_caching and request.leaves_text and table.options.store and not table.num_dropped:
             self.prompt_history.remember(table, num_tokens)
 
-    def _count_start(self, sequence: Sequence) -> None:
-        sequence.group.has_started = True
-        request = sequence.group.request
-        request.trace.started_at, request.trace.early_load_seconds = self._now, request.trace.load_seconds
-        self._stats_of(request).queue_time.observe(self._now - request.arrival_time)
+    def _count_start(self, request: Request, kv: Allocation, now: float) -> None:
+        request.trace.started_at, request.trace.early_load_seconds = now, request.trace.load_seconds
+        self._stats_of(request).queue_time.observe(now - request.arrival_time)
         # Prompt logprobs pass the cache by, and a compacted prompt is cached only at a few of its boundaries.
-        is_compacted = sequence.kept is not None and sequence.prompt_len > sequence.kept.plan.budget
-        if self._cache.prefix_caching and request.params.prompt_logprobs is None and not is_compacted:
-            request.trace.comparison = self.prompt_history.compare(sequence.table, sequence.prompt_len)
-
-    def _count_waits(self, running: list[Sequence], chunks: list[Chunk]) -> None:
-        if not (tiers := self._cache.tiers):
-            return
-        for trace in self._loading:
-            trace.load_seconds += self._now - self._loading_since
-        scheduled = {chunk.sequence for chunk in chunks}
-        idle = (one.group.request.trace for one in running if one not in scheduled and tiers.is_loading(one.table))
-        self._loading = [trace for trace in idle if trace.first_token_at is None]
-        self._loading_since = self._now
+        if self._blocks.prefix_caching and request.params.prompt_logprobs is None and kv.has_whole_prompt:
+            request.trace.comparison = self.prompt_history.compare(kv.table, kv.prompt_len)
 
     def _stats_of(self, request: Request) -> Stats:
         """Warming is nobody's wait and nobody's miss, so its figures are thrown away."""
-        return Stats(0) if request.is_warming or request.trace.is_ours else self._stats
+        return Stats(0) if request.is_warming or request.trace.is_ours else self.stats

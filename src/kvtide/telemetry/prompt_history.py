@@ -3,6 +3,7 @@
 import threading
 from array import array
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -32,9 +33,9 @@ class Comparison(NamedTuple):
     is_changed: bool = False  # a whole block of an earlier sequence comes again, behind a change
     is_sequel: bool = False  # it carries an earlier sequence on
 
-    def public(self) -> "Comparison":
-        """What hits on whole blocks tell anyway."""
-        return Comparison(self.num_seen // BLOCK_TOKENS * BLOCK_TOKENS)
+    def for_sender(self, salt: str) -> "Comparison":
+        """Without a salt the earlier prompts may be other clients', so only what hits on whole blocks tell anyway."""
+        return self if salt else Comparison(self.num_seen // BLOCK_TOKENS * BLOCK_TOKENS)
 
     def num_lost(self, prompt_len: int, num_found: int) -> int:
         """The tokens that would have been found too, had nothing been evicted."""
@@ -81,7 +82,7 @@ class PromptHistory:
             num_blocks = common // BLOCK_TOKENS
             if known := self._history.count_known(table.keys()[num_blocks : num_tokens // BLOCK_TOKENS]):
                 return Comparison((num_blocks + known) * BLOCK_TOKENS)
-            is_changed = own.has_later_block(text, KEY_BYTES + num_blocks * _BLOCK_BYTES)
+            is_changed = own.is_edit(text, KEY_BYTES + num_blocks * _BLOCK_BYTES)
         return Comparison(common, is_changed, any(map(text.startswith, near)))
 
 
@@ -93,8 +94,11 @@ class _TenantHistory:
         self._by_age: dict[bytes, None] = {}
         self._num_bytes = 0
         self._blocks: dict[int, tuple[bytes, int]] = {}  # by a hash of its tokens: the latest text with it, and where
+        self._endings: deque[int] = deque(maxlen=MAX_SEQUENCES)  # of texts that have no second block to be known by
 
     def add(self, text: bytes) -> None:
+        if _BLOCK_BYTES < len(text) - KEY_BYTES < 2 * _BLOCK_BYTES:
+            self._endings.append(_ending(text))
         at = bisect_left(self._sorted, text)
         if at < len(self._sorted) and self._sorted[at].startswith(text):
             self._by_age[self._sorted[at]] = self._by_age.pop(self._sorted[at])
@@ -113,14 +117,20 @@ class _TenantHistory:
         at = bisect_left(self._sorted, text)
         return self._sorted[max(0, at - 1) : at + 1]
 
-    def has_later_block(self, text: bytes, fork: int) -> bool:
-        """Whether an earlier text is the same up to `fork`, and has a block after that which this one has, anywhere."""
-        stem, places = text[:fork], range(fork, len(text), _BLOCK_BYTES)
+    def is_edit(self, text: bytes, fork: int) -> bool:
+        """Whether an earlier text is the same up to `fork`, and has blocks after that which this one has, anywhere.
+
+        Behind a hit it takes two, since questions often end in the same instruction.
+        """
+        if fork == KEY_BYTES and _ending(text) in self._endings:
+            return True
+        stem, places, num_found = text[:fork], range(fork, len(text), _BLOCK_BYTES), 0
         for place in places[:: len(places) // _NUM_PROBES + 1]:
-            for _, name in _windows(text, place, place + _BLOCK_BYTES, _WIDTH):
-                if (found := self._blocks.get(name)) and found[1] >= fork and found[0].startswith(stem):
-                    return True
-        return False
+            earlier = filter(
+                None, (self._blocks.get(name) for _, name in _windows(text, place, place + _BLOCK_BYTES, _WIDTH))
+            )
+            num_found += any(start >= fork and other.startswith(stem) for other, start in earlier)
+        return num_found > (fork > KEY_BYTES)
 
     def _remove(self, text: bytes) -> None:
         del self._sorted[bisect_left(self._sorted, text)], self._by_age[text]
@@ -128,6 +138,10 @@ class _TenantHistory:
         for _, name in _windows(text, KEY_BYTES, len(text), _BLOCK_BYTES):
             if (found := self._blocks.get(name)) and found[0] is text:
                 del self._blocks[name]
+
+
+def _ending(text: bytes) -> int:
+    return hash(text[:KEY_BYTES] + text[-_BLOCK_BYTES:])
 
 
 def _windows(text: bytes, first: int, stop: int, stride: int) -> Iterator[tuple[int, int]]:

@@ -8,8 +8,8 @@ from kvtide.support.histogram import Histogram
 from kvtide.telemetry.prompt_history import Cause, Comparison
 
 Phase = Literal["schedule", "prepare", "model", "output"]
-# Why blocks came back from a sequence, or left the cache. The eviction policy counts its own.
-Reclaim = Literal["finished", "aborted", "preempted", "compacted", "reset"]
+# Why blocks came back from a sequence, or left the cache. Eviction and compaction count their own.
+Reclaim = Literal["finished", "aborted", "preempted", "reset"]
 
 
 @dataclass(slots=True)
@@ -61,6 +61,3 @@ class Stats:
     misses: dict[Cause, int] = field(default_factory=lambda: dict.fromkeys(get_args(Cause), 0))  # in prompts
     recomputed_after_eviction: int = 0  # in tokens
     recomputed_after_preemption: int = 0
-    compactions: int = 0
-    swapped_out_blocks: int = 0
-    swapped_in_blocks: int = 0

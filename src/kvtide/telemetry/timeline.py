@@ -41,6 +41,9 @@ class Timeline:
     def counter(self, name: str, at: float, **values: float) -> dict[str, object]:
         return {"ph": "C", "name": name, "ts": self._microseconds(at), "args": values}
 
+    def add_span(self, name: str, start: float, end: float, **arguments: object) -> None:
+        self.add(self.span(name, start, end, **arguments))
+
     def add(self, *events: dict[str, object]) -> None:
         thread = threading.get_native_id()
         with self._lock:

@@ -20,9 +20,15 @@ from kvtide.text.template import ChatTemplate, Message, find_template
 # Prose has about four characters a token. A text with more than this for each token of the context is counted in
 # slices before it is encoded whole. A cut can split a token, so each slice's count is discounted.
 _PLAUSIBLE_CHARS_PER_TOKEN = 6
+_MOST_CHARS_PER_TOKEN, _MIN_MAX_CHARS = 16, 2**21
 _SLICE_CHARS = 32_768
 _TOKENS_PER_CUT = 64
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def max_chars(num_tokens: int) -> int:
+    """No text that people write is longer, for so many tokens. Tokenizing takes 80 bytes for each character."""
+    return max(_MIN_MAX_CHARS, _MOST_CHARS_PER_TOKEN * num_tokens)
 
 
 class Tokenizer:
@@ -164,6 +170,8 @@ class Tokenizer:
     def _surely_exceeds(self, text: str, num_tokens: int) -> bool:
         if len(text) <= max(_SLICE_CHARS, _PLAUSIBLE_CHARS_PER_TOKEN * num_tokens):
             return False
+        if len(text) > max_chars(num_tokens):
+            return True
         count = 0
         for start in range(0, len(text), _SLICE_CHARS):
             count += len(self._ids(text[start : start + _SLICE_CHARS], False)) - _TOKENS_PER_CUT

@@ -1,60 +1,121 @@
-"""Shares a step's tokens among the running sequences."""
+"""Who runs next, who gives way, and who computes how many tokens. It changes nothing, so a simulation can drive it.
 
+Between tenants, the one with the fewest seats goes first. Within a tenant, sequences go by rank, except that one API
+call with many samples keeps only a part of the tenant's seats while others want them.
+"""
+
+import math
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Generic, NamedTuple
 
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.engine.config import EngineConfig
-from kvtide.engine.scheduling.shares import Share
-from kvtide.engine.sequence import Sequence
+from kvtide.engine.scheduling.shares import Call, R, Share, Shares, by_rank
 from kvtide.engine.speculate import break_even_odds
-from kvtide.kv.cache import KVCache
 
+# Sequences that one round of admission may pass over. They keep a step's cost apart from the length of the queue.
+_MAX_PASSED, _MAX_PASSED_IN_CALL = 32, 8
 _LONG_PROMPT_STEPS = 8
 _TURN_SECONDS = 0.08  # of a step, for a flow that holds up a smaller one
 _LONE_TURNS = 3  # in a step of bulk work that is alone, for which a newcomer has to wait
 
 
-class Chunk(NamedTuple):
+class Chunk(NamedTuple, Generic[R]):
     """A sequence's part of a step: some of its known tokens, then guesses at the next."""
 
-    sequence: Sequence
+    sequence: R
     num_known: int
     draft: list[int]
 
 
-class TokenBudget:
-    """Each tenant has two flows: its bulk work, which is long prompts and calls with many samples, and the rest.
+@dataclass(frozen=True)
+class Policy:
+    max_tokens: int  # in a step
+    max_draft: int = 0
 
-    Tenants have equal shares of the step, as a tenant's flows have of its share. What one leaves goes to the others.
-    """
+    def candidates(self, shares: Shares[R]) -> Iterator[R]:
+        """One round of admission. A sequence that is left waiting is passed over, with its request's other samples."""
+        passed: dict[Call[R], tuple[float, ...]] = {}  # the rank up to which
+        counts: Counter[Share[R] | Call[R]] = Counter()
 
-    def __init__(self, config: EngineConfig, cache: KVCache) -> None:
-        self._config = config
-        self._cache = cache
-        self._turn_tokens = config.max_num_batched_tokens  # as many as take _TURN_SECONDS
+        def first_in(call: Call[R]) -> R | None:
+            at = bisect_right(call.waiting, passed[call], key=by_rank) if call in passed else 0
+            return call.waiting[at] if at < len(call.waiting) and counts[call] < _MAX_PASSED_IN_CALL else None
 
-    def observe(self, num_tokens: int, seconds: float) -> None:
-        """Fewer rows than a block's cost about as much, since the time then goes to reading the weights."""
-        if num_tokens >= BLOCK_TOKENS and seconds > 0:
-            self._turn_tokens = max(BLOCK_TOKENS, int(num_tokens * _TURN_SECONDS / seconds))
+        def first_of(share: Share[R]) -> R | None:
+            surplus = None
+            for sequence in filter(None, map(first_in, share.queue)):
+                if surplus and sequence.call.priority > surplus.call.priority:
+                    break
+                if not sequence.call.has_surplus:
+                    return sequence
+                surplus = surplus or sequence
+            return surplus
 
-    def split(self, running: list[Sequence]) -> list[Chunk]:
-        budget = self._config.max_num_batched_tokens
-        flows: defaultdict[tuple[Share, bool], list[Sequence]] = defaultdict(list)
-        for sequence in running:
-            if not (call := sequence.call).is_paused:
-                flows[call.share, call.has_surplus or self._is_long_prompt(sequence)].append(sequence)
+        while True:
+            wanting = [share for share in shares.by_account.values() if share.queue and counts[share] < _MAX_PASSED]
+            wanting.sort(key=attrgetter("account.is_warming", "num_running", "turn"))
+            if (sequence := next(filter(None, map(first_of, wanting)), None)) is None:
+                return
+            yield sequence
+            if not sequence.is_running:
+                passed[sequence.call] = (*sequence.rank[:-1], math.inf)
+                counts.update((sequence.call, sequence.call.share))
+
+    def victims(self, running: list[R], newcomer: R | None = None) -> list[R]:
+        """Runners in the order in which they give way: to another that grows, or only those that do to a newcomer.
+
+        The last of all is the same from step to step, so it always makes progress. A newcomer takes only from a tenant
+        or a call that is left with no fewer seats than its own, so two cannot take a seat from each other in turn.
+        """
+        seats: Counter[Share[R] | Call[R]] = Counter()
+        nth_of_call = {}
+        for runner in running:
+            nth_of_call[runner] = seats[runner.call] = seats[runner.call] + 1
+
+        def within_share(runner: R) -> tuple[bool, int, bool]:
+            return runner.call.is_paused, runner.call.priority, nth_of_call[runner] > runner.call.share.sure_seats
+
+        def gives_way(runner: R, to: Call[R]) -> bool:
+            call = runner.call
+            if call.is_paused or call.share is not to.share:
+                return call.is_paused or seats[call.share] > to.share.num_running + 1
+            if call.priority != to.priority:
+                return call.priority > to.priority and call.rank > to.rank
+            return not to.has_surplus and nth_of_call[runner] > max(to.share.sure_seats, to.num_running + 1)
+
+        standings = {}
+        for runner in sorted(running, key=within_share):
+            seats[runner.call.share] += 1
+            if newcomer is None or gives_way(runner, newcomer.call):
+                standings[runner] = runner.call.is_paused, seats[runner.call.share], runner.rank[2]
+        return sorted(standings, key=standings.__getitem__, reverse=True)
+
+    def split(self, running: list[R], tokens_per_second: float) -> list[Chunk[R]]:
+        """Each tenant has two flows: its bulk work, which is long prompts and calls with many samples, and the rest.
+
+        Tenants have equal shares of the step, as a tenant's flows have of its share. What one leaves, others get.
+        """
+        budget = self.max_tokens
+        # Fewer rows than a block's cost about as much, since the time then goes to reading the weights.
+        turn = max(BLOCK_TOKENS, int(min(budget, _TURN_SECONDS * tokens_per_second)))
+        flows: defaultdict[tuple[Share[R], bool], list[R]] = defaultdict(list)
+        for runner in running:
+            if not (call := runner.call).is_paused:
+                is_long = runner.num_pending > 1 and runner.num_uncached > _LONG_PROMPT_STEPS * budget
+                flows[call.share, is_long or call.has_surplus].append(runner)
         if len(flows) < 2:
-            is_bulk = any(is_bulk for _, is_bulk in flows)
-            most = _LONE_TURNS * self._turn_tokens if is_bulk else budget
+            most = _LONE_TURNS * turn if any(is_bulk for _, is_bulk in flows) else budget
             return self._fill(next(iter(flows.values()), []), min(most, budget))
-        demands = {name: sum(sequence.num_pending for sequence in flow) for name, flow in flows.items()}
-        most = max(self._turn_tokens, min(demands.values()))
+        demands = {name: sum(runner.num_pending for runner in flow) for name, flow in flows.items()}
+        most = max(turn, min(demands.values()))
         num_flows = Counter(share for share, _ in flows)
         weights = {name: 2 // num_flows[name[0]] for name in flows}
         weight_left = sum(weights.values())
-        chunks: list[Chunk] = []
+        chunks: list[Chunk[R]] = []
         for name in sorted(flows, key=lambda name: demands[name] / weights[name]):
             own = self._fill(flows[name], min(most, -(-budget * weights[name] // weight_left)))
             budget -= sum(chunk.num_known + len(chunk.draft) for chunk in own)
@@ -62,50 +123,33 @@ class TokenBudget:
             chunks += own
         return sorted(chunks, key=lambda chunk: chunk.num_known > 1)
 
-    def _is_long_prompt(self, sequence: Sequence) -> bool:
-        num_new = sequence.prompt_len - sequence.table.reused_until
-        return num_new > _LONG_PROMPT_STEPS * self._config.max_num_batched_tokens and sequence.num_pending > 1
-
-    def _fill(self, flow: list[Sequence], budget: int) -> list[Chunk]:
+    def _fill(self, flow: list[R], budget: int) -> list[Chunk[R]]:
         """Decoding comes first, then prompts, then drafts."""
-        decoding = [sequence for sequence in flow if sequence.num_pending == 1 and not sequence.awaits_mask]
+        wants = {runner: count for runner in flow if (count := runner.num_ready)}
+        decoding = [runner for runner in wants if runner.num_pending == 1]
+        for runner in decoding:
+            del wants[runner]
         if len(decoding) > budget:
-            decoding = sorted(decoding, key=lambda sequence: sequence.last_token_time or 0)[:budget]
+            decoding = sorted(decoding, key=lambda runner: runner.last_token_time or 0)[:budget]
         budget -= len(decoding)
-        prefills = self._prefill(flow, budget) if budget and len(decoding) < len(flow) else []
-        budget -= sum(chunk.num_known for chunk in prefills)
+        prefills = _share_among_prompts(wants, budget) if budget and wants else {}
+        budget -= sum(prefills.values())
         min_odds = break_even_odds(len(decoding))
         chunks = []
-        for sequence in decoding:
-            draft = self._draft(sequence, budget, min_odds) if sequence.lookup else []
+        for runner in decoding:
+            draft = runner.draft(min(self.max_draft, budget), min_odds) if self.max_draft else []
             budget -= len(draft)
-            chunks.append(Chunk(sequence, 1, draft))
-        return chunks + prefills
+            chunks.append(Chunk(runner, 1, draft))
+        return chunks + [Chunk(runner, count, []) for runner, count in prefills.items()]
 
-    def _prefill(self, flow: list[Sequence], budget: int) -> list[Chunk]:
-        """Half goes to the best-ranked prompt, so none starves; the rest to the shortest, so those answer soon."""
-        behind = (other for other in flow if other.num_pending > 1 and not other.awaits_packed_rows)
-        wants = {other: self._cache.computable(other.table) for other in behind}
-        prompts = [sequence for sequence, count in wants.items() if count and not sequence.awaits_mask]
-        if not prompts:
-            return []
-        shares = {prompts[0]: min(wants[prompts[0]], (budget + 1) // 2)}
-        budget -= shares[prompts[0]]
-        for sequence in sorted(prompts, key=lambda other: (other.call.priority, wants[other])):
-            if budget == 0:
-                break
-            extra = min(budget, wants[sequence] - shares.get(sequence, 0))
-            shares[sequence] = shares.get(sequence, 0) + extra
+
+def _share_among_prompts(wants: dict[R, int], budget: int) -> dict[R, int]:
+    """Half goes to the best-ranked prompt, so none starves; the rest to the shortest, so those answer soon."""
+    first = next(iter(wants))
+    shares = {first: min(wants[first], (budget + 1) // 2)}
+    budget -= shares[first]
+    for runner in sorted(wants, key=lambda other: (other.call.priority, wants[other])):
+        if extra := min(budget, wants[runner] - shares.get(runner, 0)):
+            shares[runner] = shares.get(runner, 0) + extra
             budget -= extra
-        for sequence, count in shares.items():
-            self._cache.claim(sequence.table, count)
-        return [Chunk(sequence, count, []) for sequence, count in shares.items()]
-
-    def _draft(self, sequence: Sequence, budget: int, min_odds: float) -> list[int]:
-        assert sequence.lookup
-        limit = min(self._config.speculate, budget, sequence.group.max_len - len(sequence.tokens) - 1)
-        num_rows = len(sequence.table.tokens)
-        if sequence.kept:  # a guess may neither cross a boundary nor be observed
-            limit = min(limit, sequence.kept.plan.budget - sequence.kept.plan.num_observers - num_rows)
-        draft = sequence.lookup.draft(limit, min_odds)
-        return draft if self._cache.grow(sequence.table, num_rows + len(draft)) else []
+    return shares

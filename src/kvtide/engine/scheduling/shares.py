@@ -1,29 +1,46 @@
-"""Whose turn it is: which waiting sequence is admitted next, and which runner gives way.
-
-Seats are shared on two levels. Between tenants, the one with the fewest goes first. Within a tenant, sequences go by
-rank, except that one API call with many samples keeps only a part of the tenant's seats while others want them.
-"""
+"""The queue and the seats, by tenant and by API call."""
 
 import itertools
-from bisect import bisect_right, insort
+from bisect import insort
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 from kvtide.engine.request import Request
-
-if TYPE_CHECKING:
-    from kvtide.engine.sequence import Sequence
 
 # One level of priority is worth this many places in the tenant's queue, and no more, so that no request starves.
 PLACES_PER_PRIORITY = 1024
 _SURE_PART = 4  # a call is sure of a quarter of its tenant's seats
-# Sequences that one round of admission may pass over. They keep a step's cost apart from the length of the queue.
-_MAX_PASSED, _MAX_PASSED_IN_CALL = 32, 8
 
 by_rank = attrgetter("rank")
+
+
+class Runner(Protocol):
+    """A sequence, as far as scheduling knows it. A simulation has its own."""
+
+    call: "Call[Self]"
+    rank: tuple[int, int, int, int]  # its call's, then its request's arrival and its index; lower first
+    is_running: bool
+    last_token_time: float | None
+
+    @property
+    def num_pending(self) -> int:
+        """Known tokens that are not computed yet."""
+
+    @property
+    def num_ready(self) -> int:
+        """How many of those the next step could compute."""
+
+    @property
+    def num_uncached(self) -> int:
+        """Of its prompt, when it was admitted."""
+
+    def draft(self, limit: int, min_odds: float) -> list[int]:
+        """Guesses at its next tokens."""
+
+
+R = TypeVar("R", bound=Runner)
 
 
 class Account(NamedTuple):
@@ -38,12 +55,12 @@ class Account(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Share:
+class Share(Generic[R]):
     """What one account has in the engine."""
 
     account: Account
     turn: int  # when it came, or was last given a seat
-    queue: list["Call"] = field(default_factory=list)  # those that wait for a seat and are not paused, by rank
+    queue: list["Call[R]"] = field(default_factory=list)  # those that wait for a seat and are not paused, by rank
     num_arrivals: int = 0
     num_running: int = 0
     num_waiting: int = 0
@@ -55,14 +72,14 @@ class Share:
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class Call(Generic[R]):
     """The sequences of one API call: the samples of all its prompts."""
 
     name: object
-    share: Share
+    share: Share[R]
     priority: int
     rank: tuple[int, int]  # within its share; lower first
-    waiting: list["Sequence"] = field(default_factory=list)  # by rank
+    waiting: list[R] = field(default_factory=list)  # by rank
     num_running: int = 0
     is_paused: bool = False  # its client is behind with reading
 
@@ -71,18 +88,18 @@ class Call:
         return self.num_running > 1 and self.num_running > self.share.sure_seats
 
 
-class Shares:
+class Shares(Generic[R]):
     """For the engine's thread, except that any may call `queue_lengths`."""
 
     def __init__(self) -> None:
-        self.running: list[Sequence] = []  # by rank
+        self.running: list[R] = []  # by rank
         self.num_waiting = 0
-        self._shares: dict[Account, Share] = {}
-        self._calls: dict[object, Call] = {}
+        self.by_account: dict[Account, Share[R]] = {}
+        self._calls: dict[object, Call[R]] = {}
         self._turns = itertools.count()
 
     @property
-    def waiting(self) -> list["Sequence"]:
+    def waiting(self) -> list[R]:
         return [sequence for call in self._calls.values() for sequence in call.waiting]
 
     @property
@@ -91,17 +108,17 @@ class Shares:
 
     @property
     def has_waiting_client(self) -> bool:
-        return any(share.queue for share in self._shares.values() if not share.account.is_warming)
+        return any(share.queue for share in self.by_account.values() if not share.account.is_warming)
 
     def queue_lengths(self) -> Counter[Account]:
         """Each account that has anything in the engine is listed, if only with 0."""
-        return Counter({account: share.num_waiting for account, share in self._shares.copy().items()})
+        return Counter({account: share.num_waiting for account, share in self.by_account.copy().items()})
 
-    def call_of(self, request: Request) -> Call:
+    def call_of(self, request: Request) -> Call[R]:
         """It lasts for as long as it has a sequence."""
         name, account = request.call or request, Account.of(request)
         if name not in self._calls:
-            share = self._shares.setdefault(account, Share(account, next(self._turns)))
+            share = self.by_account.setdefault(account, Share(account, next(self._turns)))
             priority, share.num_arrivals = int(request.priority), share.num_arrivals + 1
             rank = share.num_arrivals + priority * PLACES_PER_PRIORITY, share.num_arrivals
             self._calls[name] = Call(name, share, priority, rank)
@@ -115,7 +132,7 @@ class Shares:
             elif call.waiting:
                 insort(call.share.queue, call, key=by_rank)
 
-    def enqueue(self, sequence: "Sequence") -> None:
+    def enqueue(self, sequence: R) -> None:
         call = sequence.call
         if not call.waiting and not call.is_paused:
             insort(call.share.queue, call, key=by_rank)
@@ -123,14 +140,15 @@ class Shares:
         call.share.num_waiting += 1
         self.num_waiting += 1
 
-    def seat(self, sequence: "Sequence") -> None:
+    def seat(self, sequence: R) -> None:
         self.dequeue(sequence)
         insort(self.running, sequence, key=by_rank)
+        sequence.is_running = True
         sequence.call.num_running += 1
         sequence.call.share.num_running += 1
         sequence.call.share.turn = next(self._turns)
 
-    def dequeue(self, sequence: "Sequence") -> None:
+    def dequeue(self, sequence: R) -> None:
         call = sequence.call
         call.waiting.remove(sequence)
         if not call.waiting and not call.is_paused:
@@ -138,81 +156,24 @@ class Shares:
         call.share.num_waiting -= 1
         self.num_waiting -= 1
 
-    def unseat(self, sequence: "Sequence") -> None:
+    def unseat(self, sequence: R) -> None:
         self.running.remove(sequence)
+        sequence.is_running = False
         sequence.call.num_running -= 1
         sequence.call.share.num_running -= 1
 
-    def drop_if_empty(self, call: Call) -> None:
+    def drop_if_empty(self, call: Call[R]) -> None:
         if not (call.waiting or call.num_running):
             del self._calls[call.name]
         if not (call.share.num_waiting or call.share.num_running):
-            del self._shares[call.share.account]
-
-    def candidates(self) -> Iterator["Sequence"]:
-        """One round of admission. A sequence that is left waiting is passed over, with its request's other samples."""
-        passed: dict[Call, tuple[int, ...]] = {}  # the rank up to which
-        counts: Counter[Share | Call] = Counter()
-
-        def first_in(call: Call) -> "Sequence | None":
-            at = bisect_right(call.waiting, passed[call], key=by_rank) if call in passed else 0
-            return call.waiting[at] if at < len(call.waiting) and counts[call] < _MAX_PASSED_IN_CALL else None
-
-        def first_of(share: Share) -> "Sequence | None":
-            surplus = None
-            for sequence in filter(None, map(first_in, share.queue)):
-                if surplus and sequence.call.priority > surplus.call.priority:
-                    break
-                if not sequence.call.has_surplus:
-                    return sequence
-                surplus = surplus or sequence
-            return surplus
-
-        while True:
-            shares = [share for share in self._shares.values() if share.queue and counts[share] < _MAX_PASSED]
-            shares.sort(key=attrgetter("account.is_warming", "num_running", "turn"))
-            if (sequence := next(filter(None, map(first_of, shares)), None)) is None:
-                return
-            yield sequence
-            if not sequence.is_running:
-                passed[sequence.call] = (*sequence.rank[:-1], sequence.params.n)
-                counts.update((sequence.call, sequence.call.share))
-
-    def victims(self, newcomer: "Sequence | None" = None) -> list["Sequence"]:
-        """Runners in the order in which they give way: to another that grows, or only those that do to a newcomer.
-
-        The last of all is the same from step to step, so it always makes progress. A newcomer takes only from a tenant
-        or a call that is left with no fewer seats than its own, so two cannot take a seat from each other in turn.
-        """
-        seats: Counter[Share | Call] = Counter()
-        nth_of_call = {}
-        for runner in self.running:
-            nth_of_call[runner] = seats[runner.call] = seats[runner.call] + 1
-
-        def within_share(runner: "Sequence") -> tuple[bool, int, bool]:
-            return runner.call.is_paused, runner.call.priority, nth_of_call[runner] > runner.call.share.sure_seats
-
-        def gives_way(runner: "Sequence", to: Call) -> bool:
-            call = runner.call
-            if call.is_paused or call.share is not to.share:
-                return call.is_paused or seats[call.share] > to.share.num_running + 1
-            if call.priority != to.priority:
-                return call.priority > to.priority and call.rank > to.rank
-            return not to.has_surplus and nth_of_call[runner] > max(to.share.sure_seats, to.num_running + 1)
-
-        standings = {}
-        for runner in sorted(self.running, key=within_share):
-            seats[runner.call.share] += 1
-            if newcomer is None or gives_way(runner, newcomer.call):
-                standings[runner] = runner.call.is_paused, seats[runner.call.share], runner.group.arrival
-        return sorted(standings, key=standings.__getitem__, reverse=True)
+            del self.by_account[call.share.account]
 
     def check(self) -> None:
         assert self.num_waiting == len(self.waiting) == self.queue_lengths().total(), "the queue is miscounted"
         assert Counter(runner.call for runner in self.running) == Counter(
             {call: call.num_running for call in self._calls.values()}
         ), "seats are miscounted"
-        for share in self._shares.values():
+        for share in self.by_account.values():
             calls = [call for call in self._calls.values() if call.share is share]
             assert calls and share.num_running == sum(call.num_running for call in calls), "a share is miscounted"
             assert share.queue == sorted((call for call in calls if call.waiting and not call.is_paused), key=by_rank)

@@ -15,7 +15,7 @@ from itertools import islice
 from typing import Any
 
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
-from kvtide.kv.cache import KVCache, Match
+from kvtide.kv.blocks import BlockManager, Match
 from kvtide.kv.eviction.policy import EvictionPolicy
 from kvtide.kv.pool import BlockPool
 from kvtide.kv.table import BlockTable
@@ -129,7 +129,7 @@ class TwoRegionPool(BlockPool):
         return len(blocks)
 
 
-class OverflowCache(KVCache):
+class OverflowManager(BlockManager):
     """Long tables together keep their newest blocks in half of the pool, which leaves the rest to short ones."""
 
     _pool: TwoRegionPool
@@ -169,9 +169,8 @@ class OverflowCache(KVCache):
         return unheld[False] + max(0, total - len(shared) - (pool.room - unheld[True]))
 
     def grow(self, table: BlockTable, num_tokens: int) -> bool:
-        if not self._is_long(num_tokens):
+        if (count := blocks_for(num_tokens) - len(table.blocks)) <= 0 or not self._is_long(num_tokens):
             return super().grow(table, num_tokens)
-        count = blocks_for(num_tokens) - len(table.blocks)
         if count > self.num_free and count > self.num_free + self._pool.reserve(count):
             return False
         self._extend(table, num_tokens)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
-from kvtide.kv.cache import KVCache
+from kvtide.kv.blocks import BlockManager, Match
 from kvtide.kv.keys import inexact
 from kvtide.kv.offload.offloader import Offloader
 from kvtide.kv.offload.popular import Chain, PopularPrefixes
@@ -34,11 +34,11 @@ class Warmer:
     may also take the place of cached blocks that promise less. All of it gives way to the first request.
     """
 
-    def __init__(self, cache: KVCache, tiers: Offloader) -> None:
+    def __init__(self, blocks: BlockManager, tiers: Offloader) -> None:
         self.table: BlockTable | None = None  # being loaded
-        self._cache = cache
+        self._blocks = blocks
         self._tiers = tiers
-        self._popular = PopularPrefixes(cache.model)
+        self._popular = PopularPrefixes(blocks.model)
         self._conversations: dict[bytes, _Conversation] = {}  # by the last key of the prompt, oldest first
         self._notes: deque[bytes] = deque()
         self._preloads: deque[Chain] = deque()
@@ -54,7 +54,7 @@ class Warmer:
         keys = table.keys()[: table.num_computed // BLOCK_TOKENS]
         if not table.options.store or prompt_len < BLOCK_TOKENS:
             return
-        now = self._busy_at = self._cache.clock()
+        now = self._busy_at = self._blocks.clock()
         if table.is_first_run and (reused := keys if table.is_warming else keys[: blocks_for(table.reused_until)]):
             self._popular.count(Chain(table.tenant, reused))
             self._save_at = min(self._save_at, now + SAVE_SECONDS)
@@ -69,8 +69,8 @@ class Warmer:
     def give_way(self) -> None:
         """Keep what has arrived, and return the other blocks. The rest is loaded at the next idle moment."""
         if self.table:
-            self._cache.receive()
-            self._cache.release(self.table)
+            self._blocks.receive()
+            self._blocks.release(self.table)
             self.table = None
 
     def forget(self, tenant: bytes, *, for_good: bool) -> None:
@@ -84,7 +84,7 @@ class Warmer:
 
     def step(self) -> float:
         """Use an idle moment. Return when to be called again, if no transfer has ended by then."""
-        now = self._cache.clock()
+        now = self._blocks.clock()
         if now >= self._save_at:
             self._save()
         if self.table:
@@ -109,7 +109,7 @@ class Warmer:
             self._save()
 
     def _warm_a_conversation(self, now: float) -> float:
-        away = {key: one for key, one in self._conversations.items() if self._cache.find(key) is None}
+        away = {key: one for key, one in self._conversations.items() if self._blocks.find(key) is None}
         for key, one in away.items():
             if one.due is None and (expected := self._expected_at(key)) is not None:
                 slowest = max(connector.cost.seconds_for(len(one.chain.keys)) for connector in self._tiers.connectors)
@@ -127,29 +127,31 @@ class Warmer:
 
     def _try_to_start(self, key: bytes, one: _Conversation) -> bool:
         """Nothing is evicted for a conversation until a tier has said that it holds it."""
-        missing = one.chain.keys[self._num_present(one.chain) :]
+        missing = one.chain.keys[len(self._match(one.chain).blocks) :]
         if one.lookups is None:
             one.lookups = [reader.has(one.chain.tenant, [missing[0], key]) for reader in self._tiers.readers]
         if not any(lookup.done() and lookup.result() for lookup in one.lookups):
             return False
-        self._cache.make_room(key, one.chain.tenant, len(missing))
+        self._blocks.make_room(key, one.chain.tenant, len(missing))
         return self._start(one.chain)
 
-    def _num_present(self, chain: Chain) -> int:
-        return next((at for at, key in enumerate(chain.keys) if self._cache.find(key) is None), len(chain.keys))
+    def _match(self, chain: Chain) -> Match:
+        return self._blocks.match(BlockTable.for_warming(chain.tenant, chain.keys), len(chain.keys) * BLOCK_TOKENS)
 
     def _expected_at(self, key: bytes) -> float | None:
-        forecasts = filter(None, map(self._cache.policy.expected_return, (key, inexact(key))))
+        forecasts = filter(None, map(self._blocks.policy.expected_return, (key, inexact(key))))
         return next((forecast.at for forecast in forecasts if forecast.probability >= _MIN_PROBABILITY), None)
 
     def _start(self, chain: Chain) -> bool:
         """Begin to load as much of a chain as the empty blocks can hold."""
-        num_present = self._num_present(chain)
-        keys = chain.keys[: num_present + self._cache.num_empty]
-        if len(keys) == num_present or not any(connector.reads.allows_calls for connector in self._tiers.connectors):
+        match = self._match(chain)
+        keys = chain.keys[: len(match.blocks) + self._blocks.num_empty]
+        if len(keys) == len(match.blocks) or not any(
+            connector.reads.allows_calls for connector in self._tiers.connectors
+        ):
             return False
         self.table = BlockTable.for_warming(chain.tenant, keys)
-        self._cache.admit(self.table, self._cache.match(self.table, len(self.table.tokens)))
+        self._blocks.admit(self.table, match._replace(limit=len(self.table.tokens)))
         return True
 
     def _read_note(self, connector: Connector) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout
-from kvtide.kv.retention.base import Plan, Retention, least_pages
+from kvtide.kv.retention.base import Retention, Schedule, least_pages
 from kvtide.kv.table import CacheOptions
 from kvtide.support.errors import InvalidRequestError
 
@@ -24,17 +24,17 @@ class Policies:
     swap_blocks: int = 0  # the most that preempted sequences may keep in host memory
 
     def __post_init__(self) -> None:
-        self._plan(self.retention, self.budget, "--kv-retention", "--kv-budget")
+        self._schedule(self.retention, self.budget, "--kv-retention", "--kv-budget")
 
-    def plan(self, options: CacheOptions) -> Plan | None:
+    def schedule(self, options: CacheOptions) -> Schedule | None:
         """How a request loses rows, if it does. One that asks for exactness is spared the operator's policy."""
         name = options.retention
         if name is None and not (options.exact and options.budget is None):
             name = self.retention
         budget = self.budget if options.budget is None and name not in (None, KEEP_ALL) else options.budget
-        return self._plan(name, budget, "kv_cache.retention", "kv_cache.budget")
+        return self._schedule(name, budget, "kv_cache.retention", "kv_cache.budget")
 
-    def _plan(self, name: str | None, budget: int | None, name_field: str, budget_field: str) -> Plan | None:
+    def _schedule(self, name: str | None, budget: int | None, name_field: str, budget_field: str) -> Schedule | None:
         names = ", ".join(self.offered)
         if name is None or name == KEEP_ALL:
             if budget is None:
@@ -61,7 +61,7 @@ class Policies:
             )
         if policy.slides:  # no two rows may be further apart than the model has seen
             budget = min(budget, max(least, self.trained_length))
-        return Plan(policy, int(budget) // BLOCK_TOKENS * BLOCK_TOKENS)
+        return Schedule(policy, int(budget) // BLOCK_TOKENS * BLOCK_TOKENS)
 
 
 NO_POLICIES = Policies(layout=BlockLayout(0, 0, 0), trained_length=0, offered={})

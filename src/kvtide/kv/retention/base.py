@@ -33,7 +33,7 @@ def least_pages(policy: Retention) -> int:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     """A policy with a budget. Whenever a sequence has `budget` rows and needs another, `interval` of them go.
 
     So the boundaries are fixed by position, and neither chunks, batches nor caches can move them.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS
 from kvtide.contract.step import Floats, Ints, Longs
-from kvtide.kv.retention.base import Plan, least_pages
+from kvtide.kv.retention.base import Schedule, least_pages
 
 VERSION = 1  # raise it whenever the same policy and budget come to keep other rows, or the stored form changes
 MAX_SHARE = 16  # of one head, in average heads; it bounds the arrays here, however long the sequence is
@@ -38,32 +38,32 @@ class Moves(NamedTuple):
 class Packing:
     """Heads are numbered through all layers. Page p is page p % heads of the table's block p // heads."""
 
-    plan: Plan
+    schedule: Schedule
     num_dropped: int  # rows of the average head
     counts: Ints  # [heads] packed pages
     pages: Ints  # those of each head in turn
     gates: Floats | None = None  # of their rows, if the policy reads them
 
     @classmethod
-    def dense(cls, plan: Plan, num_heads: int) -> Self:
+    def dense(cls, schedule: Schedule, num_heads: int) -> Self:
         """Before the first boundary."""
-        pages = np.arange(plan.num_packed * num_heads, dtype=np.int32).reshape(-1, num_heads).T.ravel()
-        return cls(plan, 0, np.full(num_heads, plan.num_packed, np.int32), pages)
+        pages = np.arange(schedule.num_packed * num_heads, dtype=np.int32).reshape(-1, num_heads).T.ravel()
+        return cls(schedule, 0, np.full(num_heads, schedule.num_packed, np.int32), pages)
 
     @classmethod
-    def from_bytes(cls, plan: Plan, num_heads: int, data: memoryview) -> Self:
+    def from_bytes(cls, schedule: Schedule, num_heads: int, data: memoryview) -> Self:
         """Raises ValueError if these are not the bytes of such a packing."""
-        num_pages = plan.num_packed * num_heads
-        num_gates = num_pages * BLOCK_TOKENS * (plan.policy.evidence == "gate")
+        num_pages = schedule.num_packed * num_heads
+        num_gates = num_pages * BLOCK_TOKENS * (schedule.policy.evidence == "gate")
         if len(data) != _HEADER.size + 4 * (num_heads + num_pages + num_gates):
             raise ValueError("a packing has the wrong size")
         version, num_dropped = _HEADER.unpack_from(data)
         words = np.frombuffer(bytes(data[_HEADER.size :]), "<i4")
         counts, pages, gates = np.split(words, [num_heads, num_heads + num_pages])
-        is_dealt = counts.min() >= least_pages(plan.policy) and counts.sum() == num_pages
+        is_dealt = counts.min() >= least_pages(schedule.policy) and counts.sum() == num_pages
         if version != VERSION or not is_dealt or not np.array_equal(np.sort(pages), np.arange(num_pages)):
             raise ValueError("a packing is damaged")
-        return cls(plan, num_dropped, counts, pages, gates.view("<f4") if num_gates else None)
+        return cls(schedule, num_dropped, counts, pages, gates.view("<f4") if num_gates else None)
 
     def to_bytes(self) -> bytes:
         arrays = [self.counts.astype("<i4"), self.pages.astype("<i4")]
@@ -73,16 +73,16 @@ class Packing:
     @cached_property
     def surplus(self) -> Ints:
         """[heads]: how many more rows each has than the average."""
-        return (self.counts - self.plan.num_packed) * np.int32(BLOCK_TOKENS)
+        return (self.counts - self.schedule.num_packed) * np.int32(BLOCK_TOKENS)
 
     @cached_property
     def grid(self) -> Ints:
         """[heads, width]: each head's packed pages, then those that it fills up to the next boundary."""
-        plan, heads = self.plan, np.arange(len(self.counts))[:, None]
-        later = np.arange(plan.num_blocks - plan.num_packed)
+        schedule, heads = self.schedule, np.arange(len(self.counts))[:, None]
+        later = np.arange(schedule.num_blocks - schedule.num_packed)
         grid = np.zeros((len(heads), self.counts.max() + len(later)), np.int32)
         grid[np.arange(grid.shape[1]) < self.counts[:, None]] = self.pages
-        grid[heads, self.counts[:, None] + later] = (plan.num_packed + later) * len(heads) + heads
+        grid[heads, self.counts[:, None] + later] = (schedule.num_packed + later) * len(heads) + heads
         return grid
 
     @cached_property
@@ -94,7 +94,7 @@ class Packing:
     @cached_property
     def is_dense(self) -> bool:
         """Whether a plain block table describes it."""
-        return not self.surplus.any() and np.array_equal(self.pages, self.dense(self.plan, len(self.counts)).pages)
+        return not self.surplus.any() and np.array_equal(self.pages, self.dense(self.schedule, len(self.counts)).pages)
 
     def new_evidence(self) -> Floats:
         """[heads, rows], with all that is known of the packed rows."""
@@ -111,8 +111,8 @@ class Packing:
 
     def compact(self, evidence: Floats, blocks: list[int]) -> tuple["Packing", Moves]:
         """What follows this packing once its table is full, and the moves that pack the first of `blocks` so."""
-        plan = self.plan
-        kept = select(plan, plan.policy.score(evidence), self.surplus + plan.budget)
+        schedule = self.schedule
+        kept = select(schedule, schedule.policy.score(evidence), self.surplus + schedule.budget)
         cells = np.flatnonzero(kept)
         counts = np.bincount(cells[::BLOCK_TOKENS] // kept.shape[1]).astype(np.int32)
 
@@ -121,8 +121,8 @@ class Packing:
         had, has = columns < self.counts[:, None], columns < counts[:, None]
         grid = self.grid.copy()
         grid[has & ~had] = self.grid[had & ~has]
-        gates = evidence.take(cells) if plan.policy.evidence == "gate" else None
-        packing = Packing(plan, self.num_dropped + plan.interval, counts, grid[has], gates)
+        gates = evidence.take(cells) if schedule.policy.evidence == "gate" else None
+        packing = Packing(schedule, self.num_dropped + schedule.interval, counts, grid[has], gates)
 
         # Rows move towards the front of their own pages, in order. Only then are the given pages free.
         order = np.argsort(~had[has], kind="stable")
@@ -134,7 +134,7 @@ class Packing:
         return packing, Moves(sources[moving], targets[moving])
 
 
-def select(plan: Plan, scores: Floats, row_counts: Ints) -> Mask:
+def select(schedule: Schedule, scores: Floats, row_counts: Ints) -> Mask:
     """The rows to keep, of [heads, rows]. A head ranks its rows and fills pages with them, best first.
 
     Of all heads' pages, those with the best first rows stay: so all rows above some score stay, and the next best fill
@@ -144,12 +144,12 @@ def select(plan: Plan, scores: Floats, row_counts: Ints) -> Mask:
     num_heads, columns = len(scores), np.arange(scores.shape[1] // BLOCK_TOKENS)
     ranks = np.fmax(scores.clip(max=_LARGEST), -_LARGEST, order="C")  # finite, and NaN is lowest
     ranks[:, :FIRST_ROWS] = np.inf
-    ranks[np.arange(num_heads)[:, None], row_counts[:, None] - np.arange(1, plan.policy.recent + 1)] = np.inf
+    ranks[np.arange(num_heads)[:, None], row_counts[:, None] - np.arange(1, schedule.policy.recent + 1)] = np.inf
     ranks.reshape(num_heads, -1, BLOCK_TOKENS)[columns >= row_counts[:, None] // BLOCK_TOKENS] = -np.inf
     best_first = np.sort(ranks, axis=1)[:, ::-1]
 
-    worth = best_first[:, ::BLOCK_TOKENS][:, : MAX_SHARE * plan.num_packed].T.copy()
-    chosen = np.argsort(-worth.ravel(), kind="stable")[: plan.num_packed * num_heads]
+    worth = best_first[:, ::BLOCK_TOKENS][:, : MAX_SHARE * schedule.num_packed].T.copy()
+    chosen = np.argsort(-worth.ravel(), kind="stable")[: schedule.num_packed * num_heads]
     num_kept = np.bincount(chosen % num_heads, minlength=num_heads) * BLOCK_TOKENS
 
     # Where equal rows straddle a head's cut, the earliest of them go.

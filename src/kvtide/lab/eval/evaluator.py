@@ -200,12 +200,12 @@ class Evaluator:
             coded = [each for each in group if each.codec and each not in self.refused]
             for options, some in _grouped(coded, _options):
                 with self._refusing(some):
-                    restoring.store(engine, wave, options)
+                    restoring.store(runtime, wave, options)
                 for level, codec in enumerate(codecs):
                     for candidate in (each for each in some if each.codec == codec and each not in self.refused):
                         self._say(f"{candidate.name}: {progress}")
                         with self._refusing([candidate]):
-                            restoring.restore(engine, wave, options, level, self._costs[candidate])
+                            restoring.restore(runtime, wave, options, level, self._costs[candidate])
                             self._score(runtime, candidate, wave)
         if is_last_pass:
             block_bytes = runtime.plan.pool_bytes // runtime.plan.num_blocks

@@ -5,49 +5,41 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.engine.core import Engine
 from kvtide.engine.request import Request
-from kvtide.kv.offload.transfers.cost_model import Estimate
 from kvtide.kv.table import CacheOptions
 from kvtide.lab.eval.passages import Passage
 from kvtide.lab.eval.probe import Costs
 from kvtide.lab.writing import POLL_SECONDS, run_requests
+from kvtide.runtime import Runtime
 from kvtide.sampling_params import SamplingParams
 from kvtide.support.errors import KvtideError
 
 _FOREVER = 1e6
 
 
-class _Unhurried(Estimate):
-    """A server races a slow tier by recomputing, which here would hide the codec's loss."""
-
-    def observe(self, seconds: float) -> None:
-        pass
-
-
-def store(engine: Engine, passages: Sequence[Passage], options: CacheOptions) -> None:
+def store(runtime: Runtime, passages: Sequence[Passage], options: CacheOptions) -> None:
     """Leave these contexts, and nothing else, in every tier. One prefill serves them all."""
-    assert engine.cache.tiers
-    engine.cache.tiers.compute_per_block = _Unhurried(_FOREVER)
-    engine.reset_cache("", tiers=False)
-    for connector in engine.cache.tiers.connectors:
+    assert runtime.tiers
+    runtime.tiers.compute_per_block.fixed = _FOREVER  # racing the tier by recomputing would hide the codec's loss
+    runtime.engine.reset_cache("", tiers=False)
+    for connector in runtime.tiers.connectors:
         connector.tier.clear()
     for passage in passages:
-        _read(engine, passage, replace(options, store=True))
-        while any(writer.num_queued for writer in engine.cache.tiers.writers):
+        _read(runtime, passage, replace(options, store=True))
+        while any(writer.num_queued for writer in runtime.tiers.writers):
             time.sleep(20 * POLL_SECONDS)
 
 
-def restore(engine: Engine, passages: Sequence[Passage], options: CacheOptions, level: int, costs: Costs) -> None:
+def restore(runtime: Runtime, passages: Sequence[Passage], options: CacheOptions, level: int, costs: Costs) -> None:
     """Bring the contexts into the pool from this tier. Those before it are emptied, so go through them in order."""
-    assert engine.cache.tiers
-    for connector in engine.cache.tiers.connectors[:level]:
+    assert runtime.tiers
+    for connector in runtime.tiers.connectors[:level]:
         connector.tier.clear()
-    costs.stored_bytes += engine.cache.tiers.connectors[level].tier.usage().num_bytes
-    engine.reset_cache("", tiers=False)
+    costs.stored_bytes += runtime.tiers.connectors[level].tier.usage().num_bytes
+    runtime.engine.reset_cache("", tiers=False)
     for passage in passages:
         start = time.perf_counter()
-        num_cached = _read(engine, passage, options)
+        num_cached = _read(runtime, passage, options)
         context = len(passage.prompt) - 1
         costs.restore.add(context, time.perf_counter() - start)
         costs.stored_tokens += num_cached
@@ -56,8 +48,8 @@ def restore(engine: Engine, passages: Sequence[Passage], options: CacheOptions, 
             raise KvtideError(f"the tier gave back only {num_cached:,} of a context's {context:,} tokens")
 
 
-def _read(engine: Engine, passage: Passage, options: CacheOptions) -> int:
+def _read(runtime: Runtime, passage: Passage, options: CacheOptions) -> int:
     """Run a prompt to its first token, and return how much of it was cached."""
     request = Request(passage.prompt, SamplingParams(max_tokens=1, temperature=0), kv_cache=options)
-    *_, last = run_requests(engine, [request])
+    *_, last = run_requests(runtime.engine, [request])
     return last.cached_tokens

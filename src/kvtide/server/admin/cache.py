@@ -12,7 +12,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
 from kvtide.engine.request import Delta, Request
-from kvtide.kv.tiers.base import TierError, tenant_id
+from kvtide.kv.tiers.base import TierError
 from kvtide.server.admin.explain import explain
 from kvtide.server.apis.routes import translate_any
 from kvtide.server.bridge import Generation
@@ -53,7 +53,6 @@ def routes(service: Service) -> APIRouter:
             )
         call = service.bridge.thread.call(lambda engine: engine.reset_cache(tenant, tiers=tiers))
         num_dropped, erasures = await asyncio.wrap_future(call)
-        service.runtime.engine.meter.prompt_history.forget(tenant_id(tenant))
         try:
             erased = await asyncio.gather(*map(asyncio.wrap_future, erasures))
         except TierError as error:
@@ -93,9 +92,9 @@ def _translate_one_prompt(service: Service, body: dict[str, Any], tenant: str) -
     if others:
         raise InvalidRequestError(f"prompt has {1 + len(others):,} entries; ask about one at a time", "prompt")
     engine = service.runtime.engine
-    if (plan := engine.policies.plan(request.kv_cache)) and len(request.prompt) > plan.budget:
+    if (schedule := engine.cache.policies.schedule(request.kv_cache)) and len(request.prompt) > schedule.budget:
         raise InvalidRequestError(
-            f"this prompt has {len(request.prompt):,} tokens and would be compacted to {plan.budget:,}; "
+            f"this prompt has {len(request.prompt):,} tokens and would be compacted to {schedule.budget:,}; "
             "only prompts that are kept whole can be explained",
             "kv_cache",
         )

@@ -35,9 +35,9 @@ _BY_BLOCKS = (
 
 
 async def explain(runtime: Runtime, request: Request, previous: Request | None) -> dict[str, Any]:
-    cache, prompt, table = runtime.engine.cache, request.prompt, runtime.engine.prepare(request).table
-    keys = table.keys()
-    places = [MISSING if cache.find(key, exact=table.options.exact) is None else POOL for key in keys]
+    cache, prompt, table = runtime.engine.cache.blocks, request.prompt, runtime.engine.prepare(request).table
+    match = cache.match(table, len(prompt) - 1)
+    places = [POOL] * len(match.blocks) + [MISSING] * (len(table.keys()) - len(match.blocks))
     connectors = {
         f"tier{level}": connector for level, connector in enumerate(cache.tiers.connectors if cache.tiers else ())
     }
@@ -51,9 +51,8 @@ async def explain(runtime: Runtime, request: Request, previous: Request | None) 
     for span in spans:
         tokens[span["place"]] += span["end"] - span["start"]
     first_gap: int = next(span["start"] for span in spans if span["place"] == MISSING)
-    comparison = request.may_know(
-        await asyncio.to_thread(runtime.engine.meter.prompt_history.compare, table, len(prompt))
-    )
+    comparison = await asyncio.to_thread(runtime.engine.meter.prompt_history.compare, table, len(prompt))
+    comparison = comparison.for_sender(request.cache_salt)
     cause: str | None = comparison.cause(len(prompt), first_gap)
     at = first_gap if cause == "evicted" else max(first_gap, comparison.num_seen)
     if previous and cause in ("never_seen", "changed"):

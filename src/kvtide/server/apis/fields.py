@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 from kvtide.kv.table import CacheOptions
 from kvtide.runtime.intake import Options
 from kvtide.sampling_params import SamplingParams, StructuredOutputsParams
-from kvtide.server.http.body import Fields
+from kvtide.server.http.body import MEDIA, Fields
 from kvtide.support.errors import InvalidRequestError
 
 MAX_SALT_CHARS = 4096
@@ -38,11 +38,10 @@ _UNSUPPORTED: Harmless = {
     "modalities": (["text"],),
     "verbosity": ("medium",),
 }
-_MEDIA = ("image", "audio", "video", "file", "document")
 
 
 def _refuse_media(kind: object) -> object:
-    if isinstance(kind, str) and any(medium in kind for medium in _MEDIA):
+    if isinstance(kind, str) and any(medium in kind for medium in MEDIA):
         raise ValueError(f"is {kind!r:.50}, which is not supported: this server reads only text, and fetches no URL")
     return kind
 

@@ -30,7 +30,7 @@ async def take_snapshot(service: Service, http: Request) -> dict[str, Any]:
         states[: held + cached] = State.cached
         states[:held] = State.live
     else:
-        states = block_states(service.runtime.engine.cache)
+        states = block_states(service.runtime.engine.cache.blocks)
     requests = [] if is_hidden else service.journal.recent(tenant, count + 1, cause, is_local)
     stride = -(-len(states) // MAX_CELLS)
     return {

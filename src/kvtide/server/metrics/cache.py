@@ -8,7 +8,7 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 
 from kvtide.engine.core import Engine
 from kvtide.kv.offload.offloader import Offloader
-from kvtide.kv.offload.overflow import OverflowCache
+from kvtide.kv.offload.overflow import OverflowManager
 from kvtide.kv.tiers.base import Usage
 from kvtide.server.metrics.families import buckets, split
 from kvtide.server.metrics.report import compression_ratio, wasted_slots
@@ -28,13 +28,13 @@ _TIER_GAUGES = {
 def cache_metrics(engine: Engine, usages: Sequence[Usage | None]) -> Iterator[Metric]:
     yield from _pool_gauges(engine)
     yield from _pool_counters(engine)
-    if tiers := engine.cache.tiers:
+    if tiers := engine.cache.blocks.tiers:
         yield from _tier_gauges(tiers, usages)
         yield from _tier_counters(tiers)
 
 
 def _pool_gauges(engine: Engine) -> Iterator[Metric]:
-    counts = count_states(block_states(engine.cache))
+    counts = count_states(block_states(engine.cache.blocks))
     states = {
         "live": counts["live"] + counts["shared"],
         "cached": counts["cached"] + counts["reused"],
@@ -44,8 +44,10 @@ def _pool_gauges(engine: Engine) -> Iterator[Metric]:
     yield split(Gauge, "kvtide_blocks", "The pool's blocks.", "state", states.items())
     yield Gauge("kvtide_shared_blocks", "Live blocks that several sequences hold.", counts["shared"])
     yield Gauge("kvtide_wasted_slots", "Room in live blocks that no token uses, in tokens.", wasted_slots(engine))
-    yield Gauge("kvtide_thrashing", "1 while admission is slowed by thrashing.", engine.cache.thrash.is_thrashing)
-    if isinstance(cache := engine.cache, OverflowCache):
+    yield Gauge(
+        "kvtide_thrashing", "1 while admission is slowed by thrashing.", engine.cache.blocks.thrash.is_thrashing
+    )
+    if isinstance(cache := engine.cache.blocks, OverflowManager):
         yield Gauge("kvtide_overflow_blocks", "Live blocks in the overflow file.", cache.overflow_held)
         yield Gauge("kvtide_overflow_capacity_blocks", "The most that it may hold.", cache.overflow_blocks)
     if advice := engine.meter.hit_rates.estimate():
@@ -54,14 +56,15 @@ def _pool_gauges(engine: Engine) -> Iterator[Metric]:
 
 
 def _pool_counters(engine: Engine) -> Iterator[Metric]:
-    stats, cache = engine.stats, engine.cache
+    stats, cache = engine.stats, engine.cache.blocks
     loaded = {
         f"tier{level}": stats.tier_tokens[level] for level in range(len(cache.tiers.connectors) if cache.tiers else 0)
     }
     sources = {"computed": stats.missed_tokens, "pool": stats.pool_tokens, **loaded}
-    reclaimed = [*stats.reclaimed.items(), ("evicted", cache.policy.num_evicted)]
+    compacted = engine.cache.compacted.counts
+    reclaimed = [*stats.reclaimed.items(), ("compacted", compacted["freed"]), ("evicted", cache.policy.num_evicted)]
     recomputed = {"evicted": stats.recomputed_after_eviction, "preempted": stats.recomputed_after_preemption}
-    swapped = {"out": stats.swapped_out_blocks, "in": stats.swapped_in_blocks}
+    swapped = {"out": compacted["swapped_out"], "in": compacted["swapped_in"]}
     prefetched = cache.tiers.prefetched if cache.tiers else {"useful": 0, "wasted": 0}
     for name, text, label, counts in (
         ("prompt_tokens_by_source", "Prompt tokens, by where they came from.", "source", sources.items()),
@@ -74,7 +77,7 @@ def _pool_counters(engine: Engine) -> Iterator[Metric]:
     ):
         yield split(Counter, f"kvtide_{name}", text, label, counts)
     yield Counter("kvtide_recomputed_blocks", "Computed again soon after eviction.", cache.thrash.num_recomputed)
-    yield Counter("kvtide_compactions", "Times that a sequence dropped rows and was packed.", stats.compactions)
+    yield Counter("kvtide_compactions", "Times that a sequence dropped rows and was packed.", compacted["compactions"])
 
 
 def _tier_gauges(tiers: Offloader, usages: Sequence[Usage | None]) -> Iterator[Metric]:

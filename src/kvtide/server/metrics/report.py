@@ -25,7 +25,7 @@ def has_several_tenants(service: Service) -> bool:
 
 
 async def report_cache(service: Service, patience: float = USAGE_SECONDS) -> dict[str, Any]:
-    tiers = service.runtime.engine.cache.tiers
+    tiers = service.runtime.tiers
     usages = await tier_usages(service, patience)
     reports = list(map(_describe_tier, tiers.writers if tiers else (), usages))
     report = {**_describe_pool(service), "tiers": reports}
@@ -48,14 +48,14 @@ async def tier_usages(service: Service, patience: float = USAGE_SECONDS) -> list
             await asyncio.wait_for(asyncio.wrap_future(done), began + patience - time.monotonic())
         return connector.usage.latest
 
-    tiers = service.runtime.engine.cache.tiers
+    tiers = service.runtime.tiers
     for writer in tiers.writers if tiers else ():
         writer.check_health()
     return await asyncio.gather(*map(ask, tiers.connectors if tiers else ()))
 
 
 def wasted_slots(engine: Engine) -> int:
-    return sum(sequence.table.wasted_slots for sequence in engine.scheduler.running.copy())
+    return sum(sequence.kv.table.wasted_slots for sequence in engine.scheduler.running.copy())
 
 
 def compression_ratio(connector: Connector) -> float | None:
@@ -67,7 +67,7 @@ def compression_ratio(connector: Connector) -> float | None:
 
 def _describe_pool(service: Service) -> dict[str, Any]:
     engine = service.runtime.engine
-    stats, cache = engine.stats, engine.cache
+    stats, cache = engine.stats, engine.cache.blocks
     return {
         "block_tokens": BLOCK_TOKENS,
         "block_bytes": service.runtime.pages.layout.block_bytes,

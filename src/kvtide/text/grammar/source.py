@@ -115,6 +115,8 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
 
 
 def _read_schema(schema: Mapping[str, Any] | str, field: str) -> Mapping[str, Any]:
+    if isinstance(schema, str) and len(schema) > MAX_CHARS:  # parsed, it would take thirty times the room
+        raise InvalidRequestError(f"{field} has a schema of more than {MAX_CHARS:,} characters", field)
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
     except (ValueError, RecursionError) as error:

@@ -1,43 +1,37 @@
-"""Runs the sequences that drop rows: packs each at its boundaries, and swaps it out when it is preempted."""
+"""Sequences that drop rows: each is packed at its boundaries, and swapped out when it is preempted."""
 
 import logging
 import math
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kvtide.backends.base import Backend
+from kvtide.contract.backend import Backend
 from kvtide.contract.layout import FIRST_ROWS, blocks_for
 from kvtide.contract.step import DRAW, EDIT, Floats, PageLists, Step
-from kvtide.engine.sequence import Sequence
-from kvtide.kv.cache import KVCache, Match
+from kvtide.kv.blocks import BlockManager, Match
 from kvtide.kv.groups.compacted.resume import Resumer
-from kvtide.kv.groups.compacted.rows import KeptRows
+from kvtide.kv.groups.compacted.rows import CompactedRows
 from kvtide.kv.retention import Policies
 from kvtide.support.errors import KVRangeError
-from kvtide.telemetry.stats import Stats
 
 logger = logging.getLogger(__name__)
 
 
-class _Swapped(NamedTuple):
-    num_rows: int
-    blocks: list[NDArray[np.float16]]
+class CompactedGroup:
+    """Unlike the block manager, it has the backend do what it decides."""
 
-
-class Compactor:
-    """The scheduler calls it for those sequences only. Unlike the cache, it has the backend do what it decides."""
-
-    def __init__(self, policies: Policies, backend: Backend, cache: KVCache, stats: Stats) -> None:
-        self.policies = policies
-        self.running: dict[Sequence, KeptRows] = {}
+    def __init__(self, policies: Policies, backend: Backend, blocks: BlockManager) -> None:
+        self.counts: Counter[str] = Counter()  # compactions, and blocks: freed, swapped_out and swapped_in
+        self._policies = policies
         self._backend = backend
-        self._cache = cache
-        self._stats = stats
-        self._resumer = Resumer(cache, policies.layout.num_layers * policies.layout.num_kv_heads)
-        self._swapped: dict[Sequence, _Swapped] = {}
-        if policies.budget and cache.tiers and all(connector.is_lossy for connector in cache.tiers.connectors):
+        self._blocks = blocks
+        self._resumer = Resumer(blocks, policies.layout.num_layers * policies.layout.num_kv_heads)
+        self._running: dict[CompactedRows, None] = {}
+        self._swapped: set[CompactedRows] = set()
+        self._stuck: list[CompactedRows] = []
+        if policies.budget and blocks.tiers and all(connector.is_lossy for connector in blocks.tiers.connectors):
             logger.warning("no tier will hold compacted state, which needs one with codec=raw")
 
     @property
@@ -45,139 +39,143 @@ class Compactor:
         """When there will be more to do, even if no transfer ends."""
         return self._resumer.deadline
 
-    def begin_round(self) -> list[Sequence]:
-        """Return the running sequences that cannot go on from what they found in the cache."""
+    def begin_round(self) -> list[CompactedRows]:
+        """Return the runners that cannot go on from what they found in the cache."""
         self._resumer.deadline = math.inf
-        return [sequence for sequence, kept in self.running.items() if self._is_stuck(sequence, kept)]
+        self._stuck = [*filter(self._is_stuck, self._running)]
+        return self._stuck
 
     def receive(self) -> None:
-        """The cache has taken in what the tiers delivered."""
-        for sequence, kept in self.running.items():
-            if kept.load_wait:
-                self._resumer.poll(sequence, kept)
+        """The block manager has taken in what the tiers delivered."""
+        for rows in self._running:
+            if rows.load_wait:
+                self._resumer.poll(rows)
 
-    def match(self, sequence: Sequence, kept: KeptRows, limit: int) -> Match:
-        """Find where a queued sequence can start. It may get another table."""
-        return Match([], 0) if sequence in self._swapped else self._resumer.match(sequence, kept, limit)
-
-    def spare_blocks(self, newcomer: Sequence, match: Match) -> int:
-        """How many blocks must stay free, beyond one for each runner, if `newcomer` is admitted.
+    def reserved_blocks(self) -> int:
+        """How many must stay free for the runners, beyond one for each.
 
         A compacted sequence needs again what it has just freed, and never more than that. One that is sure to compact
         needs blocks of its own for those that it shares.
         """
-        spare = 0
-        for sequence, kept in self.running.items():
-            if kept.passes_boundary:
-                spare += kept.plan.num_blocks - sum(map(self._cache.is_own, sequence.table.blocks)) - 1
-            elif kept.stage:
-                spare += kept.plan.num_blocks - len(sequence.table.blocks) - 1
-        if (own := newcomer.kept) and own.passes_boundary:
-            spare += own.plan.num_blocks - self._cache.blocks_needed(newcomer.table, match)
-        elif own and own.stage:
-            spare += own.plan.num_blocks - blocks_for(len(newcomer.table.tokens))
-        return spare
+        count = 0
+        for rows in self._running:
+            if rows.passes_boundary:
+                count += rows.schedule.num_blocks - sum(map(self._blocks.is_own, rows.table.blocks)) - 1
+            elif rows.stage:
+                count += rows.schedule.num_blocks - len(rows.table.blocks) - 1
+        return count
 
-    def admit(self, sequence: Sequence, kept: KeptRows) -> None:
-        """The cache has given the sequence its blocks."""
-        self.running[sequence] = kept
-        if swapped := self._swapped.pop(sequence, None):
+    def seek(self, rows: CompactedRows, limit: int) -> bool:
+        return bool(rows.swapped) or self._resumer.seek(rows, limit)
+
+    def match(self, rows: CompactedRows, limit: int, sibling: CompactedRows | None) -> Match:
+        return Match([], 0) if rows.swapped else self._resumer.match(rows, limit)
+
+    def headroom(self, rows: CompactedRows, match: Match) -> int:
+        if rows.passes_boundary:
+            return rows.schedule.num_blocks - self._blocks.blocks_needed(rows.table, match)
+        return rows.schedule.num_blocks - blocks_for(len(rows.table.tokens)) if rows.stage else 0
+
+    def admit(self, rows: CompactedRows, match: Match) -> None:
+        self._running[rows] = None
+        if rows.swapped:
+            self._blocks.admit(rows.table, match)
             self._perform_copies()  # one of the new blocks may still be a copy's source
-            for block, contents in zip(sequence.table.blocks, swapped.blocks, strict=False):
-                self._backend.write_block(block, contents)
-            self._cache.advance(sequence.table, swapped.num_rows)
-            self._stats.swapped_in_blocks += len(swapped.blocks)
-            self.compact(sequence, kept)  # its blocks are its own, so there is room
+            for block, contents in zip(rows.table.blocks, rows.swapped, strict=False):
+                self._backend.blocks.write_block(block, contents)
+            self._blocks.advance(rows.table, rows.num_swapped_rows)
+            self.counts["swapped_in"] += len(rows.swapped)
+            self._swapped.remove(rows)
+            rows.swapped = []
+            self.grow(rows)  # its blocks are its own, so there is room to compact
         else:
-            self._resumer.admit(sequence, kept)
-        self._resumer.look_ahead(sequence, kept)
+            self._resumer.admit(rows, match)
+        self._resumer.look_ahead(rows)
 
-    def advance(self, sequence: Sequence, kept: KeptRows, num_computed: int, gates: Floats | None) -> None:
-        """Record a step. `gates` are the step's, from this sequence's first token on."""
-        table = sequence.table
-        first, stop = table.num_computed, num_computed - table.num_dropped
-        if gates is not None and kept.plan.policy.evidence == "gate":
-            kept.write_gates(first, gates[: stop - first].reshape(stop - first, -1))
-        kept.refill(table)
-        self._cache.advance(table, stop)
-        self._resumer.note_gates(table, kept, first)
+    def grow(self, rows: CompactedRows) -> bool:
+        is_due = rows.table.num_computed >= rows.schedule.budget
+        return (not is_due or self._compact(rows)) and self._blocks.grow(rows.table, len(rows.table.tokens))
 
-    def compact(self, sequence: Sequence, kept: KeptRows) -> bool:
-        """Pack the sequence if it stands at a boundary. False if the pool lacks room for copies of shared blocks."""
-        old, plan = sequence.table, kept.plan
-        if old.num_computed < plan.budget:
-            return True
-        if (blocks := self._cache.make_writable(old, plan.num_packed)) is None:
+    def computable(self, rows: CompactedRows) -> int:
+        return 0 if rows.load_wait else self._blocks.computable(rows.table)
+
+    def advance(self, rows: CompactedRows, num_computed: int, gates: Floats | None) -> None:
+        first, stop = rows.table.num_computed, num_computed - rows.table.num_dropped
+        if gates is not None and rows.wants_gates:
+            rows.write_gates(first, gates[: stop - first].reshape(stop - first, -1))
+        rows.refill()
+        self._blocks.advance(rows.table, stop)
+        self._resumer.note_gates(rows, first)
+
+    def release(self, rows: CompactedRows, *, for_good: bool) -> None:
+        if rows in self._running:
+            del self._running[rows]
+            if for_good:
+                self._resumer.publish(rows)
+            elif rows not in self._stuck:
+                self._swap_out(rows)
+            self._resumer.leave(rows)
+        self._blocks.release(rows.table)
+        if for_good:
+            self._swapped.discard(rows)
+        elif rows.swapped:
+            rows.table.is_private = True
+        else:
+            rows.begin(None)
+
+    def check(self, running: Collection[CompactedRows], waiting: Collection[CompactedRows]) -> None:
+        assert set(self._running) == set(running), "a runner is not followed"
+        assert self._swapped <= set(waiting), "swapped blocks have outlived their sequence"
+        assert all(len(rows.table.blocks) <= rows.schedule.num_blocks for rows in running), "one is over its budget"
+        self._resumer.check(running)
+
+    def _compact(self, rows: CompactedRows) -> bool:
+        """False if the pool lacks room for copies of shared blocks."""
+        old, schedule = rows.table, rows.schedule
+        if (blocks := self._blocks.make_writable(old, schedule.num_packed)) is None:
             return False
         self._perform_copies()
-        packing, moves = kept.packing.compact(kept.evidence, blocks + old.blocks[plan.num_packed :])
-        self._backend.move_rows(*moves)
-        kept.is_inexact |= bool(old.lossy_until)
-        table = sequence.table = kept.enter(old, packing)
-        self._cache.succeed(old, table, blocks)
-        if plan.policy.slides and kept.stage % plan.stages_within(self.policies.trained_length) == 0:
-            self._move_first_rows(sequence, kept)
-        self._resumer.enter_stage(table, kept)
-        self._cache.grow(table, len(table.tokens))
-        self._stats.compactions += 1
-        self._stats.reclaimed["compacted"] += plan.num_blocks - plan.num_packed
+        packing, moves = rows.packing.compact(rows.evidence, blocks + old.blocks[schedule.num_packed :])
+        self._backend.blocks.move_rows(*moves)
+        rows.is_inexact |= bool(old.lossy_until)
+        self._blocks.succeed(old, rows.enter(packing), blocks)
+        if schedule.policy.slides and rows.stage % schedule.stages_within(self._policies.trained_length) == 0:
+            self._move_first_rows(rows)
+        self._resumer.enter_stage(rows)
+        self.counts.update(compactions=1, freed=schedule.num_blocks - schedule.num_packed)
         return True
 
-    def swap_out(self, sequence: Sequence, kept: KeptRows) -> None:
+    def _swap_out(self, rows: CompactedRows) -> None:
         """Save a compacted sequence that is about to lose its blocks. Without room, it must compute its rows again."""
-        table = sequence.table
-        blocks = table.blocks[: blocks_for(table.num_computed)]
-        num_swapped = sum(len(other.blocks) for other in self._swapped.values())
-        if kept.stage and not kept.load_wait and num_swapped + len(blocks) <= self.policies.swap_blocks:
+        blocks = rows.table.blocks[: blocks_for(rows.table.num_computed)]
+        num_swapped = sum(len(other.swapped) for other in self._swapped)
+        if rows.stage and not rows.load_wait and num_swapped + len(blocks) <= self._policies.swap_blocks:
             self._perform_copies()
-            contents = [self._backend.read_block(block).copy() for block in blocks]
-            self._swapped[sequence] = _Swapped(table.num_computed, contents)
-            self._stats.swapped_out_blocks += len(blocks)
+            rows.swapped = [self._backend.blocks.read_block(block).copy() for block in blocks]
+            rows.num_swapped_rows = rows.table.num_computed
+            self._swapped.add(rows)
+            self.counts["swapped_out"] += len(blocks)
 
-    def leave(self, sequence: Sequence, kept: KeptRows, *, for_good: bool) -> None:
-        """The sequence is about to lose its blocks, if it has any."""
-        if self.running.pop(sequence, None):
-            if for_good:
-                self._resumer.publish(sequence.table, kept)
-            self._resumer.leave(sequence.table, kept)
-        if for_good:
-            self._swapped.pop(sequence, None)
-
-    def restart(self, sequence: Sequence, kept: KeptRows) -> None:
-        """Prepare a sequence that has lost its blocks for the queue."""
-        if sequence in self._swapped:
-            sequence.table.is_private = True
-        else:
-            sequence.table = kept.begin(sequence.table, None)
-
-    def check(self, running: list[Sequence], waiting: list[Sequence]) -> None:
-        assert set(self.running) == {sequence for sequence in running if sequence.kept}, "a runner is not followed"
-        assert set(self._swapped) <= set(waiting), "swapped blocks have outlived their sequence"
-        for sequence, kept in self.running.items():
-            assert len(sequence.table.blocks) <= kept.plan.num_blocks, "a sequence is over its budget"
-        self._resumer.check(self.running.values())
-
-    def _is_stuck(self, sequence: Sequence, kept: KeptRows) -> bool:
-        table = sequence.table
-        if kept.load_wait:
-            return not self._resumer.poll(sequence, kept)
-        is_due = table.num_computed == kept.plan.budget
-        return is_due and kept.plan.policy.evidence == "gate" and kept.num_rated < table.reused_until
+    def _is_stuck(self, rows: CompactedRows) -> bool:
+        if rows.load_wait:
+            return not self._resumer.poll(rows)
+        is_due = rows.table.num_computed == rows.schedule.budget
+        return is_due and rows.wants_gates and rows.num_rated < rows.table.reused_until
 
     def _perform_copies(self) -> None:
-        if copies := self._cache.take_copies():
-            self._backend.copy_blocks(copies)
+        if copies := self._blocks.take_copies():
+            self._backend.blocks.copy_blocks(copies)
 
-    def _move_first_rows(self, sequence: Sequence, kept: KeptRows) -> None:
+    def _move_first_rows(self, rows: CompactedRows) -> None:
         """Put the first rows right before the others: they are about to be further back than any row in training.
 
         They attend only to each other, so computing them anew there turns their keys, in any format and without drift.
         """
-        table, layout = sequence.table, self.policies.layout
+        table, layout = rows.table, self._policies.layout
         heads = layout.num_layers, layout.num_kv_heads
-        pages = kept.packing.locate(kept.packing.grid[:, :1], table.blocks).astype(np.int32).reshape(*heads, 1)
+        pages = rows.packing.locate(rows.packing.grid[:, :1], table.blocks).astype(np.int32).reshape(*heads, 1)
         step = Step(
-            tokens=np.array(sequence.tokens[:FIRST_ROWS], np.int32),
+            tokens=np.array(rows.tokens[:FIRST_ROWS], np.int32),
             positions=np.arange(FIRST_ROWS, dtype=np.int32) + table.num_dropped,
             slots=np.zeros(FIRST_ROWS, np.int32),
             token_counts=np.array([FIRST_ROWS], np.int32),
@@ -187,5 +185,5 @@ class Compactor:
             edits=np.empty(0, EDIT),
             page_lists=[PageLists(0, pages, np.full(heads, FIRST_ROWS, np.int32))],
         )
-        if self._backend.run(step).out_of_range:
-            self._cache.failures[table] = KVRangeError()
+        if self._backend.submit(step).result().out_of_range:
+            self._blocks.failures[table] = KVRangeError()

@@ -1,22 +1,25 @@
 """One sequence's state under a retention policy."""
 
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
 from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.pages import Halves
 from kvtide.contract.step import Floats, Ints, Longs, PageLists
+from kvtide.kv.groups.base import Allocation, CacheGroup
 from kvtide.kv.groups.compacted.snapshots import Search, Snapshot
 from kvtide.kv.keys import block_key, derived_key, inexact, is_inexact
 from kvtide.kv.offload.transfers.cost_model import Wait
 from kvtide.kv.retention import Policies
 from kvtide.kv.retention import packing as packing_format
-from kvtide.kv.retention.base import Plan
+from kvtide.kv.retention.base import Schedule
 from kvtide.kv.retention.packing import Packing
 from kvtide.kv.table import BlockTable
 
 
-class KeptRows:
+class CompactedRows(Allocation):
     """The sequence runs in stages, from one boundary to the next, and each stage has a table of its own.
 
     To the cache, that is the table of a short sequence: stand-ins for the packed rows, then the stage's own tokens.
@@ -25,33 +28,53 @@ class KeptRows:
     table              num_dropped |--- packed ---|-- this stage --| budget
     """
 
-    def __init__(self, plan: Plan, policies: Policies, table: BlockTable) -> None:
+    is_dense = False
+
+    def __init__(self, group: "CacheGroup[Self]", table: BlockTable, schedule: Schedule, policies: Policies) -> None:
         """`table` is the one that the sequence would have without a policy."""
-        self.plan = plan
-        self.tokens = table.tokens
+        super().__init__(group, table)
+        self.schedule = schedule
+        self.wants_gates = schedule.policy.evidence == "gate"
+        self.reach = schedule.budget if schedule.policy.slides else None
+        self.is_exact = table.options.exact
+        self.swapped: list[Halves] = []  # while it is preempted: its blocks' contents,
+        self.num_swapped_rows = 0  # and their rows
         self.stages_to_cache: set[int] = set()
         self.is_inexact = False  # it has read a lossily stored block
         self.snapshot: Snapshot | None = None  # of this stage, if it is cached
         self.search: Search | None = None
         self.load_wait: Wait | None = None  # while the packed blocks come from a tier
-        self.found_gates: list[Floats] = []  # of the blocks after the packed ones that it would find in the pool
         self.num_rated = 0  # of the rows that it found in the cache, those whose gates it knows
         self._whole = table
         self._heads = policies.layout.num_layers, policies.layout.num_kv_heads
-        namespace = f"{packing_format.VERSION} {plan.policy.identity} {plan.budget} {policies.trained_length}"
+        namespace = f"{packing_format.VERSION} {schedule.policy.identity} {schedule.budget} {policies.trained_length}"
         self._keys = [derived_key(table.root, namespace.encode())]
-        self._dense = self.packing = Packing.dense(plan, self._heads[0] * self._heads[1])
+        self._dense = self.packing = Packing.dense(schedule, self._heads[0] * self._heads[1])
         self._evidence: Floats | None = None
         self._located: tuple[list[int], Ints] | None = None  # the table's blocks, and the page lists for those
+        self.begin(None)
 
     @property
     def stage(self) -> int:
-        return self.packing.num_dropped // self.plan.interval
+        return self.packing.num_dropped // self.schedule.interval
+
+    @property
+    def mean_rows(self) -> float:
+        return self.table.num_computed + float(self.packing.surplus.mean())
+
+    @property
+    def has_whole_prompt(self) -> bool:
+        return self.prompt_len <= self.schedule.budget
+
+    @property
+    def max_draft(self) -> int:
+        """A guess may neither cross a boundary nor be observed."""
+        return self.schedule.budget - self.schedule.num_observers - len(self.table.tokens)
 
     @property
     def passes_boundary(self) -> bool:
         """Whether it knows tokens beyond this stage."""
-        return len(self.tokens) > self.packing.num_dropped + self.plan.budget
+        return len(self.tokens) > self.packing.num_dropped + self.schedule.budget
 
     @property
     def evidence(self) -> Floats:
@@ -62,10 +85,10 @@ class KeptRows:
 
     def key(self, stage: int) -> bytes:
         """Names the policy, and the tokens before a stage."""
-        keys, plan = self._keys, self.plan
+        keys, schedule = self._keys, self.schedule
         while len(keys) <= stage:
-            end = plan.budget + (len(keys) - 1) * plan.interval
-            keys.append(block_key(keys[-1], self.tokens[end - plan.interval if len(keys) > 1 else 0 : end]))
+            end = schedule.budget + (len(keys) - 1) * schedule.interval
+            keys.append(block_key(keys[-1], self.tokens[end - schedule.interval if len(keys) > 1 else 0 : end]))
         return keys[stage]
 
     def take_snapshot(self) -> Snapshot:
@@ -73,23 +96,23 @@ class KeptRows:
         self.snapshot = Snapshot.of(inexact(key) if self.is_inexact else key, self.packing)
         return self.snapshot
 
-    def begin(self, previous: BlockTable, snapshot: Snapshot | None) -> BlockTable:
-        """Start from a snapshot, or else from the first token. Return the table, which has no blocks yet."""
+    def begin(self, snapshot: Snapshot | None) -> None:
+        """Start from a snapshot, or else from the first token, with a table that has no blocks yet."""
         self.is_inexact = bool(snapshot and is_inexact(snapshot.key))
-        table = self.enter(previous, snapshot.packing if snapshot else self._dense)
-        table.is_first_run, self.snapshot = previous.is_first_run, snapshot
+        is_first_run = self.table.is_first_run
+        table = self.enter(snapshot.packing if snapshot else self._dense)
+        table.is_first_run, self.snapshot = is_first_run, snapshot
         if table.is_first_run:
             table.num_reused, table.num_loaded = table.num_dropped, {}
         if snapshot:
             table.name_packed_blocks(snapshot.block_keys)
-        return table
 
-    def enter(self, previous: BlockTable, packing: Packing) -> BlockTable:
-        """Return the table for another stage."""
+    def enter(self, packing: Packing) -> BlockTable:
+        """Take the table of another stage."""
         self.packing, self.snapshot, self._evidence, self._located = packing, None, None, None
-        whole, is_packed = self._whole, packing.num_dropped > 0
-        table = BlockTable(
-            [0] * (self.plan.num_packed * BLOCK_TOKENS * is_packed),
+        whole, previous, is_packed = self._whole, self.table, packing.num_dropped > 0
+        self.table = BlockTable(
+            [0] * (self.schedule.num_packed * BLOCK_TOKENS * is_packed),
             whole.root,
             whole.tenant,
             replace(whole.options, exact=True) if is_packed else whole.options,
@@ -100,17 +123,17 @@ class KeptRows:
             num_reused=previous.num_reused,
             num_loaded=previous.num_loaded,
         )
-        self.refill(table)
-        return table
+        self.refill()
+        return self.table
 
-    def refill(self, table: BlockTable) -> None:
+    def refill(self) -> None:
         """Let the table know the stage's newest tokens."""
-        table.tokens += self.tokens[table.num_dropped + len(table.tokens) : table.num_dropped + self.plan.budget]
+        table = self.table
+        table.tokens += self.tokens[table.num_dropped + len(table.tokens) : table.num_dropped + self.schedule.budget]
 
-    def page_lists(self, index: int, blocks: list[int], rows: range) -> PageLists | None:
-        """For a step in which sequence `index` computes these rows. None if its block table will do."""
-        plan, packing = self.plan, self.packing
-        num_observers = min(len(rows), max(0, rows.stop - plan.budget + plan.num_observers))
+    def page_lists(self, index: int, rows: range) -> PageLists | None:
+        schedule, packing, blocks = self.schedule, self.packing, self.table.blocks
+        num_observers = min(len(rows), max(0, rows.stop - schedule.budget + schedule.num_observers))
         if packing.is_dense and not num_observers:
             return None
         if self._located is None or self._located[0] != blocks:

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Self
 
-from kvtide.kv.cache import KVCache
+from kvtide.kv.blocks import BlockManager
 from kvtide.kv.keys import derived_key
 from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.cost_model import Wait
-from kvtide.kv.retention.base import Plan
+from kvtide.kv.retention.base import Schedule
 from kvtide.kv.retention.packing import Packing
 from kvtide.kv.table import BlockTable
 from kvtide.kv.tiers import record
@@ -32,7 +32,7 @@ class Snapshot(NamedTuple):
     @classmethod
     def of(cls, key: bytes, packing: Packing) -> Self:
         base = derived_key(key, packing.to_bytes())
-        return cls(key, packing, [derived_key(base, b"%d" % index) for index in range(packing.plan.num_packed)])
+        return cls(key, packing, [derived_key(base, b"%d" % index) for index in range(packing.schedule.num_packed)])
 
 
 @dataclass(slots=True)
@@ -54,12 +54,12 @@ class Search:
 class Snapshots:
     """Lossy codecs count on a page's layer and its rows' positions, so only the other tiers take part."""
 
-    def __init__(self, cache: KVCache, num_heads: int) -> None:
-        self._cache = cache
+    def __init__(self, blocks: BlockManager, num_heads: int) -> None:
+        self._blocks = blocks
         self._num_heads = num_heads
         self._known: dict[bytes, Snapshot] = {}
         self._purge_at = 0
-        tiers = cache.tiers
+        tiers = blocks.tiers
         self._readers = [reader for reader in tiers.readers if not reader.connector.is_lossy] if tiers else []
         self._writers = [writer for writer in tiers.writers if not writer.connector.is_lossy] if tiers else []
 
@@ -76,13 +76,13 @@ class Snapshots:
         for writer in self._writers if table.options.store else ():
             writer.call(partial(_store, writer.connector, table.tenant, snapshot))
 
-    def search(self, tenant: bytes, keys: list[bytes], plan: Plan, stake: float) -> Search:
+    def search(self, tenant: bytes, keys: list[bytes], schedule: Schedule, stake: float) -> Search:
         """Ask each tier for the first of `keys` that it has. Without it, computing would take `stake` seconds."""
         readers = [reader for reader in self._readers if keys and reader.is_answering]
         answers = [
-            (one.connector, one.call(partial(self._fetch, one.connector, tenant, keys, plan))) for one in readers
+            (one.connector, one.call(partial(self._fetch, one.connector, tenant, keys, schedule))) for one in readers
         ]
-        return Search(Wait(self._cache.clock(), stake), answers)
+        return Search(Wait(self._blocks.clock(), stake), answers)
 
     def patience(self, wait: Wait) -> float:
         """For how much longer it pays to wait for a snapshot's blocks."""
@@ -94,16 +94,16 @@ class Snapshots:
         return max(waits, default=-math.inf)
 
     def _is_whole(self, snapshot: Snapshot) -> bool:
-        return all(self._cache.find(key, exact=True) is not None for key in reversed(snapshot.block_keys))
+        return all(self._blocks.find(key, exact=True) is not None for key in reversed(snapshot.block_keys))
 
-    def _fetch(self, connector: Connector, tenant: bytes, keys: list[bytes], plan: Plan) -> Snapshot | None:
+    def _fetch(self, connector: Connector, tenant: bytes, keys: list[bytes], schedule: Schedule) -> Snapshot | None:
         with connector.reads.guard(is_light=True):
             names = [connector.key(tenant, key) for key in keys]
             for key, name, is_there in zip(keys, names, connector.tier.contains(names), strict=True):
                 if not is_there or (data := connector.tier.get([name])[0]) is None:
                     continue
                 try:
-                    packing = Packing.from_bytes(plan, self._num_heads, record.unpack(name, _RECORD_KIND, data))
+                    packing = Packing.from_bytes(schedule, self._num_heads, record.unpack(name, _RECORD_KIND, data))
                 except (record.RecordError, ValueError):
                     connector.count("damaged")
                     connector.tier.delete([name])

@@ -23,10 +23,11 @@ class Estimate:
     def __init__(self, guess: float = 0.0) -> None:
         self._guess = guess
         self.measured: float | None = None
+        self.fixed: float | None = None  # in place of both
 
     @property
     def seconds(self) -> float:
-        return self.measured or self._guess
+        return self.fixed or self.measured or self._guess
 
     def observe(self, seconds: float) -> None:
         seconds = max(seconds, 1e-7)

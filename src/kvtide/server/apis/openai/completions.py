@@ -14,7 +14,7 @@ from kvtide.server.apis.openai.fields import ChoicesFields
 from kvtide.server.apis.openai.wire import OpenAIWire, finite, token_label
 from kvtide.server.limits import within_limits
 from kvtide.server.reply import Job
-from kvtide.server.service import Service
+from kvtide.server.service import Service, while_wanted
 from kvtide.support.errors import InvalidRequestError
 from kvtide.text.tokenizer import Tokenizer
 
@@ -59,7 +59,9 @@ def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
             f"{config.max_waiting_requests:,} (--max-waiting-requests); send fewer at a time",
             "prompt",
         )
-    requests = (service.intake.completion(one, options, fields.add_special_tokens) for one in fields.prompt)
+    requests = (
+        service.intake.completion(one, options, fields.add_special_tokens) for one in while_wanted(fields.prompt)
+    )
     prompts = dict(zip(within_limits(requests, service.settings, fields.stream), fields.prompt, strict=True))
     wire = _CompletionWire(fields, model, tokenizer, prompts)
     return Job(list(prompts), wire, fields.stream, service.intake.completion_constraint(options))

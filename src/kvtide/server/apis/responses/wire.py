@@ -13,11 +13,13 @@ from kvtide.server.apis.blocks import Block, BlockWire, Event
 from kvtide.server.apis.responses.fields import ResponsesFields
 from kvtide.server.bridge import Generation
 from kvtide.server.http.errors import Problem
+from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat.formats import END_THINK
 from kvtide.text.tokenizer import Tokenizer
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+_MAX_ECHO_BYTES = 2**20  # beyond what its prompt accounts for
 _ECHOED = {"instructions": None, "max_output_tokens": None, "temperature": 1, "top_p": 1, "tool_choice": "auto"}
 
 
@@ -50,6 +52,10 @@ class ResponsesWire(BlockWire):
             "output": [],
             "usage": None,
         }
+        # A stream has it three times, and a client that does not read leaves all of them in memory.
+        if len(orjson.dumps(self._head)) > (most := _MAX_ECHO_BYTES + 8 * len(turn.request.prompt)):
+            message = f"metadata, tools and the other fields that a response repeats take more than {most:,} bytes"
+            raise InvalidRequestError(message, "metadata")
 
     def body(self, generation: Generation) -> dict[str, Any]:
         is_cut = self.finish_reason == "length"

@@ -1,0 +1,38 @@
+"""What runs a model."""
+
+from typing import Protocol
+
+from kvtide.contract.blocks import BlockStore
+from kvtide.contract.pages import Pages
+from kvtide.contract.step import Floats, Step, StepResult
+
+
+class Pending(Protocol):
+    def result(self) -> StepResult:
+        """Wait for the step. Call it once."""
+
+
+class Backend(Protocol):
+    @property
+    def pages(self) -> Pages:
+        """The pool's format."""
+
+    @property
+    def blocks(self) -> BlockStore: ...
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether `submit` returns before the step is done. Only then may a step have `drawn`."""
+
+    @property
+    def weight_bytes(self) -> int: ...
+
+    @property
+    def weight_format(self) -> str:
+        """Names all that this backend does to the weights which changes results beyond rounding. Part of every key."""
+
+    def load_gates(self, weights: Floats, biases: Floats) -> None:
+        """Linear gates on each layer's normalized input: [layers, KV heads, hidden] and [layers, KV heads]."""
+
+    def submit(self, step: Step) -> Pending:
+        """Steps run in the order of these calls. The step's arrays must not change until its result is taken."""

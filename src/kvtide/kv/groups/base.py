@@ -1,0 +1,77 @@
+"""What every kind of state promises."""
+
+from collections.abc import Collection
+from typing import Any, Protocol, TypeVar
+
+from kvtide.contract.step import Floats, PageLists
+from kvtide.kv.blocks import Match
+from kvtide.kv.table import BlockTable
+
+
+class Allocation:
+    """What one sequence has in a group. Its owner appends to `tokens`; all else is the group's to change."""
+
+    is_dense = True  # a token's row is its position, and a step's results hold nothing for the group
+    wants_gates = False
+    reach: int | None = None  # how many of its last tokens it can still attend to, if not all
+
+    def __init__(self, group: "CacheGroup[Any]", table: BlockTable) -> None:
+        self.group = group
+        self.table = table  # of the rows that it holds, or will once it is admitted
+        self.tokens = table.tokens
+        self.prompt_len = len(table.tokens)
+        self.computed_before = 0  # the furthest that it had come when it was preempted
+
+    @property
+    def num_computed(self) -> int:
+        return self.table.num_computed + self.table.num_dropped
+
+    @property
+    def mean_rows(self) -> float:
+        """That a head holds."""
+        return self.table.num_computed
+
+    @property
+    def has_whole_prompt(self) -> bool:
+        """Whether its prompt's blocks are those that any other sequence would compute."""
+        return True
+
+    @property
+    def max_draft(self) -> int:
+        return 2**31
+
+    def page_lists(self, index: int, rows: range) -> PageLists | None:
+        """For a step in which sequence `index` computes these rows. None if its block table will do."""
+        return None
+
+
+A = TypeVar("A", bound=Allocation, contravariant=True)
+
+
+class CacheGroup(Protocol[A]):
+    """The layers that keep one kind of state. All methods but `match` are for the engine's thread."""
+
+    def seek(self, allocation: A, limit: int, /) -> bool:
+        """Choose where a queued sequence starts, within `limit` tokens. False while it had better wait."""
+
+    def match(self, allocation: A, limit: int, sibling: A | None, /) -> Match:
+        """What it need not compute from there. A sibling is running, and has computed the same prompt."""
+
+    def headroom(self, allocation: A, match: Match, /) -> int:
+        """Blocks that it will need soon, beyond those that it is admitted with."""
+
+    def admit(self, allocation: A, match: Match, /) -> None: ...
+
+    def grow(self, allocation: A, /) -> bool:
+        """Make room for all its tokens. False if the pool lacks it."""
+
+    def computable(self, allocation: A, /) -> int:
+        """How many tokens the next step may compute."""
+
+    def advance(self, allocation: A, num_computed: int, gates: Floats | None, /) -> None:
+        """Record a step. `gates` are the step's, from this sequence's first token on."""
+
+    def release(self, allocation: A, /, *, for_good: bool) -> None:
+        """Take back its blocks. Unless it is for good, it can be admitted again."""
+
+    def check(self, running: Collection[A], waiting: Collection[A]) -> None: ...
