@@ -68,8 +68,8 @@ gpu-check:
 bench-kernels:
 	mkdir -p build
 	$(CXX) -std=c++20 -O2 -ffp-contract=off -fno-math-errno -march=$(MARCH) -pthread -Icsrc -DKVTIDE_ISA=timed \
-		benchmarks/kernels.cpp $(addprefix csrc/,matrices.cpp memory.cpp paged_attention.cpp step.cpp threads.cpp) \
-		-o build/kernels
+		$(addprefix csrc/,experts.cpp matrices.cpp memory.cpp paged_attention.cpp step.cpp threads.cpp) \
+		benchmarks/kernels.cpp -o build/kernels
 	build/kernels $(ARGS)
 
 .venv/.runtime: $(BUILD_INPUTS) | $(BIN)/pip

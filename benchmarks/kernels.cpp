@@ -7,6 +7,7 @@
 #include <numeric>
 #include <random>
 
+#include "experts.h"
 #include "kernels/table.cpp"
 #include "matrices.h"
 #include "paged_attention.h"
@@ -85,20 +86,31 @@ struct Timing {
   bool is_integer;
 };
 
+// Packs the same random weights again and again, each time into memory of their own.
+struct RandomMatrices : Matrices {
+  std::vector<uint16_t> weights;
+
+  RandomMatrices(ThreadPool& threads, size_t count) : Matrices(kernels, threads), weights(count) {
+    std::mt19937 random;
+    for (uint16_t& bits : weights) bits = 0x3c00 | (random() & 0x807f);
+  }
+
+  Matrix add(int rows, int inputs, bool gated, Format format) {
+    const std::vector<float> ones(format == Format::kBfloat16 ? 0 : inputs, 1);
+    return at(pack({Format::kBfloat16, weights.data()}, rows, inputs, gated, format, ones));
+  }
+};
+
 // A stack of gated MLPs, with the staging of their inputs.
 void time_products(ThreadPool& threads, std::vector<Timing>& timings, int hidden, int inner, Format format,
                    const char* name) {
   constexpr int kMaxRows = 256;
   std::mt19937 random;
-  std::vector<uint16_t> weights(size_t(2) * hidden * inner);
-  for (uint16_t& bits : weights) bits = 0x3c00 | (random() & 0x807f);
-  const auto ones = [&](int count) { return std::vector<float>(format == Format::kBfloat16 ? 0 : count, 1); };
-  Matrices matrices(kernels, threads);
-  const Source source{Format::kBfloat16, weights.data()};
+  RandomMatrices matrices(threads, size_t(2) * hidden * inner);
   int layers = 0;
   for (; matrices.bytes() < kWorkingBytes / 2; ++layers) {
-    matrices.pack(source, 2 * inner, hidden, true, format, ones(hidden));
-    matrices.pack(source, hidden, inner, false, format, ones(inner));
+    matrices.add(2 * inner, hidden, true, format);
+    matrices.add(hidden, inner, false, format);
   }
   Buffer buffer;
   const size_t slot = size_t(kMaxRows) * (std::max(hidden, inner) + kGroup);
@@ -119,6 +131,44 @@ void time_products(ThreadPool& threads, std::vector<Timing>& timings, int hidden
     const double operations = 6.0 * layers * hidden * inner * rows;
     timings.push_back({"", matrices.bytes() / seconds, operations / seconds, format != Format::kBfloat16});
     std::snprintf(timings.back().name, sizeof(Timing::name), "%s x %d rows", name, rows);
+  }
+}
+
+// Layers of granite-3.1-1b-a400m's experts, with their routing. Only the chosen experts' bytes count.
+void time_experts(ThreadPool& threads, std::vector<Timing>& timings, Format format, const char* name) {
+  constexpr int kHidden = 1024, kInner = 512, kExperts = 32, kTopK = 8, kLayers = 8, kMaxRows = 256;
+  RandomMatrices matrices(threads, 2 * kHidden * kInner);
+  std::vector<ExpertLayer> layers(kLayers);
+  for (ExpertLayer& layer : layers) {
+    layer = {{.matrix = matrices.add(kExperts, kHidden, false, Format::kBfloat16), .y_stride = kExperts},
+             {},
+             {},
+             kTopK,
+             true,
+             1};
+    for (int expert = 0; expert < kExperts; ++expert) {
+      layer.gate_ups.push_back(matrices.add(2 * kInner, kHidden, true, format));
+      layer.downs.push_back(matrices.add(kHidden, kInner, false, format));
+    }
+  }
+  Buffer buffer;
+  float *x = buffer.reserve<float>(2 * kMaxRows * kHidden), *y = x + kMaxRows * kHidden;
+  std::mt19937 random;
+  std::generate(x, y, [&] { return float(random() % 200) / 100 - 1; });
+  Experts experts(kernels, threads, matrices);
+  for (int rows : {1, 4, 16, 64, kMaxRows}) {
+    size_t chosen = 0;
+    const double seconds = best_seconds([&] {
+      chosen = 0;
+      for (const ExpertLayer& layer : layers) {
+        experts.run(layer, x, x, y, rows);
+        chosen += experts.num_chosen();
+      }
+    });
+    const double bytes = double(matrices.bytes()) * chosen / (kLayers * kExperts);
+    const double operations = 6.0 * kLayers * kTopK * kHidden * kInner * rows;
+    timings.push_back({"", bytes / seconds, operations / seconds, format != Format::kBfloat16});
+    std::snprintf(timings.back().name, sizeof(Timing::name), "%s experts x %d rows", name, rows);
   }
 }
 
@@ -181,6 +231,7 @@ int main(int count, char** arguments) {
   for (const auto& [format, name] :
        {std::pair{Format::kBfloat16, "bf16"}, {Format::kInt8, "int8"}, {Format::kInt4, "int4"}}) {
     time_products(threads, timings, hidden, inner, format, name);
+    time_experts(threads, timings, format, name);
     const Ceilings now(threads);
     for (auto rate : {&Ceilings::bytes, &Ceilings::float_operations, &Ceilings::integer_operations}) {
       best.*rate = std::max(best.*rate, now.*rate);

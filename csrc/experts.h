@@ -26,6 +26,8 @@ class Experts {
 
   // y = residual + scale * the weighted sum of the chosen experts' outputs. The residual is optional.
   void run(const ExpertLayer& layer, const float* x, const float* residual, float* y, int rows);
+  // The experts whose weights the last run read.
+  size_t num_chosen() const { return downs_.size(); }
 
  private:
   struct StagedRows {

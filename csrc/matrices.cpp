@@ -14,7 +14,7 @@ constexpr int kMinChunkRows = 48;       // with fewer, reading the weights again
 constexpr int kMinParallelGroups = 64;  // staging fewer takes less time than handing them to another core
 constexpr int kStagingRows = 8;         // of a task: their staged groups fill whole cache lines
 constexpr int kStreamingRows = 3;       // reading a panel from memory takes about as long as multiplying this many rows
-constexpr size_t kTaskCost = 512 << 10;  // in bytes of weights times rows
+constexpr size_t kTaskCost = 1 << 20;   // in bytes of weights times rows
 
 }  // namespace
 
@@ -71,7 +71,8 @@ Matrices::Blocking Matrices::cut_into_blocks(Product& product) const {
   const int blocks = ceil_div(product.rows, product.block_rows);
   const size_t block_bytes = size_t(product.block_rows) * matrix.groups * tiling.staged_bytes;
   const int chunk_blocks = std::max(int(kChunkBytes / block_bytes), ceil_div(kMinChunkRows, product.block_rows));
-  return {blocks, std::min(ceil_div(blocks, chunk_blocks), INT32_MAX / matrix.panels), blocks * block_bytes};
+  return {blocks, std::min(ceil_div(blocks, chunk_blocks), INT32_MAX / matrix.panels),
+          product.rows <= tiling.max_streamed_rows ? kStreams : 1, blocks * block_bytes};
 }
 
 void Matrices::multiply(Product product) {
@@ -86,9 +87,12 @@ void Matrices::multiply(Product product) {
   };
   threads_.run(ceil_div(product.rows, kStagingRows), stage, size_t(product.rows) * matrix.groups >= kMinParallelGroups);
 
-  threads_.run(blocking.chunks * matrix.panels, [&](int task, int) {
-    const int chunk = task / matrix.panels;
-    kernels_.multiply(product, task % matrix.panels, blocking.first_block(chunk), blocking.first_block(chunk + 1));
+  const int task_panels = std::min(blocking.streams, ceil_div(matrix.panels, threads_.size()));
+  const int tasks = ceil_div(matrix.panels, task_panels);
+  threads_.run(blocking.chunks * tasks, [&](int task, int) {
+    const int chunk = task / tasks, first = task % tasks * task_panels;
+    kernels_.multiply(product, first, std::min(first + task_panels, matrix.panels), blocking.first_block(chunk),
+                      blocking.first_block(chunk + 1));
   });
 }
 
@@ -118,9 +122,7 @@ void Matrices::multiply_all(std::span<Product> products, std::span<const uint8_t
   });
   threads_.run(int(panel_tasks_.size()), [&](int index, int) {
     const PanelTask& task = panel_tasks_[index];
-    for (int panel = task.first_panel; panel < task.end_panel; ++panel) {
-      kernels_.multiply(*task.product, panel, task.first_block, task.end_block);
-    }
+    kernels_.multiply(*task.product, task.first_panel, task.end_panel, task.first_block, task.end_block);
   });
 }
 
@@ -128,11 +130,11 @@ void Matrices::multiply_all(std::span<Product> products, std::span<const uint8_t
 void Matrices::add_panel_tasks(const Product& product, const Blocking& blocking) {
   const int panels = product.matrix.panels;
   const size_t panel_cost = product.matrix.panel_bytes * (product.rows / blocking.chunks + kStreamingRows);
-  const int64_t tasks = std::min<size_t>(ceil_div(panels * panel_cost, kTaskCost), panels);
+  const int task_panels = round_up(int(ceil_div(kTaskCost, panel_cost)), blocking.streams);
   for (int chunk = 0; chunk < blocking.chunks; ++chunk) {
-    for (int64_t task = 0; task < tasks; ++task) {
-      panel_tasks_.push_back({&product, int(panels * task / tasks), int(panels * (task + 1) / tasks),
-                              blocking.first_block(chunk), blocking.first_block(chunk + 1)});
+    for (int first = 0; first < panels; first += task_panels) {
+      panel_tasks_.push_back({&product, first, std::min(first + task_panels, panels), blocking.first_block(chunk),
+                              blocking.first_block(chunk + 1)});
     }
   }
 }

@@ -43,6 +43,7 @@ class Matrices {
   // How a product's rows are cut up. A thread takes a chunk of blocks through a panel at a time.
   struct Blocking {
     int blocks, chunks;
+    int streams;  // panels that the kernel reads side by side, and so the fewest that a task should have
     size_t staged_bytes;
 
     int first_block(int64_t chunk) const { return int(blocks * chunk / chunks); }

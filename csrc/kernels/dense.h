@@ -71,7 +71,12 @@ struct Dense {
     }
   }
 
-  static void multiply(const Product& product, int panel, int first_block, int end_block) {
+  static void multiply(const Product& product, int first_panel, int end_panel, int first_block, int end_block) {
+    for (int panel = first_panel; panel < end_panel; ++panel) multiply_panel(product, panel, first_block, end_block);
+  }
+
+ private:
+  static void multiply_panel(const Product& product, int panel, int first_block, int end_block) {
     const Matrix& matrix = product.matrix;
     const uint8_t* weights = panel_at(matrix, panel);
     const int passes = end_block - first_block;
@@ -87,7 +92,6 @@ struct Dense {
     }
   }
 
- private:
   struct Stream {
     const uint8_t* next;
     int step;

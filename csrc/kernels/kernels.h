@@ -50,11 +50,14 @@ struct Product {
   uint8_t* staged = nullptr;  // x as the matrix's format wants it: [block][group][block_rows]
 };
 
+constexpr int kStreams = 4;
+
 // How a format's kernel wants its work.
 struct Tiling {
   size_t panel_bytes;
   int staged_bytes;  // for one group of one row
   int max_block_rows;
+  int max_streamed_rows = 0;  // with no more rows than this, it reads kStreams panels side by side
 };
 
 // As in layout.py and pages.py.
@@ -149,7 +152,7 @@ struct Kernels {
   void (*stage_row)(const Product&, int row);
   // Stages a copy of a row that was staged in a block of its own.
   void (*copy_staged)(const Product&, int row, const uint8_t* source);
-  void (*multiply)(const Product&, int panel, int first_block, int end_block);
+  void (*multiply)(const Product&, int first_panel, int end_panel, int first_block, int end_block);
   // y = the rows' weighted sum, taken in order, + an optional residual. The width is whole groups.
   void (*add_weighted)(const float* const* rows, const float* weights, int count, const float* residual, float* y,
                        int width);

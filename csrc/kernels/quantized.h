@@ -15,10 +15,11 @@ struct Quantized {
   static constexpr int kQuads = kGroup / 4;
   static constexpr int kStoredQuads = kQuads * Code::kBits / 8;
   static constexpr int kGroupBytes = kStoredQuads * kPanelWidth * 4;
-  static constexpr int kBlockRows = 128;  // their sums fill half of the nearest cache
+  static constexpr int kBlockRows = 128;    // their sums fill half of the nearest cache
+  static constexpr int kStreamAhead = 256;  // bytes; further ahead, prefetches slow several streams down
 
   static Tiling tiling(int groups) {
-    return {header_bytes(groups) + size_t(groups) * kGroupBytes, sizeof(InputGroup), kBlockRows};
+    return {header_bytes(groups) + size_t(groups) * kGroupBytes, sizeof(InputGroup), kBlockRows, kMaxStreamedRows};
   }
 
   static void pack_panel(const Matrix& matrix, const Source& source, int panel, float* scratch) {
@@ -67,9 +68,22 @@ struct Quantized {
     }
   }
 
+  // Both ways add an output's groups in order, so they give the same bits.
+  static void multiply(const Product& product, int first_panel, int end_panel, int first_block, int end_block) {
+    if constexpr (kMaxStreamedRows > 0) {
+      const int length = (end_panel - first_panel) / kStreams;
+      with_rows<kMaxStreamedRows>(product.rows, [&]<int Rows>() {
+        for (int at = 0; at < length; ++at) multiply_streams<Rows>(product, first_panel + at, length);
+        first_panel += kStreams * length;
+      });
+    }
+    for (int panel = first_panel; panel < end_panel; ++panel) multiply_panel(product, panel, first_block, end_block);
+  }
+
+ private:
   // A group's weights stay in registers while the rows pass by. So the weights stream through once, at an even pace
   // and decoded once, and one kernel serves every row count.
-  static void multiply(const Product& product, int panel, int first_block, int end_block) {
+  static void multiply_panel(const Product& product, int panel, int first_block, int end_block) {
     for (int block = first_block; block < end_block; ++block) {
       const int first_row = block * product.block_rows, rows = min(product.block_rows, product.rows - first_row);
       prefetch_outputs(product, panel, first_row, rows);
@@ -80,7 +94,33 @@ struct Quantized {
     }
   }
 
- private:
+  // Few rows only wait for memory, and the processor's own prefetchers fetch more from several streams than from one.
+  // They follow a stream only while its loads ascend, so a panel's scales are fetched before its codes.
+  template <int Rows>
+  static void multiply_streams(const Product& product, int first_panel, int panels_apart) {
+    const int groups = product.matrix.groups;
+    const size_t apart = panels_apart * product.matrix.panel_bytes;
+    const uint8_t* first = panel_at(product.matrix, first_panel);
+    const uint8_t *codes = first + header_bytes(groups), *scales = first + sizeof(Pair);
+    for (int stream = 0; stream < kStreams; ++stream) {
+      for (const uint8_t* line = first; line < codes + kStreamAhead; line += kLineBytes)
+        prefetch_near(line + stream * apart);
+    }
+    const auto* inputs = reinterpret_cast<const InputGroup*>(product.staged);
+    Pair sums[kStreams][Rows] = {};
+    for (int group = 0; group < groups; ++group, codes += kGroupBytes, scales += kPanelWidth, inputs += Rows) {
+      KVTIDE_UNROLL
+      for (int stream = 0; stream < kStreams; ++stream) {
+        add_rows<Rows>(StreamedWeights{codes + stream * apart, scales + stream * apart}, inputs, sums[stream]);
+        asm volatile("" ::: "memory");  // or GCC keeps the inputs for the next stream, and runs out of registers
+      }
+    }
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const Pair scale = load<Pair>(first + stream * apart);
+      finish_panel(product, first_panel + stream * panels_apart, 0, Rows, sums[stream], scale);
+    }
+  }
+
   static constexpr size_t header_bytes(int groups) {
     return (sizeof(Pair) + size_t(groups) * kPanelWidth + kLineBytes - 1) / kLineBytes * kLineBytes;
   }
@@ -110,9 +150,24 @@ struct Quantized {
     }
   }
 
+  // A group's weights, decoded once for many rows.
   struct GroupWeights {
     Dot::Weights quads[kQuads][2];
     Dot::Scale scales[2];
+
+    KVTIDE_INLINE Dot::Weights quad(int quad, int vector) const { return quads[quad][vector]; }
+    KVTIDE_INLINE Dot::Scale scale(int vector) const { return scales[vector]; }
+  };
+
+  // A group's weights, read in order as they are used.
+  struct StreamedWeights {
+    const uint8_t *codes, *scales;
+
+    KVTIDE_INLINE Dot::Weights quad(int quad, int vector) const {
+      if (vector == 0 && quad < kStoredQuads) prefetch_near(codes + quad * sizeof(Pair) + kStreamAhead);
+      return Dot::weights(read(codes, quad, vector));
+    }
+    KVTIDE_INLINE Dot::Scale scale(int vector) const { return Dot::scale(load_bytes(scales + vector * kLanes)); }
   };
 
   template <int Prefetches>
@@ -126,35 +181,42 @@ struct Quantized {
     // Rows go in twos: one alone has too few independent sums to keep the multipliers busy.
     const InputGroup* end = inputs + rows;
     if (rows % 2) {
-      add_rows<1, Prefetches>(weights, inputs++, sums++, ahead);
+      prefetch_lines<Prefetches>(ahead);
+      add_rows<1>(weights, inputs++, sums++);
       ahead += row_step;
     }
     for (; inputs < end; inputs += 2, sums += 2, ahead += 2 * row_step) {
-      add_rows<2, Prefetches>(weights, inputs, sums, ahead);
+      prefetch_lines<2 * Prefetches>(ahead);
+      add_rows<2>(weights, inputs, sums);
     }
   }
 
-  template <int Rows, int Prefetches>
-  static KVTIDE_INLINE void add_rows(const GroupWeights& weights, const InputGroup* inputs, Pair* sums,
-                                     const uint8_t* ahead) {
+  template <int Lines>
+  static KVTIDE_INLINE void prefetch_lines(const uint8_t* first) {
     KVTIDE_UNROLL
-    for (int line = 0; line < Rows * Prefetches; ++line) prefetch_near(ahead + line * kLineBytes);
+    for (int line = 0; line < Lines; ++line) prefetch_near(first + line * kLineBytes);
+  }
+
+  template <int Rows, class Weights>
+  static KVTIDE_INLINE void add_rows(const Weights& weights, const InputGroup* inputs, Pair* sums) {
     Dot::Sum dots[Rows][2];
     KVTIDE_UNROLL
     for (int row = 0; row < Rows; ++row) dots[row][0] = dots[row][1] = Dot::start(inputs[row].correction);
     KVTIDE_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
+      const Dot::Weights first = weights.quad(quad, 0), second = weights.quad(quad, 1);
       KVTIDE_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        dots[row][0] = Dot::add(dots[row][0], weights.quads[quad][0], inputs[row].values + 4 * quad);
-        dots[row][1] = Dot::add(dots[row][1], weights.quads[quad][1], inputs[row].values + 4 * quad);
+        dots[row][0] = Dot::add(dots[row][0], first, inputs[row].values + 4 * quad);
+        dots[row][1] = Dot::add(dots[row][1], second, inputs[row].values + 4 * quad);
       }
     }
+    const Dot::Scale scales[2] = {weights.scale(0), weights.scale(1)};
     KVTIDE_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const Floats step = splat(inputs[row].step);
-      sums[row].first = fma(Dot::finish(dots[row][0], weights.scales[0]), step, sums[row].first);
-      sums[row].second = fma(Dot::finish(dots[row][1], weights.scales[1]), step, sums[row].second);
+      sums[row].first = fma(Dot::finish(dots[row][0], scales[0]), step, sums[row].first);
+      sums[row].second = fma(Dot::finish(dots[row][1], scales[1]), step, sums[row].second);
     }
   }
 

@@ -52,8 +52,9 @@ void copy_staged(const Product& product, int row, const uint8_t* source) {
   });
 }
 
-void multiply(const Product& product, int panel, int first_block, int end_block) {
-  with_format(product.matrix.format, [&](auto kind) { kind.multiply(product, panel, first_block, end_block); });
+void multiply(const Product& product, int first_panel, int end_panel, int first_block, int end_block) {
+  with_format(product.matrix.format,
+              [&](auto kind) { kind.multiply(product, first_panel, end_panel, first_block, end_block); });
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 namespace kvtide::KVTIDE_ISA {
 
 constexpr int kTileRows = 6;
+constexpr int kMaxStreamedRows = 4;
 
 KVTIDE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 KVTIDE_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }

@@ -11,6 +11,7 @@
 namespace kvtide::KVTIDE_ISA {
 
 constexpr int kTileRows = 12;
+constexpr int kMaxStreamedRows = 0;
 
 KVTIDE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 KVTIDE_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }

@@ -8,6 +8,8 @@ namespace kvtide::KVTIDE_ISA {
 
 // Rows of a float tile: two accumulators each, and four registers to spare for the operands.
 constexpr int kTileRows = 6;
+// Quantized products of up to this many rows read several panels side by side. It is 0 where no gain was measured.
+constexpr int kMaxStreamedRows = 0;
 
 KVTIDE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 KVTIDE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
