@@ -73,7 +73,7 @@ def endless(engine, request, length):
         most = max(most, engine.stats.held_blocks)
         if sequence.num_computed < done + length and engine.has_work:
             continue
-        logprobs = logprobs or [entry.logprob for entry in scored[done : done + length]]
+        logprobs = logprobs or [logprob for _, logprob in scored.chosen()][done : done + length]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
         done += length
         print(

@@ -47,7 +47,7 @@ def run(engine, name, prompt=PROMPT, max_tokens=NUM_GENERATED, budget=BUDGET):
     options = CacheOptions(retention=name, budget=budget)
     request = ask(prompt, max_tokens, prompt_logprobs=0, temperature=1, seed=0, ignore_eos=True, kv_cache=options)
     client = Client(engine).run(request)
-    entries = client.deltas[request][0].prompt_logprobs + client.answer(request)[0]
+    entries = [*client.deltas[request][0].prompt_logprobs, *client.answer(request)[0]]
     return prompt + client.tokens(request), np.array([entry.logprob for entry in entries])
 
 

@@ -64,7 +64,6 @@ def test_when_the_engine_dies_everyone_who_waits_or_asks_gets_an_error(server):
     server.failure = RuntimeError("bad kernel")
     server.may_step.set()
     assert "bad kernel" in str(server.events.get(timeout=30))
-    assert not server.thread.alive
     with pytest.raises(EngineDeadError, match="bad kernel"):
         waiting.result(30)
     with pytest.raises(EngineDeadError):

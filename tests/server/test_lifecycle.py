@@ -54,7 +54,7 @@ def test_a_signal_lets_running_requests_finish_and_admits_no_more(tiny_model):
             server.backend.allow()
             assert [*stream][-1].choices[0].finish_reason == "length"
         assert server.ended.result(PATIENCE) is None
-        assert not server.server.bridge.thread.alive
+        assert not server.server.bridge.thread._thread.is_alive()
 
 
 @pytest.mark.parametrize(("num_signals", "drain_seconds"), [(2, 10 * PATIENCE), (1, 0.01)])

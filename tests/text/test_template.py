@@ -14,21 +14,25 @@ CHAT = [
 ]
 
 
+def encode_chat(tokenizer, messages, **options):
+    return tokenizer.encode_rendered(tokenizer.render_chat(messages, **options))
+
+
 def rendered(folder, template, messages=CHAT, **options):
     tokenizer = Tokenizer(folder, template)
-    return tokenizer.decode(tokenizer.encode_chat(messages, **options), skip_special_tokens=False)
+    return tokenizer.decode(encode_chat(tokenizer, messages, **options), skip_special_tokens=False)
 
 
 @pytest.mark.parametrize("messages", [CHAT, CHAT[:2], CHAT[1:2]], ids=len)
 @pytest.mark.parametrize(("opens", "continues"), [(True, False), (False, False), (False, True)])
 def test_ids_are_those_of_apply_chat_template(tokenizer, oracle, messages, opens, continues):
     options = {"add_generation_prompt": opens, "continue_final_message": continues}
-    assert tokenizer.encode_chat(messages, **options) == oracle.apply_chat_template(messages, **options)["input_ids"]
+    assert encode_chat(tokenizer, messages, **options) == oracle.apply_chat_template(messages, **options)["input_ids"]
 
 
 def test_there_is_one_bos_when_both_template_and_tokenizer_write_it(sentencepiece):
     tokenizer = Tokenizer(sentencepiece)
-    for ids in (tokenizer.encode("a"), tokenizer.encode_chat(CHAT)):
+    for ids in (tokenizer.encode("a"), encode_chat(tokenizer, CHAT)):
         assert (ids[0], ids.count(1)) == (1, 1)
 
 

@@ -37,7 +37,7 @@ def _print_plan(runtime: "Runtime") -> None:
 
     plan, settings = runtime.plan, runtime.settings
     context = f"{plan.max_model_len:,} tokens"
-    if retention := runtime.engine.policies.plan(CacheOptions()):
+    if retention := runtime.engine.cache.policies.schedule(CacheOptions()):
         context = f"{runtime.engine.max_prompt_tokens:,} tokens"
         context += f", of which {retention.policy.name} keeps {retention.budget:,} rows"
     elif (held := runtime.engine.max_prompt_tokens) < plan.max_model_len:
@@ -50,12 +50,12 @@ def _print_plan(runtime: "Runtime") -> None:
     table.add_row("Weights", ", ".join(filter(None, (format_size(plan.weight_bytes), settings.quantization))))
     place = "resident only once used" if settings.device in (None, "cpu") else f"on {settings.device}"
     table.add_row("KV pool", f"{format_size(plan.pool_bytes)}, {plan.pool_tokens:,} tokens, {place}")
-    if num_blocks := runtime.engine.cache.overflow_blocks:
+    if num_blocks := runtime.engine.cache.blocks.overflow_blocks:
         size = format_size(num_blocks * plan.pool_bytes // plan.num_blocks)
         table.add_row(
             "Overflow", f"up to {size} in {'host memory' if settings.backend == 'torch' else settings.kv_overflow}"
         )
-    if tiers := runtime.engine.cache.tiers:
+    if tiers := runtime.tiers:
         table.add_row("Tiers", ", ".join(connector.tier.name for connector in tiers.connectors))
     table.add_row("Context", context)
     table.add_row("Compute", plan.isa + (f", {plan.threads} thread{'s' * (plan.threads > 1)}" if plan.threads else ""))

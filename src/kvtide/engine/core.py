@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import NamedTuple
 
 from kvtide.contract.backend import Backend, Pending
 from kvtide.contract.step import Floats, StepResult
@@ -23,14 +22,6 @@ from kvtide.kv.cache import KVCache
 from kvtide.kv.table import CacheOptions
 from kvtide.support.errors import KVRangeError, KvtideError
 from kvtide.telemetry.meter import Meter
-
-
-class _Draws(NamedTuple):
-    """A chunk's part of a step's result."""
-
-    result: StepResult
-    tokens: list[int]  # the result's
-    first: int
 
 
 class Engine:
@@ -184,7 +175,6 @@ class Engine:
         """A sequence may have ended since the step was submitted."""
         hit = (batch.chunks[at].sequence for at in result.out_of_range)
         broken = {sequence.group.request: KVRangeError() for sequence in hit if sequence.is_running}
-        drawn: list[int] = result.tokens.tolist()
         deltas = []
         for chunk, first_token, first_draw, num_scored in zip(
             batch.chunks, batch.first_tokens, batch.first_draws, batch.num_scored, strict=True
@@ -195,7 +185,7 @@ class Engine:
             for draw in range(first_draw, first_draw + num_scored):
                 group.prompt_logprobs.add(result, draw)
             gates = None if result.gate_logits is None else result.gate_logits[first_token:]
-            if delta := self._absorb(chunk, _Draws(result, drawn, first_draw + num_scored), gates):
+            if delta := self._absorb(chunk, result, first_draw + num_scored, gates):
                 deltas.append(delta)
         return deltas + self._fail(broken)
 
@@ -204,7 +194,7 @@ class Engine:
             self.abort(request)
         return [Delta(request, 0, [], "", None, None, 0, None, error) for request, error in errors.items()]
 
-    def _absorb(self, chunk: Chunk[Sequence], draws: _Draws, gates: Floats | None) -> Delta | None:
+    def _absorb(self, chunk: Chunk[Sequence], result: StepResult, draw: int, gates: Floats | None) -> Delta | None:
         sequence, num_known, draft = chunk
         group, params, kv, request = sequence.group, sequence.params, sequence.kv, sequence.group.request
         known_end = kv.num_computed + num_known
@@ -222,10 +212,10 @@ class Engine:
         if params.max_tokens == 0:
             delta.finish_reason = "length"
         else:
-            self._accept(sequence, draft, draws, delta)
+            self._accept(sequence, draft, result, draw, delta)
         kv.group.advance(kv, max(known_end, len(sequence.tokens) - 1), gates)
-        if request.forced and draws.result.logits is not None:
-            delta.prediction = Prediction(draws.result.logits[draws.first], len(kv.table.blocks), kv.mean_rows)
+        if request.forced and result.logits is not None:
+            delta.prediction = Prediction(result.logits[draw], len(kv.table.blocks), kv.mean_rows)
         sequence.last_token_time = self.meter.count_tokens(
             request, len(delta.tokens), len(draft), sequence.last_token_time
         )
@@ -240,13 +230,13 @@ class Engine:
             self._masker.follow(sequence.guide, sequence.tokens[-1], request.tenant)
         return delta
 
-    def _accept(self, sequence: Sequence, draft: list[int], draws: _Draws, delta: Delta) -> None:
+    def _accept(self, sequence: Sequence, draft: list[int], result: StepResult, first: int, delta: Delta) -> None:
         """Take draws for as long as they follow the draft: each is then what a step of its own would have drawn."""
-        for at, guess in enumerate((*draft, None), draws.first):
-            token = draws.tokens[at]
+        for at, guess in enumerate((*draft, None), first):
+            token = result.tokens.item(at)
             delta.tokens.append(token)
             if delta.logprobs is not None:
-                delta.logprobs.add(draws.result, at)
+                delta.logprobs.add(result, at)
             text, delta.finish_reason = sequence.append(token)
             delta.text += text
             if delta.finish_reason or token != guess:

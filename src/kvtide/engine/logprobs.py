@@ -37,11 +37,8 @@ class Logprobs:
     def __len__(self) -> int:
         return len(self._tokens) // (1 + self.num_top)
 
-    def __getitem__(self, index: int) -> TokenLogprobs:
-        start = range(len(self))[index] * (1 + self.num_top)
-        row = slice(start, start + 1 + self.num_top)
-        (token, logprob), *top = zip(self._tokens[row], self._values[row], strict=True)
-        return TokenLogprobs(token, logprob, top)
-
     def __iter__(self) -> Iterator[TokenLogprobs]:
-        return map(self.__getitem__, range(len(self)))
+        for start in range(0, len(self._tokens), 1 + self.num_top):
+            row = slice(start, start + 1 + self.num_top)
+            (token, logprob), *top = zip(self._tokens[row], self._values[row], strict=True)
+            yield TokenLogprobs(token, logprob, top)

@@ -39,10 +39,6 @@ class EngineThread:
         self._thread = threading.Thread(target=self._run, name="kvtide-engine", daemon=True)
         self._thread.start()
 
-    @property
-    def alive(self) -> bool:
-        return self._alive
-
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue all of one account's requests, or raise and queue none.
 

@@ -110,7 +110,6 @@ class Meter:
         trace.tier_tokens = {level: count for level, count in table.num_loaded.items() if count}
         trace.pool_tokens = table.num_reused - sum(trace.tier_tokens.values())
         stats.prompt_tokens += length
-        stats.prefix_queries += length
         stats.prefix_hits += table.num_reused
         stats.missed_tokens += length - table.num_reused
         stats.pool_tokens += trace.pool_tokens

@@ -38,8 +38,7 @@ class Stats:
     cached_blocks: int = 0  # free, but findable until they are reused
     running: int = 0
     waiting: int = 0
-    prefix_queries: int = 0  # in tokens
-    prefix_hits: int = 0
+    prefix_hits: int = 0  # in tokens
     preemptions: int = 0
     prompt_tokens: int = 0
     generated_tokens: int = 0
@@ -54,7 +53,7 @@ class Stats:
     step_time: Histogram = field(default_factory=Histogram)
     phase_seconds: dict[Phase, float] = field(default_factory=lambda: dict.fromkeys(get_args(Phase), 0.0))
     reclaimed: dict[Reclaim, int] = field(default_factory=lambda: dict.fromkeys(get_args(Reclaim), 0))
-    # These three split prefix_queries. A difference of two counts, read between their updates, could fall.
+    # These three split prompt_tokens. A difference of two counts, read between their updates, could fall.
     missed_tokens: int = 0
     pool_tokens: int = 0
     tier_tokens: Counter[int] = field(default_factory=Counter)  # by level

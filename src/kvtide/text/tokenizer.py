@@ -58,12 +58,6 @@ class Tokenizer:
         """With `context_length`, a text that is far too long is refused without encoding all of it."""
         return self._encode(text, add_special_tokens, context_length, "prompt")
 
-    def encode_chat(
-        self, messages: Sequence[Message], *, context_length: int | None = None, **options: Any
-    ) -> list[int]:
-        """The options are those of `render_chat`."""
-        return self.encode_rendered(self.render_chat(messages, **options), context_length)
-
     def encode_rendered(self, text: str, context_length: int | None = None) -> list[int]:
         """Of what a template wrote, with BOS if it wants one. A control token that is quoted in it stays text."""
         plain = text.replace(MARK, "")

@@ -59,7 +59,7 @@ class _EngineCollector(Collector):
     def _counters(self) -> Iterator[Metric]:
         stats = self._stats
         for name, text, value in (
-            ("vllm:prefix_cache_queries", "Prompt tokens looked up in the cache.", stats.prefix_queries),
+            ("vllm:prefix_cache_queries", "Prompt tokens looked up in the cache.", stats.prompt_tokens),
             ("vllm:prefix_cache_hits", "Prompt tokens found in the cache.", stats.prefix_hits),
             ("vllm:num_preemptions", "Times that a running sequence gave its blocks up.", stats.preemptions),
             ("vllm:prompt_tokens", "Prompt tokens, cached or not.", stats.prompt_tokens),

@@ -11,9 +11,10 @@ import numpy as np
 from kvtide.contract.blocks import SavedBlock
 from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.load import Load, Source
-from kvtide.kv.offload.transfers.workers import Job, Workers, resolve
+from kvtide.kv.offload.transfers.workers import Job, Workers
 from kvtide.kv.offload.transfers.writer import Writer
 from kvtide.kv.tiers import record
+from kvtide.support.executor import resolve
 
 _PROBE_STRIDE = 8
 

@@ -3,24 +3,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from queue import PriorityQueue
-from typing import TypeVar
 
-T = TypeVar("T")
 Job = Callable[[], None]
 
 _URGENT, _NORMAL, _LAST = range(3)
 
 logger = logging.getLogger(__name__)
-
-
-def resolve(future: Future[T], function: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
 
 
 class Workers:

@@ -16,9 +16,10 @@ from kvtide.contract.blocks import BlockStore, SavedBlock
 from kvtide.kv.codecs.base import Block
 from kvtide.kv.keys import KEY_BYTES
 from kvtide.kv.offload.transfers.connector import Connector
-from kvtide.kv.offload.transfers.workers import Workers, resolve
+from kvtide.kv.offload.transfers.workers import Workers
 from kvtide.kv.tiers import record
 from kvtide.kv.tiers.base import TENANT_BYTES, Bytes, Item, Key
+from kvtide.support.executor import resolve
 
 MAX_COPY_BYTES = 64 * 2**20  # of blocks that wait outside the pool
 RECHECK_SECONDS = 10.0  # a tier may lose a block; a hit this much later looks for it again
