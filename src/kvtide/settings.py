@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self, get_origin
@@ -228,38 +229,36 @@ def _from_variables(settings: type[Settings]) -> Iterator[tuple[str, _Given]]:
 
 
 def _from_file(path: Path) -> Iterator[tuple[str, _Given]]:
+    """Values stay text, or YAML would read the revision 0123 as the number 83."""
     fields = ServerSettings.model_fields
     lines: dict[str, int] = {}
-    entries = list(_read_yaml(path))
-    for key, value, _ in entries:  # first, since another version may have other keys
-        if key.lower() == "version" and value != CONFIG_VERSION:
-            raise KvtideError(f"{path} has version {value!r}, but this kvtide reads version {CONFIG_VERSION}")
-    for key, value, line in entries:
-        name = key.strip().lower().lstrip("-").replace("-", "_")
-        origin = f"{path}, line {line}: {key}"
+    # The version first, since another may have other keys.
+    for key, node in sorted(_read_yaml(path), key=lambda entry: str(entry[0].value).lower() != "version"):
+        line = key.start_mark.line + 1
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in (key, *items)):
+            raise KvtideError(f"{path}, line {line}: settings do not nest; write `name: value` lines")
+        values = [None if item.tag.endswith(":null") else item.value for item in items]
+        value = values if isinstance(node, yaml.SequenceNode) else values[0]
+        name, origin = key.value.strip().lower().lstrip("-").replace("-", "_"), f"{path}, line {line}: {key.value}"
         if name.startswith("no_") and name[3:] in fields and fields[name[3:]].annotation is bool:
-            name, value = name[3:], _negate(value)
+            name = name[3:]
+            with suppress(ValidationError):  # refused later, by name, with the other values
+                value = not TypeAdapter(bool).validate_python(value)
         if name in lines:
             raise KvtideError(f"{origin} is already set on line {lines[name]}; keep one of them")
         lines[name] = line
         if name == "version":
-            continue
-        if name not in fields:
+            if value != CONFIG_VERSION:
+                raise KvtideError(f"{path} has version {value!r}, but this kvtide reads version {CONFIG_VERSION}")
+        elif name not in fields:
             known = [flag(name).lstrip("-") for name in fields]
             raise KvtideError(f"{origin} is not a setting{_suggest(name.replace('_', '-'), known)}")
-        if value is not None or not fields[name].repr:
+        elif value is not None or not fields[name].repr:
             yield name, _Given("" if value is None else value, origin)
 
 
-def _negate(value: object) -> object:
-    try:
-        return not TypeAdapter(bool).validate_python(value)
-    except ValidationError:
-        return value  # refused, by name, with the other values
-
-
-def _read_yaml(path: Path) -> Iterator[tuple[str, object, int]]:
-    """Each key, its value and its line. Values stay text, or YAML would read the revision 0123 as the number 83."""
+def _read_yaml(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     text = re.sub(r"(?m)^([\w-]+):\xa0", r"\1: ", read_text(path))  # a no-break space, pasted from a web page
     try:
         root = yaml.compose(text, yaml.SafeLoader)
@@ -271,13 +270,7 @@ def _read_yaml(path: Path) -> Iterator[tuple[str, object, int]]:
     except yaml.YAMLError:
         raise KvtideError(f"{path} holds control characters; save it as plain text") from None
     if root is None or root.tag.endswith(":null"):
-        return
+        return []
     if not isinstance(root, yaml.MappingNode):
         raise KvtideError(f"{path} must hold lines such as `max-model-len: 4096`")
-    for key, node in root.value:
-        line_number = key.start_mark.line + 1
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in (key, *items)):
-            raise KvtideError(f"{path}, line {line_number}: settings do not nest; write `name: value` lines")
-        values = [None if item.tag.endswith(":null") else item.value for item in items]
-        yield key.value, values if isinstance(node, yaml.SequenceNode) else values[0], line_number
+    return list(root.value)

@@ -47,7 +47,9 @@ def test_the_trained_model_is_the_real_one_with_dropped_rows_masked(tmp_path, fa
 
     queries, rows = torch.arange(len(TOKENS))[:, None], torch.arange(len(TOKENS))
     is_seen = (rows <= queries) & (is_kept | (queries - rows < window) | (queries < first))
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    oracle = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
     logits = oracle(torch.tensor([TOKENS]), attention_mask=torch.where(is_seen, 0.0, -1e9)[None, None]).logits
     torch.testing.assert_close(rerun.logprobs, logits[0, first:].log_softmax(-1), atol=2e-3, rtol=0)
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from kvtide.engine.request import Request
-from kvtide.lab.writing import run_requests
+from kvtide.lab.generation import run_requests
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.runtime import load
 from kvtide.runtime.memory import WORKING_BYTES

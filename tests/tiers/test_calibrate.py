@@ -206,7 +206,7 @@ def test_the_gradients_are_those_of_autograd(tmp_path, monkeypatch, family):
     leaf, cache = torch.tensor(cached, requires_grad=True), DynamicCache()
     for layer, rows in enumerate(leaf):
         cache.update(rows[None, :, 0], rows[None, :, 1], layer)
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager")
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by version
     model(torch.tensor([PROMPT[:16]]), **{name: cache}).logits[0].backward(torch.tensor(of_logits))
     np.testing.assert_allclose(ours, leaf.grad, atol=1e-3 * float(leaf.grad.abs().max()))

@@ -2,7 +2,7 @@
 
 import random
 
-from kvtide.lab.writing import as_chat
+from kvtide.lab.generation import as_chat
 from kvtide.runtime import Runtime
 
 _OPENINGS = (

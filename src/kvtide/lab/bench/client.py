@@ -6,11 +6,14 @@ from contextlib import suppress
 from time import perf_counter
 
 import aiohttp
+import numpy as np
 import orjson
+from numpy.typing import NDArray
 
 from kvtide.lab.bench.replies import ExpectedCounts, Failure, Outcome, read_reply
-from kvtide.lab.bench.workloads.prompts import Prompt
 from kvtide.support.endpoint import Endpoint, error_message
+
+Tokens = NDArray[np.int64]
 
 
 class Client:
@@ -20,8 +23,8 @@ class Client:
         self._model = model
         self.on_reply: Callable[[], object] = lambda: None
 
-    async def complete(self, prompt: Prompt, output_tokens: int, start: float | None = None) -> Outcome:
-        """Times count from `start`, the moment at which the request was due; by default, from now."""
+    async def complete(self, prompt: Tokens | str, output_tokens: int, start: float | None = None) -> Outcome:
+        """Text is sent as a user's message. Times count from `start`, when the request was due, or else from now."""
         work: dict[str, object]
         if isinstance(prompt, str):
             # A chat ends where the model ends it. Forced on, it repeats itself, which would flatter speculation.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvtide.lab.files import read_tokens
-from kvtide.lab.writing import as_chat, write_documents
+from kvtide.lab.generation import as_chat, write_documents
 from kvtide.runtime import Runtime
 from kvtide.text.tokenizer import Tokenizer
 

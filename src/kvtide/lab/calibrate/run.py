@@ -20,13 +20,13 @@ from kvtide.lab.calibrate.corpus import DOCUMENT_TOKENS, choose_text, write_text
 from kvtide.lab.calibrate.fitting import fit, group_pages
 from kvtide.lab.calibrate.gradients import cache_gradients
 from kvtide.lab.calibrate.samples import Samples
-from kvtide.lab.writing import run_requests
+from kvtide.lab.generation import run_requests
 from kvtide.models.array_ops import FEATURES
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import require
-from kvtide.models.rope import rope_frequencies
+from kvtide.models.rope import page_frequencies
 from kvtide.models.weights import load_weights
 from kvtide.runtime import load
 from kvtide.runtime.codecs import model_digest
@@ -70,7 +70,7 @@ class Calibrator:
                 "lower --tokens, or give an --output on another disk"
             )
         with tempfile.TemporaryFile(dir=scratch) as file:
-            samples = Samples(file, config.layout, rope_frequencies(config)[0])
+            samples = Samples(file, config.layout, page_frequencies(config))
             passages = self._compute(samples, text, num_tokens)
             gc.collect()  # the engine's weights, before they are read again
             return fit(self.model, samples, self._weigh(samples, passages), groups, self._say)
@@ -108,7 +108,7 @@ class Calibrator:
                 following = tokens[count * BLOCK_TOKENS :][:_PROBE_TOKENS]
                 gradients = cache_gradients(weights, samples.rows(blocks[:count]), following, rng)
                 gradients = gradients.reshape(-1, *gradients.shape[2:]).swapaxes(2, 3)
-                Channels(samples.frequencies, range(count)).turn_back(gradients[:, 0])
+                Channels(samples.frequencies, range(count)).turn_back(gradients[:, 0], slice(None))
                 information += np.square(gradients[..., FIRST_ROWS:]).sum(axis=-1)
                 num_scored += len(following)
         information /= num_scored

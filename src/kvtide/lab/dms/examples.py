@@ -7,7 +7,7 @@ import random
 import string
 from collections.abc import Sequence
 
-from kvtide.lab.planting import plant
+from kvtide.lab.needles import plant
 from kvtide.lab.prompts import made_up_name
 from kvtide.text.tokenizer import Tokenizer
 

@@ -21,8 +21,8 @@ from kvtide.lab.dms.fit import Start, fit_start
 from kvtide.lab.dms.frozen import FrozenModel
 from kvtide.lab.dms.recipe import NUM_SINKS, Recipe
 from kvtide.lab.files import check_output, read_tokens
+from kvtide.lab.generation import write_documents
 from kvtide.lab.prompts import writing_prompts
-from kvtide.lab.writing import write_documents
 from kvtide.models import gates
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.safetensors import Checkpoint

@@ -23,8 +23,8 @@ from kvtide.lab.eval.probe import Costs, predict
 from kvtide.lab.eval.results import Report, Row
 from kvtide.lab.eval.scores import Scores
 from kvtide.lab.files import read_tokens
+from kvtide.lab.generation import write_documents
 from kvtide.lab.prompts import writing_prompts
-from kvtide.lab.writing import write_documents
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig

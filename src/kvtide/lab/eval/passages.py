@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvtide.lab.planting import plant
+from kvtide.lab.needles import plant
 from kvtide.lab.prompts import made_up_name
 from kvtide.support.errors import KvtideError
 from kvtide.text.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ from kvtide.engine.request import Request
 from kvtide.kv.table import CacheOptions
 from kvtide.lab.eval.passages import Passage
 from kvtide.lab.eval.probe import Costs
-from kvtide.lab.writing import POLL_SECONDS, run_requests
+from kvtide.lab.generation import POLL_SECONDS, run_requests
 from kvtide.runtime import Runtime
 from kvtide.sampling_params import SamplingParams
 from kvtide.support.errors import KvtideError

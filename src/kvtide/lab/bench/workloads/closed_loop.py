@@ -8,12 +8,12 @@ from typing import Self
 
 import numpy as np
 
-from kvtide.lab.bench.client import Client
+from kvtide.lab.bench.client import Client, Tokens
 from kvtide.lab.bench.replies import Failure, Outcome, Reply
 from kvtide.lab.bench.results import MEAN_LATENCY, Metric, Run, measure, summarize
 from kvtide.lab.bench.workloads.arrivals import scale_length
 from kvtide.lab.bench.workloads.messages import EDITS, QUESTIONS
-from kvtide.lab.bench.workloads.prompts import Prompts, Tokens
+from kvtide.lab.bench.workloads.prompts import Prompts
 
 
 def _pooled_decode_speed(replies: Sequence[Reply]) -> float | None:

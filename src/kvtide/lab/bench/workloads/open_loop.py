@@ -4,11 +4,11 @@ import asyncio
 from dataclasses import dataclass
 from time import perf_counter
 
-from kvtide.lab.bench.client import Client
+from kvtide.lab.bench.client import Client, Tokens
 from kvtide.lab.bench.replies import Outcome
 from kvtide.lab.bench.results import MEAN_LATENCY, Metric, Run, summarize
 from kvtide.lab.bench.workloads.arrivals import Arrivals
-from kvtide.lab.bench.workloads.prompts import Prompts, Tokens
+from kvtide.lab.bench.workloads.prompts import Prompts
 
 
 @dataclass(frozen=True)

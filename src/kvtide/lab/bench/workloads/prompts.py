@@ -3,13 +3,9 @@
 import zlib
 
 import numpy as np
-from numpy.typing import NDArray
 
+from kvtide.lab.bench.client import Tokens
 from kvtide.lab.bench.workloads.traces import TraceRequest
-
-Tokens = NDArray[np.int64]
-Prompt = Tokens | str
-"""Token ids to complete, or a user's message to answer."""
 
 # Most vocabularies begin with control tokens and single bytes.
 _FIRST_PLAIN_TOKEN = 300

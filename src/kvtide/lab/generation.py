@@ -29,7 +29,7 @@ def run_requests(engine: Engine, requests: Iterable[Request]) -> Iterator[Delta]
 def as_chat(runtime: Runtime, question: str) -> list[int]:
     """A user's turn; plain text for a model without a chat template."""
     try:
-        return runtime.tokenizer.encode_chat([{"role": "user", "content": question}])
+        return runtime.tokenizer.encode_rendered(runtime.tokenizer.render_chat([{"role": "user", "content": question}]))
     except InvalidRequestError:
         return runtime.tokenizer.encode(question + "\n\n")
 
