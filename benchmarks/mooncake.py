@@ -15,9 +15,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.kv.cache import KVCache
+from kvtide.kv.blocks import BlockManager
 from kvtide.kv.eviction.policy import EvictionPolicy
-from kvtide.lab.bench.traces import HASH_BLOCK_TOKENS, TraceRequest, read_trace
+from kvtide.lab.bench.workloads.traces import HASH_BLOCK_TOKENS, TraceRequest, read_trace
 from kvtide.support.errors import KvtideError
 
 
@@ -46,8 +46,8 @@ class Lru:
 def replay(trace: list[TraceRequest], num_blocks: int, policy: type, speed: float) -> tuple[float, float]:
     """The share of prompt tokens that hit, and the processor seconds that the whole cache spent on a block."""
     now = 0.0
-    with patch("kvtide.kv.cache.EvictionPolicy", policy):
-        cache = KVCache(num_blocks, clock=lambda: now)
+    with patch("kvtide.kv.blocks.EvictionPolicy", policy):
+        cache = BlockManager(num_blocks, clock=lambda: now)
     token_of: dict[int, int] = {}  # a hash id can be too large for a token
     num_hits, start = 0, time.process_time()
     for request in trace:

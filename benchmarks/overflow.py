@@ -1,15 +1,13 @@
 """One context, four times as long as the pool, against a pool that holds it: logprobs, time and private memory.
 
-usage: python benchmarks/overflow.py MODEL FOLDER [--tokens 8192] [--replies 64]
+usage: python -m benchmarks.overflow MODEL FOLDER [--tokens 8192] [--replies 64]
 
 FOLDER must be on a disk. "cold once" drops the file from the page cache after the prompt, as when a conversation has
 been away. "always cold" drops it before every step, as on a host with no memory to spare. Dropping is not timed.
 """
 
 import argparse
-import mmap
 import multiprocessing
-import os
 import random
 import re
 import time
@@ -24,6 +22,7 @@ from kvtide.models.config import ModelConfig
 from kvtide.runtime import load
 from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
+from testkit.page_cache import drop_page_cache
 
 MIB = 2**20
 
@@ -34,16 +33,6 @@ class Run(NamedTuple):
     decode: float
     private_bytes: int  # the growth, at its peak
     read_bytes: int
-
-
-def drop_page_cache(file, pool):
-    """Mapped pages stay cached whatever the advice, so they are unmapped first."""
-    memory = pool
-    while not isinstance(memory, mmap.mmap):
-        memory = memory.obj if isinstance(memory, memoryview) else memory.base
-    os.fsync(file.descriptor)
-    memory.madvise(mmap.MADV_DONTNEED, len(memory) - file.num_blocks * pool[0].nbytes)
-    os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def counter(name, field):

@@ -26,7 +26,7 @@ from kvtide.kv.tiers import open_tier
 from kvtide.kv.tiers.base import Item, Key, tenant_id
 from kvtide.models.checkpoints import hub
 from kvtide.text.tokenizer import Tokenizer
-from tests.services import HOST, Proxy, RedisServer, S3Server, free_ports
+from testkit.servers import HOST, Proxy, RedisServer, S3Server, free_ports
 
 
 class Reply(NamedTuple):

@@ -13,12 +13,12 @@ import numpy as np
 import openai
 import pytest
 
-from benchmarks.overflow import drop_page_cache
 from kvtide import LLM, SamplingParams
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.models.config import ModelConfig
 from kvtide.support.errors import DiskFullError, KvtideError
-from tests.backends.harness import make_step
+from testkit.page_cache import drop_page_cache
+from tests.backends.harness import logits_of, make_step
 from tests.native.rig import load_cpu, random_tokens
 from tests.server.harness import COMPLETIONS, MODEL, serving
 
@@ -104,10 +104,10 @@ def test_blocks_that_have_left_the_page_cache_come_back_the_same(tiny_model, tmp
     with pytest.raises(ValueError, match="outside the pool"):
         backend.run(make_step([PROMPT], tables=tables))
     file.resize(31)
-    expected = backend.logits(make_step([PROMPT], tables=tables))
+    expected = logits_of(backend, make_step([PROMPT], tables=tables))
     for _ in range(3):
         drop_page_cache(file, backend.pool)
-        assert np.array_equal(backend.logits(make_step([PROMPT], [999], tables)), expected)
+        assert np.array_equal(logits_of(backend, make_step([PROMPT], [999], tables)), expected)
 
 
 def test_a_file_that_cannot_grow_fails_that_request_alone(tiny_model, small_pool, tmp_path, monkeypatch):
@@ -158,6 +158,7 @@ def test_a_killed_process_leaves_nothing_behind(tmp_path):
     script = """
 import sys
 from kvtide.backends.overflow_file import OverflowFile
+from tests.backends.harness import logits_of
 file = OverflowFile(sys.argv[1], 8, 5000)
 memory = file.map_behind(5000)
 file.resize(8)

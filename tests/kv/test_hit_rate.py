@@ -1,8 +1,8 @@
 import pytest
 
-from benchmarks.advice import chats, documents, replay, replayed_rates, rounds
 from kvtide.kv.eviction.reuse import ReuseHistory
 from kvtide.telemetry.hit_rate import HitRateEstimator
+from testkit.hit_rates import chats, documents, replay, replayed_rates, rounds
 from tests.engine.fake import Client, ask, make_engine, text
 
 

@@ -20,10 +20,10 @@ from kvtide.kv.tiers.s3 import S3Tier
 from kvtide.runtime import load
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
+from testkit.servers import Proxy
 from tests.engine.fake import ask, text
 from tests.server import harness
 from tests.server.harness import wait_until
-from tests.services import Proxy
 
 DOCUMENT = text(8 * 32 + 5)
 

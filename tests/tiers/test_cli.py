@@ -11,7 +11,7 @@ from kvtide.cli.main import main
 from kvtide.kv.tiers.base import tenant_id
 from kvtide.kv.tiers.naming import record_name
 from kvtide.kv.tiers.record import pack
-from tests.services import HOST, free_ports
+from testkit.servers import HOST, free_ports
 from tests.tiers.items import chain, held
 
 BODIES = [{"prompt": "caf\u00e9\u2028one"}, {"messages": [{"role": "system", "content": "two"}]}]

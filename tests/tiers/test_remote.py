@@ -13,7 +13,8 @@ from obstore.store import S3Store
 from kvtide.kv.tiers import open_tier, s3
 from kvtide.kv.tiers.base import TierError, TierRefusedError
 from kvtide.kv.tiers.naming import NAMESPACE
-from tests.services import HOST, Proxy, RedisServer, free_ports, require
+from testkit.servers import HOST, Proxy, RedisServer, free_ports
+from tests.services import require
 from tests.tiers.items import SIZE, chain, contents, held, keys, singles, stored
 
 

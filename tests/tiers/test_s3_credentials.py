@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from kvtide.support.errors import KvtideError
-from tests.services import HOST
+from testkit.servers import HOST
 
 ROLE = {"AccessKeyId": "role-key", "SecretAccessKey": "s", "Token": "role-token", "Expiration": "2100-01-01T00:00:00Z"}
 SPELLINGS = ["endpoint=", "AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_endpoint_url"]

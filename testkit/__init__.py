@@ -1,0 +1,1 @@
+"""What tests/ and benchmarks/ both use. Neither imports the other, and this imports neither."""
