@@ -8,13 +8,13 @@ import pytest
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.models.config import ModelConfig
 from tests.backends.harness import BACKENDS, load_backend, make_draws, make_step, score, shuffled_tables
-from tests.tiny import FAMILIES, VOCAB_SIZE, make_checkpoint
+from tests.tiny import VARIED_FAMILIES, VOCAB_SIZE, make_checkpoint
 
 # A sum in another order can round a key to the neighbouring 16-bit value.
 TOLERANCE = 5e-3
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=VARIED_FAMILIES)
 def model(request, tmp_path_factory):
     fields = {"sliding_window": 40} if request.param == "mistral" else {}
     return make_checkpoint(tmp_path_factory.mktemp(request.param), request.param, **fields)

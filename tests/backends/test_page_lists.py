@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.models.config import ModelConfig
 from tests.backends.harness import BACKENDS, load_backend, make_draws, make_step, with_page_lists
-from tests.tiny import FAMILIES, VOCAB_SIZE, make_checkpoint
+from tests.tiny import VARIED_FAMILIES, VOCAB_SIZE, make_checkpoint
 
 NUM_BLOCKS = 48
 LENGTH = 300  # more than one span of the native kernels
@@ -16,7 +16,7 @@ TOKENS = np.random.default_rng(0).integers(VOCAB_SIZE, size=LENGTH).tolist()
 TOLERANCE = 2e-2  # on logits; a wrong row moves them by about 1
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=VARIED_FAMILIES)
 def model(request, tmp_path_factory):
     fields = {"sliding_window": 270} if request.param == "mistral" else {}
     return make_checkpoint(tmp_path_factory.mktemp(request.param), request.param, **fields)
@@ -30,7 +30,9 @@ def heads(model):
 
 @pytest.fixture(scope="module")
 def oracle(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    return AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 @pytest.fixture(params=BACKENDS)
@@ -115,7 +117,9 @@ def test_rows_move_out_of_dense_blocks_and_leave_them_alone(backend, heads):
     dense = np.moveaxis(np.arange(3 * np.prod(heads)).reshape(3, *heads), 0, -1)
     pages, rows = dealt_pages(heads, first_block=20), np.arange(70)
     backend.blocks.move_rows(np.empty(0, np.int64), np.empty(0, np.int64))
-    backend.blocks.move_rows(*(np.concatenate([addresses(of[at], rows) for at in np.ndindex(heads)]) for of in (dense, pages)))
+    backend.blocks.move_rows(
+        *(np.concatenate([addresses(of[at], rows) for at in np.ndindex(heads)]) for of in (dense, pages))
+    )
     logits = run_listed(backend, pages, 70, 71)
     assert [backend.blocks.read_block(block).tobytes() for block in range(3)] == before
     assert_close(logits, backend.run(make_step([TOKENS[:71]])._replace(wants_logits=True)).logits[0])

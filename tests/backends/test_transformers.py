@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from kvtide.models import families
+from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.text.tokenizer import Tokenizer
 from tests.backends.harness import BACKENDS, load_backend, score
 from tests.tiny import FAMILIES, PROSE, VOCAB_SIZE, make_checkpoint
@@ -21,6 +23,7 @@ ROPES = {
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
     "yarn": {"factor": 32.0, **ORIGINAL},
 }
+WINDOW = {"sliding_window": 45}
 OPTIONS = {
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama without grouping": ("llama", {"num_key_value_heads": 6}),
@@ -31,11 +34,17 @@ OPTIONS = {
     "no window": ("mistral", {"sliding_window": None}),
     "a window in later layers": ("qwen2", {"use_sliding_window": True, "sliding_window": 32, "max_window_layers": 1}),
     "qwen3 with biases": ("qwen3", {"attention_bias": True}),
+    "granite with biases": ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "granite 4 without experts": ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}),
+    "a dense layer among experts": ("qwen3_moe", {"mlp_only_layers": [1], "norm_topk_prob": True}),
+    "experts in every other layer": ("qwen3_moe", {"decoder_sparse_step": 2, "use_sliding_window": True, **WINDOW}),
+    "mixtral with a window": ("mixtral", WINDOW),
+    "ministral3 with a window": ("ministral3", WINDOW),
 }
 
 
 def oracle(folder, tokens):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     with torch.inference_mode():
         logits = model(torch.tensor([tokens[:-1]]), use_cache=False).logits[0]
         return -torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[1:]), reduction="none").numpy()
@@ -65,10 +74,39 @@ def llama(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "llama")
 
 
+def test_the_table_has_every_family():
+    assert set(FAMILIES) == set(families.FAMILIES)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_agrees_in_each_dtype(tmp_path, family, dtype):
     assert_agrees(make_checkpoint(tmp_path, family, dtype))
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "qwen3_moe"])
+def test_experts_agree_under_the_names_that_transformers_holds_them_by(tmp_path, family):
+    model = AutoModelForCausalLM.from_pretrained(make_checkpoint(tmp_path, family))
+    assert not any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
+    save_file(model.state_dict(), tmp_path / "model.safetensors", {"format": "pt"})
+    assert_agrees(tmp_path)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize(
+    ("body", "head"), [("language_model.model.", "language_model.lm_head."), ("model.language_model.", "lm_head.")]
+)
+def test_a_text_model_beside_a_vision_tower_agrees(tmp_path, body, head, is_tied):
+    expected = oracle(make_checkpoint(tmp_path, "ministral3", tie_word_embeddings=is_tied), TOKENS)
+    text, size = json.loads((tmp_path / "config.json").read_text()), Checkpoint(tmp_path).nbytes
+    del text["architectures"], text["tie_word_embeddings"]
+    outer = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"], "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(outer))
+    tensors = load_file(tmp_path / "model.safetensors")
+    wrapped = {name.replace("model.", body).replace("lm_head.", head): x.clone() for name, x in tensors.items()}
+    save_file(wrapped | {"vision_tower.ln_pre.weight": torch.ones(8)}, tmp_path / "model.safetensors")
+    assert Checkpoint(tmp_path).nbytes == size
+    np.testing.assert_allclose(score(load_backend("cpu", tmp_path), TOKENS), expected, atol=0.01)
 
 
 @pytest.mark.parametrize(("family", "fields"), OPTIONS.values(), ids=OPTIONS)

@@ -96,6 +96,12 @@ def test_eos_ids_are_gathered_from_both_files(read, tmp_path):
         ({"layer_types": ["full_attention"]}, "one entry for each of the 3 layers"),
         ({"layer_types": ["linear_attention"] * 3}, 'layer_types "linear_attention" is not supported'),
         ({"eos_token_id": "</s>"}, "eos_token_id must be a token id"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention", "mamba", "attention"]}, 'layer_types "mamba"'),
+        ({"model_type": "granitemoehybrid"}, "layer_types must be a list"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok must be at most the number of exp"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling must be a number above 0"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "gpt2"}}, 'model_type "gpt2" is not supported'),
+        ({"model_type": "mistral3", "quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
     ],
 )
 def test_what_cannot_be_run_as_written_is_refused_by_name(read, fields, message):
@@ -114,6 +120,20 @@ def test_a_backend_refuses_an_option_that_it_lacks_by_name_before_it_reads_a_wei
     odd = replace(first, mixer=Capped(**vars(first.mixer) | {"rope": RopeSpec(theta=5.0)}, soft_cap=30))
     with pytest.raises(KvtideError, match=f"the {backend} backend .* lacks rope that differs between layers, soft_cap"):
         BACKENDS[backend](replace(config, layers=(first, odd)), None, 1)
+
+
+def test_each_field_that_changes_keys_and_values_changes_the_identity(read):
+    granite = {"model_type": "granitemoehybrid", "layer_types": ["attention"] * 3}
+    rope = {"original_max_position_embeddings": 64}
+    changes = [
+        granite,
+        *(granite | {f"{name}_multiplier": 2} for name in ("embedding", "attention", "residual")),
+        *(granite | {name: 3} for name in ("num_local_experts", "num_experts_per_tok", "shared_intermediate_size")),
+        granite | {"position_embedding_type": "rope"},
+        *({"model_type": "qwen3_moe", "norm_topk_prob": flag} for flag in (False, True)),
+        *({"model_type": "ministral3", "rope_parameters": rope | {"llama_4_scaling_beta": beta}} for beta in (0, 1, 2)),
+    ]
+    assert len({json.dumps(read(**fields).identity()) for fields in changes}) == len(changes)
 
 
 def test_a_config_saved_on_windows_reads_the_same(read, tmp_path):

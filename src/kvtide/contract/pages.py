@@ -63,6 +63,7 @@ class ChannelStats:
     frequencies: Floats  # of RoPE
     digest: str
     query_means: Floats  # before RoPE, as seen from a key a few positions back; only writers use them
+    uses_rope: tuple[bool, ...] | bool = True  # for each layer. Without it, means do not turn
 
     @cached_property
     def turns(self) -> Floats:
@@ -72,18 +73,20 @@ class ChannelStats:
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
 
     def key_centres(self, heads: Integers | int, anchors: Integers) -> Floats:
-        return _turn(_of(self.key_means, heads), *np.split(self.turns[anchors], 2, axis=-1))
+        return self._turn(self.key_means, heads, *np.split(self.turns[anchors], 2, axis=-1))
 
     def key_readers(self, heads: Integers | int, positions: Integers) -> Floats:
         """The typical query that reads a key at each position, divided by the key scales."""
         angles = positions[:, None] * self.frequencies.astype(np.float64)
-        turned = _turn(_of(self.query_means, heads), *(turn(angles).astype(np.float32) for turn in (np.cos, np.sin)))
+        turned = self._turn(self.query_means, heads, *(turn(angles).astype(np.float32) for turn in (np.cos, np.sin)))
         return turned / _of(self.key_scales, heads)
 
-
-def _turn(x: Floats, cosines: Floats, sines: Floats) -> Floats:
-    first, second = np.split(x, 2, axis=-1)
-    return np.concatenate([first * cosines - second * sines, second * cosines + first * sines], axis=-1)
+    def _turn(self, means: Floats, heads: Integers | int, cosines: Floats, sines: Floats) -> Floats:
+        own = _of(means, heads)
+        first, second = np.split(own, 2, axis=-1)
+        turned = np.concatenate([first * cosines - second * sines, second * cosines + first * sines], axis=-1)
+        turns = np.broadcast_to(self.uses_rope, len(means))[heads // means.shape[1]]
+        return np.where(turns[..., None], turned, own)
 
 
 def anchors_of(positions: Integers) -> Integers:

@@ -13,18 +13,22 @@ from numpy.typing import DTypeLike, NDArray
 
 from kvtide.contract.step import Floats
 from kvtide.models.rope import rope_frequencies
-from kvtide.models.spec import ModelSpec
-from kvtide.models.weights import Attention, Linear, Mlp
+from kvtide.models.spec import ExpertsSpec, ModelSpec
+from kvtide.models.weights import Attention, Experts, Linear, Mlp
 
 Array = Any  # NumPy's or torch's
+Routed = list[tuple[int, Array, Array]]  # an expert, a mask of the tokens that chose it, and its results for them
 
-FEATURES = frozenset({"attention", "window", "qk_norm", "qkv_bias", "output_bias", "mlp", "mlp_bias"})
+FEATURES = frozenset(
+    {"attention", "window", "no_rope", "qk_norm", "qkv_bias", "output_bias", "score_scale", "position_scaling"}
+    | {"mlp", "mlp_bias", "experts", "shared_mlp", "embedding_scale", "residual_scale", "logit_scale"}
+)
 _ROWS_AT_ONCE = 2048  # of a matrix, widened: a wide copy of all weights might not fit in memory
 
 
 class ArrayOps:
     def __init__(self, spec: ModelSpec, tokens: Array, positions: NDArray[Any], dtype: DTypeLike = np.float32) -> None:
-        self.spec, self._tokens, self._dtype = spec, tokens, dtype
+        self.spec, self._tokens, self._positions, self._dtype = spec, tokens, positions, dtype
         frequencies, factor = rope_frequencies(spec)
         # The model was trained on float32 products. Beyond its length, their rounding would come to blur distances.
         positions = positions[:, None, None]
@@ -34,8 +38,8 @@ class ArrayOps:
         self.cos: Array = np.concatenate([cos, cos], axis=-1)
         self.sin: Array = np.concatenate([-sin, sin], axis=-1)
 
-    def embed(self, table: Any) -> Array:
-        return table.floats(self._dtype, self._tokens)
+    def embed(self, table: Any, scale: float) -> Array:
+        return table.floats(self._dtype, self._tokens) * scale
 
     def norm(self, x: Array, gain: Floats) -> Array:
         return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.spec.norm_eps) * gain
@@ -45,6 +49,7 @@ class ArrayOps:
 
     def linear(self, x: Array, linear: Linear[Any], residual: Array | None = None) -> Array:
         y = self.multiply(x, linear)
+        y = y if linear.scale == 1 else self.scale(y, linear.scale)
         return y if residual is None else self.add(y, residual)
 
     def attend(self, qkv: Array, attention: Attention[Any]) -> Array:
@@ -55,16 +60,32 @@ class ArrayOps:
         if attention.query_gain is not None and attention.key_gain is not None:
             queries, keys = self.norm(queries, attention.query_gain), self.norm(keys, attention.key_gain)
         self.before_rope(queries, keys, values, attention)
-        return self.mix(self.rotate(queries), self.rotate(keys), values, attention)
+        if spec.rope:
+            queries, keys = self.rotate(queries), self.rotate(keys)
+        if spec.score_scale is not None:
+            queries = self.scale(queries, spec.score_scale * math.sqrt(spec.head_dim))  # `mix` divides by that root
+        if spec.position_scaling:
+            beta, period = spec.position_scaling
+            factors = 1 + beta * np.log1p(self._positions // period)
+            queries = self.scale(queries, factors.astype(self._dtype)[:, None, None])
+        return self.mix(queries, keys, values, attention)
 
-    def mlp(self, x: Array, mlp: Mlp[Any], residual: Array) -> Array:
+    def mlp(self, x: Array, mlp: Mlp[Any], residual: Array | None) -> Array:
         return self.linear(self.swiglu(self.linear(x, mlp.gate_up)), mlp.down, residual)
+
+    def experts(self, x: Array, experts: Experts[Any], residual: Array) -> Array:
+        shares, routed = self.route(self.linear(x, Linear(experts.router)), experts.spec), []
+        for expert in range(experts.spec.count):
+            if (tokens := shares[:, expert] != 0).any():
+                mlp = Mlp(Linear(experts.gate_up[expert]), Linear(experts.down[expert], scale=experts.scale))
+                routed.append((expert, tokens, self.mlp(self.take(x, x.shape, tokens), mlp, None)))
+        return self.combine(residual, shares, routed)
 
     def select(self, x: Array) -> Array:
         return x
 
-    def head(self, x: Array, matrix: Any) -> Array:
-        return self.linear(x, Linear(matrix))
+    def head(self, x: Array, matrix: Any, scale: float) -> Array:
+        return self.linear(x, Linear(matrix, scale=scale))
 
     def before_rope(self, queries: Array, keys: Array, values: Array, attention: Attention[Any]) -> None:
         pass
@@ -82,6 +103,20 @@ class ArrayOps:
 
     def add(self, x: Array, y: Array) -> Array:
         return x + y
+
+    def scale(self, x: Array, factor: Array) -> Array:
+        return x * factor
+
+    def route(self, logits: Array, spec: ExpertsSpec) -> Array:
+        """Each expert's share in each token, which is 0 unless it is chosen."""
+        is_chosen = np.argsort(-logits, kind="stable").argsort() < spec.top_k
+        return softmax(np.where(is_chosen, logits, -np.inf)) if spec.renormalize else softmax(logits) * is_chosen
+
+    def combine(self, residual: Array, shares: Array, routed: Routed) -> Array:
+        total = residual + 0  # a copy
+        for expert, tokens, y in routed:
+            total[tokens] += shares[:, expert, None][tokens] * y
+        return total
 
     def take(self, x: Array, shape: tuple[int, ...], index: Any) -> Array:
         """No element twice."""

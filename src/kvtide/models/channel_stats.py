@@ -89,7 +89,8 @@ def load_stats(config: ModelConfig, checkpoint: Checkpoint, weights_digest: str,
             artifact.write(path)
         except KvtideError as error:
             logger.warning("%s; set KVTIDE_HOME to a writable folder, or each start will measure again", error)
-    return ChannelStats(**artifact.tensors, frequencies=rope_frequencies(config)[0], digest=artifact.digest)
+    frequencies, uses_rope = rope_frequencies(config)[0], config.uses_rope
+    return ChannelStats(**artifact.tensors, frequencies=frequencies, digest=artifact.digest, uses_rope=uses_rope)
 
 
 def _measure(config: ModelConfig, checkpoint: Checkpoint, tokens: list[int]) -> dict[str, Floats]:
@@ -114,11 +115,12 @@ class _Observer(ArrayOps):
     def select(self, x: Wide) -> Wide:
         return x[:0]
 
-    def head(self, x: Wide, matrix: Weight) -> Wide:
+    def head(self, x: Wide, matrix: Weight, scale: float) -> Wide:
         return x
 
     def before_rope(self, queries: Wide, keys: Wide, values: Wide, attention: Attention[Weight]) -> None:
-        spec, (narrow, factor) = attention.spec, rope_frequencies(self.spec)
+        spec = attention.spec
+        narrow, factor = rope_frequencies(self.spec) if spec.rope else (np.zeros(spec.head_dim // 2), 1.0)
         frequencies = narrow.astype(np.float64)
         by_kv_head = (-1, spec.num_kv_heads, spec.num_heads // spec.num_kv_heads, spec.head_dim)
         queries = queries[self._usual].reshape(by_kv_head) * factor

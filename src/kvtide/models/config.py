@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from kvtide.models.families import FAMILIES
+from kvtide.models.families import FAMILIES, WRAPPERS
 from kvtide.models.fields import Fields
 from kvtide.models.spec import ModelSpec
 from kvtide.support.errors import KvtideError
@@ -20,17 +20,20 @@ class ModelConfig(ModelSpec):
         path = folder / "config.json"
         if not path.is_file():
             raise KvtideError(f"{folder} has no config.json; give a model folder in the Hugging Face format")
-        fields = Fields(read_json(path), path)
+        outer = Fields(read_json(path), path)
+        is_wrapped = outer.choice("model_type", (*FAMILIES, *WRAPPERS)) in WRAPPERS
+        fields = WRAPPERS[outer.get("model_type")](outer) if is_wrapped else outer
         read_family = FAMILIES[fields.choice("model_type", tuple(FAMILIES))]
-        _refuse_unsupported(fields)
+        _refuse_unsupported(outer, "ForConditionalGeneration" if is_wrapped else "ForCausalLM")
+        _refuse_unsupported(fields, "ForCausalLM")
         spec = read_family(fields)
-        return cls(**vars(spec), eos_token_ids=_read_eos(fields, spec.vocab_size))
+        return cls(**vars(spec), eos_token_ids=_read_eos([outer, fields], spec.vocab_size))
 
 
-def _refuse_unsupported(fields: Fields) -> None:
+def _refuse_unsupported(fields: Fields, task: str) -> None:
     names = fields.get("architectures", [])
-    if not isinstance(names, list) or not all(str(name).endswith("ForCausalLM") for name in names):
-        raise fields.unsupported("architectures", "use a text generation (ForCausalLM) model")
+    if not isinstance(names, list) or not all(str(name).endswith(task) for name in names):
+        raise fields.unsupported("architectures", f"use a text generation ({task}) model")
     fields.choice("hidden_act", ("silu", "swish"), "silu")
     if fields.get("quantization_config"):
         raise fields.unsupported("quantization_config", "use the model's bf16, f16 or f32 checkpoint")
@@ -40,9 +43,8 @@ def _refuse_unsupported(fields: Fields) -> None:
         raise fields.unsupported("is_causal", "use a model with causal attention")
 
 
-def _read_eos(config: Fields, vocab_size: int) -> frozenset[int]:
-    sources = [config]
-    if (path := config.path.with_name("generation_config.json")).is_file():
+def _read_eos(sources: list[Fields], vocab_size: int) -> frozenset[int]:
+    if (path := sources[0].path.with_name("generation_config.json")).is_file():
         sources.append(Fields(read_json(path), path))
     found: set[int] = set()
     for fields in sources:

@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from kvtide.contract.step import Floats
 from kvtide.models.spec import ModelSpec
-from kvtide.models.weights import Attention, Linear, M, Mlp, Weights
+from kvtide.models.weights import Attention, Experts, Linear, M, Mlp, Weights
 from kvtide.support.errors import KvtideError
 
 X = TypeVar("X")  # a backend's activations: one row a token
@@ -14,7 +14,7 @@ X = TypeVar("X")  # a backend's activations: one row a token
 class Ops(Protocol[X, M]):
     """The operations of one step. A residual is added to the result, and is not read again."""
 
-    def embed(self, table: M) -> X: ...
+    def embed(self, table: M, scale: float) -> X: ...
 
     def norm(self, x: X, gain: Floats) -> X:
         """RMS normalization."""
@@ -29,10 +29,13 @@ class Ops(Protocol[X, M]):
 
     def mlp(self, x: X, mlp: Mlp[M], residual: X) -> X: ...
 
+    def experts(self, x: X, experts: Experts[M], residual: X) -> X:
+        """The routed ones. Of equal scores the router takes the lower index."""
+
     def select(self, x: X) -> X:
         """Keep one row for each of the step's draws."""
 
-    def head(self, x: X, matrix: M) -> X: ...
+    def head(self, x: X, matrix: M, scale: float) -> X: ...
 
 
 def require(spec: ModelSpec, implemented: Set[str], runner: str) -> None:
@@ -43,8 +46,8 @@ def require(spec: ModelSpec, implemented: Set[str], runner: str) -> None:
 
 def decode(ops: Ops[X, M], weights: Weights[M]) -> X:
     """Return the logits of the step's draws."""
-    x = ops.embed(weights.embedding)  # [tokens, hidden]
-    for mixer_gain, attention, feed_forward_gain, mlp in weights.layers:
+    x = ops.embed(weights.embedding, weights.spec.embedding_scale)  # [tokens, hidden]
+    for mixer_gain, attention, feed_forward_gain, feed_forward in weights.layers:
         normalized = ops.norm(x, mixer_gain)
         ops.score_for_eviction(normalized, attention.layer)
         mixed = ops.attend(ops.linear(normalized, attention.qkv), attention)  # [tokens, heads * head_dim]
@@ -52,5 +55,10 @@ def decode(ops: Ops[X, M], weights: Weights[M]) -> X:
             # All keys and values are stored: only the rows that yield a token matter from here on.
             x, mixed = ops.select(x), ops.select(mixed)  # [draws, ...]
         x = ops.linear(mixed, attention.output, residual=x)
-        x = ops.mlp(ops.norm(x, feed_forward_gain), mlp, residual=x)
-    return ops.head(ops.norm(x, weights.final_gain), weights.head)  # [draws, vocab]
+        normalized = ops.norm(x, feed_forward_gain)
+        if isinstance(feed_forward, Mlp):
+            x = ops.mlp(normalized, feed_forward, residual=x)
+        else:
+            x = ops.mlp(normalized, feed_forward.shared, residual=x) if feed_forward.shared else x
+            x = ops.experts(normalized, feed_forward, residual=x)
+    return ops.head(ops.norm(x, weights.final_gain), weights.head, weights.spec.logit_scale)  # [draws, vocab]

@@ -73,6 +73,11 @@ def rope_frequencies(config: ModelSpec) -> tuple[Floats, float]:
     return blended.astype(np.float32), rope.attention_factor
 
 
+def page_frequencies(config: ModelSpec) -> Floats:
+    """[layers * KV heads, head_dim / 2]: how fast each page's keys turn, which is not at all without RoPE."""
+    return np.outer(np.repeat(config.uses_rope, config.num_kv_heads), rope_frequencies(config)[0])
+
+
 def _ramp(x: Floats, start: float, end: float) -> Floats:
     return np.clip((x - start) / (end - start or 0.001), 0, 1)
 

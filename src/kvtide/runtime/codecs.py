@@ -17,7 +17,7 @@ from kvtide.kv.keys import digest_files
 from kvtide.kv.tiers.base import Tier
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.models.rope import rope_frequencies
+from kvtide.models.rope import page_frequencies
 from kvtide.support.artifacts import default_path
 from kvtide.support.errors import KvtideError
 
@@ -26,7 +26,8 @@ Calibrations = Mapping[str | None, Calibration]  # by the file that a URL names
 
 def model_digest(config: ModelConfig, checkpoint: Checkpoint) -> str:
     """Whom a calibration is for. It holds however the weights and the pool are quantized."""
-    return xxh3_128_hexdigest(json.dumps([digest_files(checkpoint.files), config.identity()["rope"]]).encode())
+    rope = [config.identity()[name] for name in ("rope", "no_rope") if name in config.identity()]
+    return xxh3_128_hexdigest(json.dumps([digest_files(checkpoint.files), *rope]).encode())
 
 
 def read_calibrations(tiers: Sequence[Tier], name: str, config: ModelConfig, checkpoint: Checkpoint) -> Calibrations:
@@ -58,7 +59,7 @@ def make_codecs(
     if calibrations or (pages.layout.is_quantized and any(spec.name != "raw" for spec in specs)):
         # Batches are coded side by side already, and BLAS's own threads would spin on the cores that a step needs.
         threadpool_limits(1, "blas")
-    frequencies, _ = rope_frequencies(config)
+    frequencies = page_frequencies(config)
     codecs = {
         spec: make_codec(spec, pages.layout, frequencies, calibrations.get(spec.calibration), pages.stats, quantizer)
         for spec in set(specs)

@@ -1,4 +1,4 @@
-"""What is worked out once for a model and kept: pool profiles, calibrations and gates.
+"""What is worked out once for a model and kept: channel statistics, calibrations and gates.
 
 Each is a safetensors file whose header names its kind, its format's version and its model.
 """

@@ -4,7 +4,7 @@ import numpy as np
 
 from kvtide.backends.base import HostPool
 from kvtide.backends.cpu import _native
-from kvtide.backends.cpu.recorder import ABSENT, FEATURES, Recorder
+from kvtide.backends.cpu.recorder import ABSENT, FEATURES, Matrix, Recorder
 from kvtide.backends.cpu.smoothing import balancing_factors, random_signs
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.contract.pages import Halves, Pages
@@ -78,6 +78,7 @@ class CpuBackend(HostPool):
                 share_pages,
                 config.max_positions,
                 _describe_coding(self.pages),
+                config.uses_rope,
             )
         except ValueError as error:
             raise KvtideError(f"the cpu backend cannot run this model ({error}); try --backend reference") from error
@@ -129,13 +130,20 @@ class CpuBackend(HostPool):
             first = len(self.pool) - self.overflow.num_blocks
             self._model.set_overflow(first, first + self.overflow.num_reserved)
 
-    def _pack(self, weight: Weight, role: Role) -> int:
+    def _pack(self, weight: Weight, role: Role) -> Matrix:
+        if len(weight.shape) == 2:
+            return self._add_matrix(weight, role, weight)
+        # A token is quantized once for all the experts that it goes to, so they must smooth it alike.
+        inputs = weight.regroup(-1) if role == "gate_up" else None
+        return [self._add_matrix(weight[at], role, inputs or weight[at]) for at in range(weight.shape[0])]
+
+    def _add_matrix(self, weight: Weight, role: Role, smoothed_like: Weight) -> int:
         target, smoothing = weight.scheme, ABSENT
-        if self._quantization:
+        if self._quantization and role != "router":  # which is small, and whose errors choose other experts
             # The vocabulary's matrices lose far more than the layers' at four bits. And an embedding is read, not
             # multiplied, so smoothing would only add to the noise in its large channels.
             is_vocabulary = role in ("embedding", "head")
             target = "int8" if is_vocabulary else self._quantization
-            smoothing = random_signs(weight.shape[1]) * (1 if is_vocabulary else balancing_factors(weight))
+            smoothing = random_signs(weight.shape[1]) * (1 if is_vocabulary else balancing_factors(smoothed_like))
         rows, source = weight.values.view(np.uint8), _FORMATS[weight.scheme]
         return self._model.add_matrix(rows, source, role == "gate_up", _FORMATS[target], smoothing)

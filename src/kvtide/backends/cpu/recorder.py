@@ -1,16 +1,21 @@
 """Ops that record the decoder into a native model instead of computing it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvtide.backends.cpu import _native
 from kvtide.contract.step import Floats
-from kvtide.models.weights import Attention, Linear, Mlp
+from kvtide.models.weights import Attention, Experts, Linear, Mlp
 
-FEATURES = frozenset({"attention", "window", "qk_norm", "qkv_bias", "output_bias", "mlp", "mlp_bias"})
+FEATURES = frozenset(
+    {"attention", "window", "no_rope", "qk_norm", "qkv_bias", "output_bias", "score_scale", "position_scaling"}
+    | {"mlp", "mlp_bias", "experts", "shared_mlp", "embedding_scale", "residual_scale", "logit_scale"}
+)
 ABSENT: Floats = np.empty(0, np.float32)
 _NO_WINDOW = 2**31 - 1
+
+Matrix = Any  # its number in the native model, or a list with one for each expert
 
 
 class Value(NamedTuple):
@@ -25,8 +30,8 @@ class Recorder:
         self._model = model
         self.gate_inputs: list[Value] = []  # for each layer
 
-    def embed(self, table: int) -> Value:
-        return Value(self._model.embed(table))
+    def embed(self, table: Matrix, scale: float) -> Value:
+        return Value(self._model.embed(table, scale))
 
     def norm(self, x: Value, gain: Floats) -> Value:
         return Value(x.number, gain)
@@ -34,22 +39,28 @@ class Recorder:
     def score_for_eviction(self, x: Value, layer: int) -> None:
         self.gate_inputs.append(x)
 
-    def linear(self, x: Value, linear: Linear[int], residual: Value | None = None) -> Value:
+    def linear(self, x: Value, linear: Linear[Matrix], residual: Value | None = None) -> Value:
         added = -1 if residual is None else residual.number
-        return Value(self._model.linear(x.number, x.gain, linear.matrix, _or_absent(linear.bias), added))
+        return Value(self._model.linear(x.number, x.gain, linear.matrix, _or_absent(linear.bias), added, linear.scale))
 
-    def attend(self, qkv: Value, attention: Attention[int]) -> Value:
-        gains = _or_absent(attention.query_gain), _or_absent(attention.key_gain)
-        return Value(self._model.attend(qkv.number, attention.layer, attention.spec.window or _NO_WINDOW, *gains))
+    def attend(self, qkv: Value, attention: Attention[Matrix]) -> Value:
+        spec, gains = attention.spec, (_or_absent(attention.query_gain), _or_absent(attention.key_gain))
+        options = spec.window or _NO_WINDOW, *gains, spec.score_scale, spec.position_scaling
+        return Value(self._model.attend(qkv.number, attention.layer, *options))
 
-    def mlp(self, x: Value, mlp: Mlp[int], residual: Value) -> Value:
+    def mlp(self, x: Value, mlp: Mlp[Matrix], residual: Value) -> Value:
         return self.linear(self.linear(x, mlp.gate_up), mlp.down, residual)  # gate_up was packed to apply SwiGLU
+
+    def experts(self, x: Value, experts: Experts[Matrix], residual: Value) -> Value:
+        matrices = experts.router, experts.gate_up, experts.down
+        routing = experts.spec.top_k, experts.spec.renormalize
+        return Value(self._model.experts(x.number, x.gain, *matrices, *routing, residual.number, experts.scale))
 
     def select(self, x: Value) -> Value:
         return Value(self._model.select(x.number))
 
-    def head(self, x: Value, matrix: int) -> Value:
-        self._model.head(x.number, x.gain, matrix)
+    def head(self, x: Value, matrix: Matrix, scale: float) -> Value:
+        self._model.head(x.number, x.gain, matrix, scale)
         return Value(-1)  # the logits never leave the native step
 
 

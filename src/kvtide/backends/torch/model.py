@@ -19,9 +19,12 @@ from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode, require
 from kvtide.models.rope import rope_frequencies
-from kvtide.models.weights import Attention, Linear, Mlp, Weights, load_weights
+from kvtide.models.weights import Attention, Experts, Linear, Mlp, Weights, load_weights
 
-FEATURES = frozenset({"attention", "window", "qk_norm", "qkv_bias", "output_bias", "mlp", "mlp_bias"})
+FEATURES = frozenset(
+    {"attention", "window", "no_rope", "qk_norm", "qkv_bias", "output_bias", "score_scale", "position_scaling"}
+    | {"mlp", "mlp_bias", "experts", "shared_mlp", "embedding_scale", "residual_scale", "logit_scale"}
+)
 AroundLayer = Callable[[int], AbstractContextManager[object]]  # entered while a layer uses the pool
 
 
@@ -87,11 +90,11 @@ class Model:
 class _Ops:
     def __init__(self, model: Model, batch: Batch[Tensor], pool: Tensor, out_of_range: Tensor, extras: Extras) -> None:
         self._model, self._batch, self._pool, self._extras = model, batch, pool, extras
-        self._out_of_range = out_of_range
+        self._out_of_range, self._has_selected = out_of_range, False
         self._turns = model.turns(batch.positions)
 
-    def embed(self, table: Tensor) -> Tensor:
-        return table.index_select(0, self._batch.tokens)
+    def embed(self, table: Tensor, scale: float) -> Tensor:
+        return _scaled(table.index_select(0, self._batch.tokens), scale)
 
     def norm(self, x: Tensor, gain: Floats) -> Tensor:
         return functional.rms_norm(x, gain.shape, self._vector(gain), self._model.config.norm_eps)
@@ -104,15 +107,16 @@ class _Ops:
     def linear(self, x: Tensor, linear: Linear[Tensor], residual: Tensor | None = None) -> Tensor:
         bias = self._vector(linear.bias)
         if residual is None:
-            return functional.linear(x, linear.matrix, bias)
-        residual.addmm_(x, linear.matrix.T)
-        return residual if bias is None else residual.add_(bias)
+            return _scaled(functional.linear(x, linear.matrix, bias), linear.scale)
+        residual.addmm_(x, linear.matrix.T, alpha=linear.scale)
+        return residual if bias is None else residual.add_(bias, alpha=linear.scale)
 
     def attend(self, qkv: Tensor, attention: Attention[Tensor]) -> Tensor:
-        model, layer = self._model, attention.layer
+        model, layer, spec = self._model, attention.layer, attention.spec
         gains = self._vector(attention.query_gain), self._vector(attention.key_gain)
         rope = Rope(*self._turns, *gains, model.config.norm_eps)
-        site = Site(model.heads, self._pool, layer, attention.spec.window, self._out_of_range)
+        options = spec.rope is not None, spec.score_scale, spec.position_scaling
+        site = Site(model.heads, self._pool, layer, spec.window, self._out_of_range, *options)
         with self._extras.around_layer(layer):
             mixed: Tensor = model.device.kernels.attend(qkv, rope, self._batch, site, self._extras.observed)
         return mixed
@@ -121,14 +125,26 @@ class _Ops:
         hidden, up = self.linear(x, mlp.gate_up).chunk(2, dim=1)
         return self.linear(functional.silu(hidden).mul_(up), mlp.down, residual)
 
+    def experts(self, x: Tensor, experts: Experts[Tensor], residual: Tensor) -> Tensor:
+        device, spec, owners = self._model.device, experts.spec, self._batch.owners
+        owners = owners.index_select(0, self._batch.chosen) if self._has_selected else owners
+        routing = device.kernels.route(device.logits(x, experts.router), owners, spec.top_k, spec.renormalize)
+        total: Tensor = device.kernels.experts(x, routing, experts.gate_up, experts.down, residual, experts.scale)
+        return total
+
     def select(self, x: Tensor) -> Tensor:
+        self._has_selected = True
         return x.index_select(0, self._batch.chosen)
 
-    def head(self, x: Tensor, matrix: Tensor) -> Tensor:
-        return x
+    def head(self, x: Tensor, matrix: Tensor, scale: float) -> Tensor:
+        return _scaled(x, scale)
 
     def _vector(self, array: Floats | None) -> Tensor | None:
         return None if array is None else self._model.vectors[id(array)]
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x.mul_(scale)
 
 
 def _leaves(tree: tuple[object, ...]) -> Iterator[object]:

@@ -37,7 +37,7 @@ class Int4Codec(FramedCodec[_Body]):
         middles, steps = np.empty((len(bits), *self._shape), np.int16), np.empty((len(bits), *self._shape), np.uint8)
         codes = np.empty((*steps.shape, BLOCK_TOKENS), np.uint8)
         for pages in channels.chunks(self._num_pages):
-            runs = by_block(channels.read(bits[:, pages]), is_exact)
+            runs = by_block(channels.read(bits[:, pages], pages), is_exact)
             by_token = np.ascontiguousarray(np.moveaxis(runs, -1, 0))  # NumPy is slow along a short last axis
             low, high = by_token.min(axis=0), by_token.max(axis=0)
             middles[:, pages] = narrow((low + high) / 2)
@@ -67,4 +67,4 @@ class Int4Codec(FramedCodec[_Body]):
             runs = codes[pages].astype(np.float32)
             runs *= sizes[pages]
             runs += lows[pages]
-            channels.write(runs.reshape(*runs.shape[:3], -1), bits[:, pages])
+            channels.write(runs.reshape(*runs.shape[:3], -1), bits[:, pages], pages)

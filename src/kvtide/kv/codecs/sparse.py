@@ -38,7 +38,7 @@ class SparseCodec(FramedCodec[_Body]):
         means = np.empty((len(bits), *self._shape), np.int16)
         thresholds, levels = np.empty(means.shape[:3], np.uint8), np.empty((*means.shape, BLOCK_TOKENS), np.int16)
         for pages in channels.chunks(self._num_pages):
-            runs = by_block(channels.read(bits[:, pages]), is_exact)
+            runs = by_block(channels.read(bits[:, pages], pages), is_exact)
             means[:, pages] = narrow(np.einsum("...t->...", runs) / BLOCK_TOKENS)
             runs -= widen(means[:, pages])[..., None]
             sizes = np.abs(runs)
@@ -65,7 +65,7 @@ class SparseCodec(FramedCodec[_Body]):
             runs += runs.clip(-1, 1) * (1 / _STEP - 0.55)  # just below a step's middle: small numbers are likelier
             runs *= steps[pages]
             runs += means[pages]
-            channels.write(runs.reshape(*runs.shape[:3], -1), bits[:, pages])
+            channels.write(runs.reshape(*runs.shape[:3], -1), bits[:, pages], pages)
 
 
 def _parts(body: _Body) -> list[Octets]:

@@ -73,7 +73,7 @@ class SvdCodec(FramedCodec[_Body]):
         num_tokens = len(bits) * BLOCK_TOKENS
         components, energy = np.empty((self._rank, num_tokens), np.float32), np.zeros(num_tokens, np.float32)
         for pages, basis, places in self._groups:
-            numbers = channels.read(bits[:, pages])
+            numbers = channels.read(bits[:, pages], pages)
             numbers -= self._means[pages]
             weighted = (numbers * self._squared_weights[pages]).reshape(-1, num_tokens)
             components[places] = basis @ weighted
@@ -93,8 +93,9 @@ class SvdCodec(FramedCodec[_Body]):
             components += means[places, :, None]
             numbers = (basis.T @ components.reshape(-1, num_tokens)).reshape(-1, *self._means.shape[1:3], num_tokens)
             for chunk in channels.chunks(len(numbers)):
-                numbers[chunk] += self._means[pages][chunk]
-                channels.write(numbers[chunk], bits[:, pages][:, chunk])
+                own = slice(pages.start + chunk.start, pages.start + chunk.stop)
+                numbers[chunk] += self._means[own]
+                channels.write(numbers[chunk], bits[:, own], own)
 
 
 def _groups(calibration: Calibration, ranks: list[int], step: float) -> Iterator[_Group]:

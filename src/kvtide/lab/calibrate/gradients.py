@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from kvtide.contract.step import Floats
-from kvtide.models.array_ops import Array, ArrayOps, attention_weights, softmax
+from kvtide.models.array_ops import Array, ArrayOps, Routed, attention_weights, softmax
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.decoder import decode
-from kvtide.models.spec import ModelSpec
+from kvtide.models.spec import ExpertsSpec, ModelSpec
 from kvtide.models.weights import Attention, Linear, Weights
 
 Backward = Callable[[Array], Sequence[Array]]  # from the gradient of a result to those of its sources
@@ -65,6 +65,25 @@ class _Tape(ArrayOps):
 
     def add(self, x: Array, y: Array) -> Array:
         return self._note(x + y, lambda g: [g, g], x, y)
+
+    def scale(self, x: Array, factor: Array) -> Array:
+        return self._note(x * factor, lambda g: [g * factor], x)
+
+    def route(self, logits: Array, spec: ExpertsSpec) -> Array:
+        """A small error changes the shares, but not who is chosen."""
+        shares = super().route(logits, spec)
+        chances = shares if spec.renormalize else softmax(logits)
+        return self._note(shares, lambda g: [g * shares - chances * np.sum(g * shares, axis=1, keepdims=True)], logits)
+
+    def combine(self, residual: Array, shares: Array, routed: Routed) -> Array:
+        def backward(g: Array) -> list[Array]:
+            of_shares = np.zeros_like(shares)
+            for expert, tokens, y in routed:
+                of_shares[tokens, expert] = np.sum(g[tokens] * y, axis=1)
+            return [g, of_shares, *(g[tokens] * shares[tokens, expert, None] for expert, tokens, _ in routed)]
+
+        total = super().combine(residual, shares, routed)
+        return self._note(total, backward, residual, shares, *(y for _, _, y in routed))
 
     def take(self, x: Array, shape: tuple[int, ...], index: Any) -> Array:
         def backward(g: Array) -> list[Array]:

@@ -35,7 +35,8 @@ class Samples:
         """As the codec sees them: [pages, 2, head_dim, tokens], without the rows that it keeps exact."""
         bits = np.stack([self._read(block, pages) for block in range(len(self._indices))])
         positions = np.add.outer(np.multiply(self._indices, BLOCK_TOKENS), np.arange(BLOCK_TOKENS)).reshape(-1)
-        return Channels(self.frequencies, self._indices).read(bits).compress(positions >= FIRST_ROWS, axis=-1)
+        numbers = Channels(self.frequencies, self._indices).read(bits, slice(pages.start, pages.stop))
+        return numbers.compress(positions >= FIRST_ROWS, axis=-1)
 
     def _read(self, block: int, pages: range) -> Bits:
         self._file.seek(block * self.layout.block_bytes + pages.start * self.layout.page_bytes)

@@ -13,6 +13,7 @@ from kvtide.models.array_ops import FEATURES, Array, ArrayOps
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode, require
+from kvtide.models.spec import ExpertsSpec
 from kvtide.models.weights import Attention, Linear, load_weights
 
 _QUERIES = 128  # at a time: their scores stay in the processor's cache, and those above the diagonal are skipped
@@ -70,8 +71,8 @@ class _TorchOps(ArrayOps):
         self.result.logprobs = decode(self, self._model.weights).log_softmax(-1, dtype=torch.float32)
         return self.result
 
-    def embed(self, table: Tensor) -> Tensor:
-        return table[self._tokens].float()
+    def embed(self, table: Tensor, scale: float) -> Tensor:
+        return table[self._tokens].float() * scale
 
     def norm(self, x: Tensor, gain: Floats) -> Tensor:
         normalized = functional.rms_norm(x.float(), x.shape[-1:], self._tensor(gain), self.spec.norm_eps)
@@ -82,6 +83,14 @@ class _TorchOps(ArrayOps):
 
     def multiply(self, x: Tensor, linear: Linear[Tensor]) -> Tensor:
         return functional.linear(x, linear.matrix, None if linear.bias is None else self._tensor(linear.bias).to(x))
+
+    def scale(self, x: Tensor, factor: Array) -> Tensor:
+        return x * (factor if isinstance(factor, float) else self._tensor(factor).to(x))
+
+    def route(self, logits: Tensor, spec: ExpertsSpec) -> Tensor:
+        is_chosen = logits.argsort(descending=True, stable=True).argsort() < spec.top_k
+        counted = logits.where(is_chosen, -torch.inf) if spec.renormalize else logits
+        return counted.softmax(-1, dtype=torch.float32) * is_chosen
 
     def rotate(self, heads: Tensor) -> Tensor:
         return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.sin)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
+_WRAPPED = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(.+)")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -45,6 +47,7 @@ class Checkpoint:
             self._entries = {name: header[name] for name, header in places.items() if name in header}
         else:
             self._entries = headers[folder / SINGLE_FILE]
+        self._entries = _text_model(self._entries)
         self.nbytes = sum(entry.nbytes for entry in self._entries.values())
         self.num_values = sum(math.prod(entry.shape) for entry in self._entries.values())
 
@@ -54,8 +57,8 @@ class Checkpoint:
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self.stack({name: shape[0]}, shape[1:])
 
-    def weight(self, rows: Mapping[str, int], columns: int) -> Weight:
-        return Weight.of(self.stack(rows, (columns,)))
+    def weight(self, rows: Mapping[str, int], *row_shape: int) -> Weight:
+        return Weight.of(self.stack(rows, row_shape))
 
     def stack(self, rows: Mapping[str, int], row_shape: tuple[int, ...]) -> Tensor:
         """Join tensors, given as name and number of rows, along their first axis."""
@@ -85,6 +88,15 @@ class Checkpoint:
 def weight_files(folder: Path) -> list[Path]:
     """The files that hold the weights, present or not. Any other file in the folder is ignored."""
     return sorted(set(_read_index(folder).values())) if _is_sharded(folder) else [folder / SINGLE_FILE]
+
+
+def _text_model(entries: dict[str, _Entry]) -> dict[str, _Entry]:
+    """Of a model that also sees images, only the text model's tensors, named as they would be without the rest."""
+    inner = {match[1]: entry for name, entry in entries.items() if (match := _WRAPPED.fullmatch(name))}
+    if not inner:
+        return entries
+    heads = {name: entry for name, entry in (entries | inner).items() if name.startswith("lm_head.")}
+    return {f"model.{name}": entry for name, entry in inner.items() if name not in heads} | heads
 
 
 def _is_sharded(folder: Path) -> bool:

@@ -1,6 +1,7 @@
 """A matrix as a checkpoint yields it and a backend packs it."""
 
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -8,9 +9,10 @@ from numpy.typing import DTypeLike, NDArray
 Tensor = NDArray[Any]  # of bfloat16, float16 or float32
 
 
-class Weight(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Weight:
     scheme: str  # how the arrays hold the numbers: bfloat16, float16 or float32
-    values: Tensor  # [out, in], C-contiguous
+    values: Tensor  # [out, in], or [experts, out, in]; C-contiguous
 
     @classmethod
     def of(cls, floats: Tensor) -> Self:
@@ -19,6 +21,13 @@ class Weight(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
+
+    def __getitem__(self, expert: int) -> Self:
+        return replace(self, values=self.values[expert])
+
+    def regroup(self, *rows: int) -> Self:
+        """The same rows in another shape: of all experts as one matrix, or the reverse."""
+        return replace(self, values=self.values.reshape(*rows, self.shape[-1]))
 
     def floats(self, dtype: DTypeLike, rows: Any = slice(None)) -> Tensor:
         """The numbers that some rows stand for, whatever the scheme."""

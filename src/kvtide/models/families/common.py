@@ -5,10 +5,12 @@ from typing import Any
 
 from kvtide.models.fields import Fields
 from kvtide.models.rope import read_rope
-from kvtide.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+from kvtide.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
+
+FUSED_EXPERTS = ("mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj")  # as transformers holds them
 
 
-def model(fields: Fields, layer: Callable[[int], LayerSpec]) -> ModelSpec:
+def model(fields: Fields, layer: Callable[[int], LayerSpec], **options: float) -> ModelSpec:
     """`layer` is given each layer's index."""
     rope = read_rope(fields)
     stretched = rope.kind in ("linear", "yarn")  # a llama3 config states its scaled context
@@ -20,6 +22,7 @@ def model(fields: Fields, layer: Callable[[int], LayerSpec]) -> ModelSpec:
         norm_eps=fields.number("rms_norm_eps", 1e-6),
         max_positions=round(min(max_positions, 2**31 - 1)),
         tied_embeddings=fields.flag("tie_word_embeddings"),
+        **options,
     )
 
 
@@ -40,11 +43,21 @@ def mlp(fields: Fields, *, bias: bool = False) -> MlpSpec:
     return MlpSpec(fields.count("intermediate_size"), ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"), bias)
 
 
+def experts(
+    fields: Fields, count: int, size: int, *spellings: tuple[str, ...], renormalize: bool = True
+) -> ExpertsSpec:
+    if (top_k := fields.count("num_experts_per_tok")) > count:
+        raise fields.invalid("num_experts_per_tok", f"at most the number of experts ({count})")
+    return ExpertsSpec(count, top_k, size, renormalize, spellings)
+
+
+def sliding_window(fields: Fields) -> int | None:
+    return None if fields.get("sliding_window") is None else fields.count("sliding_window")
+
+
 def window(fields: Fields, index: int, *, is_enabled: bool = True, slides: bool = True) -> int | None:
     """`slides` tells whether this layer has the window if the config has no `layer_types`."""
     if fields.get("layer_types") is not None:
         kind = fields.of_layer("layer_types", index).choice("layer_types", ("full_attention", "sliding_attention"))
         slides = kind == "sliding_attention"
-    return (
-        fields.count("sliding_window") if is_enabled and slides and fields.get("sliding_window") is not None else None
-    )
+    return sliding_window(fields) if is_enabled and slides else None

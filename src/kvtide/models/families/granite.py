@@ -1,0 +1,27 @@
+"""Granite: Llama with multipliers on the embeddings, the attention scores, the residuals and the logits."""
+
+from dataclasses import replace
+
+from kvtide.models.families.common import attention, mlp, model
+from kvtide.models.fields import Fields
+from kvtide.models.spec import ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
+
+
+def read(config: Fields) -> ModelSpec:
+    return multiplied(config, mlp(config, bias=config.flag("mlp_bias")))
+
+
+def multiplied(config: Fields, feed_forward: MlpSpec | ExpertsSpec, *, uses_rope: bool = True) -> ModelSpec:
+    """What all Granite families share."""
+    fields = config.with_defaults(max_position_embeddings=2048)
+    scale = fields.number("attention_multiplier", 1)
+    mixer = attention(fields, bias=fields.flag("attention_bias"), score_scale=scale)
+    layer = LayerSpec(
+        mixer if uses_rope else replace(mixer, rope=None), feed_forward, fields.number("residual_multiplier", 1)
+    )
+    return model(
+        fields,
+        lambda _: layer,
+        embedding_scale=fields.number("embedding_multiplier", 1),
+        logit_scale=1 / fields.number("logits_scaling", 1),
+    )
