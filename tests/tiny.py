@@ -43,6 +43,7 @@ _FAMILIES = {
     "ministral3": ((50, 67, 4, 1, 32), {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}}),
     "mixtral": ((54, 41, 6, 3, 18), _EXPERTS),
     "qwen3_moe": ((46, 59, 4, 2, 32), {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 35}),
+    "smollm3": ((66, 71, 3, 3, 22), {"no_rope_layers": [0, 1], "pad_token_id": None, "tie_word_embeddings": False}),
 }
 FAMILIES = tuple(_FAMILIES)
 VARIED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granitemoe")  # enough for tests of a backend's contract

@@ -12,6 +12,7 @@ from kvtide.models.families import (
     qwen2,
     qwen3,
     qwen3_moe,
+    smollm3,
 )
 
 FAMILIES = {
@@ -25,6 +26,7 @@ FAMILIES = {
     "ministral3": ministral3.read,
     "mixtral": mixtral.read,
     "qwen3_moe": qwen3_moe.read,
+    "smollm3": smollm3.read,
 }
 # Types whose config holds that of a text model, which is what kvtide runs.
 WRAPPERS = {"mistral3": mistral3.unwrap}
