@@ -75,19 +75,24 @@ class Run:
         else:
             say(f"ok       the conformance suite: {output.splitlines()[-1]}")
 
-    def measure_attention(self):
-        from benchmarks.gpu_check.measure import attention_rate, bandwidths
+    def measure_kernels(self):
+        from benchmarks.gpu_check.measure import attention_rate, bandwidths, experts_rate
         from benchmarks.gpu_check.rig import FORMATS
 
         rated, copied = bandwidths(self.device, self.size)
         say(f"memory   {copied / 1e9:,.0f} GB/s in a copy" + (f", {rated / 1e9:,.0f} GB/s rated" if rated else ""))
+
+        def report(what, rate):
+            share = rate / (rated or copied)
+            figures = f"{rate / 1e9:,.0f} GB/s, {share:.0%} of {'rated' if rated else 'a copy'}"
+            self.report(what, figures, share >= BANDWIDTH_SHARE, f"{BANDWIDTH_SHARE:.0%}")
+
         for page_format in FORMATS:
             for num_sequences, num_rows in self.size.attention:
                 rate = attention_rate(self.device, self.size, page_format, num_sequences, num_rows)
-                share = rate / (rated or copied)
-                figures = f"{rate / 1e9:,.0f} GB/s, {share:.0%} of {'rated' if rated else 'a copy'}"
-                what = f"decode attention, {page_format}, {num_sequences} x {num_rows:,} rows"
-                self.report(what, figures, share >= BANDWIDTH_SHARE, f"{BANDWIDTH_SHARE:.0%}")
+                report(f"decode attention, {page_format}, {num_sequences} x {num_rows:,} rows", rate)
+        for num_tokens in (1, self.size.batch):
+            report(f"experts, a batch of {num_tokens}", experts_rate(self.device, self.size, num_tokens))
 
     def measure_engine(self):
         """Returns the throughput."""
@@ -136,8 +141,8 @@ def main(arguments=None):
     run, rate = Run(options.device, options.size), None
     with run.part("the checks"):
         run.check(f"torch and ({options.k})" if options.k else "torch")
-    with run.part("attention's bandwidth"):
-        run.measure_attention()
+    with run.part("the kernels' bandwidth"):
+        run.measure_kernels()
     with run.part("the engine's throughput"):
         rate = run.measure_engine()
     if rate:

@@ -1,5 +1,6 @@
 """Each kernel, in each format, against NumPy and the page formats' definition."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -29,6 +30,10 @@ def checks(device):
         for page_format in FORMATS:
             heads = Heads(make_pages(config, page_format), config.num_heads, device.place)
             yield f"attention, {page_format}, {name} heads", partial(check_attention, device, config, heads)
+            yield (
+                f"attention's options, {page_format}, {name} heads",
+                partial(check_options, device, config, page_format),
+            )
             yield f"the range, {page_format}, {name} heads", partial(check_range, device, config, page_format)
             yield f"row moves, {page_format}, {name} heads", partial(check_moves, device, heads)
         heads = Heads(make_pages(config), config.num_heads, device.place)
@@ -37,7 +42,15 @@ def checks(device):
     yield "copies to and from host memory", partial(check_copies, device)
 
 
-def check_attention(device, config, heads):
+def check_options(device, config, page_format):
+    """A layer without RoPE, with a scale of its own, and with queries that grow with their position."""
+    pages = make_pages(config, page_format)
+    pages = replace(pages, stats=replace(pages.stats, uses_rope=(True, False)))
+    heads = Heads(pages, config.num_heads, device.place)
+    check_attention(device, config, heads, uses_rope=False, scale=0.05, position_scaling=(0.3, 60))
+
+
+def check_attention(device, config, heads, **options):
     """One batch: a long context that is split, drafts, a first token, a prompt's chunk, and heads of uneven length."""
     random, pages, kv_heads = np.random.default_rng(0), heads.pages, config.num_kv_heads
     lengths, computed = np.array([600, 67, 1, 75, 45]), np.array([599, 62, 0, 30, 40])
@@ -72,14 +85,16 @@ def check_attention(device, config, heads):
     rope = Rope(send(np.cos(angles)), send(np.sin(angles)), *map(send, gains), config.norm_eps)
     batch = make_batch(step, heads.shape.tiling(device.num_programs))
     sent_pool = send(pool.view(np.uint8).reshape(-1, pages.layout.page_bytes))
-    site = Site(heads, sent_pool, LAYER, config.windows[LAYER], send(np.zeros(len(lengths), np.int32)))
+    site = Site(heads, sent_pool, LAYER, config.windows[LAYER], send(np.zeros(len(lengths), np.int32)), **options)
     observed = send(np.zeros(lists.pages.size * BLOCK_TOKENS, np.float32))
     mixed = device.kernels.attend(send(qkv).flatten(1), rope, unpack(send(pack(batch)), batch), site, observed)
     mixed = mixed.cpu().numpy().reshape(len(qkv), kv_heads, -1, config.head_dim)
     written, observed = site.pool.cpu().numpy().view(np.float16), observed.cpu().numpy().reshape(2, kv_heads, -1)
 
     queries, keys, values = np.split(qkv, [config.num_heads, config.num_heads + kv_heads], axis=1)
+    angles, (beta, period) = angles * site.uses_rope, site.position_scaling or (0, 1)
     queries, keys = (_turn(x, gain, angles, config.norm_eps) for x, gain in zip((queries, keys), gains, strict=True))
+    queries *= (1 + beta * np.log1p(step.positions // period))[:, None, None]
     queries, expected_observed, errors = queries.reshape(mixed.shape), np.zeros_like(observed), np.zeros((2, 2))
     for tokens, head, addresses in owned:
         index, new = LAYER * kv_heads + head, addresses[tokens.start - tokens.stop :]
@@ -88,7 +103,7 @@ def check_attention(device, config, heads):
         errors += [((np.stack(pages.read(each, new, index)) - truth) ** 2).sum(axis=(1, 2)) for each in (written, pool)]
         stored_keys, stored_values = pages.read(written, addresses, index)
         ages = np.arange(len(addresses) - len(new), len(addresses))[:, None, None] - np.arange(len(addresses))
-        scores = queries[tokens, head] @ stored_keys.T / config.head_dim**0.5
+        scores = queries[tokens, head] @ stored_keys.T * (site.scale or config.head_dim**-0.5)
         weights = np.exp(np.where((ages >= 0) & (ages < (site.window or np.inf)), scores, -np.inf))
         weights /= weights.sum(axis=-1, keepdims=True)
         assert_allclose(mixed[tokens, head], weights @ stored_values, atol=1e-2, equal_nan=False)

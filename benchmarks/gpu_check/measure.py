@@ -1,4 +1,4 @@
-"""Attention's share of the memory's bandwidth, throughput beside transformers, and restoring beside recomputing."""
+"""The kernels' share of the memory's bandwidth, throughput beside transformers, and restoring beside recomputing."""
 
 import time
 from dataclasses import dataclass
@@ -32,6 +32,7 @@ _TIMED_LAYERS = 4  # together far larger than any GPU's cache
 class Size:
     config: ModelConfig
     attention: tuple[tuple[int, int], ...]  # sequences, and rows of each
+    experts: tuple[int, int, int, int]  # their number, how many a token chooses, the hidden size, and their width
     batch: int
     prompt_tokens: int
     new_tokens: int
@@ -40,8 +41,8 @@ class Size:
 
 
 SIZES = {
-    "8B": Size(LLAMA_8B, ((64, 2048), (1, 32_768)), 64, 256, 256, (2048, 16_384), 3),
-    "tiny": Size(TINY, ((2, 300),), 3, 20, 16, (128,), 1),
+    "8B": Size(LLAMA_8B, ((64, 2048), (1, 32_768)), (128, 8, 2048, 768), 64, 256, 256, (2048, 16_384), 3),
+    "tiny": Size(TINY, ((2, 300),), (6, 2, 48, 32), 3, 20, 16, (128,), 1),
 }
 
 
@@ -69,7 +70,7 @@ def bandwidths(device, size):
 
 def attention_rate(device, size, page_format, num_sequences, num_rows):
     """Bytes of pages a second, in a decoding step over shuffled blocks. The time includes storing the new row."""
-    config = vary(size.config, num_layers=_TIMED_LAYERS)
+    config = vary(size.config, windows=(None,) * _TIMED_LAYERS)
     pages, random = make_pages(config, page_format), np.random.default_rng(0)
     layout, heads = pages.layout, Heads(pages, config.num_heads, device.place)
     tables = random.permutation(num_sequences * blocks_for(num_rows)).reshape(num_sequences, -1)
@@ -95,6 +96,24 @@ def attention_rate(device, size, page_format, num_sequences, num_rows):
             device.kernels.attend(qkv, rope, batch, Site(heads, pool, layer, None, out_of_range), None)
 
     return blocks.numel() * size.repeats**2 / seconds_of(device, device.capture([attend])[0], size.repeats)
+
+
+def experts_rate(device, size, num_tokens):
+    """Bytes of the chosen experts' weights a second, routing included."""
+    (count, top_k, hidden, width), kernels = size.experts, device.kernels
+    draw = partial(torch.randn, dtype=dtype_for(device), device=device.place)
+    shapes = (count, 2 * width, hidden), (count, hidden, width)
+    layers = [(draw(num_tokens, count).float(), *(draw(shape) / 64 for shape in shapes)) for _ in range(_TIMED_LAYERS)]
+    x, owners = draw(num_tokens, hidden), torch.zeros(num_tokens, dtype=torch.int32, device=device.place)
+    residual, rounds = torch.zeros_like(x), size.repeats**2
+
+    def mix():
+        for logits, gate_ups, downs in layers * rounds:
+            kernels.experts(x, kernels.route(logits, owners, top_k, True), gate_ups, downs, residual, 1)
+
+    chosen = sum(len(kernels.route(logits, owners, top_k, True).choices.unique()) for logits, *_ in layers)
+    num_bytes = rounds * chosen * 3 * hidden * width * x.itemsize
+    return num_bytes / seconds_of(device, device.capture([mix])[0], size.repeats)
 
 
 def dtype_for(device):

@@ -64,15 +64,15 @@ class RandomCheckpoint:
     def tensor(self, name, shape):
         return self.stack({name: shape[0]}, shape[1:])
 
-    def weight(self, rows, columns):
-        return Weight.of(self.stack(rows, (columns,)))
+    def weight(self, rows, *row_shape):
+        return Weight.of(self.stack(rows, row_shape))
 
     def stack(self, rows, row_shape):
         name, shape = next(iter(rows)), (sum(rows.values()), *row_shape)
         if row_shape and self._is_hollow:
             return np.broadcast_to(np.float32(0), shape)
         noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
-        return noise / row_shape[0] ** 0.5 if row_shape else 0.1 * noise + np.float32("norm" in name)
+        return noise / row_shape[-1] ** 0.5 if row_shape else 0.1 * noise + np.float32("norm" in name)
 
 
 def make_pages(config, page_format="float16"):
@@ -92,7 +92,7 @@ def small_model(config, device, dtype=torch.float32, page_format="float16"):
 
 def large_model(config, device, dtype):
     def draw(matrix, role):
-        return torch.empty(matrix.shape, dtype=dtype, device=device.place).normal_(std=matrix.shape[1] ** -0.5)
+        return torch.empty(matrix.shape, dtype=dtype, device=device.place).normal_(std=matrix.shape[-1] ** -0.5)
 
     return Model(config, load_weights(RandomCheckpoint(is_hollow=True), config, draw), device, make_pages(config))
 

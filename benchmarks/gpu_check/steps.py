@@ -1,5 +1,6 @@
 """The whole backend against the reference one: dtypes, formats, graphs, overlapped steps, restoring, the overflow."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,11 +14,15 @@ from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.sampling import sample
 from kvtide.contract.step import DRAW, EDIT, Masks, Step
+from kvtide.models.spec import ExpertsSpec, LayerSpec
 
 NUM_BLOCKS = 24
 # On logits, which spread by about 1. A missing block moves them by more than 0.5.
 TOLERANCES = {torch.float32: 0.02, torch.float16: 0.04, torch.bfloat16: 0.25}
 VARIED = vary(TINY, qkv_bias=True, output_bias=True, mlp_bias=True, qk_norm=True, windows=(None, 40, None))
+_EXPERTS = ExpertsSpec(5, 2, 40, True, (("router", "gate_ups", "downs"),))
+_STILL = replace(TINY.layers[0].mixer, rope=None, score_scale=0.1, position_scaling=(0.3, 16))
+MIXTURE = replace(TINY, layers=(LayerSpec(TINY.layers[0].mixer, _EXPERTS, 0.7), LayerSpec(_STILL, _EXPERTS, 0.7)))
 
 
 def checks(device):
@@ -28,6 +33,7 @@ def checks(device):
     yield "sampling", partial(check_sampling, device)
     yield "decoding from graphs, a step ahead", partial(check_decoding, device)
     yield "decoding from the overflow, a step ahead", partial(check_decoding, device, 5)
+    yield "decoding a mixture of experts", partial(check_decoding, device, config=MIXTURE)
     yield "reusing the blocks of a step that is running", partial(check_discarding, device)
     yield "a sequence out of range, in graphs and a step ahead", partial(check_out_of_range, device)
     yield "restoring from host memory", partial(check_restoring, device, None)
@@ -113,9 +119,9 @@ def check_sampling(device):
     assert_array_equal(top_tokens.numpy()[draws["num_logprobs"] > 0], expected.top_tokens[draws["num_logprobs"] > 0])
 
 
-def check_decoding(device, overflow_blocks=0):
+def check_decoding(device, overflow_blocks=0, config=TINY):
     """Each step is submitted before the last one's result. Sequences cross into new blocks, leave and change places."""
-    pair = Pair(device, num_blocks=10 - overflow_blocks, graph_tokens=2, overflow_blocks=overflow_blocks)
+    pair = Pair(device, config, num_blocks=10 - overflow_blocks, graph_tokens=2, overflow_blocks=overflow_blocks)
     sequences, tables = [random_tokens(length) for length in (30, 61, 9)], [[4, 8], [1, 0, 9], [6]]
     computed = [0, 0, 0]
     pending = pair.submit(sequences, computed, tables)

@@ -85,6 +85,10 @@ def launch_everything(config, page_format):
     for bits in (None, 8, 4) if page_format == "float16" else (None,):
         pool.save_block(BlockBuffer(device, model.heads.shape, 1, bits=bits), 0).restore(1)
         pool.drain()
+    if page_format == "float16":  # as Qwen3-30B-A3B's
+        new = weights.head.new_empty
+        x, routing = new((3, 2048)), kernels.route(new((3, 128)).float(), batch.owners[:3], 8, True)
+        kernels.experts(x, routing, new((128, 1536, 2048)), new((128, 2048, 768)), x, 1)
 
 
 def narrow_fillers(ttgir):

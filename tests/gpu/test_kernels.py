@@ -19,6 +19,11 @@ ROOT = Path(__file__).parents[2]
 INTERPRETED = [
     *(f"{kernel}, {each}, odd heads" for kernel in ("attention", "the range", "row moves") for each in FORMATS),
     *(f"{kernel}, {each}, 8B heads" for kernel in ("attention", "row moves") for each in ("float16", "int4")),
+    *(f"attention's options, {each}, odd heads" for each in ("float16", "int4")),
+    "experts in float32, renormalized",
+    "experts in float16, not renormalized",
+    "experts in any batch, from a graph",
+    "experts for damaged logits",
     "the range, k8v4, 8B heads",
     "squeezing to 8 bits, odd heads",
     "squeezing to 4 bits, odd heads",
@@ -75,12 +80,14 @@ def test_the_interpreted_kernels_match_the_reference(failures, name):
 def test_every_kernel_compiles_ahead_of_time(compiled, target, page_format):
     kernels = [each for each in compiled if (each["target"], each["format"]) == (target, page_format)]
     expected = {"_store", "_attend", "_merge", "_observe", "_move"}
-    expected |= {"_copy", "_convert"} if page_format == "float16" else set()
+    expected |= (
+        {"_copy", "_convert", "_route", "_group", "_multiply", "_combine"} if page_format == "float16" else set()
+    )
     assert {each["name"] for each in kernels} >= expected
     for kernel in kernels:
         assert kernel["binary_bytes"] > 1000 and kernel["shared_bytes"] <= LEAST_SHARED_BYTES, kernel
-        assert kernel["has_tensor_cores"] == (kernel["name"] in ("_attend", "_observe")), kernel
-        assert kernel["has_wide_loads"] or kernel["name"] not in ("_attend", "_copy"), kernel
+        assert kernel["has_tensor_cores"] == (kernel["name"] in ("_attend", "_observe", "_multiply")), kernel
+        assert kernel["has_wide_loads"] or kernel["name"] not in ("_attend", "_copy", "_multiply"), kernel
 
 
 def test_no_masked_load_of_narrow_numbers_has_a_filler_but_zero(compiled):

@@ -82,7 +82,7 @@ class DeviceStats(NamedTuple):
     value_means: Tensor
     value_scales: Tensor
     query_means: Tensor
-    turns: Tensor
+    turns: Tensor  # [2, ANCHORS, head_dim]: for layers without RoPE, which turn by 0, and then for those with it
     unrotate: Tensor  # [stored_dim, head_dim]
 
 
@@ -94,7 +94,8 @@ class Heads:
         self.stats: DeviceStats | None = None
         if layout.is_quantized and stats:
             unrotate = rotation(layout.stored_dim)[:, : layout.head_dim]
-            arrays = [getattr(stats, name) for name in DeviceStats._fields[:-1]]
+            arrays = [getattr(stats, name) for name in DeviceStats._fields[:-2]]
+            arrays.append(np.broadcast_arrays(np.repeat([1, 0], layout.head_dim // 2), stats.turns))
             tensors = (torch.from_numpy(np.array(array, np.float32, order="C")) for array in (*arrays, unrotate))
             self.stats = DeviceStats(*(tensor.to(device) for tensor in tensors))
 
@@ -110,10 +111,26 @@ class Rope(NamedTuple):
 
 
 class Site(NamedTuple):
-    """Where one layer attends."""
+    """Where and how one layer attends."""
 
     heads: Heads
     pool: Tensor  # [pages, page_bytes] of uint8
     layer: int
     window: int | None
     out_of_range: Tensor  # [sequences] of int32: set to 1, and never cleared, for each that stores such a row
+    uses_rope: bool = True  # if not, only the gains of its Rope apply
+    scale: float | None = None  # of the scores; by default head_dim ** -0.5
+    # (beta, period): each query is multiplied by 1 + beta * ln(1 + position // period).
+    position_scaling: tuple[float, int] | None = None
+
+    @property
+    def turns(self) -> Tensor | None:
+        """Of the key centres of quantized pages."""
+        return self.heads.stats.turns[int(self.uses_rope)] if self.heads.stats else None
+
+
+class Routing(NamedTuple):
+    """Each token's experts, best first."""
+
+    choices: Tensor  # [tokens, top_k] of int32; -1 for padding
+    weights: Tensor  # [tokens, top_k] of float32

@@ -1,6 +1,7 @@
 """The kernels in plain operations, for a CPU. `kernels/` has the same functions in Triton."""
 
 import math
+from functools import reduce
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvtide.backends.torch.batch import SEQUENCE, Batch
-from kvtide.backends.torch.heads import Heads, Rope, Shape, Site
+from kvtide.backends.torch.heads import Heads, Rope, Routing, Shape, Site
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.step import Ints, Longs
 
@@ -23,7 +24,13 @@ def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: 
     shape, pages, pool = site.heads.shape, site.heads.pages, site.pool.numpy().view(np.float16)
     split = shape.num_heads, shape.num_kv_heads, shape.num_kv_heads
     queries, keys, values = qkv.float().view(len(qkv), -1, shape.head_dim).split(split, dim=1)
-    queries, keys = _turn(queries, rope.query_gain, rope), _turn(keys, rope.key_gain, rope)
+    queries, keys = _normalize(queries, rope.query_gain, rope.eps), _normalize(keys, rope.key_gain, rope.eps)
+    if site.uses_rope:
+        queries, keys = _turn(queries, rope), _turn(keys, rope)
+    if site.position_scaling:
+        beta, period = site.position_scaling
+        queries = queries * (1 + beta * (batch.positions // period).log1p())[:, None, None]
+    divisor = math.sqrt(shape.head_dim) if site.scale is None else 1 / site.scale
     heads = site.layer * shape.num_kv_heads + np.arange(shape.num_kv_heads)
     sequences = [each for each in batch.sequences.numpy().view(SEQUENCE) if each["num_tokens"]]
     spans = [slice(each["first_token"], each["first_token"] + each["num_tokens"]) for each in sequences]
@@ -49,7 +56,7 @@ def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: 
         own = queries[span].unflatten(1, (shape.num_kv_heads, shape.group)).permute(1, 2, 0, 3)
         own_rows = torch.from_numpy(counts)[:, None, None, None] + torch.arange(span.start - span.stop, 0)[:, None]
         ages = own_rows - torch.arange(addresses.shape[1])
-        scores = own @ old_keys.mT / math.sqrt(shape.head_dim)  # [KV heads, group, tokens, rows]
+        scores = own @ old_keys.mT / divisor  # [KV heads, group, tokens, rows]
         weights = scores.masked_fill_((ages < 0) | (ages >= (site.window or math.inf)), -math.inf).softmax(dim=-1)
         mixed[span] = (weights @ old_values).flatten(0, 1).transpose(0, 1)
         if observed is not None and sequence["num_observers"]:
@@ -58,6 +65,30 @@ def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: 
             sums = weights[:, :, -sequence["num_observers"] :].sum(dim=(1, 2))
             observed[start : start + len(heads) * width].view(len(heads), width)[:, : sums.shape[1]] = sums
     return mixed.flatten(1).to(qkv.dtype)
+
+
+def route(logits: Tensor, owners: Tensor, top_k: int, renormalize: bool) -> Routing:
+    """The likeliest experts by float32 `logits`, the lowest among equals. `owners` is negative for padding.
+
+    Their weights are a softmax over the chosen logits if `renormalize`, and otherwise over all.
+    """
+    ranked, choices = logits.sort(dim=1, descending=True, stable=True)
+    weights = (ranked[:, :top_k] if renormalize else ranked).softmax(dim=1)[:, :top_k]
+    return Routing(choices[:, :top_k].int().masked_fill_(owners[:, None] < 0, -1), weights)
+
+
+def experts(x: Tensor, routing: Routing, gate_ups: Tensor, downs: Tensor, residual: Tensor, scale: float) -> Tensor:
+    """Add `scale` times the weighted sum of each token's experts, best first, to `residual` in place.
+
+    Each is a SwiGLU. `gate_ups` is [experts, 2 * width, hidden], gates first, and `downs` is [experts, hidden, width].
+    """
+    outputs = routing.weights.new_zeros((*routing.choices.shape, x.shape[1]))
+    for expert in sorted({*routing.choices.flatten().tolist()} - {-1}):
+        tokens, ranks = torch.nonzero(routing.choices == expert, as_tuple=True)
+        gate, up = functional.linear(x[tokens], gate_ups[expert]).chunk(2, dim=1)
+        output = functional.linear(functional.silu(gate).mul_(up), downs[expert])
+        outputs[tokens, ranks] = routing.weights[tokens, ranks, None] * output
+    return residual.add_(reduce(torch.add, outputs.unbind(1)), alpha=scale)
 
 
 def copy(source: Tensor, sources: Tensor, target: Tensor, targets: Tensor) -> None:
@@ -101,9 +132,11 @@ def squeezed_channel_bytes(bits: int) -> int:
     return 4 + BLOCK_TOKENS * bits // 8
 
 
-def _turn(heads: Tensor, gain: Tensor | None, rope: Rope) -> Tensor:
-    if gain is not None:
-        heads = functional.rms_norm(heads, gain.shape, gain.float(), rope.eps)
+def _normalize(heads: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    return heads if gain is None else functional.rms_norm(heads, gain.shape, gain.float(), eps)
+
+
+def _turn(heads: Tensor, rope: Rope) -> Tensor:
     (first, second), cosines, sines = heads.chunk(2, dim=-1), rope.cosines[:, None], rope.sines[:, None]
     return torch.cat([first * cosines - second * sines, second * cosines + first * sines], dim=-1)
 

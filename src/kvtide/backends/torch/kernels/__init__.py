@@ -5,9 +5,10 @@ from triton import knobs
 from kvtide.backends.torch.assembler import select_assembler
 from kvtide.backends.torch.kernels.attention import attend
 from kvtide.backends.torch.kernels.gather import copy, move_rows
+from kvtide.backends.torch.kernels.mixture import experts, route
 from kvtide.backends.torch.kernels.squeeze import expand, squeeze
 
-__all__ = ["attend", "copy", "expand", "move_rows", "squeeze"]
+__all__ = ["attend", "copy", "expand", "experts", "move_rows", "route", "squeeze"]
 
 # Kernels are compiled at their first launch, so none can come before this.
 if not knobs.runtime.interpret:

@@ -49,8 +49,9 @@ def attend_stored(
     shape, stats, rotated = site.heads.shape, site.heads.stats, queries.rotated
     mixed = torch.empty_like(rotated, dtype=torch.float32 if stats else dtype)
     totals = rotated.new_empty(rotated.shape[:2], dtype=torch.float32)  # the base-2 log of each softmax's denominator
-    turns, scale = stats.turns if stats else None, math.log2(math.e) / math.sqrt(shape.head_dim)
-    common = (*queries, turns, site.pool, batch.sequences, batch.tables, site.layer, site.window or _NO_WINDOW, scale)
+    scale = math.log2(math.e) * (shape.head_dim**-0.5 if site.scale is None else site.scale)
+    window = site.window or _NO_WINDOW
+    common = (*queries, site.turns, site.pool, batch.sequences, batch.tables, site.layer, window, scale)
     rows = 2 * PAGE_ROWS.value if shape.lanes <= 128 else PAGE_ROWS.value
     for parts, merges, tile in (
         (batch.short_parts, batch.short_merges, shape.short_tile),

@@ -35,6 +35,7 @@ class Queries(NamedTuple):
 
 def store(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site) -> Queries:
     shape, stats, num_tokens = site.heads.shape, site.heads.stats, len(qkv)
+    beta, period = site.position_scaling or (0, 1)
     queries = Queries(
         qkv.new_empty((num_tokens, shape.num_heads, shape.stored_dim), dtype=torch.float16),
         qkv.new_empty((num_tokens, shape.num_heads, shape.head_dim), dtype=torch.float32) if stats else None,
@@ -42,7 +43,11 @@ def store(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site) -> Queries:
     _store[triton.cdiv(num_tokens, TOKENS.value), shape.num_heads + shape.num_kv_heads](
         qkv,
         *rope,
-        *(stats[:6] if stats else [None] * 6),
+        int(site.uses_rope),
+        float(beta),
+        period,
+        *(stats[:5] if stats else [None] * 5),
+        site.turns,
         batch.positions,
         batch.slots,
         batch.owners,
@@ -59,9 +64,10 @@ def store(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site) -> Queries:
     return queries
 
 
-@triton.jit(do_not_specialize=["num_tokens", "layer"])
+# A layer's options are plain arguments, since each variant of this kernel takes long to compile.
+@triton.jit(do_not_specialize=["uses_rope", "period", "num_tokens", "layer"])
 def _store(
-    qkv, cosines, sines, query_gain, key_gain, eps,
+    qkv, cosines, sines, query_gain, key_gain, eps, uses_rope, beta, period,
     key_means, key_scales, value_means, value_scales, query_means, turns,
     positions, slots, owners, sequences, tables,
     pool, out_of_range, queries, centre_weights,
@@ -88,8 +94,11 @@ def _store(
         x *= scale * _gain(query_gain, key_gain, is_query, lanes % S.head_dim)
         partner *= scale * _gain(query_gain, key_gain, is_query, partners)
     angle = tokens[:, None] * half + lanes % half
-    cosine = tl.load(cosines + angle, mask=mask, other=0.0)
-    sine = signs * tl.load(sines + angle, mask=mask, other=0.0)
+    cosine = tl.load(cosines + angle, mask=mask & (uses_rope != 0), other=1.0)
+    sine = signs * tl.load(sines + angle, mask=mask & (uses_rope != 0), other=0.0)
+    position = tl.load(positions + tokens, mask=is_live, other=0)[:, None]
+    growth = tl.where(is_query, 1 + beta * tl.log((1 + position // period).to(tl.float32)), 1.0)
+    x, partner = x * growth, partner * growth
     turned, fits = _saturate(x * cosine + partner * sine, True)
 
     own = (layer * S.num_kv_heads + kv_head) * S.head_dim  # in the statistics
@@ -117,7 +126,7 @@ def _store(
             tl.store(halves + lanes * PAGE_ROWS + offset, turned.to(tl.float16), mask=mask)
             tl.store(halves + S.values_at // 2 + offset * S.head_dim + lanes, value.to(tl.float16), mask=mask)
         else:
-            anchor = tl.load(positions + tokens, mask=is_live, other=0)[:, None] // ANCHOR_TOKENS % ANCHORS
+            anchor = position // ANCHOR_TOKENS % ANCHORS
             turn = turns + anchor * S.head_dim + lanes % half
             key = (turned - means * tl.load(turn) - signs * partner_means * tl.load(turn + half)) * scales
             value -= tl.load(value_means + own + lanes, mask=is_real, other=0.0)

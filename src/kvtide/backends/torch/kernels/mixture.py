@@ -1,0 +1,123 @@
+"""A mixture of experts. Every launch's size follows from the shapes alone, so a graph can replay it.
+
+A pair is a token and one of its choices, numbered token * top_k + rank. Pairs are grouped by expert, multiplied in
+tiles, and put back under their own numbers. All tiles have one shape, and nothing is added atomically, so a token's
+result does not depend on its batch.
+"""
+
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvtide.backends.torch.heads import Routing, power_of_two
+
+LOWEST = tl.constexpr(-3e38)
+ROUTED_TOKENS = tl.constexpr(8)  # in a program
+RUN = tl.constexpr(1024)  # pairs that are searched at a time, and channels that are summed in a program
+TILE = tl.constexpr(64)  # pairs, and output channels: the least that Hopper's wide products take
+_DEPTH_BYTES = 128  # of each row, at a time. Three stages of three tiles then fit the smaller cards' shared memory
+
+
+def route(logits: Tensor, owners: Tensor, top_k: int, renormalize: bool) -> Routing:
+    num_tokens, num_experts = logits.shape
+    routing = Routing(owners.new_empty((num_tokens, top_k)), logits.new_empty((num_tokens, top_k)))
+    constants = num_experts, power_of_two(num_experts), top_k, power_of_two(top_k), renormalize
+    _route[(triton.cdiv(num_tokens, ROUTED_TOKENS.value),)](logits, owners, *routing, num_tokens, *constants)
+    return routing
+
+
+def experts(x: Tensor, routing: Routing, gate_ups: Tensor, downs: Tensor, residual: Tensor, scale: float) -> Tensor:
+    (num_experts, hidden, width), (num_tokens, top_k) = downs.shape, routing.choices.shape
+    groups, sizes = routing.choices.new_empty((num_experts, num_tokens)), routing.choices.new_empty(num_experts)
+    _group[(num_experts,)](routing.choices, groups, sizes, num_tokens, top_k)
+    inner, outer = x.new_empty((num_tokens * top_k, width)), x.new_empty((num_tokens * top_k, hidden))
+    for rows, matrices, output, is_gated in ((x, gate_ups, inner, True), (inner, downs, outer, False)):
+        # The first axis varies fastest. So programs that share weights run together, and the cache serves all but one.
+        grid = triton.cdiv(num_tokens, TILE.value), triton.cdiv(output.shape[1], TILE.value), num_experts
+        constants = rows.shape[1], output.shape[1], _DEPTH_BYTES // x.itemsize, top_k, is_gated
+        _multiply[grid](rows, matrices, output, groups, sizes, num_tokens, *constants, num_stages=3)
+    _combine[num_tokens, triton.cdiv(hidden, RUN.value)](outer, *routing, residual, float(scale), hidden, top_k)
+    return residual
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _route(
+    logits, owners, choices, weights, num_tokens,
+    EXPERTS: tl.constexpr, LANES: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr, RENORMALIZE: tl.constexpr,
+):  # fmt: skip
+    tokens = (tl.program_id(0) * ROUTED_TOKENS + tl.arange(0, ROUTED_TOKENS))[:, None]
+    lanes, ranks = tl.arange(0, LANES)[None, :], tl.arange(0, RANKS)[None, :]
+    is_live = tl.load(owners + tokens, mask=tokens < num_tokens, other=-1) >= 0
+    row = tl.load(logits + tokens * EXPERTS + lanes, mask=is_live & (lanes < EXPERTS), other=0.0)
+    # Even NaN must choose experts that exist, and each at most once: the groups have no room for more.
+    left = tl.where(lanes < EXPERTS, tl.where(row > LOWEST, row, LOWEST), -float("inf"))
+    shares = tl.exp(left - tl.max(left, axis=1)[:, None])
+    chosen, kept = tl.zeros([ROUTED_TOKENS, RANKS], tl.int32), tl.zeros([ROUTED_TOKENS, RANKS], tl.float32)
+    for rank in range(TOP_K):
+        best = tl.argmax(left, axis=1, tie_break_left=True)[:, None]
+        chosen = tl.where(ranks == rank, best, chosen)
+        kept = tl.where(ranks == rank, tl.sum(tl.where(lanes == best, shares, 0.0), axis=1)[:, None], kept)
+        left = tl.where(lanes == best, -float("inf"), left)
+    total = tl.sum(kept if RENORMALIZE else shares, axis=1)[:, None]
+    mask = (tokens < num_tokens) & (ranks < TOP_K)
+    tl.store(choices + tokens * TOP_K + ranks, tl.where(is_live, chosen, -1), mask=mask)
+    tl.store(weights + tokens * TOP_K + ranks, kept / total, mask=mask)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _group(choices, groups, sizes, num_tokens, TOP_K: tl.constexpr):
+    """List one expert's pairs."""
+    expert, size = tl.program_id(0), tl.zeros([], tl.int32)
+    for start in range(0, num_tokens * TOP_K, RUN):
+        pairs = start + tl.arange(0, RUN)
+        is_own = tl.load(choices + pairs, mask=pairs < num_tokens * TOP_K, other=-1) == expert
+        tl.store(groups + expert * num_tokens + size + tl.cumsum(is_own.to(tl.int32)) - 1, pairs, mask=is_own)
+        size += tl.sum(is_own.to(tl.int32))
+    tl.store(sizes + expert, size)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _multiply(
+    rows, matrices, output, groups, sizes, num_tokens,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, TOP_K: tl.constexpr, IS_GATED: tl.constexpr,
+):  # fmt: skip
+    """One tile of an expert's pairs, by one tile of its channels. Gated, it reads a row a token; else, a row a pair."""
+    first, expert = tl.program_id(0) * TILE, tl.program_id(2)
+    size = tl.load(sizes + expert)
+    if first >= size:
+        return
+    members, channels = first + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    is_live, is_real = (members < size)[:, None], (channels < OUTPUTS)[None, :]
+    pairs = tl.load(groups + expert * num_tokens + members, mask=members < size, other=0).to(tl.int64)[:, None]
+    rows += (pairs // TOP_K if IS_GATED else pairs) * INPUTS
+    matrices += (expert.to(tl.int64) * (2 * OUTPUTS if IS_GATED else OUTPUTS) + channels[None, :]) * INPUTS
+    sums, ups = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        depths = start + tl.arange(0, DEPTH)
+        x = tl.load(rows + depths[None, :], mask=is_live & (depths < INPUTS)[None, :], other=0.0)
+        places, mask = matrices + depths[:, None], is_real & (depths < INPUTS)[:, None]
+        sums = tl.dot(x, tl.load(places, mask=mask, other=0.0), sums, input_precision="ieee")
+        if IS_GATED:
+            ups = tl.dot(x, tl.load(places + OUTPUTS * INPUTS, mask=mask, other=0.0), ups, input_precision="ieee")
+    if IS_GATED:
+        sums *= tl.sigmoid(sums) * ups
+    tl.store(output + pairs * OUTPUTS + channels[None, :], sums.to(output.dtype.element_ty), mask=is_live & is_real)
+
+
+@triton.jit
+def _combine(outer, choices, weights, residual, scale, HIDDEN: tl.constexpr, TOP_K: tl.constexpr):
+    """Add a token's experts, best first."""
+    token, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUN + tl.arange(0, RUN)
+    if tl.load(choices + token * TOP_K) < 0:
+        return
+    total, mask = tl.zeros([RUN], tl.float32), channels < HIDDEN
+    for rank in tl.static_range(TOP_K):
+        pair = token * TOP_K + rank
+        row = tl.load(outer + pair * HIDDEN + channels, mask=mask, other=0.0)
+        total += tl.load(weights + pair) * row.to(tl.float32)
+    places = residual + token * HIDDEN + channels
+    total = tl.load(places, mask=mask, other=0.0).to(tl.float32) + scale * total
+    tl.store(places, total.to(residual.dtype.element_ty), mask=mask)
