@@ -14,7 +14,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from benchmarks.gpu_check.rig import FORMATS, LLAMA_8B, RandomCheckpoint, make_pages, make_step, vary
 from kvtide.backends.torch import kernels
 from kvtide.backends.torch.batch import make_batch, pack, unpack
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
@@ -24,6 +23,7 @@ from kvtide.backends.torch.model import Extras, Model
 from kvtide.backends.torch.sampling import sample
 from kvtide.contract.step import EDIT, Masks, PageLists
 from kvtide.models.weights import load_weights
+from tests.gpu.check.rig import FORMATS, LLAMA_8B, RandomCheckpoint, make_pages, make_step, vary
 
 CONFIG = vary(LLAMA_8B, num_layers=2, windows=(None, 1), qk_norm=True)
 NARROW = vary(CONFIG, head_dim=32)  # the quantized formats take three times as long to compile for wide heads

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from benchmarks.gpu_check.rig import open_any_device
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.model import Model, read_weights
 from kvtide.contract.pages import Pages
+from tests.gpu.check.rig import open_any_device
 
 
 class MirroredBackend:

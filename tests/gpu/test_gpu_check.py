@@ -10,8 +10,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from benchmarks.gpu_check import __main__ as gpu_check
-from benchmarks.gpu_check import checking, suite
+from tests.gpu.check import __main__ as gpu_check
+from tests.gpu.check import checking, suite
 
 pytestmark = pytest.mark.timeout(1200)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.gpu_check.rig import FORMATS, make_step
 from kvtide.backends.torch.batch import PART, Tiling, make_batch, pad_batch
+from tests.gpu.check.rig import FORMATS, make_step
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.timeout(1200)
@@ -33,7 +33,7 @@ INTERPRETED = [
 ]
 INTERPRET = """
 import json, sys
-from benchmarks.gpu_check.checking import run_check
+from tests.gpu.check.checking import run_check
 print(json.dumps({name: run_check("interpreter", name) for name in sys.argv[1:]}))
 """
 SELECT = """

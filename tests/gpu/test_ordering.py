@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from benchmarks.gpu_check import steps
-from benchmarks.gpu_check.rig import TINY, make_step
-from benchmarks.gpu_check.steps import Pair, random_tokens
 from kvtide.backends.torch import portable
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
+from tests.gpu.check import steps
+from tests.gpu.check.rig import TINY, make_step
+from tests.gpu.check.steps import Pair, random_tokens
 from tests.gpu.late import LateDevice, LateStream
 
 LAGS = {"copies": ["copies"], "compute": ["compute"], "both": ["compute", "copies"]}

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from benchmarks.gpu_check.rig import FORMATS, TINY, make_pages, make_step, vary
 from kvtide.backends.torch import portable
 from kvtide.backends.torch.batch import make_batch, pack, pad_batch, unpack
 from kvtide.backends.torch.blocks.buffer import slot_bytes
 from kvtide.backends.torch.heads import Heads, Rope, Site
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.step import PageLists
+from tests.gpu.check.rig import FORMATS, TINY, make_pages, make_step, vary
 
 _TWO_LAYERS = vary(TINY, num_layers=2)
 SHAPES = {

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from benchmarks.gpu_check.rig import FORMATS, TINY, RandomCheckpoint, make_pages, make_step, small_model, vary
 from kvtide.backends import reference_sampling
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.backends.torch.backend import Options, TorchBackend
@@ -15,6 +14,7 @@ from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.sampling import sample
 from kvtide.contract.step import DRAW, EDIT, Masks, Step
 from kvtide.models.spec import ExpertsSpec, LayerSpec
+from tests.gpu.check.rig import FORMATS, TINY, RandomCheckpoint, make_pages, make_step, small_model, vary
 
 NUM_BLOCKS = 24
 # On logits, which spread by about 1. A missing block moves them by more than 0.5.

@@ -6,11 +6,11 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.gpu_check import ABSENT
+from tests.gpu.check import ABSENT
 
 NEEDS = ("pytest", "transformers", "tokenizers", "safetensors", "ml_dtypes", "xxhash")
 FILES = ("test_conformance.py", "test_sampling.py", "test_page_lists.py")
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def missing():

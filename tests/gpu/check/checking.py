@@ -8,8 +8,8 @@ from functools import cache
 
 import torch
 
-from benchmarks.gpu_check import experts, kernels, steps
-from benchmarks.gpu_check.rig import open_any_device
+from tests.gpu.check import experts, kernels, steps
+from tests.gpu.check.rig import open_any_device
 
 _MAX_PROCESSES = 4  # each takes about 1 GiB of the GPU
 

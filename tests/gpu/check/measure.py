@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from benchmarks.gpu_check.rig import LLAMA_8B, TINY, make_pages, make_step, vary
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.batch import make_batch, pack, unpack
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
@@ -24,6 +23,7 @@ from kvtide.kv.offload.transfers.connector import IN_FLIGHT_BLOCKS
 from kvtide.kv.tiers import open_tier
 from kvtide.models.config import ModelConfig
 from kvtide.sampling_params import SamplingParams
+from tests.gpu.check.rig import LLAMA_8B, TINY, make_pages, make_step, vary
 
 _TIMED_LAYERS = 4  # together far larger than any GPU's cache
 

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 
-from benchmarks.gpu_check import ABSENT
 from kvtide.backends.torch.devices.opening import find_obstacle
+from tests.gpu.check import ABSENT
 
 SUITE_SECONDS = 240
 BANDWIDTH_SHARE, THROUGHPUT_FACTOR, RESTORE_FACTOR = 0.7, 3, 10  # the targets
@@ -24,8 +24,8 @@ class Run:
     def __init__(self, device_name, size_name):
         import torch
 
-        from benchmarks.gpu_check.measure import SIZES
-        from benchmarks.gpu_check.rig import open_any_device
+        from tests.gpu.check.measure import SIZES
+        from tests.gpu.check.rig import open_any_device
 
         self.name, self.device, self.size = device_name, open_any_device(device_name), SIZES[size_name]
         self.failures = []
@@ -50,7 +50,7 @@ class Run:
         torch.cuda.empty_cache()
 
     def check(self, selection):
-        from benchmarks.gpu_check import checking, suite
+        from tests.gpu.check import checking, suite
 
         with tempfile.TemporaryFile("w+") as log:
             deadline, missing = time.monotonic() + SUITE_SECONDS, suite.missing()
@@ -76,8 +76,8 @@ class Run:
             say(f"ok       the conformance suite: {output.splitlines()[-1]}")
 
     def measure_kernels(self):
-        from benchmarks.gpu_check.measure import attention_rate, bandwidths, experts_rate
-        from benchmarks.gpu_check.rig import FORMATS
+        from tests.gpu.check.measure import attention_rate, bandwidths, experts_rate
+        from tests.gpu.check.rig import FORMATS
 
         rated, copied = bandwidths(self.device, self.size)
         say(f"memory   {copied / 1e9:,.0f} GB/s in a copy" + (f", {rated / 1e9:,.0f} GB/s rated" if rated else ""))
@@ -96,8 +96,8 @@ class Run:
 
     def measure_engine(self):
         """Returns the throughput."""
-        from benchmarks.gpu_check.measure import dtype_for, our_throughput, restoring
-        from benchmarks.gpu_check.rig import large_model
+        from tests.gpu.check.measure import dtype_for, our_throughput, restoring
+        from tests.gpu.check.rig import large_model
 
         size = self.size
         model = large_model(size.config, self.device, dtype_for(self.device))
@@ -114,7 +114,7 @@ class Run:
         return rate
 
     def measure_transformers(self, ours):
-        from benchmarks.gpu_check.measure import transformers_throughput
+        from tests.gpu.check.measure import transformers_throughput
 
         if "safetensors" in ABSENT or not find_spec("transformers"):
             say("skipped  the comparison with transformers, which is not installed")
