@@ -104,8 +104,10 @@ class Gateway:
         try:
             async for part in parts:
                 await relay.send(part)
-                if part.receipt:
-                    self._replicas.broadcast("confirm", part.receipt)
+                if part.receipt:  # Ray sends a broadcast only once its results are asked for
+                    sent = self._replicas.broadcast("confirm", part.receipt).results_async(return_exceptions=True)
+                    with suppress(TimeoutError):  # another replica is stuck
+                        await asyncio.wait_for(sent, _ROLL_CALL_SECONDS)
         except BaseException:
             parts.cancel()
             raise
