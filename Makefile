@@ -24,7 +24,7 @@ serve: .venv/.runtime
 	$(if $(TIER),KVTIDE_KV_TIER="$${KVTIDE_KV_TIER:-$(TIER)}" )$(BIN)/kvtide serve "$(MODEL)" $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 sanitize: .venv/.dev
 	PYTHON=$(BIN)/python tests/native/sanitize.sh $(ARGS)
@@ -35,7 +35,7 @@ test-clients: .venv-clients/.installed
 # Installs the oldest version that pyproject.toml allows of each package. They have wheels for Python 3.11.
 # Ray and import-linter come last, because they need newer versions of some others than kvtide does.
 test-floors: FLOOR_PIP = .venv-floors/bin/python -m pip --disable-pip-version-check install
-test-floors: FLOOR_PYTEST = .venv-floors/bin/pytest --numprocesses $(JOBS) --dist loadfile
+test-floors: FLOOR_PYTEST = .venv-floors/bin/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 test-floors: | $(BIN)/pip
 	$(check_compiler)
 	$(BIN)/python -m venv --clear .venv-floors
@@ -62,7 +62,7 @@ lint: .venv/.dev
 gpu-check: HAS_TORCH = $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/lib/*/site-packages/torch))
 gpu-check:
 	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(if $(HAS_TORCH),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+		$(if $(HAS_TORCH),$(BIN)/python,$(PYTHON)) -m tests.gpu.check $(ARGS)
 
 # MARCH=haswell times the AVX2 kernels on a newer processor. ARGS: see benchmarks/kernels.cpp.
 bench-kernels:

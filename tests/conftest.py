@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,7 +9,7 @@ from kvtide.kv.offload.transfers import cost_model
 from kvtide.models.checkpoints.hub import locate
 from kvtide.settings import ServerSettings
 
-pytest_plugins = ["tests.services"]
+pytest_plugins = ["tests.services", "tests.server.dashboard.fixtures"]
 
 # A run must not depend on the machine's load or on luck. KVTIDE_TEST_EXAMPLES asks for a longer, random search.
 _IS_SEEDED = "KVTIDE_TEST_EXAMPLES" not in os.environ
@@ -16,6 +17,26 @@ settings.register_profile("kvtide", derandomize=_IS_SEEDED, deadline=None, suppr
 settings.load_profile("kvtide")
 if _IS_SEEDED:  # Hypothesis also draws the literals of whichever modules earlier tests happened to import
     providers.is_local_module_file = lambda _: False
+
+# These go first, so that no worker is left alone with one at the end. They have few tests, by which xdist would judge.
+_SLOW = ("tests/gpu/", "tests/cluster/", "tests/native/", "tests/backends/", "tests/lab/", "tests/server/dashboard/")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """torch, transformers and Ray make millions of lasting objects, which the collector would walk again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(10_000)
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, _SLOW), True].index(True))
 
 
 @pytest.fixture(scope="session", autouse=True)

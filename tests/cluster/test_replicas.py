@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import re
 import signal
 from contextlib import ExitStack, closing, suppress
 
@@ -9,14 +10,17 @@ import anthropic
 import openai
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from kvtide.support import host
 from tests.cluster.rig import KEY, PATIENCE, running, wait_for
+from tests.server.dashboard.browser import reverse_proxy, say, sign_in
 from tests.tiny import PROSE, make_checkpoint
 
 pytestmark = [pytest.mark.skipif(host.usable_threads() < 2, reason="needs two cores"), pytest.mark.timeout(900)]
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+BROWSERS_KEY = "another"
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 ENDLESS = GREEDY | {"max_tokens": 250_000, "stream": True}  # many minutes of work
 
@@ -26,7 +30,7 @@ def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     model = make_checkpoint(folder / "model", max_position_embeddings=2**18)
     flags = ["--replicas", "2", "--threads", "1", "--served-model-name", "tiny", "--kv-cache-memory-bytes", "80MiB"]
-    with running(folder, model, *flags, "--kv-tier", folder / "tier") as started:
+    with running(folder, model, *flags, "--kv-tier", folder / "tier", "--api-key", BROWSERS_KEY) as started:
         yield started
 
 
@@ -36,6 +40,32 @@ def rank_of(response):
 
 def cached(response):
     return json.loads(response.data)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_the_dashboard_shows_the_chosen_replica_and_follows_a_chat_to_its_own(cluster, page):
+    with reverse_proxy([cluster.url.removeprefix("http://")], "/llm") as url:
+        page.goto(f"{url}?replica=2")
+        sign_in(page, BROWSERS_KEY)
+        expect(page.locator("#notices")).to_contain_text("replica 2 is not running")
+        say(page, PROSE[:200])
+        expect(page.locator(".receipt")).to_contain_text(re.compile(r"replica [01]$"))
+        home = int(page.locator(".receipt").text_content()[-1])
+        picker = page.get_by_label("Replica")
+        expect(picker).to_have_value(str(home))
+        expect(page.locator("#rows .tag")).to_have_text(["new or changed text"])
+        expect(page.locator("#pool-size")).to_contain_text("totals of all API keys")
+        expect(page.locator("#notices")).to_be_empty()
+
+        picker.fill(str(1 - home))
+        expect(page.locator("#requests")).to_contain_text("No requests yet")
+        page.reload()
+        expect(picker).to_have_value(str(1 - home))
+        picker.fill(str(home))
+        expect(page.locator("#rows tr")).to_have_count(1)
+        page.get_by_role("radio", name="error").check()
+        expect(page.locator("#rows tr")).to_have_count(0)
+        page.get_by_role("button", name="Sign out").click()
+        expect(page.locator("#key")).to_be_visible()
 
 
 def test_the_sdks_work_through_the_gateway(cluster):

@@ -25,35 +25,44 @@ with connect.connected(None):
 """
 
 
-@pytest.mark.timeout(900)
-def test_a_joined_cluster_is_left_as_it_was_found(tiny_model, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def head():
+    """Its address, and a function that lists its actors."""
     job = {"runtime_env": {"worker_process_setup_hook": loopback.WORKER_HOOK}}
-    with subprocess.Popen(
-        [sys.executable, "-c", HEAD], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as head:
-        answers = (line.split()[1:] for line in head.stdout if line.startswith("head:"))
+    with (
+        subprocess.Popen([sys.executable, "-c", HEAD], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as ray,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        answers = (line.split()[1:] for line in ray.stdout if line.startswith("head:"))
 
         def actors():
-            print(file=head.stdin, flush=True)
+            print(file=ray.stdin, flush=True)
             return next(answers)
 
+        for name, value in {**loopback.VARIABLES, "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job)}.items():
+            patch.setenv(name, value)
         try:
-            (address,), before = next(answers), actors()
-            for name, value in {**loopback.VARIABLES, "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job)}.items():
-                monkeypatch.setenv(name, value)
-            with running(tmp_path, tiny_model, "--ray-address", address, "--threads", "1") as joined:
-                assert joined.fetch("/v1/completions", {"prompt": "Hello", "max_tokens": 1}).status == 200
-                assert actors() != before
-                joined.process.send_signal(signal.SIGTERM)
-                assert joined.process.wait(PATIENCE) == 0, joined.log
-            assert actors() == before
+            yield next(answers)[0], actors
         finally:
-            head.communicate()
+            ray.communicate()
 
 
 @pytest.mark.timeout(900)
-def test_a_replica_that_cannot_start_gives_its_reason_in_one_line(tiny_model):
-    command = [sys.executable, "-m", "kvtide", "serve", tiny_model, "--replicas=1", "--port=0", "--max-model-len=9999"]
+def test_a_joined_cluster_is_left_as_it_was_found(head, tiny_model, tmp_path):
+    address, actors = head
+    before = actors()
+    with running(tmp_path, tiny_model, "--ray-address", address, "--threads", "1") as joined:
+        assert joined.fetch("/v1/completions", {"prompt": "Hello", "max_tokens": 1}).status == 200
+        assert actors() != before
+        joined.process.send_signal(signal.SIGTERM)
+        assert joined.process.wait(PATIENCE) == 0, joined.log
+    assert actors() == before
+
+
+@pytest.mark.timeout(900)
+def test_a_replica_that_cannot_start_gives_its_reason_in_one_line(head, tiny_model):
+    flags = ["--ray-address", head[0], "--threads=1", "--port=0", "--max-model-len=9999"]
+    command = [sys.executable, "-m", "kvtide", "serve", tiny_model, *flags]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
     assert ended.returncode == 1
     assert "\nkvtide: --max-model-len is 9,999 but the model's context is 2,048 tokens" in ended.stderr

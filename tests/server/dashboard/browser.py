@@ -1,16 +1,9 @@
 """The page in a real browser, and a reverse proxy to put before it. Every check waits for its condition."""
 
 import http.client
-import shutil
 import threading
 from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-_OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-
-
-def launch(playwright):
-    return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_OFFLINE)
 
 
 def say(page, text):

@@ -1,15 +1,13 @@
-"""The page with what a real deployment adds: remote and lossy tiers, a reverse proxy, and replicas."""
+"""The page with what a real deployment adds: remote and lossy tiers, and a reverse proxy."""
 
 import re
 
 import pytest
 from playwright.sync_api import expect
 
-from kvtide.support import host
-from tests.cluster.rig import KEY, running
+from testkit.servers import S3Server
 from tests.server.dashboard.browser import reverse_proxy, say, sign_in
 from tests.server.harness import serving, wait_until
-from tests.services import S3Server
 from tests.tiny import PROSE
 
 DOCUMENT = list(range(10, 10 + 4 * 32 + 5))
@@ -17,7 +15,7 @@ DOCUMENT = list(range(10, 10 + 4 * 32 + 5))
 
 def await_writes(server):
     server.wait_until_idle()
-    wait_until(lambda: not any(writer.num_queued for writer in server.runtime.engine.cache.tiers.writers))
+    wait_until(lambda: not any(writer.num_queued for writer in server.runtime.engine.cache.blocks.tiers.writers))
 
 
 @pytest.mark.parametrize(
@@ -77,35 +75,3 @@ def test_it_works_under_a_proxys_prefix_and_lists_requests_there_only_with_a_key
             assert page.locator("#rows tr").count() == page.get_by_role("radio").count() == 0
         assert page.complaints == []
         assert all(fetched.startswith(url) for fetched in page.fetched)
-
-
-@pytest.mark.skipif(host.usable_threads() < 2, reason="needs two cores")
-@pytest.mark.timeout(900)
-def test_it_shows_the_chosen_replica_and_follows_a_chat_to_its_own(page, tiny_model, tmp_path):
-    flags = ["--replicas", "2", "--threads", "1", "--kv-cache-memory-bytes", "4MiB", "--api-key", "another"]
-    with (
-        running(tmp_path, tiny_model, *flags) as cluster,
-        reverse_proxy([cluster.url.removeprefix("http://")], "/llm") as url,
-    ):
-        page.goto(f"{url}?replica=2")
-        sign_in(page, KEY)
-        expect(page.locator("#notices")).to_contain_text("replica 2 is not running")
-        say(page, PROSE[:200])
-        expect(page.locator(".receipt")).to_contain_text(re.compile(r"replica [01]$"))
-        home = int(page.locator(".receipt").text_content()[-1])
-        picker = page.get_by_label("Replica")
-        expect(picker).to_have_value(str(home))
-        expect(page.locator("#rows .tag")).to_have_text(["new or changed text"])
-        expect(page.locator("#pool-size")).to_contain_text("totals of all API keys")
-        expect(page.locator("#notices")).to_be_empty()
-
-        picker.fill(str(1 - home))
-        expect(page.locator("#requests")).to_contain_text("No requests yet")
-        page.reload()
-        expect(picker).to_have_value(str(1 - home))
-        picker.fill(str(home))
-        expect(page.locator("#rows tr")).to_have_count(1)
-        page.get_by_role("radio", name="error").check()
-        expect(page.locator("#rows tr")).to_have_count(0)
-        page.get_by_role("button", name="Sign out").click()
-        expect(page.locator("#key")).to_be_visible()
