@@ -55,6 +55,17 @@ struct Ceilings {
       }
       keep(Words(total));
     });
+    // Some processors fetch more from several streams, with no prefetches.
+    bytes = std::max(bytes, rate(kWorkingBytes / kTasks, [&](int task) {
+                       constexpr size_t kLength = kWorkingBytes / kTasks / kStreams;
+                       Words total{};
+                       for (size_t at = task * kStreams * kLength, end = at + kLength; at < end; at += kLineBytes) {
+                         KVTIDE_UNROLL
+                         for (int stream = 0; stream < kStreams; ++stream)
+                           total += load<Words>(data + at + stream * kLength);
+                       }
+                       keep(Words(total));
+                     }));
     float_operations = rate(2.0 * kTurns * kTileRows * kPanelWidth, [&](int) {
       Pair sums[kTileRows] = {};
       const Pair pair = load<Pair>(data);

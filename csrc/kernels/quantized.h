@@ -15,7 +15,8 @@ struct Quantized {
   static constexpr int kQuads = kGroup / 4;
   static constexpr int kStoredQuads = kQuads * Code::kBits / 8;
   static constexpr int kGroupBytes = kStoredQuads * kPanelWidth * 4;
-  static constexpr int kBlockRows = 128;    // their sums fill half of the nearest cache
+  static constexpr int kBlockRows = 128;  // their sums fill half of the nearest cache
+  static constexpr int kRowsAtOnce = Code::kBits == 8 ? kInt8Rows : 2;
   static constexpr int kStreamAhead = 256;  // bytes; further ahead, prefetches slow several streams down
 
   static Tiling tiling(int groups) {
@@ -81,7 +82,7 @@ struct Quantized {
   }
 
  private:
-  // A group's weights stay in registers while the rows pass by. So the weights stream through once, at an even pace
+  // All rows are multiplied with a group before the next is read. So the weights stream through once, at an even pace
   // and decoded once, and one kernel serves every row count.
   static void multiply_panel(const Product& product, int panel, int first_block, int end_block) {
     for (int block = first_block; block < end_block; ++block) {
@@ -150,12 +151,16 @@ struct Quantized {
     }
   }
 
-  // A group's weights, decoded once for many rows.
+  // A group's weights, decoded once for many rows. More than two rows at once leave no registers for them, so then
+  // they are read where they lie, which only int8 can afford.
   struct GroupWeights {
+    const uint8_t* codes;
     Dot::Weights quads[kQuads][2];
     Dot::Scale scales[2];
 
-    KVTIDE_INLINE Dot::Weights quad(int quad, int vector) const { return quads[quad][vector]; }
+    KVTIDE_INLINE Dot::Weights quad(int quad, int vector) const {
+      return kRowsAtOnce > 2 ? Dot::weights(read(codes, quad, vector)) : quads[quad][vector];
+    }
     KVTIDE_INLINE Dot::Scale scale(int vector) const { return scales[vector]; }
   };
 
@@ -174,21 +179,19 @@ struct Quantized {
   static KVTIDE_INLINE void add_group(const uint8_t* codes, const uint8_t* scales, const InputGroup* inputs, int rows,
                                       Pair* sums, const uint8_t* ahead, int row_step) {
     GroupWeights weights;
+    weights.codes = codes;
     KVTIDE_UNROLL
     for (int at = 0; at < 2 * kQuads; ++at) weights.quads[at / 2][at % 2] = Dot::weights(read(codes, at / 2, at % 2));
     weights.scales[0] = Dot::scale(load_bytes(scales));
     weights.scales[1] = Dot::scale(load_bytes(scales + kLanes));
-    // Rows go in twos: one alone has too few independent sums to keep the multipliers busy.
     const InputGroup* end = inputs + rows;
-    if (rows % 2) {
-      prefetch_lines<Prefetches>(ahead);
-      add_rows<1>(weights, inputs++, sums++);
-      ahead += row_step;
-    }
-    for (; inputs < end; inputs += 2, sums += 2, ahead += 2 * row_step) {
-      prefetch_lines<2 * Prefetches>(ahead);
-      add_rows<2>(weights, inputs, sums);
-    }
+    const auto add = [&]<int Rows>() __attribute__((always_inline)) {
+      prefetch_lines<Rows * Prefetches>(ahead);
+      add_rows<Rows>(weights, inputs, sums);
+      inputs += Rows, sums += Rows, ahead += Rows * row_step;
+    };
+    with_rows<kRowsAtOnce - 1>(rows % kRowsAtOnce, add);
+    while (inputs < end) add.template operator()<kRowsAtOnce>();
   }
 
   template <int Lines>

@@ -11,6 +11,7 @@
 namespace kvtide::KVTIDE_ISA {
 
 constexpr int kTileRows = 12;
+constexpr int kInt8Rows = 2;
 constexpr int kMaxStreamedRows = 0;
 
 KVTIDE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

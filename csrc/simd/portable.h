@@ -8,6 +8,8 @@ namespace kvtide::KVTIDE_ISA {
 
 // Rows of a float tile: two accumulators each, and four registers to spare for the operands.
 constexpr int kTileRows = 6;
+// Rows that an int8 product takes together. One alone has too few independent sums to keep the multipliers busy.
+constexpr int kInt8Rows = 2;
 // Quantized products of up to this many rows read several panels side by side. It is 0 where no gain was measured.
 constexpr int kMaxStreamedRows = 0;
 
