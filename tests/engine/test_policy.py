@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from kvtide.engine.scheduling.policy import Policy
-from kvtide.engine.scheduling.shares import Shares
+from kvtide.engine.shares import Shares
 from tests.engine.fake import ask
 
 

@@ -7,7 +7,7 @@ from kvtide.engine.guide import Guide
 from kvtide.engine.logprobs import Logprobs
 from kvtide.engine.request import FinishReason, Request
 from kvtide.engine.sampler import LogitEdits, has_penalties, splitmix64
-from kvtide.engine.scheduling.shares import Call
+from kvtide.engine.shares import Call
 from kvtide.engine.speculate import PromptLookup
 from kvtide.kv.groups.base import Allocation
 

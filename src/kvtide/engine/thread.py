@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Delta, Request
-from kvtide.engine.scheduling.shares import Account
+from kvtide.engine.shares import Account
 from kvtide.support.errors import EngineDeadError, OverloadedError
 from kvtide.support.executor import resolve
 

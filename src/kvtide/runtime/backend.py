@@ -99,14 +99,9 @@ def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
     return settings.model_copy(update=changes)
 
 
-def prepare_backend(wanted: BackendConfig) -> Callable[[Pages], LoadedBackend]:
+def prepare_host_backend(wanted: BackendConfig) -> Callable[[Pages], LoadedBackend]:
     """Refuses what does not fit. What it returns reads the weights."""
     settings, config, checkpoint = wanted.settings, wanted.config, wanted.checkpoint
-    if settings.backend == "torch":
-        device = opening.open_device(settings.device or "cpu")
-        from kvtide.runtime.torch_backend import TorchBuilder  # imports torch
-
-        return TorchBuilder(wanted, device).build
     num_blocks = wanted.size_host_pool(expected_weight_bytes(settings, checkpoint))
     overflow_blocks, overflow = size_overflow(settings, wanted.layout, num_blocks, wanted.max_model_len), None
     if settings.kv_overflow:

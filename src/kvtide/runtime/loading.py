@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, fields, replace
 from functools import partial
 
+from kvtide.backends.torch.devices import opening
 from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Pages
@@ -23,7 +24,7 @@ from kvtide.models.channel_stats import TEXT, load_stats
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.runtime.backend import BackendConfig, choose_backend, prepare_backend
+from kvtide.runtime.backend import BackendConfig, LoadedBackend, choose_backend, prepare_host_backend
 from kvtide.runtime.codecs import basis_bytes, make_codecs, read_calibrations
 from kvtide.runtime.formats import Format, FormatList
 from kvtide.runtime.memory import MemoryPlan, swap_blocks
@@ -81,7 +82,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
     policies, gates = offer_policies(settings, config, checkpoint)
     layout = replace(config.layout, format="float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype)
     calibrations = read_calibrations(tiers, settings.model, config, checkpoint)
-    build = prepare_backend(
+    build = _prepare_backend(
         BackendConfig(
             settings=settings,
             config=config,
@@ -149,6 +150,15 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
         formats=formats,
         gpu=loaded.gpu,
     )
+
+
+def _prepare_backend(wanted: BackendConfig) -> Callable[[Pages], LoadedBackend]:
+    if wanted.settings.backend != "torch":
+        return prepare_host_backend(wanted)
+    device = opening.open_device(wanted.settings.device or "cpu")
+    from kvtide.runtime.torch_backend import TorchBuilder  # imports torch
+
+    return TorchBuilder(wanted, device).build
 
 
 def _identify(config: ModelConfig, weights_digest: str, weight_format: str, page_format: str) -> str:

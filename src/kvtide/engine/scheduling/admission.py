@@ -6,8 +6,8 @@ pool alone: nothing can deadlock.
 
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.scheduling.policy import Chunk, Policy
-from kvtide.engine.scheduling.shares import Shares
 from kvtide.engine.sequence import Sequence
+from kvtide.engine.shares import Shares
 from kvtide.kv.blocks import Match
 from kvtide.kv.cache import KVCache
 from kvtide.telemetry.meter import Meter

@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Generic, NamedTuple
 
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.engine.scheduling.shares import Call, R, Share, Shares, by_rank
+from kvtide.engine.shares import Call, R, Share, Shares, by_rank
 from kvtide.engine.speculate import break_even_odds
 
 # Sequences that one round of admission may pass over. They keep a step's cost apart from the length of the queue.

@@ -17,6 +17,10 @@ def routes(service: Service) -> APIRouter:
     for group in (openai, anthropic, tokenize):
         router.include_router(group.routes(service))
 
+    @router.post("/v1/responses")
+    async def respond(http: Request) -> Response:
+        return await service.answer(http, responses.translate)
+
     @router.get("/openapi.json", include_in_schema=False)
     async def describe(http: Request) -> Response:
         from kvtide.server.apis.openapi import write_document

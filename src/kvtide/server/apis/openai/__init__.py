@@ -37,10 +37,6 @@ def routes(service: Service) -> APIRouter:
     async def complete_chat(http: Request) -> Response:
         return await service.answer(http, chat.translate)
 
-    @router.post("/responses")
-    async def respond(http: Request) -> Response:
-        return await service.answer(http, responses.translate)
-
     @router.get("/models")
     async def list_models() -> Response:
         return JSONResponse({"object": "list", "data": [*map(describe, service.model_names)], "has_more": False})
