@@ -97,7 +97,9 @@ class ArrayOps:
         return np.hstack([attention_weights(queries[:, q], keys[:, k], spec.window) @ values[:, k] for q, k in owners])
 
     def multiply(self, x: Array, linear: Linear[Any]) -> Array:
-        runs = (slice(at, at + _ROWS_AT_ONCE) for at in range(0, linear.matrix.shape[0], _ROWS_AT_ONCE))
+        count = linear.matrix.shape[0]
+        step = count if linear.matrix.scheme == x.dtype.name else _ROWS_AT_ONCE
+        runs = (slice(at, at + step) for at in range(0, count, step))
         y = np.concatenate([x @ linear.matrix.floats(self._dtype, rows).T for rows in runs], axis=1)
         return y if linear.bias is None else y + linear.bias
 
