@@ -61,3 +61,10 @@ def test_a_checkpoints_own_template_for_tools_is_used_only_with_tools(tiny_model
     assert dialect.call_format.name == "hermes"
     assert dialect.render(Chat(said(user="a"))) == "<user>a"
     assert dialect.render(Chat(said(user="a"), TOOLS)).startswith("<|im_start|>system\n<tools>")
+
+
+def test_a_template_that_asks_for_calls_but_writes_none_gets_them_as_text(tiny_model):
+    asking = "{% if tools %}Respond with <|tool_call|> followed by a JSON list. {{ tools | tojson }}{% endif %}"
+    dialect = Dialect(Tokenizer(tiny_model, asking + PLAIN.replace("REFUSAL", "")))
+    rendered = dialect.render(Chat([*said(user="a"), CALL, tool_message("1", "noon")], TOOLS))
+    assert rendered.endswith('<user>a<assistant><|tool_call|>[{"name": "now", "arguments": {}}]<tool>noon')

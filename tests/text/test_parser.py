@@ -19,7 +19,10 @@ seeded = settings(derandomize=True, deadline=None, database=None, suppress_healt
 
 
 def read(chunks, dialect="hermes", checked=False, **expected):
-    parser = ReplyParser(Expectation(calls=FORMATS[dialect], names=frozenset("fg"), **expected), checked=checked)
+    parser = ReplyParser(
+        Expectation(calls=(FORMATS | {"granite": formats.GRANITE})[dialect], names=frozenset("fg"), **expected),
+        checked=checked,
+    )
     *earlier, last = chunks or [""]
     pieces = [piece for chunk in earlier for piece in parser.feed(chunk)]
     reasoning, text, calls = assemble([*pieces, *parser.feed(last, is_last=True)], str)
@@ -89,6 +92,8 @@ def test_calls_come_back_as_they_were_written_a_letter_at_a_time(calls, dialect,
         ("hermes", '<tool_call>{"name": "f"}\n</tool_ca', "{}"),
         ("hermes", '<tool_call>{"name": "f"}</tool_call>\n<tool', "{}"),
         ("llama3", ' {"type": "function", "name": "f", "parameters": {"a": 1}}', '{"a": 1}'),
+        ("granite", '<|tool_call|>[{"name": "f", "arguments": {}}]', "{}"),
+        ("granite", '<tool_call>[{"arguments": {}, "name": "f"}]', "{}"),
         ("mistral", '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "abcdefghi"}]', "{}"),
         ("mistral-args", "[TOOL_CALLS]f[CALL_ID]abcdefghi[ARGS]{}", "{}"),
     ],

@@ -14,7 +14,7 @@ from typing import Any
 from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat import formats
 from kvtide.text.chat.conversation import Call, Chat, Tool, assistant_message, tool_message
-from kvtide.text.chat.formats import END_THINK, GENERIC, LLAMA3, THINK, CallFormat
+from kvtide.text.chat.formats import END_THINK, GENERIC, GRANITE, LLAMA3, THINK, CallFormat
 from kvtide.text.chat.parser import Expectation, Thinking
 from kvtide.text.quoting import Quoter
 from kvtide.text.template import Message
@@ -142,6 +142,9 @@ class Dialect:
                 message = {"name": names[message["tool_call_id"]], **message}
             if self.call_format.name == "mistral":
                 message = _with_short_ids(message)
+            if self.call_format is GRANITE and calls:
+                written = GRANITE.between.join(_json(call["function"]) for call in calls)
+                message = _joined(message, [GRANITE.before, written, GRANITE.after], "")
             if self.call_format is LLAMA3 and len(calls) > 1:  # its template takes one call a message
                 yield from ({**message, "tool_calls": [call]} for call in calls)
             else:

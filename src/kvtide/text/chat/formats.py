@@ -19,6 +19,7 @@ class CallFormat:
     head: tuple[str, str]  # the text on each side of the name; the arguments follow
     tail: str = "}"
     is_bare: bool = False  # a reply that begins with a call needs no opener
+    first_opener: str = ""  # opens calls too, but only at the start of a reply
     has_json_head: bool = True
 
     @property
@@ -58,6 +59,8 @@ MISTRAL_ARGS = CallFormat(
     tail="",
     has_json_head=False,
 )
+# Granite 3.1 is told to write its special token, but spells out another.
+GRANITE = replace(MISTRAL, name="granite", opener="<|tool_call|>", before="<|tool_call|>[", first_opener="<tool_call>")
 
 _SPELLINGS = (
     (HERMES, r'<tool_call>\s*\{\s*"name":\s*"NAME"'),
@@ -65,6 +68,7 @@ _SPELLINGS = (
     (MISTRAL, r'\[TOOL_CALLS\]\[\{\s*"name":\s*"NAME"'),
     (MISTRAL_ARGS, r"\[TOOL_CALLS\]NAME\["),
     (LLAMA3, r'\{"name": "NAME", "parameters": \{"ARGUMENT"'),
+    (GRANITE, r"<\|tool_call\|> followed by a JSON list"),  # its template asks for calls, but writes none
 )
 
 

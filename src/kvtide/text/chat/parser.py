@@ -93,6 +93,8 @@ class ReplyParser:
         if calls:
             if calls.is_bare:
                 yield from self._calls(calls, is_announced=False)
+            elif calls.first_opener and (yield from self._accept(calls.first_opener)):
+                yield from self._calls(calls, is_announced=True)
             while (yield from self._give_until(calls.opener, "text")):
                 yield from self._calls(calls, is_announced=True)
         text = "".join(self._taken) + self._rest

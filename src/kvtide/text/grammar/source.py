@@ -88,8 +88,10 @@ class GrammarWriter:
         """Free text, until the model begins a call."""
         calls = self._calls(chat, form, form.before.removeprefix(form.opener))
         other_beginnings = [THINK] * (self._expected.thinking == "maybe") + [r"\s*\{"] * form.is_bare
+        other_beginnings += [rf"\s*{form.first_opener}"] * bool(form.first_opener)
         self._rules.append(" & ".join([f"TEXT: {_ANYTHING}", *(f"~/{start}(?s:.*)/" for start in other_beginnings)]))
         opening = self._literal(form.opener) if form.is_bare else self._text_through("opening", "TEXT", form.opener)
+        opening += f" | {_quoted(form.first_opener)}" * bool(form.first_opener)
         return f"TEXT | ({opening}){'?' if form.is_bare else ''} {calls}"
 
     def _text_through(self, name: str, text: str, marker: str) -> str:
