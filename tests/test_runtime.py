@@ -52,7 +52,7 @@ def test_settings_reach_the_engine_and_the_plan(tiny_model):
     with closing(load(settings)) as runtime:
         config, plan = runtime.engine.config, runtime.plan
         assert (config.max_model_len, config.max_num_seqs, config.max_n) == (100, 3, 2)
-        assert (plan.pool_bytes, plan.pool_tokens, runtime.engine.cache.num_blocks) == (80 * 1024, 320, 10)
+        assert (plan.pool_bytes, plan.pool_tokens, runtime.engine.cache.blocks.num_blocks) == (80 * 1024, 320, 10)
 
 
 def test_the_plan_knows_that_the_reference_backend_widens_weights(tiny_model, monkeypatch):

@@ -8,7 +8,7 @@ from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Pages
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from tests.backends.harness import make_draws, make_step, score, shuffled_tables
+from tests.backends.harness import logits_of, make_draws, make_step, score, shuffled_tables
 from tests.native.rig import load_cpu, profiled_pages, random_tokens
 
 FORMATS = ("int8", "k8v4", "int4")
@@ -28,7 +28,7 @@ class Spectator(Pages):
 
 def spectate(folder, backend, step):
     """The reference's logits for the step, from the bytes that `backend` wrote in it."""
-    pages = Spectator(backend.pages.layout, backend.pages.profile)
+    pages = Spectator(backend.pages.layout, backend.pages.stats)
     pages.errors = {"kernels": 0, "definition": 0}
     reference = ReferenceBackend(ModelConfig.read(folder), Checkpoint(folder), len(backend.pool), pages=pages)
     reference.pool[:] = backend.pool
@@ -58,7 +58,7 @@ def test_the_kernels_write_and_read_the_defined_bytes(isa, models, model, pool):
     # As after compaction: a page's rows come from all over, in runs and alone.
     positions = np.concatenate([np.arange(100), 200 + 7 * np.arange(100), 1900 - 256 * (np.arange(74) % 3)])
     step = step._replace(positions=positions.astype(np.int32))
-    logits = backend.logits(step)
+    logits = logits_of(backend, step)
     expected, errors = spectate(models[model], backend, step)
     assert np.abs(logits - expected).max() < 0.01
     assert errors["kernels"] == pytest.approx(errors["definition"], rel=0.05)

@@ -8,9 +8,9 @@ from kvtide.backends.cpu.backend import _describe_coding, choose_isa
 from kvtide.backends.cpu.recorder import ABSENT
 from kvtide.backends.reference_sampling import sample
 from kvtide.contract.layout import BlockLayout
-from kvtide.contract.pages import Pages, Profile
+from kvtide.contract.pages import Pages
 from kvtide.support.errors import KvtideError
-from tests.backends.harness import load_backend, make_draws, make_step, score, shuffled_tables
+from tests.backends.harness import load_backend, make_draws, make_step, neutral_stats, score, shuffled_tables
 from tests.native.rig import INT4, INT8, add_matrix, bare_model, load_cpu, multiply, product_model, random_tokens, run
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -80,7 +80,7 @@ def test_keys_and_values_are_rounded_to_float16_as_numpy_rounds_them(isa):
 def test_any_channel_of_a_key_or_value_is_seen_to_leave_the_range(isa, pool):
     """Heads of 18 have a whole vector and a tail. Token i has one odd number, in channel i of its key and value."""
     size = 18
-    pages = Pages(layout := BlockLayout(1, 1, size, pool), Profile.neutral(layout))
+    pages = Pages(layout := BlockLayout(1, 1, size, pool), neutral_stats(layout))
     shape, frequencies = (2 * size, *layout.shape), np.zeros(size // 2, np.float32)
     for number in (65505, -np.inf, np.nan, 100):
         model = _native.Model(

@@ -7,7 +7,6 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from kvtide.server.apis import responses
 from kvtide.server.apis.openai import chat, completions
 from kvtide.server.service import Service
 
