@@ -164,7 +164,7 @@ def test_past_the_trained_length_window_equals_the_kept_tokens_side_by_side(tmp_
 def test_a_prefix_that_lies_in_the_overflow_is_copied_into_the_pool_to_be_compacted(tiny_model, gates, tmp_path, name):
     with start(tiny_model, kv_gates=gates) as runtime:
         _, expected = run(runtime.engine, name, max_tokens=1)
-        pool_bytes = 4 * runtime.schedule.pool_bytes // runtime.schedule.num_blocks
+        pool_bytes = 4 * runtime.plan.pool_bytes // runtime.plan.num_blocks
     with start(tiny_model, kv_gates=gates, kv_cache_memory_bytes=pool_bytes, kv_overflow=tmp_path) as runtime:
         request = ask(PROMPT, 1, temperature=1, seed=0, kv_cache=CacheOptions(retention=name, budget=BUDGET))
         client = Client(runtime.engine).run(ask(PROMPT)).run(request)

@@ -9,7 +9,9 @@ from tests.native import emulation
 
 @pytest.fixture(scope="session")
 def builds(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("emulated")
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:  # all workers share one build
+        folder = folder.parent
     started = {
         isa: emulation.start_build(isa, folder) for isa in emulation.EMULATED if not emulation.missing_package(isa)
     }

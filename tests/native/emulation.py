@@ -35,7 +35,8 @@ def start_build(isa, folder):
     """Return the running compiler, and the command that starts what it builds."""
     program = folder / isa
     flags = ["-std=c++20", "-O1", "-ffp-contract=off", "-pthread", "-DKVTIDE_ISA=emulated", f"-I{HERE.parents[1]}/csrc"]
-    compiler = subprocess.Popen([*_COMPILERS[isa], *flags, HERE / "driver.cpp", "-o", program])
+    once = ["flock", f"{program}.lock", "sh", "-c", 'test -x "$0" || "$@"', program]
+    compiler = subprocess.Popen([*once, *_COMPILERS[isa], *flags, HERE / "driver.cpp", "-o", program])
     return compiler, ["qemu-aarch64", "-cpu", "neoverse-n1", program] if isa == "neon" else [program]
 
 

@@ -47,6 +47,7 @@ def test_a_bad_field_is_named(server, path, body, field):
 
 def test_no_route_tokenizes_all_of_a_text_that_is_far_too_long(server, monkeypatch):
     text, lengths, encode = "tide " * 2_000_000, [], Tokenizer._ids
+    monkeypatch.setattr("kvtide.text.tokenizer._MIN_MAX_CHARS", len(text) + 100)  # or its length alone would do
     monkeypatch.setattr(Tokenizer, "_ids", lambda self, text, add: lengths.append(len(text)) or encode(self, text, add))
     body = {"prompt": text}, {"input": text}, {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
     paths = {COMPLETIONS: 0, "/tokenize": 0, "/v1/responses": 1, CHAT: 2, "/v1/messages/count_tokens": 2}
