@@ -54,7 +54,9 @@ def test_a_body_that_stalls_gets_408(shared_server, monkeypatch):
     assert b"the request body stalled" in reply
 
 
-def test_values_are_counted_outside_strings_only():
+@pytest.mark.parametrize("slice_bytes", [1, 2, 3, 2**18])
+def test_values_are_counted_outside_strings_only(monkeypatch, slice_bytes):
+    monkeypatch.setattr(body, "_SLICE_BYTES", slice_bytes)
     fits = {"a": [1, 2, 3], "b": '\\", [{' * 50}
     assert body.parse_object(json.dumps(fits).encode(), 64, 5) == fits
     with pytest.raises(InvalidRequestError, match=r"more than 5 values \(--max-json-values\)"):

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
@@ -131,20 +131,29 @@ class Service:
         return tokenizer.with_special_tokens(tokens) if add_special_tokens else tokens
 
     async def read(self, http: HttpRequest, translate: Translate[T]) -> T:
-        data = await read_body(http, self.settings.max_body_bytes)
+        data = [await read_body(http, self.settings.max_body_bytes)]
+        size, tenant, limits = len(data[0]), http.state.tenant, self.settings
+        is_abandoned, context = threading.Event(), Context()
+        context.run(_abandoned.set, is_abandoned)
 
         def prepare() -> T:
-            body = parse_object(data, self.settings.max_json_depth, self.settings.max_json_values)
-            return translate(self, body, http.state.tenant)
+            try:
+                return translate(self, parse_object(data.pop(), limits.max_json_depth, limits.max_json_values), tenant)
+            except (InvalidRequestError, ClientDisconnect) as error:
+                # Its frames hold the body, and through the future they form a cycle, which is seldom collected.
+                error.__cause__ = error.__context__ = error.__traceback__ = None
+                raise
+            finally:
+                if size > _BULKY_BYTES:
+                    host.return_free_memory()
 
-        if len(data) <= INLINE_BYTES:
+        if size <= INLINE_BYTES:
             # One of each tenant's in each pass of the loop, so that a burst stalls no stream, probe or other tenant.
-            async with self._inline_turns[http.state.tenant]:
+            async with self._inline_turns[tenant]:
                 await asyncio.sleep(0)
                 return prepare()
-        _abandoned.set(is_abandoned := threading.Event())
-        workers = self._bulk_workers if len(data) > _BULKY_BYTES else self._workers
-        prepared = asyncio.wrap_future(workers.submit(http.state.tenant, partial(copy_context().run, prepare)))
+        workers = self._bulk_workers if size > _BULKY_BYTES else self._workers
+        prepared = asyncio.wrap_future(workers.submit(tenant, partial(context.run, prepare)))
         hang_up = asyncio.ensure_future(http.receive())
         try:
             await asyncio.wait((prepared, hang_up), return_when=asyncio.FIRST_COMPLETED)

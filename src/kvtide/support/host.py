@@ -1,5 +1,6 @@
 """How many threads and how much memory this process may use, in a container too."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -70,3 +71,9 @@ def _read(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, so each worker would stay as large as its largest job."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

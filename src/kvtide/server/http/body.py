@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from kvtide.support.sizes import format_size
 # A larger body is parsed and tokenized on a worker thread, so that the streams of others keep flowing.
 INLINE_BYTES = 4096
 MEDIA = ("image", "audio", "video", "file", "document")  # in the type of a part that is no text
+_SLICE_BYTES = 2**18
 BODY_SECONDS = 120.0  # without a byte
 
 # As int8: +1 for an opening bracket, -1 for a closing one, 0 for a quote, 2 for a comma.
@@ -76,7 +78,7 @@ def parse_object(data: bytes, max_depth: int, max_values: int = 2**20) -> dict[s
     """No string in the result holds a lone surrogate, and no number is NaN or infinite."""
     try:
         # `curl --data-binary @file` sends a file as it was saved: perhaps with a byte order mark, or as UTF-16.
-        data = webencodings.decode(data, "utf-8", "strict")[0].encode()
+        data = b"".join([text.encode() for text in webencodings.iter_decode(_slices(data), "utf-8", "strict")[0]])
         _check_shape(data, max_depth, max_values)
         body = orjson.loads(data)
     except UnicodeError as error:
@@ -91,12 +93,21 @@ def parse_object(data: bytes, max_depth: int, max_values: int = 2**20) -> dict[s
     return body
 
 
+def _slices(data: bytes) -> Iterator[bytes]:
+    """Between two, other threads get the GIL."""
+    return (data[start : start + _SLICE_BYTES] for start in range(0, len(data), _SLICE_BYTES))
+
+
 def _check_shape(data: bytes, max_depth: int, max_values: int) -> None:
     """Parsing holds the GIL, and a value of two bytes becomes an object of sixty."""
     if len(data) <= max_values and data.count(b"[") + data.count(b"{") <= max_depth:
         return
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(_STEPS, _OTHER_BYTES), np.int8)
+    found, escape = [], b""
+    for piece in _slices(data):
+        unescaped = (escape + piece).replace(b"\\\\", b"")
+        escape = b"\\" * unescaped.endswith(b"\\")
+        found.append(unescaped.replace(b'\\"', b"").translate(_STEPS, _OTHER_BYTES))
+    marks = np.frombuffer(b"".join(found), np.int8)
     marks = marks[~np.logical_xor.accumulate(marks == 0)]  # those outside strings
     brackets = marks[(marks & 1).view(bool)]
     if np.cumsum(brackets[: 2 * max_values], dtype=np.int32).max(initial=0) > max_depth:
