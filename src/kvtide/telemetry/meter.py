@@ -7,7 +7,7 @@ from functools import partial
 from typing import Protocol
 
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.contract.step import Step
+from kvtide.contract.step import FEW_TOKENS, Step
 from kvtide.kv.cache import KVCache
 from kvtide.kv.groups.base import Allocation
 from kvtide.kv.table import BlockTable
@@ -37,7 +37,7 @@ class Meter:
         self.stats = Stats(cache.blocks.num_blocks)
         self.hit_rates = HitRateEstimator(cache.blocks.policy.history, cache.blocks.num_blocks)
         self.prompt_history = PromptHistory(cache.blocks.policy.history)
-        self.tokens_per_second = math.inf  # in the last step that had a block's worth
+        self.tokens_per_second = math.inf  # in the last step that had more than a few
         self._timeline: Timeline | None = None
         self._began = self._now = 0.0
         self._lap_clock = 0.0  # by the cache's clock, which a simulation sets
@@ -90,7 +90,7 @@ class Meter:
         count, seconds = len(step.tokens), self._blocks.clock() - self._lap_clock
         self.lap("model")
         self.stats.computed_tokens += count
-        if count >= BLOCK_TOKENS and seconds > 0:
+        if count >= FEW_TOKENS and seconds > 0:
             self.tokens_per_second = count / seconds
         # In a step that mostly decodes, the time goes to reading weights and keys, and says little about prefill.
         if self._blocks.tiers and count >= BLOCK_TOKENS + 2 * len(step.draws):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Generic, NamedTuple
 
-from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.step import FEW_TOKENS
 from kvtide.engine.shares import Call, R, Share, Shares, by_rank
 from kvtide.engine.speculate import break_even_odds
 
@@ -100,15 +100,14 @@ class Policy:
         Tenants have equal shares of the step, as a tenant's flows have of its share. What one leaves, others get.
         """
         budget = self.max_tokens
-        # Fewer rows than a block's cost about as much, since the time then goes to reading the weights.
-        turn = max(BLOCK_TOKENS, int(min(budget, _TURN_SECONDS * tokens_per_second)))
+        turn = max(FEW_TOKENS, int(min(budget, _TURN_SECONDS * tokens_per_second)))
         flows: defaultdict[tuple[Share[R], bool], list[R]] = defaultdict(list)
         for runner in running:
             if not (call := runner.call).is_paused:
                 is_long = runner.num_pending > 1 and runner.num_uncached > _LONG_PROMPT_STEPS * budget
                 flows[call.share, is_long or call.has_surplus].append(runner)
         if len(flows) < 2:
-            most = _LONE_TURNS * turn if any(is_bulk for _, is_bulk in flows) else budget
+            most = max(_LONE_TURNS * turn, 4 * FEW_TOKENS) if any(is_bulk for _, is_bulk in flows) else budget
             return self._fill(next(iter(flows.values()), []), min(most, budget))
         demands = {name: sum(runner.num_pending for runner in flow) for name, flow in flows.items()}
         most = max(turn, min(demands.values()))
