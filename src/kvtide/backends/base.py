@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.contract.backend import Pending
 from kvtide.contract.blocks import BlockStore, Saver
+from kvtide.contract.layout import CacheLayout
 from kvtide.contract.pages import Pages
 from kvtide.contract.step import Longs, Step, StepResult
 
@@ -25,13 +26,16 @@ class HostPool:
 
     overlaps = False
 
-    def __init__(self, pages: Pages, num_blocks: int, overflow: OverflowFile | None = None) -> None:
-        """The blocks of `overflow` follow the pool's own."""
-        self.pages, layout = pages, pages.layout
+    def __init__(
+        self, layout: CacheLayout, pages: Sequence[Pages] | None, num_blocks: int, overflow: OverflowFile | None = None
+    ) -> None:
+        """Without `pages` the pool is in float16. The blocks of `overflow` follow the pool's own."""
+        self.pages = pages or [Pages(group.layout) for group in layout.groups]
+        self.layout = layout = layout.in_format(self.pages[0].layout.format)
         self.overflow = overflow
         self.savers: dict[int, Saver] = {}
         memory = (overflow.map_behind if overflow else _private_memory)(num_blocks * layout.block_bytes)
-        self.pool: NDArray[np.float16] = np.frombuffer(memory, np.float16).reshape(-1, *layout.shape)
+        self.pool: NDArray[np.float16] = np.frombuffer(memory, np.float16).reshape(-1, *layout.block.shape)
 
     @property
     def blocks(self) -> BlockStore:
@@ -44,7 +48,7 @@ class HostPool:
         raise NotImplementedError
 
     def move_rows(self, sources: Longs, targets: Longs) -> None:
-        self.pages.move(self.pool, sources, targets)
+        self.pages[0].move(self.pool, sources, targets)
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         for source, target in copies:
@@ -55,7 +59,7 @@ class HostPool:
         return contents
 
     def write_block(self, block: int, contents: NDArray[np.float16]) -> None:
-        self.pool[block] = contents
+        self.pool[block].reshape(-1)[: contents.size] = contents.reshape(-1)
 
 
 def _private_memory(num_bytes: int) -> memoryview:

@@ -1,8 +1,10 @@
 """What runs a model."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from kvtide.contract.blocks import BlockStore
+from kvtide.contract.layout import CacheLayout
 from kvtide.contract.pages import Pages
 from kvtide.contract.step import Floats, Step, StepResult
 
@@ -14,8 +16,11 @@ class Pending(Protocol):
 
 class Backend(Protocol):
     @property
-    def pages(self) -> Pages:
-        """The pool's format."""
+    def layout(self) -> CacheLayout: ...
+
+    @property
+    def pages(self) -> Sequence[Pages]:
+        """Each group's format."""
 
     @property
     def blocks(self) -> BlockStore: ...
@@ -32,7 +37,7 @@ class Backend(Protocol):
         """Names all that this backend does to the weights which changes results beyond rounding. Part of every key."""
 
     def load_gates(self, weights: Floats, biases: Floats) -> None:
-        """Linear gates on each layer's normalized input: [layers, KV heads, hidden] and [layers, KV heads]."""
+        """Linear gates on the first group's normalized inputs: [layers, KV heads, hidden] and [layers, KV heads]."""
 
     def submit(self, step: Step) -> Pending:
         """Steps run in the order of these calls. The step's arrays must not change until its result is taken."""

@@ -19,7 +19,8 @@ class SavedBlock:
         return self.num_bytes
 
 
-Saver = Callable[[int], SavedBlock | None]  # as `read_block`, but without waiting; None if there is no room
+# Given a block and its part, as in CacheLayout: as `read_block`, but without waiting. None if there is no room.
+Saver = Callable[[int, int], SavedBlock | None]
 
 
 class BlockStore(Protocol):
@@ -42,4 +43,4 @@ class BlockStore(Protocol):
         """A block's contents, perhaps as a view. Any thread may call this, except during a `submit` that writes it."""
 
     def write_block(self, block: int, contents: Halves) -> None:
-        """Any thread may call this, except during a `submit` that uses the block."""
+        """Fill the block from its start. Any thread may call this, except during a `submit` that uses the block."""

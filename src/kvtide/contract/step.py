@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 FEW_TOKENS = 16  # a step with fewer takes about as long, since its time goes to reading the weights
 
+NO_BLOCK = -1
+
 Ints = NDArray[np.int32]
 Longs = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -34,10 +36,11 @@ EDIT = np.dtype([("token", np.int32), ("penalty", np.float32), ("bias", np.float
 
 
 class PageLists(NamedTuple):
-    """Where a sequence's rows are, if its heads need not keep the same ones. L is layers, and H is KV heads.
+    """Where a sequence's rows are, if its heads need not keep the same ones. Only the first group has these.
 
-    Page `(block * L + layer) * H + head` is that page of that block, and any head may use any page. Row r of a head is
-    row r % BLOCK_TOKENS of its page r // BLOCK_TOKENS. Each head stores the sequence's new tokens as its last rows.
+    L is that group's layers, H its KV heads, and B the layers of `CacheLayout.block`, which is usually L. Page
+    `(block * B + layer) * H + head` is that page of that block, and any head may use any page. Row r of a head is row
+    r % BLOCK_TOKENS of its page r // BLOCK_TOKENS. Each head stores the sequence's new tokens as its last rows.
     """
 
     sequence: int  # into Step.token_counts
@@ -47,6 +50,26 @@ class PageLists(NamedTuple):
     # over the head's queries. It is [L, H, width * BLOCK_TOKENS], contiguous, and changed in place.
     num_observers: int = 0
     attention: Floats | None = None
+
+
+class Rows(NamedTuple):
+    """Where a further group's rows are: as the fields of Step with these names, which are the first group's."""
+
+    slots: Ints
+    row_counts: Ints
+    block_tables: Ints
+
+
+class States(NamedTuple):
+    """Where each sequence's recurrent state comes from, and after which of its tokens it is written out.
+
+    What follows its last written token is forgotten, which is how a draft is rolled back. A target may be the
+    sequence's own source. Nothing else that a step reads is written in it.
+    """
+
+    blocks: Ints  # [N, StateLayout.num_blocks]: each row is one state
+    sources: Ints  # [S] into `blocks`; -1 is all zeros
+    targets: Ints  # [T] into `blocks`, each at most once; -1 is none
 
 
 class Masks(NamedTuple):
@@ -61,7 +84,8 @@ class Step(NamedTuple):
 
     Every layer stores all T keys and values before it attends. A sequence's new tokens are its last rows, and each
     attends to the rows up to its own. A sequence with page lists has a row count of 0, and so no block table, and its
-    slots are ignored.
+    slots are ignored. In any group, a block that lies wholly behind the window of a sequence's first new token may be
+    NO_BLOCK.
     """
 
     tokens: Ints  # [T]
@@ -79,6 +103,8 @@ class Step(NamedTuple):
     # [T] into the draws of the step submitted just before: token t is the one that draw `drawn[t]` chooses, whatever
     # `tokens` holds. So a decoding step can be queued while the last one runs. It needs Backend.overlaps.
     drawn: Ints | None = None
+    further_rows: Sequence[Rows] = ()  # for each group after the first
+    states: States | None = None  # if the model has any
 
 
 class StepResult(NamedTuple):
@@ -88,7 +114,7 @@ class StepResult(NamedTuple):
     logprobs: Floats  # [R]
     top_tokens: Ints  # [R, max(num_logprobs, 0)], likeliest first, the lowest id among equals
     top_logprobs: Floats  # as top_tokens
-    gate_logits: Floats | None = None  # [T, layers, KV heads]
+    gate_logits: Floats | None = None  # [T, layers, KV heads] of the first group
     logits: Floats | None = None  # [R, vocabulary], before edits and masks
     # Into Step.token_counts, increasing: the sequences with a key or value that is out of range, as pages.py defines
     # it. Their new rows and their draws are wrong. A sequence that reads none of those rows is unaffected.

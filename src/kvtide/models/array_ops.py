@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from kvtide.contract.step import Floats
+from kvtide.models.layers import ExpertsSpec
 from kvtide.models.rope import rope_frequencies
-from kvtide.models.spec import ExpertsSpec, ModelSpec
+from kvtide.models.spec import ModelSpec
 from kvtide.models.weights import Attention, Experts, Linear, Mlp
 
 Array = Any  # NumPy's or torch's

@@ -6,7 +6,8 @@ import numpy as np
 
 from kvtide.contract.step import Floats
 from kvtide.models.fields import Fields
-from kvtide.models.spec import ModelSpec, RopeSpec
+from kvtide.models.layers import RopeSpec
+from kvtide.models.spec import ModelSpec
 
 
 def read_rope(config: Fields) -> RopeSpec:

@@ -1,73 +1,12 @@
-"""What a model computes, layer by layer. A family makes these of a config.json, and the rest of kvtide reads them.
+"""What a model computes, and what it keeps. A family makes this of a config.json, and the rest of kvtide reads it."""
 
-A field with a default is an option. An implementation of the decoder runs only the options that it names.
-"""
-
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from kvtide.contract.layout import BlockLayout
-
-
-@dataclass(frozen=True)
-class RopeSpec:
-    kind: str = "default"  # or linear, llama3, yarn
-    theta: float = 10_000.0
-    factor: float = 1.0  # how much the slowest channels are slowed
-    original_positions: int = 0  # the context before scaling
-    # llama3 and YaRN slow down the channels that turn fewer than `slow_turns` times within the original context,
-    # keep those that turn more than `fast_turns` times, and blend the rest.
-    slow_turns: float = 0.0
-    fast_turns: float = 0.0
-    truncate: bool = False  # YaRN: the blend starts and ends on whole channels
-    attention_factor: float = 1.0  # YaRN: multiplies cos and sin
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    rope: RopeSpec | None
-    window: int | None = None  # a token sees this many of the last rows, its own included
-    qk_norm: bool = False  # each query and key head is RMS-normalized before RoPE
-    qkv_bias: bool = False
-    output_bias: bool = False
-    score_scale: float | None = None  # in place of head_dim ** -0.5
-    position_scaling: tuple[float, int] | None = (
-        None  # (beta, period): queries * (1 + beta * ln(1 + position // period))
-    )
-
-
-@dataclass(frozen=True)
-class MlpSpec:
-    """SwiGLU."""
-
-    size: int
-    names: tuple[str, ...]  # in a layer of the checkpoint: the gate and up projections, apart or as one, then down
-    mlp_bias: bool = False
-
-
-@dataclass(frozen=True)
-class ExpertsSpec:
-    """MLPs without biases. A router chooses some for each token, and weighs their results by its softmax."""
-
-    count: int
-    top_k: int
-    size: int
-    renormalize: bool  # the softmax is over the chosen experts, not over all
-    # Each way in which checkpoints name the tensors: the router's, then as in MlpSpec. {} is an expert's number; a
-    # tensor without it holds all of them.
-    spellings: tuple[tuple[str, ...], ...]
-    shared_mlp: MlpSpec | None = None  # every token passes through it as well
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    mixer: AttentionSpec
-    feed_forward: MlpSpec | ExpertsSpec
-    residual_scale: float = 1.0  # of what each of the two adds to the stream
+from kvtide.contract.layout import BlockLayout, CacheLayout, GroupLayout
+from kvtide.models.groups import AttentionGroup, group_layers
+from kvtide.models.layers import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, RecurrenceSpec, RopeSpec
 
 
 @dataclass(frozen=True)
@@ -80,6 +19,28 @@ class ModelSpec:
     tied_embeddings: bool
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None
+    served_positions: int | None = field(default=None, compare=False)  # if fewer than `max_positions`; no option
+
+    @cached_property
+    def groups(self) -> tuple[AttentionGroup, ...]:
+        mixers = {
+            index: layer.mixer for index, layer in enumerate(self.layers) if isinstance(layer.mixer, AttentionSpec)
+        }
+        own = {index: mixer for index, mixer in mixers.items() if mixer.keys_from is None}
+        return group_layers(own, self.served_positions or self.max_positions)
+
+    @cached_property
+    def cache(self) -> CacheLayout:
+        recurrences = (layer.mixer for layer in self.layers if isinstance(layer.mixer, RecurrenceSpec))
+        return CacheLayout(
+            tuple(GroupLayout(group.layout, group.window) for group in self.groups),
+            tuple(array for mixer in recurrences for array in mixer.state_arrays),
+        )
+
+    def pages_of(self, layer: int) -> tuple[int, int]:
+        """The group, and the place in it, of an attention layer that has keys of its own."""
+        return next((at, one.layers.index(layer)) for at, one in enumerate(self.groups) if layer in one.layers)
 
     @property
     def num_layers(self) -> int:
@@ -122,7 +83,11 @@ class ModelSpec:
         found = {"attention", *("experts" if isinstance(part, ExpertsSpec) else "mlp" for part in feed_forwards)}
         parts: list[Any] = [self, *self.layers, *mixers, *feed_forwards]
         for part in parts:
-            found |= {field.name for field in fields(part) if field.default not in (MISSING, getattr(part, field.name))}
+            found |= {
+                field.name
+                for field in fields(part)
+                if field.compare and field.default not in (MISSING, getattr(part, field.name))
+            }
         for name in ("num_heads", "num_kv_heads", "head_dim", "rope"):
             if len({getattr(mixer, name) for mixer in mixers} - {None}) > 1:
                 found.add(f"{name} that differs between layers")

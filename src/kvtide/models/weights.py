@@ -8,7 +8,8 @@ import numpy as np
 from kvtide.contract.step import Floats
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
-from kvtide.models.spec import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec
+from kvtide.models.layers import AttentionSpec, ExpertsSpec, MlpSpec
+from kvtide.models.spec import ModelSpec
 
 M = TypeVar("M")  # a backend's matrix
 Role = Literal["embedding", "head", "qkv", "output", "gate_up", "down", "router"]

@@ -10,7 +10,8 @@ from kvtide.contract.step import Floats
 from kvtide.models.array_ops import Array, ArrayOps, Routed, attention_weights, softmax
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.decoder import decode
-from kvtide.models.spec import ExpertsSpec, ModelSpec
+from kvtide.models.layers import ExpertsSpec
+from kvtide.models.spec import ModelSpec
 from kvtide.models.weights import Attention, Linear, Weights
 
 Backward = Callable[[Array], Sequence[Array]]  # from the gradient of a result to those of its sources

@@ -13,7 +13,7 @@ from kvtide.models.array_ops import FEATURES, Array, ArrayOps
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode, require
-from kvtide.models.spec import ExpertsSpec
+from kvtide.models.layers import ExpertsSpec
 from kvtide.models.weights import Attention, Linear, load_weights
 
 _QUERIES = 128  # at a time: their scores stay in the processor's cache, and those above the diagonal are skipped

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kvtide.models.fields import Fields
+from kvtide.models.layers import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec
 from kvtide.models.rope import read_rope
-from kvtide.models.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
+from kvtide.models.spec import ModelSpec
 
 FUSED_EXPERTS = ("mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj")  # as transformers holds them
 

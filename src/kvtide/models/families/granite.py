@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from kvtide.models.families.common import attention, mlp, model
 from kvtide.models.fields import Fields
-from kvtide.models.spec import ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
+from kvtide.models.layers import ExpertsSpec, LayerSpec, MlpSpec
+from kvtide.models.spec import ModelSpec
 
 
 def read(config: Fields) -> ModelSpec:

@@ -3,7 +3,8 @@
 from kvtide.models.families import granite
 from kvtide.models.families.common import experts
 from kvtide.models.fields import Fields
-from kvtide.models.spec import ExpertsSpec, ModelSpec
+from kvtide.models.layers import ExpertsSpec
+from kvtide.models.spec import ModelSpec
 
 _PUBLISHED = ("router.layer.weight", "input_linear.weight", "output_linear.weight")
 _IN_TRANSFORMERS = ("router.weight", "experts.gate_up_proj", "experts.down_proj")

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from kvtide.models.families import granite, granitemoe
 from kvtide.models.fields import Fields
-from kvtide.models.spec import MlpSpec, ModelSpec
+from kvtide.models.layers import MlpSpec
+from kvtide.models.spec import ModelSpec
 
 
 def read(config: Fields) -> ModelSpec:

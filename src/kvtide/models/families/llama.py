@@ -2,7 +2,8 @@
 
 from kvtide.models.families.common import attention, mlp, model, window
 from kvtide.models.fields import Fields
-from kvtide.models.spec import LayerSpec, ModelSpec
+from kvtide.models.layers import LayerSpec
+from kvtide.models.spec import ModelSpec
 
 
 def read(config: Fields) -> ModelSpec:

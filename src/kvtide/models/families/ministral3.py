@@ -2,7 +2,8 @@
 
 from kvtide.models.families.common import attention, mlp, model, sliding_window
 from kvtide.models.fields import Fields
-from kvtide.models.spec import LayerSpec, ModelSpec
+from kvtide.models.layers import LayerSpec
+from kvtide.models.spec import ModelSpec
 
 _ROPE = {
     "rope_type": "yarn",

@@ -2,7 +2,8 @@
 
 from kvtide.models.families.common import FUSED_EXPERTS, attention, experts, mlp, model, sliding_window
 from kvtide.models.fields import Fields
-from kvtide.models.spec import LayerSpec, ModelSpec
+from kvtide.models.layers import LayerSpec
+from kvtide.models.spec import ModelSpec
 
 _PUBLISHED = ("mlp.gate.weight", *(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")))
 

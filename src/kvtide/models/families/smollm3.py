@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from kvtide.models.families.common import attention, mlp, model, window
 from kvtide.models.fields import Fields
-from kvtide.models.spec import LayerSpec, ModelSpec
+from kvtide.models.layers import LayerSpec
+from kvtide.models.spec import ModelSpec
 
 
 def read(config: Fields) -> ModelSpec:
