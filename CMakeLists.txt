@@ -20,7 +20,8 @@ endif()
 
 nanobind_add_module(_native NOMINSIZE
   csrc/bindings.cpp csrc/experts.cpp csrc/isa.cpp csrc/matrices.cpp csrc/memory.cpp csrc/model.cpp
-  csrc/paged_attention.cpp csrc/step.cpp csrc/threads.cpp)
+  csrc/step.cpp csrc/threads.cpp
+  csrc/attention/bindings.cpp csrc/attention/layers.cpp csrc/attention/paged_attention.cpp csrc/attention/shape.cpp)
 target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE -Wall -Wextra ${sanitize_flags})
 target_link_libraries(_native PRIVATE Threads::Threads)
@@ -28,7 +29,7 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 # The kernels are written once and compiled for each instruction set. The compiler may not fuse a multiply and an add
 # by itself: it would do so in some tile shapes and not in others, and a row's result would depend on its batch.
 function(add_kernels isa)
-  add_library(${isa} OBJECT csrc/kernels/table.cpp)
+  add_library(${isa} OBJECT csrc/kernels/table.cpp csrc/kernels/attention/table.cpp)
   target_include_directories(${isa} PRIVATE csrc)
   target_compile_definitions(${isa} PRIVATE KVTIDE_ISA=${isa})
   target_compile_options(${isa} PRIVATE -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra

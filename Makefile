@@ -68,7 +68,8 @@ gpu-check:
 bench-kernels:
 	mkdir -p build
 	$(CXX) -std=c++20 -O2 -ffp-contract=off -fno-math-errno -march=$(MARCH) -pthread -Icsrc -DKVTIDE_ISA=timed \
-		$(addprefix csrc/,experts.cpp matrices.cpp memory.cpp paged_attention.cpp step.cpp threads.cpp) \
+		$(addprefix csrc/,experts.cpp matrices.cpp memory.cpp step.cpp threads.cpp) \
+		$(addprefix csrc/attention/,layers.cpp paged_attention.cpp shape.cpp) \
 		benchmarks/kernels.cpp -o build/kernels
 	build/kernels $(ARGS)
 

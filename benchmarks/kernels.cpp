@@ -7,10 +7,11 @@
 #include <numeric>
 #include <random>
 
+#include "attention/layers.h"
 #include "experts.h"
+#include "kernels/attention/table.cpp"
 #include "kernels/table.cpp"
 #include "matrices.h"
-#include "paged_attention.h"
 
 namespace kvtide::KVTIDE_ISA {
 namespace {
@@ -187,40 +188,44 @@ void time_experts(ThreadPool& threads, std::vector<Timing>& timings, Format form
 void time_attention(ThreadPool& threads, std::vector<Timing>& timings, Shape shape, int sequences, int tokens,
                     bool shared) {
   constexpr int kRows = 2048, kBlocks = kRows / kPageRows;
-  shape.blocks = sequences * kBlocks;
-  shape.layers = std::clamp<int>(kWorkingBytes / (shape.blocks * shape.layer_stride() * 2), 1, 32);
+  const int blocks = sequences * kBlocks;
+  shape.layers = std::clamp<int>(kWorkingBytes / (blocks * shape.layer_stride() * 2), 1, 32);
   Buffer pool_memory, activations;
-  uint16_t* pool = pool_memory.reserve<uint16_t>(shape.blocks * shape.block_stride());
-  std::fill_n(pool, shape.blocks * shape.block_stride(), 0x3800);
+  uint16_t* pool = pool_memory.reserve<uint16_t>(blocks * shape.group_stride());
+  std::fill_n(pool, blocks * shape.group_stride(), 0x3800);
   Step step;
-  step.block_tables.resize(shape.blocks);
-  std::iota(step.block_tables.begin(), step.block_tables.end(), 0);
-  std::ranges::shuffle(step.block_tables, std::mt19937());
+  GroupRows& rows = step.rows.emplace_back();
+  rows.block_tables.resize(blocks);
+  std::iota(rows.block_tables.begin(), rows.block_tables.end(), 0);
+  std::ranges::shuffle(rows.block_tables, std::mt19937());
   for (int sequence = 0; sequence < sequences; ++sequence) {
-    int32_t* table = &step.block_tables[sequence * kBlocks];
-    if (shared && sequence) std::copy_n(step.block_tables.data(), kBlocks - 1, table);
+    int32_t* table = &rows.block_tables[sequence * kBlocks];
+    if (shared && sequence) std::copy_n(rows.block_tables.data(), kBlocks - 1, table);
     step.token_counts.push_back(tokens);
-    step.row_counts.push_back(kRows);
+    rows.row_counts.push_back(kRows);
     for (int row = kRows - tokens; row < kRows; ++row) {
-      step.slots.push_back(table[row / kPageRows] * kPageRows + row % kPageRows);
+      rows.slots.push_back(table[row / kPageRows] * kPageRows + row % kPageRows);
     }
   }
-  step.tokens = step.slots;
-  step.positions.assign(step.slots.size(), 0x380 * kAnchorTokens);  // the anchor that the pool is filled with
-  AttentionSettings settings{std::vector<float>(shape.head_dim / 2), 1, true};
-  settings.profile.assign(shape.layers * shape.kv_heads * kProfileRows * shape.format().stored_dim, 1);
-  settings.turns.assign(kAnchors * shape.head_dim, 0);
-  PagedAttention attention(kernels, threads, shape, pool, settings);
-  const size_t slot = step.tokens.size() * (3 * shape.heads * shape.head_dim + kGroup);
+  step.tokens = rows.slots;
+  step.positions.assign(rows.slots.size(), 0x380 * kAnchorTokens);  // the anchor that the pool is filled with
+  AttentionLayers attention(kernels, threads, {reinterpret_cast<uint8_t*>(pool), blocks, 2 * shape.group_stride()}, 0);
+  const Rope rope{std::vector<float>(shape.head_dim / 2), 1, INT32_MAX, std::vector<float>(kAnchors * shape.head_dim)};
+  const size_t profile_size = shape.layers * shape.kv_heads * kProfileRows * shape.format().stored_dim;
+  attention.add_group(shape, rope, {true, std::vector<float>(profile_size, 1)});
+  for (AttentionLayer layer{0, 0, kRows}; layer.index < shape.layers; ++layer.index) {
+    attention.add_layer(layer, layer.input_width(shape));
+  }
+  const size_t slot = step.tokens.size() * (4 * shape.heads * shape.head_dim + kGroup);
   float* qkv = activations.reserve<float>(2 * slot);
   const double seconds = best_seconds([&] {
     attention.plan(step);
-    for (int layer = 0; layer < shape.layers; ++layer) attention.run({layer, kRows, nullptr, nullptr}, qkv, qkv + slot);
+    for (int layer = 0; layer < shape.layers; ++layer) attention.run(layer, qkv, qkv + slot);
   });
   const double seen = double(sequences) * tokens * (kRows - (tokens - 1) / 2.0);
-  const double bytes = 2.0 * (shared ? kBlocks : shape.blocks) * shape.block_stride();
-  timings.push_back(
-      {"", bytes / seconds, 4 * seen * shape.layers * shape.heads * shape.head_dim / seconds, shape.format().is_coded});
+  const double bytes = 2.0 * (shared ? kBlocks : blocks) * shape.group_stride();
+  timings.push_back({"", bytes / seconds, 4 * seen * shape.layers * shape.split_heads() * shape.head_dim / seconds,
+                     shape.format().is_coded});
   std::snprintf(timings.back().name, sizeof(Timing::name), "k%dv%d attention, %d x %d tokens%s", shape.key_bits,
                 shape.value_bits, sequences, tokens, shared ? ", shared" : "");
 }
@@ -234,7 +239,7 @@ int main(int count, char** arguments) {
   const auto argument = [&](int at, int otherwise) { return at < count ? std::atoi(arguments[at]) : otherwise; };
   ThreadPool threads(argument(1, int(std::thread::hardware_concurrency())));
   const int hidden = argument(2, 576), inner = argument(3, 1536);
-  Shape shape{1, argument(4, 9), argument(5, 3), argument(6, 64), 1, 0};
+  Shape shape{1, argument(4, 9), argument(5, 3), argument(6, 64)};
   shape.check();
   // A shared machine's speed drifts, so the ceilings are the best of several, taken between the kernels.
   std::vector<Timing> timings;

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "move_plan.h"
 #include "require.h"
 
 namespace kvtide {
@@ -16,11 +15,6 @@ constexpr int kScratchRows = 5;  // of logits, for each thread that samples
 
 size_t padded(int width) { return round_up(width, kGroup); }
 
-const Shape& checked(const Shape& shape) {
-  shape.check();
-  return shape;
-}
-
 float checked(float scale) {
   require(std::isfinite(scale), "a scale must be finite");
   return scale;
@@ -28,27 +22,25 @@ float checked(float scale) {
 
 }  // namespace
 
-Model::Model(const Kernels& kernels, int threads, const Shape& shape, uint16_t* pool, AttentionSettings settings)
+Model::Model(const Kernels& kernels, int threads, const Pool& pool, float epsilon)
     : kernels_(kernels),
-      shape_(checked(shape)),
       pool_(pool),
+      epsilon_(epsilon),
       threads_(threads),
       matrices_(kernels_, threads_),
-      attention_(kernels_, threads_, shape_, pool, std::move(settings)),
-      gates_(shape.layers) {}
+      attention_(kernels_, threads_, pool, epsilon) {}
 
-Model::~Model() {
-  if (threads_.is_forked()) std::ignore = fetcher_.release();  // its thread does not exist here, and cannot be joined
+int Model::add_group(const Shape& shape, Rope rope, GroupSettings settings) {
+  const auto turn = take_turn();
+  require(!head_, "the recording has ended");
+  const int group = attention_.add_group(shape, std::move(rope), std::move(settings));
+  if (group == 0) gates_.resize(shape.layers);
+  return group;
 }
 
 void Model::set_overflow(int first_block, int end_block) {
   const auto turn = take_turn();
-  require(first_block >= 0 && first_block <= end_block && end_block <= shape_.blocks,
-          "the overflow must lie within the pool");
-  usable_.blocks = end_block;
-  if (fetcher_) return;
-  const size_t layer_bytes = shape_.layer_stride() * sizeof(*pool_);
-  fetcher_ = std::make_unique<Fetcher>(reinterpret_cast<uint8_t*>(pool_), layer_bytes, first_block, windows_);
+  attention_.set_overflow(first_block, end_block);
 }
 
 int Model::add_matrix(const Source& source, size_t rows, size_t inputs, bool gated, Format format, Vector smoothing) {
@@ -109,20 +101,12 @@ int Model::experts(int x, Vector gain, int router, std::span<const int> gate_ups
   });
 }
 
-int Model::attend(int qkv, int index, int window, Vector query_gain, Vector key_gain, QueryScaling scaling) {
+int Model::attend(int qkv, AttentionLayer described) {
   const auto turn = take_turn();
   const Value& input = use(qkv);
-  require(input.width == (shape_.heads + 2 * shape_.kv_heads) * shape_.head_dim && !input.per_draw,
-          "attention needs queries, keys and values for every token");
-  require(index >= 0 && index < shape_.layers, "the pool has no such layer");
-  require(window >= 1, "a window must have a row");
-  checked(scaling.scale.value_or(1));
-  require(std::isfinite(scaling.beta) && scaling.period >= 1, "position scaling needs a finite beta and a period");
-  windows_[index] = window;
-  const AttentionLayer layer{index, window, matrices_.keep(query_gain, shape_.head_dim),
-                             matrices_.keep(key_gain, shape_.head_dim), scaling};
-  return define(shape_.heads * shape_.head_dim, false, [=, this, number = values_.size()](float* result) {
-    if (fetcher_) fetcher_->reach(index);
+  require(!input.per_draw, "attention needs queries, keys and values for every token");
+  const int layer = attention_.add_layer(std::move(described), input.width);
+  return define(attention_.output_width(layer), false, [=, this, number = values_.size()](float* result) {
     attention_.run(layer, data(qkv), result, values_[number].only_drawn);
   });
 }
@@ -148,14 +132,15 @@ void Model::head(int x, Vector gain, int matrix, float scale) {
 void Model::set_gate(int layer, int x, Vector gain, int number, Vector bias) {
   const auto turn = take_turn();
   const Matrix& matrix = matrices_.at(number);
-  require(layer >= 0 && layer < shape_.layers, "the pool has no such layer");
+  require(size_t(layer) < gates_.size(), "the pool has no such layer");
   require(size_t(x) < values_.size(), "there is no such value");
   require(values_[x].width == matrix.inputs && !values_[x].per_draw, "a gate needs its inputs for every token");
-  require(matrix.outputs == shape_.kv_heads && !matrix.gated, "a gate is a plain product with an output a KV head");
+  require(matrix.outputs == attention_.shape(0).kv_heads && !matrix.gated,
+          "a gate is a plain product with an output a KV head");
   Product product{};
   product.matrix = matrix;
   product.gain = matrices_.keep(gain, matrix.inputs);
-  product.epsilon = shape_.epsilon;
+  product.epsilon = epsilon_;
   product.bias = matrices_.keep(bias, matrix.outputs);
   product.y_stride = padded(matrix.outputs);
   gates_[layer] = {x, product};
@@ -163,21 +148,7 @@ void Model::set_gate(int layer, int x, Vector gain, int number, Vector bias) {
 
 void Model::move_rows(std::span<const int64_t> sources, std::span<const int64_t> targets) {
   const auto turn = take_turn();
-  const auto is_inside = [&](int64_t row) { return row >= 0 && row / kPageRows < usable_.pages(); };
-  require(sources.size() == targets.size(), "each row to move needs a target");
-  require(std::ranges::all_of(sources, is_inside) && std::ranges::all_of(targets, is_inside),
-          "a row is outside the pool");
-  const PageFormat format = shape_.format();
-  const auto page = [&, stride = shape_.page_stride()](int64_t row) { return pool_ + row / kPageRows * stride; };
-  for (const std::vector<MoveRange>& round : plan_moves(sources, targets)) {
-    threads_.run(int(round.size()), [&](int index, int) {
-      const PageFormat own = format;  // a copy that no store of bytes can alias
-      for (size_t move = round[index].first; move < round[index].end; ++move) {
-        const int64_t from = sources[move], to = targets[move];
-        move_row(own, page(from), int(from % kPageRows), page(to), int(to % kPageRows));
-      }
-    });
-  }
+  attention_.move_rows(sources, targets);
   threads_.rest();
 }
 
@@ -207,7 +178,7 @@ Product Model::describe_product(int x, Vector gain, int matrix, float scale) {
   product.matrix = matrices_.at(matrix);
   require(use(x).width == product.matrix.inputs, "a value is not as wide as the matrix's inputs");
   product.gain = matrices_.keep(gain, product.matrix.inputs);
-  product.epsilon = shape_.epsilon;
+  product.epsilon = epsilon_;
   product.y_stride = padded(product.matrix.outputs);
   return product;
 }
@@ -233,17 +204,17 @@ void Model::assign_slots() {
 StepResult Model::run(const Step& step, std::span<float> logits, std::span<float> gate_logits) {
   const auto turn = take_turn();
   require(head_.has_value(), "the recording has no head yet");
-  step.check(usable_, embeddings_, head_->matrix.outputs);
+  step.check(attention_.usable_pool().blocks, embeddings_, head_->matrix.outputs);
   require(logits.empty() || logits.size() == step.draws.size() * head_->matrix.outputs, "the logits do not fit");
   if (!gate_logits.empty()) {
     require(std::ranges::all_of(gates_, [](const Gate& gate) { return gate.x >= 0; }), "no gates are loaded");
-    require(gate_logits.size() == step.tokens.size() * shape_.layers * shape_.kv_heads, "the gate logits do not fit");
+    require(gate_logits.size() == step.tokens.size() * gates_.size() * attention_.shape(0).kv_heads,
+            "the gate logits do not fit");
   }
+  attention_.plan(step);
   step_ = &step;
   slot_floats_ = std::max(rows(false), rows(true)) * widest_;
   activations_ = activation_memory_.reserve<float>(num_slots_ * slot_floats_);
-  if (fetcher_) fetcher_->start(step);
-  attention_.plan(step);
   for (int number = 0; number < int(values_.size()); ++number) {
     values_[number].compute(data(number));
     if (!gate_logits.empty()) run_gates(number, gate_logits);
@@ -263,8 +234,8 @@ void Model::run_gates(int x, std::span<float> gate_logits) {
     product.y = gate_memory_.reserve<float>(product.rows * product.y_stride);
     matrices_.multiply(product);
     for (size_t token = 0; token < size_t(product.rows); ++token) {
-      float* target = &gate_logits[(token * gates_.size() + layer) * shape_.kv_heads];
-      std::copy_n(product.y + token * product.y_stride, shape_.kv_heads, target);
+      float* target = &gate_logits[(token * gates_.size() + layer) * product.matrix.outputs];
+      std::copy_n(product.y + token * product.y_stride, product.matrix.outputs, target);
     }
   }
 }

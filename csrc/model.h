@@ -2,15 +2,13 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
 
+#include "attention/layers.h"
 #include "experts.h"
-#include "fetcher.h"
 #include "matrices.h"
-#include "paged_attention.h"
 
 namespace kvtide {
 
@@ -20,12 +18,10 @@ class Model {
   using Vector = std::span<const float>;  // empty where it is absent
 
   // The pool must outlive the model.
-  Model(const Kernels& kernels, int threads, const Shape& shape, uint16_t* pool, AttentionSettings settings);
+  Model(const Kernels& kernels, int threads, const Pool& pool, float epsilon);
 
-  ~Model();
-
-  // Blocks from `first_block` on are a mapped file, which ends at `end_block`: to touch a later one would be a SIGBUS.
-  // The first call, which must follow the recording, fixes `first_block`.
+  // As in AttentionLayers.
+  int add_group(const Shape& shape, Rope rope, GroupSettings settings);
   void set_overflow(int first_block, int end_block);
 
   int add_matrix(const Source& source, size_t rows, size_t inputs, bool gated, Format format, Vector smoothing);
@@ -37,7 +33,7 @@ class Model {
   int linear(int x, Vector gain, int matrix, Vector bias, int residual, float scale);
   int experts(int x, Vector gain, int router, std::span<const int> gate_ups, std::span<const int> downs, int top_k,
               bool renormalize, int residual, float scale);
-  int attend(int qkv, int layer, int window, Vector query_gain, Vector key_gain, QueryScaling scaling);
+  int attend(int qkv, AttentionLayer layer);
   int select(int x);
   // Ends the recording: the draws are sampled from this product.
   void head(int x, Vector gain, int matrix, float scale);
@@ -52,8 +48,9 @@ class Model {
   void move_rows(std::span<const int64_t> sources, std::span<const int64_t> targets);
 
   // Does not wait for a step to end.
-  void quantize_block(std::span<const uint16_t> halves, int first_position, std::span<uint16_t> block) const {
-    attention_.quantize_block(halves, first_position, block);
+  void quantize_block(int group, std::span<const uint16_t> halves, int first_position,
+                      std::span<uint16_t> block) const {
+    attention_.quantize_block(group, halves, first_position, block);
   }
 
  private:
@@ -85,19 +82,15 @@ class Model {
 
   std::mutex mutex_;
   const Kernels& kernels_;
-  const Shape shape_;
-  Shape usable_ = shape_;  // without the blocks that the overflow file lacks
-  uint16_t* const pool_;
+  const Pool pool_;
+  const float epsilon_;
   ThreadPool threads_;
   Matrices matrices_;
   Experts experts_{kernels_, threads_, matrices_};
-  PagedAttention attention_;
-
-  std::unique_ptr<Fetcher> fetcher_;
-  std::vector<int> windows_ = std::vector<int>(shape_.layers);
+  AttentionLayers attention_;
 
   std::vector<Value> values_;
-  std::vector<Gate> gates_;  // for each layer
+  std::vector<Gate> gates_;  // for each layer of the first group
   std::optional<Product> head_;
   int head_input_ = -1, embeddings_ = INT32_MAX, num_slots_ = 0;
   size_t widest_ = 0;

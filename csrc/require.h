@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
+#include <span>
 #include <stdexcept>
 
 namespace kvtide {
@@ -7,6 +10,10 @@ namespace kvtide {
 // Python sees a ValueError.
 inline void require(bool holds, const char* rule) {
   if (!holds) throw std::invalid_argument(rule);
+}
+
+inline bool all_below(std::span<const int32_t> values, int64_t limit, int lowest = 0) {
+  return std::ranges::all_of(values, [&](int32_t value) { return value >= lowest && value < limit; });
 }
 
 template <class Number>

@@ -1,25 +1,24 @@
-// Step and StepResult of step.py, and the shape that a step must fit.
+// Step and StepResult of step.py, and the pool that a step works in.
 #pragma once
 
 #include <span>
 #include <vector>
 
-#include "page_format.h"
+#include "kernels/kernels.h"
 
 namespace kvtide {
 
-struct Shape {
-  int layers, heads, kv_heads, head_dim;
-  int blocks;  // in the pool
-  float epsilon;
-  int key_bits = 16, value_bits = 16;
+struct Pool {
+  uint8_t* data;  // aligned for floats, as is each block
+  int blocks;
+  size_t block_bytes;
+};
 
-  void check() const;
-  int64_t pages() const { return int64_t(blocks) * layers * kv_heads; }
-  PageFormat format() const { return describe_page(head_dim, key_bits, value_bits); }
-  size_t page_stride() const { return format().bytes / sizeof(uint16_t); }
-  size_t layer_stride() const { return kv_heads * page_stride(); }
-  size_t block_stride() const { return layers * layer_stride(); }
+constexpr int kNoBlock = -1;
+
+// One group's.
+struct GroupRows {
+  std::vector<int32_t> slots, row_counts, block_tables;
 };
 
 // A head is numbered layer * kv_heads + kv_head.
@@ -31,19 +30,29 @@ struct PageLists {
 
   size_t width() const { return pages.size() / row_counts.size(); }
   const int32_t* of(int head) const { return pages.data() + head * width(); }
-  void check(const Shape& shape, int num_tokens) const;
+};
+
+// A step without any has a width of 0.
+struct States {
+  size_t width = 0;  // blocks in one state
+  std::vector<int32_t> blocks = {}, sources = {}, targets = {};
+
+  const int32_t* of(int state) const { return blocks.data() + state * width; }
 };
 
 // Copies, so that no other thread can change what has been checked.
 struct Step {
-  std::vector<int32_t> tokens, positions, slots, token_counts, row_counts, block_tables;
+  std::vector<int32_t> tokens, positions, token_counts;
+  std::vector<GroupRows> rows;
   std::vector<Draw> draws;
   std::vector<Edit> edits;
   std::vector<PageLists> page_lists = {};
   std::vector<int32_t> masked_draws = {};
   std::span<const int32_t> allowed = {};  // a row of bits for each masked draw; any value is safe
+  States states = {};
 
-  void check(const Shape& shape, int embeddings, int vocab) const;
+  // All but the rows and the page lists, which attention checks.
+  void check(int pool_blocks, int embeddings, int vocab) const;
 };
 
 struct StepResult {

@@ -1,7 +1,5 @@
 // Compiled once for each instruction set.
-#include "kernels/attention.h"
 #include "kernels/dense.h"
-#include "kernels/observe.h"
 #include "kernels/quantized.h"
 #include "kernels/sample.h"
 #include "kernels/weighted_sum.h"
@@ -59,9 +57,10 @@ void multiply(const Product& product, int first_panel, int end_panel, int first_
 
 }  // namespace
 
+extern const AttentionKernels attention_kernels;
+
 extern constinit const Kernels kernels{
-    kLanes,       tiling,           pack_panel,    unpack_row, stage_row,     copy_staged, multiply,
-    add_weighted, rotate_and_store, quantize_page, attend,     fold_partials, add_softmax, sample,
+    kLanes, tiling, pack_panel, unpack_row, stage_row, copy_staged, multiply, add_weighted, &attention_kernels, sample,
 };
 
 }  // namespace kvtide::KVTIDE_ISA

@@ -1,9 +1,11 @@
 import os
+from collections.abc import Sequence
 
 import numpy as np
 
 from kvtide.backends.base import HostPool
 from kvtide.backends.cpu import _native
+from kvtide.backends.cpu.attention import add_groups
 from kvtide.backends.cpu.recorder import ABSENT, FEATURES, Matrix, Recorder
 from kvtide.backends.cpu.smoothing import balancing_factors, random_signs
 from kvtide.backends.overflow_file import OverflowFile
@@ -12,9 +14,10 @@ from kvtide.contract.step import Floats, Longs, Step, StepResult
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
-from kvtide.models.decoder import decode, require
-from kvtide.models.rope import rope_frequencies
-from kvtide.models.weights import Role, load_weights
+from kvtide.models.decoder import decode
+from kvtide.models.operands import Role
+from kvtide.models.ops import require
+from kvtide.models.weights import load_weights
 from kvtide.support.errors import KvtideError
 
 _FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2, "int8": 3, "int4": 4}  # Format in kernels.h
@@ -31,17 +34,6 @@ def choose_isa() -> str:
     return isa
 
 
-def _describe_coding(pages: Pages) -> tuple[int, int, Floats, Floats] | None:
-    layout, stats = pages.layout, pages.stats
-    if not (layout.is_quantized and stats):
-        return None
-    rows = np.ones((layout.num_layers, layout.num_kv_heads, 5, layout.stored_dim), np.float32)
-    rows[:, :, ::2] = 0  # the padding has a mean of 0 and a scale of 1
-    given = stats.key_means, stats.key_scales, stats.value_means, stats.value_scales, stats.query_means
-    rows[..., : layout.head_dim] = np.stack(given, axis=2)
-    return *layout.bits, rows, stats.turns
-
-
 class CpuBackend(HostPool):
     """Records the decoder at load. A step is then one native call, sampling included, without the GIL."""
 
@@ -51,7 +43,7 @@ class CpuBackend(HostPool):
         checkpoint: Checkpoint,
         num_blocks: int,
         *,
-        pages: Pages | None = None,
+        pages: Sequence[Pages] | None = None,
         threads: int = 1,
         quantization: str | None = None,
         isa: str | None = None,
@@ -59,27 +51,15 @@ class CpuBackend(HostPool):
         overflow: OverflowFile | None = None,
     ) -> None:
         require(config, FEATURES, "the cpu backend")
-        super().__init__(pages or Pages(config.layout), num_blocks, overflow)
+        super().__init__(config.cache, pages, num_blocks, overflow)
         self.isa = isa or choose_isa()
         self.weight_format = f"{quantization}.{_QUANTIZER_VERSION}" if quantization else "checkpoint"
         self._quantization = quantization
         self._config = config
-        frequencies, factor = rope_frequencies(config)
-        pool = self.pool.view(np.uint16)
+        pool = self.pool.view(np.uint16).reshape(len(self.pool), self.layout.block_bytes // 2)
         try:
-            self._model = _native.Model(
-                self.isa,
-                threads,
-                pool,
-                config.num_heads,
-                config.norm_eps,
-                frequencies,
-                factor,
-                share_pages,
-                config.max_positions,
-                _describe_coding(self.pages),
-                config.uses_rope,
-            )
+            self._model = _native.Model(self.isa, threads, pool, config.norm_eps)
+            add_groups(self._model, config, self.pages, share_pages)
         except ValueError as error:
             raise KvtideError(f"the cpu backend cannot run this model ({error}); try --backend reference") from error
         except RuntimeError as error:
@@ -102,7 +82,7 @@ class CpuBackend(HostPool):
         if step.wants_logits:
             logits = np.empty((len(step.draws), config.vocab_size), np.float32)
         if step.wants_gates:
-            gate_logits = np.empty((len(step.tokens), config.num_layers, config.num_kv_heads), np.float32)
+            gate_logits = np.empty((len(step.tokens), *self.pages[0].layout.shape[:2]), np.float32)
         self._follow_overflow()
         tokens, logprobs, top_tokens, top_logprobs, out_of_range = self._model.run(
             *step[:6],
@@ -112,6 +92,8 @@ class CpuBackend(HostPool):
             step.page_lists,
             step.masks,
             gate_logits,
+            step.further_rows,
+            step.states,
         )
         return StepResult(tokens, logprobs, top_tokens, top_logprobs, gate_logits, logits, out_of_range)
 
@@ -119,10 +101,10 @@ class CpuBackend(HostPool):
         self._follow_overflow()
         self._model.move_rows(sources, targets)
 
-    def quantize_block(self, halves: Halves, first_position: int) -> Halves:
+    def quantize_block(self, halves: Halves, first_position: int, group: int = 0) -> Halves:
         """A float16 pool's block in this pool's format. Any thread may call it, during a step too."""
-        block = np.empty(self.pages.layout.shape, np.float16)
-        self._model.quantize_block(halves.ravel().view(np.uint16), first_position, block.ravel().view(np.uint16))
+        block = np.empty(self.pages[group].layout.shape, np.float16)
+        self._model.quantize_block(halves.ravel().view(np.uint16), first_position, block.ravel().view(np.uint16), group)
         return block
 
     def _follow_overflow(self) -> None:

@@ -5,15 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvtide.backends.cpu import _native
+from kvtide.backends.cpu.attention import ATTENTION_FEATURES, record_attention
 from kvtide.contract.step import Floats
-from kvtide.models.weights import Attention, Experts, Linear, Mlp
+from kvtide.models.operands import Attention, Experts, Linear, Mlp
 
-FEATURES = frozenset(
-    {"attention", "window", "no_rope", "qk_norm", "qkv_bias", "output_bias", "score_scale", "position_scaling"}
-    | {"mlp", "mlp_bias", "experts", "shared_mlp", "embedding_scale", "residual_scale", "logit_scale"}
+FEATURES = ATTENTION_FEATURES | frozenset(
+    {"mlp", "mlp_bias", "experts", "shared_mlp", "embedding_scale", "residual_scale", "logit_scale"}
 )
 ABSENT: Floats = np.empty(0, np.float32)
-_NO_WINDOW = 2**31 - 1
 
 Matrix = Any  # its number in the native model, or a list with one for each expert
 
@@ -44,9 +43,7 @@ class Recorder:
         return Value(self._model.linear(x.number, x.gain, linear.matrix, _or_absent(linear.bias), added, linear.scale))
 
     def attend(self, qkv: Value, attention: Attention[Matrix]) -> Value:
-        spec, gains = attention.spec, (_or_absent(attention.query_gain), _or_absent(attention.key_gain))
-        options = spec.window or _NO_WINDOW, *gains, spec.score_scale, spec.position_scaling
-        return Value(self._model.attend(qkv.number, attention.layer, *options))
+        return Value(record_attention(self._model, qkv.number, attention))
 
     def mlp(self, x: Value, mlp: Mlp[Matrix], residual: Value) -> Value:
         return self.linear(self.linear(x, mlp.gate_up), mlp.down, residual)  # gate_up was packed to apply SwiGLU

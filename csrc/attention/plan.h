@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "kernels/attention/table.h"
 #include "require.h"
 
 namespace kvtide {

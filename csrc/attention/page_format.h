@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "kernels/attention/table.h"
 #include "kernels/kernels.h"
 #include "require.h"
 
@@ -26,9 +27,7 @@ inline PageFormat describe_page(int head_dim, int key_bits, int value_bits) {
 }
 
 // Copies row `from` of one page to row `to` of another, or of the same.
-inline void move_row(const PageFormat& format, const uint16_t* source_page, int from, uint16_t* target_page, int to) {
-  const auto* source = reinterpret_cast<const uint8_t*>(source_page);
-  auto* target = reinterpret_cast<uint8_t*>(target_page);
+inline void move_row(const PageFormat& format, const uint8_t* source, int from, uint8_t* target, int to) {
   const PageSide &keys = format.keys, &values = format.values;
   const auto copy = [&](int start, int size) {
     std::memmove(target + start + to * size, source + start + from * size, size);

@@ -1,10 +1,10 @@
 // Takes keys, values and queries into the space of the quantized pool formats, and results out of it. See pages.py.
 #pragma once
 
+#include "kernels/attention/rope.h"
+#include "kernels/attention/row_codes.h"
 #include "kernels/panel.h"
 #include "kernels/quantize.h"
-#include "kernels/rope.h"
-#include "kernels/row_codes.h"
 
 namespace kvtide::KVTIDE_ISA {
 

@@ -1,8 +1,8 @@
 // Writes and reads float16 pages.
 #pragma once
 
-#include "kernels/rope.h"
-#include "kernels/span_tile.h"
+#include "kernels/attention/rope.h"
+#include "kernels/attention/span_tile.h"
 
 namespace kvtide::KVTIDE_ISA {
 

@@ -3,8 +3,8 @@
 // Any bytes decode to finite numbers, so an unwritten row needs no more care than its weight of 0.
 #pragma once
 
-#include "kernels/coded_rows.h"
-#include "kernels/span_tile.h"
+#include "kernels/attention/coded_rows.h"
+#include "kernels/attention/span_tile.h"
 
 namespace kvtide::KVTIDE_ISA {
 

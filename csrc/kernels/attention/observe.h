@@ -1,7 +1,7 @@
 // The attention that a query pays to each row, from the scores that `attend` leaves behind.
 #pragma once
 
-#include "kernels/attention.h"
+#include "kernels/attention/attend.h"
 
 namespace kvtide::KVTIDE_ISA {
 

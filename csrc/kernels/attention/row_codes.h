@@ -1,6 +1,7 @@
 // Rows of numbers as 8-bit or 4-bit codes with a header. row_codes.py is the definition, and gives the reasons.
 #pragma once
 
+#include "kernels/attention/table.h"
 #include "kernels/tile.h"
 
 namespace kvtide::KVTIDE_ISA {

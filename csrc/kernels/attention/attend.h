@@ -5,8 +5,8 @@
 // queries share its tile, and whichever task or thread takes a span.
 #pragma once
 
-#include "kernels/coded_tile.h"
-#include "kernels/half_pages.h"
+#include "kernels/attention/coded_tile.h"
+#include "kernels/attention/half_pages.h"
 
 namespace kvtide::KVTIDE_ISA {
 

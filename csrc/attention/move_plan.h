@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "kernels/attention/table.h"
 
 namespace kvtide {
 

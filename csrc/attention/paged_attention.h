@@ -1,24 +1,31 @@
-// Runs a step's attention, a layer at a time.
+// Runs one group's attention in a step, a layer at a time.
 #pragma once
 
 #include <map>
 #include <optional>
 #include <vector>
 
-#include "attention_plan.h"
+#include "attention/plan.h"
+#include "attention/rotations.h"
+#include "attention/shape.h"
 #include "memory.h"
-#include "step.h"
 #include "threads.h"
 
 namespace kvtide {
 
-struct AttentionSettings {
-  std::vector<float> frequencies;  // of RoPE
-  float rope_factor;
-  bool share_pages;                             // whether sequences with the same pages read them together
-  int trained_length = INT32_MAX;               // from this position on, angles are taken in double precision
-  std::vector<float> profile = {}, turns = {};  // for coded pages, as in Attention
-  std::vector<bool> uses_rope = {};             // for each layer; if empty, all do
+// What all groups share.
+struct AttentionContext {
+  const AttentionKernels& kernels;
+  ThreadPool& threads;
+  const Pool pool;
+  const float epsilon;
+  Buffer staged = {}, scratch = {}, observer_scratch = {};
+};
+
+struct GroupSettings {
+  bool share_pages = true;           // whether sequences with the same pages read them together
+  std::vector<float> profile = {};   // for coded pages, as in Attention
+  std::vector<bool> uses_rope = {};  // for each layer; if empty, all do
 };
 
 struct QueryScaling {
@@ -28,23 +35,31 @@ struct QueryScaling {
   int period = INT32_MAX;
 };
 
+// An empty vector is absent.
 struct AttentionLayer {
-  int index, window;
-  const float *query_gain, *key_gain;
+  int group, index;  // whose pages it reads
+  int window;
+  std::vector<float> query_gain = {}, key_gain = {};
   QueryScaling scaling = {};
+  std::vector<float> sinks = {};
+  bool value_norm = false;
+  bool has_keys = true;                // otherwise it has only queries, and stores nothing
+  std::optional<bool> uses_rope = {};  // for its queries; by default as for the keys
+
+  int input_width(const Shape& shape) const {
+    return (shape.split_heads() + (has_keys ? 2 * shape.kv_heads : 0)) * shape.head_dim;
+  }
 };
 
+// AttentionLayers checks what it is given, and describes the methods.
 class PagedAttention {
  public:
-  PagedAttention(const Kernels& kernels, ThreadPool& threads, const Shape& shape, uint16_t* pool, AttentionSettings);
+  PagedAttention(AttentionContext& context, const Shape& shape, const Rotations& rotations, GroupSettings settings);
 
-  // `step` must outlive the calls to `run`.
-  void plan(const Step& step);
-  // Rows are padded to whole groups. `qkv` is overwritten. `only_drawn` allows skipping tokens that no draw uses.
-  void run(const AttentionLayer& layer, float* qkv, float* mixed, bool only_drawn = false);
-  // The sequences for which a `run` since `plan` met a key or value that is out of range, as in pages.py.
-  std::vector<int32_t> out_of_range() const;
-  // Codes a dense float16 block. It touches neither the pool nor a step's state, so any thread may call it at any time.
+  const Shape& shape() const { return shape_; }
+  void plan(const Step& step, size_t group);
+  void run(const AttentionLayer& layer, float* qkv, float* mixed, bool only_drawn);
+  bool is_in_range(int sequence) const;
   void quantize_block(std::span<const uint16_t> halves, int first_position, std::span<uint16_t> block) const;
 
  private:
@@ -65,7 +80,6 @@ class PagedAttention {
     bool is_in_range = true;  // so far; in each layer one thread stores all of a token's heads
   };
 
-  void compute_rotation(int position, float* cosines) const;
   Attention describe_coding(int layer, const int32_t* positions, const float* rotations) const;
   void scale_queries(const QueryScaling& scaling);
   const AttentionPlan& plan_dense(int window);
@@ -75,16 +89,20 @@ class PagedAttention {
   void store(const Attention& dense, int layer);
   void observe(const Attention& dense, int layer, float* scratch, size_t thread_stride);
 
-  const Kernels& kernels_;
-  ThreadPool& threads_;
+  AttentionContext& context_;
+  const AttentionKernels& kernels_ = context_.kernels;
+  ThreadPool& threads_ = context_.threads;
+  uint16_t* const pool_ = reinterpret_cast<uint16_t*>(context_.pool.data);
   const Shape shape_;
-  uint16_t* const pool_;
-  const AttentionSettings settings_;
+  const Rotations& rotations_;
+  const GroupSettings settings_;
   const int partial_stride_;
   const AttentionPlan::Limits limits_;
   std::vector<float> no_turn_;  // the cosines and sines of a layer without RoPE
 
   const Step* step_ = nullptr;
+  const GroupRows* rows_ = nullptr;
+  std::span<const PageLists> page_lists_;
   std::vector<Token> tokens_;
   std::vector<int> first_tokens_;          // for each sequence
   std::map<int, DensePlan> dense_plans_;   // by window; one serves all layers and heads
@@ -92,8 +110,7 @@ class PagedAttention {
   std::vector<ForHead<AttentionTask>> listed_tasks_;
   std::vector<ForHead<Query>> listed_split_;
   std::vector<const PageLists*> observed_;
-  std::vector<float> rotations_, query_scales_;
-  Buffer staged_, scratch_, observer_scratch_;
+  std::vector<float> query_scales_;
 };
 
 }  // namespace kvtide

@@ -1,6 +1,7 @@
 // One tile of query heads against one span of one KV head: what all pool formats share.
 #pragma once
 
+#include "kernels/attention/table.h"
 #include "kernels/tile.h"
 
 namespace kvtide::KVTIDE_ISA {

@@ -1,4 +1,4 @@
-// Brings in the pages that live in the overflow file, a layer ahead of attention.
+// Brings in the first group's pages that live in the overflow file, a layer ahead of attention.
 #pragma once
 
 #include <sys/mman.h>
@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/attention/table.h"
 #include "step.h"
 
 namespace kvtide {
@@ -20,8 +21,12 @@ namespace kvtide {
 class Fetcher {
  public:
   // Blocks from `first_block` on are in the file. `windows` has one for each layer.
-  Fetcher(uint8_t* pool, size_t layer_bytes, int first_block, std::vector<int> windows)
-      : pool_(pool), layer_bytes_(layer_bytes), first_block_(first_block), windows_(std::move(windows)) {}
+  Fetcher(const Pool& pool, size_t layer_bytes, int first_block, std::vector<int> windows)
+      : pool_(pool.data),
+        block_bytes_(pool.block_bytes),
+        layer_bytes_(layer_bytes),
+        first_block_(first_block),
+        windows_(std::move(windows)) {}
 
   ~Fetcher() {
     change([&] { is_stopping_ = true; });
@@ -30,9 +35,9 @@ class Fetcher {
 
   void start(const Step& step) {
     std::vector<Read> reads;
-    const int32_t* table = step.block_tables.data();
-    for (size_t sequence = 0; sequence < step.row_counts.size(); ++sequence) {
-      const int rows = step.row_counts[sequence], old_rows = rows - step.token_counts[sequence];
+    const int32_t* table = step.rows[0].block_tables.data();
+    for (size_t sequence = 0; sequence < step.token_counts.size(); ++sequence) {
+      const int rows = step.rows[0].row_counts[sequence], old_rows = rows - step.token_counts[sequence];
       for (int end = kPageRows; end - kPageRows < rows; end += kPageRows, ++table) {
         if (*table >= first_block_ && end - kPageRows < old_rows) reads.push_back({*table, old_rows - end + 1});
       }
@@ -90,12 +95,13 @@ class Fetcher {
 
   bool is_resident() const {
     constexpr size_t kMostPages = 4096;
-    const size_t block_bytes = windows_.size() * layer_bytes_;
+    const size_t group_bytes = windows_.size() * layer_bytes_;
+    const bool are_adjacent = group_bytes == block_bytes_;  // otherwise a block's end is never written
     std::vector<unsigned char> flags(kMostPages);
     for (size_t first = 0, end = 1; first < reads_.size(); first = end++) {
-      while (end < reads_.size() && reads_[end].block == reads_[end - 1].block + 1) ++end;
-      uint8_t* stop = pool_ + (reads_[end - 1].block + 1) * block_bytes;
-      for (uint8_t* at = page_of(pool_ + reads_[first].block * block_bytes); at < stop; at += kMostPages * page_) {
+      while (are_adjacent && end < reads_.size() && reads_[end].block == reads_[end - 1].block + 1) ++end;
+      uint8_t* stop = pool_ + reads_[end - 1].block * block_bytes_ + group_bytes;
+      for (uint8_t* at = page_of(pool_ + reads_[first].block * block_bytes_); at < stop; at += kMostPages * page_) {
         const size_t pages = std::min(kMostPages, (stop - at + page_ - 1) / page_);
         if (!read_residency(at, pages * page_, flags.data())) return false;
         if (!std::all_of(flags.data(), flags.data() + pages, [](unsigned char flag) { return flag & 1; })) return false;
@@ -117,7 +123,7 @@ class Fetcher {
     constexpr size_t kMostBytes = 128 << 10;  // Linux cuts longer advice down to the disk's readahead
     for (const Read& read : reads_) {
       if (read.age >= windows_[layer]) continue;
-      uint8_t* start = pool_ + (read.block * windows_.size() + layer) * layer_bytes_;
+      uint8_t* start = pool_ + read.block * block_bytes_ + layer * layer_bytes_;
       for (uint8_t *at = page_of(start), *stop = start + layer_bytes_; at < stop; at += kMostBytes) {
         madvise(at, std::min<size_t>(kMostBytes, stop - at), MADV_WILLNEED);
       }
@@ -127,7 +133,7 @@ class Fetcher {
   uint8_t* page_of(uint8_t* address) const { return address - reinterpret_cast<uintptr_t>(address) % page_; }
 
   uint8_t* const pool_;
-  const size_t layer_bytes_, page_ = sysconf(_SC_PAGESIZE);
+  const size_t block_bytes_, layer_bytes_, page_ = sysconf(_SC_PAGESIZE);
   const int first_block_;
   const std::vector<int> windows_;
   std::vector<Read> reads_;  // the thread's own

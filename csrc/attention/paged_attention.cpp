@@ -1,4 +1,4 @@
-#include "paged_attention.h"
+#include "attention/paged_attention.h"
 
 #include <cmath>
 #include <numbers>
@@ -9,36 +9,31 @@ namespace {
 constexpr int kTaskHeads = 96;  // query heads that take turns on a span while it is in the cache
 constexpr size_t kMaxPartialBytes = 256 << 20;
 
+const float* or_null(const std::vector<float>& values) { return values.empty() ? nullptr : values.data(); }
+
 }  // namespace
 
-PagedAttention::PagedAttention(const Kernels& kernels, ThreadPool& threads, const Shape& shape, uint16_t* pool,
-                               AttentionSettings settings)
-    : kernels_(kernels),
-      threads_(threads),
+PagedAttention::PagedAttention(AttentionContext& context, const Shape& shape, const Rotations& rotations,
+                               GroupSettings settings)
+    : context_(context),
       shape_(shape),
-      pool_(pool),
+      rotations_(rotations),
       settings_(std::move(settings)),
       partial_stride_(round_up(shape.head_dim, kGroup) + kLineBytes / sizeof(float)),
       limits_{.task_queries = std::max(1, kTaskHeads / (shape.heads / shape.kv_heads)),
-              .threads = threads.size(),
+              .threads = threads_.size(),
               .kv_heads = shape.kv_heads,
               .partials = kMaxPartialBytes / (sizeof(float) * shape.heads * partial_stride_),
               .share_pages = settings_.share_pages},
       no_turn_(shape.head_dim),
       head_plans_(shape.kv_heads, AttentionPlan(limits_)) {
-  require(settings_.frequencies.size() * 2 == size_t(shape.head_dim), "RoPE needs a frequency for each channel pair");
-  require(settings_.uses_rope.empty() || settings_.uses_rope.size() == size_t(shape.layers),
-          "uses_rope needs an entry for each layer");
   std::fill_n(no_turn_.begin(), shape.head_dim / 2, 1.0f);
-  if (!shape.format().is_coded) return;
-  const size_t heads = size_t(shape.layers) * shape.kv_heads;
-  require(settings_.profile.size() == heads * kProfileRows * shape.format().stored_dim &&
-              settings_.turns.size() == size_t(kAnchors) * shape.head_dim,
-          "the profile does not fit the pool");
 }
 
-void PagedAttention::plan(const Step& step) {
+void PagedAttention::plan(const Step& step, size_t group) {
   step_ = &step;
+  rows_ = &step.rows[group];
+  if (group == 0) page_lists_ = step.page_lists;
   tokens_.clear();
   first_tokens_.clear();
   observed_.clear();
@@ -46,31 +41,13 @@ void PagedAttention::plan(const Step& step) {
     first_tokens_.push_back(int(tokens_.size()));
     for (int after = count - 1; after >= 0; --after) tokens_.push_back({nullptr, after, false});
   }
-  for (const PageLists& lists : step.page_lists) {
+  for (const PageLists& lists : page_lists_) {
     const std::span own(&tokens_[first_tokens_[lists.sequence]], step.token_counts[lists.sequence]);
     for (Token& token : own) token.lists = &lists;
     if (lists.num_observers) observed_.push_back(&lists);
   }
   for (const Draw& draw : step.draws) tokens_[draw.token_index].is_drawn = true;
   for (auto& [window, dense] : dense_plans_) dense.is_current = false;
-  rotations_.resize(tokens_.size() * shape_.head_dim);
-  const auto rotate = [&](int token, int) {
-    compute_rotation(step.positions[token], &rotations_[size_t(token) * shape_.head_dim]);
-  };
-  threads_.run(int(tokens_.size()), rotate, tokens_.size() > 8);
-}
-
-// The sines follow the cosines.
-void PagedAttention::compute_rotation(int position, float* cosines) const {
-  const size_t half = settings_.frequencies.size();
-  const auto fill = [&](auto turns) {
-    for (size_t at = 0; at < half; ++at) {
-      const auto angle = turns * settings_.frequencies[at];
-      cosines[at] = float(std::cos(angle)) * settings_.rope_factor;
-      cosines[half + at] = float(std::sin(angle)) * settings_.rope_factor;
-    }
-  };
-  position < settings_.trained_length ? fill(float(position)) : fill(double(position));
 }
 
 void PagedAttention::scale_queries(const QueryScaling& scaling) {
@@ -91,7 +68,7 @@ Attention PagedAttention::describe_coding(int layer, const int32_t* positions, c
   attention.positions = positions;
   attention.profile = settings_.profile.data() + layer * (settings_.profile.size() / shape_.layers);
   attention.rotations = uses_rope ? rotations : no_turn_.data();
-  attention.turns = uses_rope ? settings_.turns.data() : no_turn_.data();
+  attention.turns = uses_rope ? rotations_.rope.turns.data() : no_turn_.data();
   attention.turn_stride = uses_rope ? shape_.head_dim : 0;
   return attention;
 }
@@ -99,15 +76,14 @@ Attention PagedAttention::describe_coding(int layer, const int32_t* positions, c
 void PagedAttention::quantize_block(std::span<const uint16_t> halves, int first_position,
                                     std::span<uint16_t> block) const {
   const size_t half_page = size_t(2 * kPageRows) * shape_.head_dim;
-  require(shape_.format().is_coded, "the pool is not quantized");
-  require(halves.size() == half_page * shape_.layers * shape_.kv_heads && block.size() == shape_.block_stride(),
+  require(halves.size() == half_page * shape_.layers * shape_.kv_heads && block.size() == shape_.group_stride(),
           "a block has the wrong size");
   require(first_position >= 0 && first_position <= INT32_MAX - kPageRows, "a position is out of range");
   int32_t positions[kPageRows];
   std::vector<float> rotations(size_t(kPageRows) * shape_.head_dim);
   for (int row = 0; row < kPageRows; ++row) {
     positions[row] = first_position + row;
-    compute_rotation(positions[row], &rotations[size_t(row) * shape_.head_dim]);
+    rotations_.rope.compute(positions[row], &rotations[size_t(row) * shape_.head_dim]);
   }
   for (int head = 0; head < shape_.layers * shape_.kv_heads; ++head) {
     const Attention attention = describe_coding(head / shape_.kv_heads, positions, rotations.data());
@@ -122,9 +98,9 @@ const AttentionPlan& PagedAttention::plan_dense(int window) {
   auto& [plan, is_current] = found->second;
   if (is_current) return plan;
   plan.start(window);
-  const int32_t* table = step_->block_tables.data();
-  for (size_t sequence = 0; sequence < step_->row_counts.size(); ++sequence) {
-    const int rows = step_->row_counts[sequence];
+  const int32_t* table = rows_->block_tables.data();
+  for (size_t sequence = 0; sequence < rows_->row_counts.size(); ++sequence) {
+    const int rows = rows_->row_counts[sequence];
     if (rows) plan.add(table, first_tokens_[sequence], step_->token_counts[sequence], rows);
     table += ceil_div(rows, kPageRows);
   }
@@ -138,11 +114,11 @@ size_t PagedAttention::plan_listed(const AttentionLayer& layer) {
   listed_tasks_.clear();
   listed_split_.clear();
   size_t num_partials = 0;
-  for (int kv_head = 0; kv_head < shape_.kv_heads && !step_->page_lists.empty(); ++kv_head) {
+  for (int kv_head = 0; kv_head < shape_.kv_heads && !page_lists_.empty(); ++kv_head) {
     AttentionPlan& plan = head_plans_[kv_head];
     plan.start(layer.window);
     const int head = layer.index * shape_.kv_heads + kv_head;
-    for (const PageLists& lists : step_->page_lists) {
+    for (const PageLists& lists : page_lists_) {
       const int count = step_->token_counts[lists.sequence] - lists.num_observers;
       if (count)
         plan.add(lists.of(head), first_tokens_[lists.sequence], count, lists.row_counts[head] - lists.num_observers);
@@ -157,24 +133,24 @@ size_t PagedAttention::plan_listed(const AttentionLayer& layer) {
 
 Attention PagedAttention::describe(const AttentionLayer& layer, float* qkv, float* mixed) {
   scale_queries(layer.scaling);
-  Attention attention = describe_coding(layer.index, step_->positions.data(), rotations_.data());
+  Attention attention = describe_coding(layer.index, step_->positions.data(), rotations_.table.data());
   attention.heads = shape_.heads;
   attention.kv_heads = shape_.kv_heads;
   attention.window = layer.window;
   attention.pages = pool_ + layer.index * shape_.layer_stride();
-  attention.block_stride = shape_.block_stride();
+  attention.block_stride = context_.pool.block_bytes / sizeof(uint16_t);
   attention.qkv = qkv;
   attention.qkv_stride = round_up((shape_.heads + 2 * shape_.kv_heads) * shape_.head_dim, kGroup);
-  attention.query_gain = layer.query_gain;
-  attention.key_gain = layer.key_gain;
-  attention.epsilon = shape_.epsilon;
+  attention.query_gain = or_null(layer.query_gain);
+  attention.key_gain = or_null(layer.key_gain);
+  attention.epsilon = context_.epsilon;
   attention.query_scales = query_scales_.data();
   attention.mixed = mixed;
   attention.mixed_stride = round_up(shape_.heads * shape_.head_dim, kGroup);
   attention.partial_stride = partial_stride_;
   attention.staged_stride = attention.format.stored_dim + partial_stride_;
   if (attention.format.is_coded) {
-    attention.staged = staged_.reserve<float>(tokens_.size() * shape_.heads * attention.staged_stride);
+    attention.staged = context_.staged.reserve<float>(tokens_.size() * shape_.heads * attention.staged_stride);
   }
   return attention;
 }
@@ -199,7 +175,7 @@ void PagedAttention::store(const Attention& dense, int layer) {
           const int slot = lists->of(head)[row / kPageRows] * kPageRows + row % kPageRows;
           is_in_range = kernels_.rotate_and_store(listed(dense, kv_head), token, kv_head, slot);
         } else {
-          is_in_range = kernels_.rotate_and_store(dense, token, kv_head, step_->slots[token]);
+          is_in_range = kernels_.rotate_and_store(dense, token, kv_head, rows_->slots[token]);
         }
         if (!is_in_range) tokens_[token].is_in_range = false;
       }
@@ -207,13 +183,9 @@ void PagedAttention::store(const Attention& dense, int layer) {
   });
 }
 
-std::vector<int32_t> PagedAttention::out_of_range() const {
-  std::vector<int32_t> sequences;
-  for (size_t sequence = 0; sequence < first_tokens_.size(); ++sequence) {
-    const auto own = std::span(tokens_).subspan(first_tokens_[sequence], step_->token_counts[sequence]);
-    if (!std::ranges::all_of(own, &Token::is_in_range)) sequences.push_back(int32_t(sequence));
-  }
-  return sequences;
+bool PagedAttention::is_in_range(int sequence) const {
+  const auto own = std::span(tokens_).subspan(first_tokens_[sequence], step_->token_counts[sequence]);
+  return std::ranges::all_of(own, &Token::is_in_range);
 }
 
 // Does all of the observers' attention. One thread takes those of a head, in order, so the sums do not depend on
@@ -226,7 +198,7 @@ void PagedAttention::observe(const Attention& dense, int layer, float* scratch, 
     most_rows = std::max(most_rows, std::ranges::max(std::span(lists->row_counts).subspan(layer * kv_heads, kv_heads)));
   }
   const size_t stride = round_up(most_rows, kSpanRows) + kGroup, thread_scores = each * group * stride;
-  float* scores = observer_scratch_.reserve<float>(threads_.size() * thread_scores);
+  float* scores = context_.observer_scratch.reserve<float>(threads_.size() * thread_scores);
   const int num_heads = int(observed_.size()) * kv_heads;
   const auto start_of = [&](int index) {  // enough of a task to prefetch for it
     const PageLists& lists = *observed_[index / kv_heads];
@@ -271,7 +243,7 @@ void PagedAttention::run(const AttentionLayer& layer, float* qkv, float* mixed, 
   const size_t num_partials = plan.num_partials() + plan_listed(layer);
   const size_t thread_stride = 2 * (limits_.task_queries * shape_.heads / kv_heads + kMaxTileRows) * kAttentionStride;
   Attention dense = describe(layer, qkv, mixed), paged = dense;
-  dense.partials = scratch_.reserve<float>(num_partials * partial_floats + threads_.size() * thread_stride);
+  dense.partials = context_.scratch.reserve<float>(num_partials * partial_floats + threads_.size() * thread_stride);
   paged.partials = dense.partials + plan.num_partials() * partial_floats;
   float* scratch = dense.partials + num_partials * partial_floats;
 

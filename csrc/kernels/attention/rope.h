@@ -1,6 +1,7 @@
 // What is done to a head before it is stored or used: its norm, RoPE, and the pool's bounds.
 #pragma once
 
+#include "kernels/attention/table.h"
 #include "kernels/tile.h"
 
 namespace kvtide::KVTIDE_ISA {

@@ -1,0 +1,10 @@
+// Compiled once for each instruction set.
+#include "kernels/attention/attend.h"
+#include "kernels/attention/observe.h"
+
+namespace kvtide::KVTIDE_ISA {
+
+extern constinit const AttentionKernels attention_kernels{rotate_and_store, quantize_page, attend, fold_partials,
+                                                          add_softmax};
+
+}  // namespace kvtide::KVTIDE_ISA
