@@ -4,10 +4,11 @@ import numpy as np
 
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
-from kvtide.contract.pages import ChannelStats
-from kvtide.contract.step import DRAW, EDIT, PageLists, Step
+from kvtide.contract.pages import ChannelStats, Pages
+from kvtide.contract.step import EDIT, PageLists, Step
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
+from tests.backends.driver import Driver, make_draws
 
 
 # These import late: `make gpu-check` runs without the native module, and most users of this file need no torch.
@@ -27,8 +28,18 @@ def _torch(*arguments, **options):
 BACKENDS = {"reference": ReferenceBackend, "cpu": _cpu, "torch": _torch}
 
 
-def load_backend(name, folder, num_blocks=16):
-    return BACKENDS[name](ModelConfig.read(folder), Checkpoint(folder), num_blocks)
+def load_backend(name, folder, num_blocks=None, page_format="float16", **options):
+    """By default its pool has 16 blocks for each group, and room for 8 states."""
+    config = ModelConfig.read(folder)
+    cache = config.cache.in_format(page_format)
+    options.setdefault(
+        "pages",
+        [Pages(group.layout, neutral_stats(group.layout)) for group in cache.groups]
+        if cache.block.is_quantized
+        else None,
+    )
+    num_blocks = num_blocks or 16 * len(cache.groups) + 8 * cache.state.num_blocks
+    return BACKENDS[name](config, Checkpoint(folder), num_blocks, **options)
 
 
 def logits_of(backend, step):
@@ -48,16 +59,10 @@ def shuffled_tables(lengths, seed=0):
     return np.split(np.random.default_rng(seed).permutation(ends[-1]), ends[:-1])
 
 
-def make_draws(token_indices, **fields):
-    """Greedy draws that report their own logprob, unless `fields` (one value, or one a draw) say otherwise."""
-    draws = np.zeros(len(token_indices), DRAW)
-    for name, value in ({"token_index": token_indices, "forced": -1, "top_p": 1} | fields).items():
-        draws[name] = value
-    return draws
-
-
 def make_step(sequences, computed=None, tables=None, draws=None, edits=()):
     """A step that computes each sequence of token ids from row `computed[i]` (by default 0) to its end.
+
+    It serves models with one group and no state; `Driver` serves all.
 
     To continue sequences over several steps, pass the same `tables`; they may be longer than needed. Without `draws`,
     each sequence's last token gets a greedy one. `edits` are (token, penalty, bias) tuples.
@@ -93,10 +98,12 @@ def with_page_lists(step, sequence, pages, row_counts=None, **observing):
 
 def score(backend, tokens, chunk=256):
     """The logprob of each token but the first, computed `chunk` tokens a step."""
-    tables = shuffled_tables([len(tokens) - 1])
-    logprobs = []
+    layout, logprobs = backend.layout, []
+    needed = blocks_for(len(tokens) - 1) * len(layout.groups) + layout.state.num_blocks
+    driver = Driver(backend, min(needed, len(backend.pool)))
+    sequence = driver.start()
     for start in range(0, len(tokens) - 1, chunk):
         end = min(start + chunk, len(tokens) - 1)
         draws = make_draws(range(end - start), forced=tokens[start + 1 : end + 1])
-        logprobs.extend(backend.run(make_step([tokens[:end]], [start], tables, draws)).logprobs)
+        logprobs.extend(backend.run(driver.step({sequence: tokens[start:end]}, draws)).logprobs)
     return np.array(logprobs)

@@ -80,7 +80,7 @@ def test_what_unused_slots_hold_does_not_matter(backend, length, litter):
 
 
 def test_a_step_writes_its_own_slots_in_the_documented_layout_and_no_others(backend, model):
-    layout = ModelConfig.read(model).layout
+    layout = ModelConfig.read(model).cache.block
     backend.run(make_step([random_tokens(37)], tables=[[5, 2]]))
     written = np.zeros((len(backend.pool), 1, 1, BLOCK_TOKENS, 1), bool)
     written[5] = written[2, :, :, :5] = True

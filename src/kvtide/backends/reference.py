@@ -1,6 +1,7 @@
 """The decoder in plain NumPy and float32: the standard that faster backends are tested against."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +11,16 @@ from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.reference_sampling import sample
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import Halves, Pages
-from kvtide.contract.step import Floats, Longs, Step, StepResult
-from kvtide.models.array_ops import FEATURES, ArrayOps, attention_weights
+from kvtide.contract.state import STRIP_CHANNELS
+from kvtide.contract.step import NO_BLOCK, Floats, Longs, PageLists, Rows, Step, StepResult
+from kvtide.models.array_ops import FEATURES, Advance, ArrayOps, attention_weights
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
-from kvtide.models.decoder import decode, require
-from kvtide.models.weights import Attention, Role, load_weights
+from kvtide.models.decoder import decode
+from kvtide.models.operands import Attention, Role
+from kvtide.models.ops import require
+from kvtide.models.weights import load_weights
 
 
 class ReferenceBackend(HostPool):
@@ -28,11 +32,11 @@ class ReferenceBackend(HostPool):
         checkpoint: Checkpoint,
         num_blocks: int,
         *,
-        pages: Pages | None = None,
+        pages: Sequence[Pages] | None = None,
         overflow: OverflowFile | None = None,
     ) -> None:
         require(config, FEATURES, "the reference backend")
-        super().__init__(pages or Pages(config.layout), num_blocks, overflow)
+        super().__init__(config.cache, pages, num_blocks, overflow)
         self._config = config
         self._gates: tuple[Floats, Floats] | None = None
         self.weight_bytes = 0
@@ -44,7 +48,7 @@ class ReferenceBackend(HostPool):
     def run(self, step: Step) -> StepResult:
         if step.wants_gates and not self._gates:
             raise ValueError("no gates are loaded")
-        ops = _NumpyOps(self._config, self.pages, self.pool, step, self._gates if step.wants_gates else None)
+        ops = _NumpyOps(self, self._config, step, self._gates if step.wants_gates else None)
         logits = decode(ops, self._weights)
         return sample(logits, step.draws, step.edits, step.masks)._replace(
             gate_logits=np.stack(ops.gate_logits, axis=1) if step.wants_gates else None,
@@ -71,14 +75,14 @@ class _Head(NamedTuple):
 
 
 class _NumpyOps(ArrayOps):
-    def __init__(
-        self, config: ModelConfig, pages: Pages, pool: Halves, step: Step, gates: tuple[Floats, Floats] | None = None
-    ) -> None:
+    def __init__(self, backend: HostPool, config: ModelConfig, step: Step, gates: tuple[Floats, Floats] | None) -> None:
         super().__init__(config, step.tokens, step.positions)
         self._step, self._gates = step, gates
-        self.gate_logits: list[Floats] = []  # for each layer
+        self.gate_logits: list[Floats] = []  # for each layer of the first group
         self.out_of_range: set[int] = set()
-        self._pages, self._pool = pages, pool
+        self._layout, self._pages = backend.layout, backend.pages
+        self._pool = backend.pool.reshape(len(backend.pool), -1)
+        self._tokens_of = [slice(*ends) for ends in pairwise([0, *np.cumsum(step.token_counts)])]
 
     def score_for_eviction(self, x: Floats, layer: int) -> None:
         if self._gates:
@@ -86,52 +90,101 @@ class _NumpyOps(ArrayOps):
             self.gate_logits.append(x @ weights[layer].T + biases[layer])
 
     def mix(self, queries: Floats, keys: Floats, values: Floats, attention: Attention[Weight]) -> Floats:
-        layer, spec = attention.layer, attention.spec
-        heads = list(self._heads(layer))
-        for head in heads:
-            own, number = (head.tokens, head.kv_head), layer * spec.num_kv_heads + head.kv_head
-            positions = self._step.positions[head.tokens]
-            if not self._pages.write(self._pool, head.slots, number, keys[own], values[own], positions).all():
+        step, group = self._step, attention.group
+        if not group:
+            rows = Rows(step.slots, step.row_counts, step.block_tables)
+            heads = self._heads(attention, rows, self._layout.block.num_layers, step.page_lists)
+            return self._mix(self._pool, list(heads), queries, keys, values, attention)
+        # Pages count evenly only through the first group's blocks, so the others work on a copy of theirs.
+        slots, row_counts, tables = step.further_rows[group - 1]
+        layout, (written, offsets) = self._pages[group].layout, np.divmod(slots, BLOCK_TOKENS)
+        blocks, size = np.union1d(tables[tables != NO_BLOCK], written), layout.block_bytes // 2
+        pool, places = self._pool[blocks, :size], np.searchsorted(blocks, written).astype(np.int32)
+        tables = np.where(tables == NO_BLOCK, NO_BLOCK, np.searchsorted(blocks, tables))
+        heads = self._heads(attention, Rows(places * BLOCK_TOKENS + offsets, row_counts, tables), layout.num_layers)
+        mixed = self._mix(pool, list(heads), queries, keys, values, attention)
+        self._pool[blocks[np.unique(places)], :size] = pool[np.unique(places)]
+        return mixed
+
+    def _mix(
+        self,
+        pool: Halves,
+        heads: list[_Head],
+        queries: Floats,
+        keys: Floats,
+        values: Floats,
+        attention: Attention[Weight],
+    ) -> Floats:
+        spec, pages = attention.spec, self._pages[attention.group]
+        first_head = attention.layer * spec.num_kv_heads
+        for head in heads if spec.keys_from is None else ():
+            own, positions = (head.tokens, head.kv_head), self._step.positions[head.tokens]
+            if not pages.write(pool, head.slots, first_head + head.kv_head, keys[own], values[own], positions).all():
                 self.out_of_range.add(head.sequence)
 
         mixed = np.empty(queries.shape, np.float32)
         size = spec.num_heads // spec.num_kv_heads
         for head in heads:
-            # Only written rows are gathered: the rest of the last page may hold NaN.
-            stored_keys, stored_values = self._pages.read(
-                self._pool, head.rows, layer * spec.num_kv_heads + head.kv_head
-            )
+            # Only rows that a token sees are gathered: the others may hold NaN, or have no block.
+            first = max(0, len(head.rows) - len(head.slots) + 1 - spec.window) if spec.window else 0
+            if (head.rows[first:] < 0).any():
+                raise ValueError("a row within the window has no block")
+            seen = pages.read(pool, head.rows[first:], first_head + head.kv_head, first)
+            stored_keys, stored_values = (np.vstack([np.zeros((first, spec.head_dim), np.float32), x]) for x in seen)
+            if spec.latent:
+                stored_keys = stored_values = np.hstack([stored_keys, stored_values])
             group = slice(head.kv_head * size, (head.kv_head + 1) * size)
-            weights = attention_weights(queries[head.tokens, group].swapaxes(0, 1), stored_keys, spec.window)
+            sinks = None if attention.sinks is None else attention.sinks[group]
+            weights = attention_weights(queries[head.tokens, group].swapaxes(0, 1), stored_keys, spec.window, sinks)
             mixed[head.tokens, group] = (weights @ stored_values).swapaxes(0, 1)
             if head.attention is not None:
                 for observed in weights[:, -head.num_observers :].sum(axis=0):
                     head.attention[: len(observed)] += observed
-        return mixed.reshape(len(mixed), spec.num_heads * spec.head_dim)
+        return mixed.reshape(len(mixed), spec.num_heads * spec.query_dim)
+
+    def recur(self, array: int, num_tokens: int, advance: Advance) -> Floats:
+        if (states := self._step.states) is None:
+            raise ValueError("the model has recurrent state, but the step has none")
+        shape, (blocks, starts) = self._layout.state_arrays[array], self._layout.state.places[array].T
+        # For each number of the padded array, which of the state's blocks has it, and where.
+        strips, offsets = np.divmod(np.arange(shape.strips_per_head * STRIP_CHANNELS), STRIP_CHANNELS)
+        strips = np.arange(shape.heads)[:, None, None] * shape.strips_per_head + strips
+        blocks, places = blocks[strips], starts[strips] + np.arange(shape.rows)[:, None] * STRIP_CHANNELS + offsets
+        pool, padded, results = self._pool.view(np.float32), np.zeros(places.shape, np.float32), []
+        for source, tokens in zip(states.sources, self._tokens_of, strict=True):
+            stored = np.zeros_like(padded) if source < 0 else pool[states.blocks[source][blocks], places]
+            state = stored[..., : shape.channels]
+            for token in range(tokens.start, tokens.stop):
+                state, result = advance(state, token)
+                results.append(result)
+                if (target := states.targets[token]) >= 0:
+                    padded[..., : shape.channels] = state
+                    pool[states.blocks[target][blocks], places] = padded
+        return np.stack(results)
 
     def select(self, x: Floats) -> Floats:
         return np.take(x, self._step.draws["token_index"], axis=0)
 
-    def _heads(self, layer: int) -> Iterator[_Head]:
-        step, config = self._step, self.spec
-        page_lists = {lists.sequence: lists for lists in step.page_lists}
-        first_token = first_block = 0
-        for sequence, (count, num_rows) in enumerate(zip(step.token_counts, step.row_counts, strict=True)):
-            tokens = slice(first_token, first_token + count)
-            blocks = step.block_tables[first_block : first_block + blocks_for(num_rows)].astype(np.int64)
-            for index in range(config.num_kv_heads):
-                if lists := page_lists.get(sequence):
-                    rows = _addresses(lists.pages[layer, index].astype(np.int64), lists.row_counts[layer, index])
-                    attention = (
+    def _heads(
+        self, attention: Attention[Weight], rows: Rows, block_layers: int, page_lists: Sequence[PageLists] = ()
+    ) -> Iterator[_Head]:
+        layer, count = attention.layer, attention.spec.num_kv_heads
+        listed, first_block = {lists.sequence: lists for lists in page_lists}, 0
+        for sequence, (tokens, num_rows) in enumerate(zip(self._tokens_of, rows.row_counts, strict=True)):
+            blocks = rows.block_tables[first_block : first_block + blocks_for(num_rows)].astype(np.int64)
+            for index in range(count):
+                if lists := listed.get(sequence):
+                    kept = _addresses(lists.pages[layer, index].astype(np.int64), lists.row_counts[layer, index])
+                    observed = (
                         lists.attention[layer, index] if lists.num_observers and lists.attention is not None else None
                     )
-                    yield _Head(sequence, tokens, index, rows[-count:], rows, lists.num_observers, attention)
+                    slots = kept[tokens.start - tokens.stop :]
+                    yield _Head(sequence, tokens, index, slots, kept, lists.num_observers, observed)
                 else:
-                    own, stride = layer * config.num_kv_heads + index, config.num_layers * config.num_kv_heads
-                    slot_blocks, offsets = np.divmod(step.slots[tokens].astype(np.int64), BLOCK_TOKENS)
+                    own, stride = layer * count + index, block_layers * count
+                    slot_blocks, offsets = np.divmod(rows.slots[tokens].astype(np.int64), BLOCK_TOKENS)
                     slots = (slot_blocks * stride + own) * BLOCK_TOKENS + offsets
                     yield _Head(sequence, tokens, index, slots, _addresses(blocks * stride + own, num_rows))
-            first_token += count
             first_block += len(blocks)
 
 

@@ -163,9 +163,11 @@ class Pages:
             is_in_range &= grid_widths(coded.headers, bits) <= _HALF_MAX
         return is_in_range
 
-    def read(self, pool: Halves, addresses: Integers, heads: Integers | int) -> tuple[Floats, Floats]:
-        """One head's rows from its first on, as attention sees them: keys and values, each [addresses, head_dim]."""
-        return self._read(pool, addresses, heads, FINE_ROWS)
+    def read(
+        self, pool: Halves, addresses: Integers, heads: Integers | int, first_row: int = 0
+    ) -> tuple[Floats, Floats]:
+        """One head's rows from `first_row` on, as attention sees them: keys and values, each [addresses, head_dim]."""
+        return self._read(pool, addresses, heads, FINE_ROWS - first_row)
 
     def move(self, pool: Halves, sources: Integers, targets: Integers) -> None:
         """Copy rows as they are, all reads before all writes. Only fine codes can be lost, for want of room."""

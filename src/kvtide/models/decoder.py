@@ -1,64 +1,120 @@
 """The decoder, written once, over the operations that each backend implements."""
 
-from collections.abc import Set
-from typing import Protocol, TypeVar
+import math
+from itertools import accumulate, pairwise
 
 from kvtide.contract.step import Floats
-from kvtide.models.spec import ModelSpec
-from kvtide.models.weights import Attention, Experts, Linear, M, Mlp, Weights
-from kvtide.support.errors import KvtideError
+from kvtide.models.operands import Attention, M, Mlp
+from kvtide.models.ops import Ops, X
+from kvtide.models.weights.parts import LatentAttention, Layer, Mixer, Mixture, Recurrence, ShortConvolution, Weights
 
-X = TypeVar("X")  # a backend's activations: one row a token
-
-
-class Ops(Protocol[X, M]):
-    """The operations of one step. A residual is added to the result, and is not read again."""
-
-    def embed(self, table: M, scale: float) -> X: ...
-
-    def norm(self, x: X, gain: Floats) -> X:
-        """RMS normalization."""
-
-    def score_for_eviction(self, x: X, layer: int) -> None:
-        """Pass a layer's normalized input through its eviction gates, if the step asks for that."""
-
-    def linear(self, x: X, linear: Linear[M], residual: X | None = None) -> X: ...
-
-    def attend(self, qkv: X, attention: Attention[M]) -> X:
-        """Normalize and rotate the heads as the spec says, store the keys and values, and attend to those stored."""
-
-    def mlp(self, x: X, mlp: Mlp[M], residual: X) -> X: ...
-
-    def experts(self, x: X, experts: Experts[M], residual: X) -> X:
-        """The routed ones. Of equal scores the router takes the lower index."""
-
-    def select(self, x: X) -> X:
-        """Keep one row for each of the step's draws."""
-
-    def head(self, x: X, matrix: M, scale: float) -> X: ...
-
-
-def require(spec: ModelSpec, implemented: Set[str], runner: str) -> None:
-    """Whatever implements Ops calls this before it reads a weight, with the features of a spec that it has."""
-    if lacking := sorted(spec.features - implemented):
-        raise KvtideError(f"{runner} cannot run this model: it lacks {', '.join(lacking)}")
+_LATENT_EPS = 1e-6  # whatever the model's other norms have
 
 
 def decode(ops: Ops[X, M], weights: Weights[M]) -> X:
     """Return the logits of the step's draws."""
-    x = ops.embed(weights.embedding, weights.spec.embedding_scale)  # [tokens, hidden]
-    for mixer_gain, attention, feed_forward_gain, feed_forward in weights.layers:
-        normalized = ops.norm(x, mixer_gain)
-        ops.score_for_eviction(normalized, attention.layer)
-        mixed = ops.attend(ops.linear(normalized, attention.qkv), attention)  # [tokens, heads * head_dim]
-        if attention.layer == weights.spec.num_layers - 1:
-            # All keys and values are stored: only the rows that yield a token matter from here on.
-            x, mixed = ops.select(x), ops.select(mixed)  # [draws, ...]
-        x = ops.linear(mixed, attention.output, residual=x)
-        normalized = ops.norm(x, feed_forward_gain)
-        if isinstance(feed_forward, Mlp):
-            x = ops.mlp(normalized, feed_forward, residual=x)
-        else:
-            x = ops.mlp(normalized, feed_forward.shared, residual=x) if feed_forward.shared else x
-            x = ops.experts(normalized, feed_forward, residual=x)
-    return ops.head(ops.norm(x, weights.final_gain), weights.head, weights.spec.logit_scale)  # [draws, vocab]
+    spec, size, inputs = weights.spec, weights.spec.per_layer_size, None
+    x = ops.embed(weights.embedding, spec.embedding_scale)  # [tokens, hidden]
+    if weights.per_layer:
+        table, projection, gain = weights.per_layer
+        projected = ops.norm(ops.linear(x, projection), gain, size)
+        inputs = ops.add(projected, ops.embed(table, math.sqrt(size)), math.sqrt(0.5))  # [tokens, layers * size]
+    last_mixer = max(index for index, layer in enumerate(spec.layers) if layer.mixer)
+    for index, layer in enumerate(weights.layers):
+        if layer.mixer:
+            before, *after = layer.mixer_gains
+            mixed = _mix(ops, ops.norm(x, before), layer.mixer)
+            if index == last_mixer:
+                # All that the cache keeps is stored: only the rows that yield a token matter from here on.
+                x, mixed = ops.select(x), ops.select(mixed)  # [draws, ...]
+                inputs = None if inputs is None else ops.select(inputs)
+            y = ops.linear(mixed, layer.mixer.output, residual=None if after else x)
+            x = ops.add(x, ops.norm(y, after[0])) if after else y
+        own_input = None if inputs is None else ops.columns(inputs, index * size, (index + 1) * size)
+        x = _finish_layer(ops, x, layer, own_input)
+    return ops.head(ops.norm(x, weights.final_gain), weights.head, spec.logit_scale, spec.logit_cap)  # [draws, vocab]
+
+
+def _finish_layer(ops: Ops[X, M], x: X, layer: Layer[M], own_input: X | None) -> X:
+    if not layer.feed_forward:
+        return x
+    before, *after = layer.feed_forward_gains
+    y = _feed_forward(ops, x, before, layer.feed_forward, None if after else x)
+    if not after:
+        return y
+    y = ops.norm(y, after[0])
+    if layer.input and own_input is not None:
+        x = ops.add(x, y)
+        gated = ops.gate(own_input, ops.linear(x, layer.input.gate), "gelu")
+        y = ops.norm(ops.linear(gated, layer.input.output), layer.input.gain)
+    return ops.add(x, y, layer.scale)
+
+
+def _mix(ops: Ops[X, M], x: X, mixer: Mixer[M]) -> X:
+    """All of a mixer but its last projection."""
+    if isinstance(mixer, Recurrence):
+        return _recur(ops, x, mixer)
+    if isinstance(mixer, ShortConvolution):
+        before, after, passing = _split(ops, ops.linear(x, mixer.inputs), *[mixer.convolution.weights.shape[1]] * 3)
+        return ops.gate(ops.convolve(ops.gate(passing, before, "identity"), mixer.convolution), after, "identity")
+    attention = mixer.attention if isinstance(mixer, LatentAttention) else mixer
+    if attention.group == 0 and attention.spec.keys_from is None:
+        ops.score_for_eviction(x, attention.layer)
+    qkv = ops.linear(x, attention.qkv)
+    return _attend_to_latent(ops, qkv, mixer) if isinstance(mixer, LatentAttention) else _attend(ops, qkv, mixer)
+
+
+def _attend(ops: Ops[X, M], qkv: X, attention: Attention[M]) -> X:
+    spec = attention.spec
+    if not spec.output_gate:
+        return ops.attend(qkv, attention)  # [tokens, heads * head_dim]
+    num_heads = spec.num_heads + 2 * spec.num_kv_heads * (spec.keys_from is None)
+    qkv, gates = _split(ops, qkv, num_heads * spec.head_dim, spec.num_heads * spec.head_dim)
+    return ops.gate(ops.attend(qkv, attention), gates, "sigmoid")
+
+
+def _attend_to_latent(ops: Ops[X, M], projected: X, mixer: LatentAttention[M]) -> X:
+    spec, heads = mixer.spec, mixer.attention.spec
+    query_size, half = spec.query_rank or heads.num_heads * (spec.plain_dim + spec.rope_dim), spec.rope_dim // 2
+    queries, latent, first, second = _split(ops, projected, query_size, spec.rank, half, half)
+    if mixer.query_up and mixer.query_gain is not None:
+        queries = ops.linear(ops.norm(queries, mixer.query_gain, eps=_LATENT_EPS), mixer.query_up)
+    # RoPE pairs the halves of a key, so the start of the latent fills the gap between the turning channels.
+    gap = heads.head_dim // 2 - half
+    start, rest = _split(ops, ops.norm(latent, mixer.latent_gain, eps=_LATENT_EPS), gap, spec.rank - gap)
+    qkv = ops.join([ops.linear_by_head(queries, mixer.absorb), first, start, second, rest])
+    return ops.linear_by_head(ops.attend(qkv, mixer.attention), mixer.expand)
+
+
+def _recur(ops: Ops[X, M], x: X, mixer: Recurrence[M]) -> X:
+    scan, size = mixer.scan, len(mixer.gain)
+    qkv, gates = _split(ops, ops.linear(x, mixer.inputs), mixer.convolution.weights.shape[1], size)
+    rates = ops.linear(x, mixer.rates)
+    y = ops.scan(ops.convolve(qkv, mixer.convolution), rates, scan)
+    if scan.is_delta:
+        return ops.gate(ops.norm(y, mixer.gain, scan.value_dim), gates, "silu")
+    return ops.norm(ops.gate(y, gates, "silu"), mixer.gain, size // scan.num_key_heads)
+
+
+def _feed_forward(ops: Ops[X, M], stream: X, gain: Floats, part: Mlp[M] | Mixture[M], residual: X | None) -> X:
+    x = ops.norm(stream, gain)
+    if isinstance(part, Mlp):
+        return ops.mlp(x, part, residual)
+    if part.shared and part.gains:
+        inputs = (ops.norm(stream, own) for own in (part.gains.routed_input, part.gains.router_input))
+        routed = ops.norm(ops.experts(next(inputs), next(inputs), part.experts, None), part.gains.routed_output)
+        both = ops.add(ops.norm(ops.mlp(x, part.shared, None), part.gains.shared_output), routed)
+        return both if residual is None else ops.add(residual, both)
+    if part.shared and part.shared_gate:
+        shared = ops.gate(ops.mlp(x, part.shared, None), ops.linear(x, part.shared_gate), "sigmoid")
+        residual = shared if residual is None else ops.add(residual, shared)
+    elif part.shared:
+        residual = ops.mlp(x, part.shared, residual)
+    if not part.latent:
+        return ops.experts(x, x, part.experts, residual)
+    narrow, widen = part.latent
+    return ops.linear(ops.experts(ops.linear(x, narrow), x, part.experts, None), widen, residual)
+
+
+def _split(ops: Ops[X, M], x: X, *widths: int) -> list[X]:
+    return [ops.columns(x, start, stop) for start, stop in pairwise(accumulate(widths, initial=0))]

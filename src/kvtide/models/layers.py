@@ -1,16 +1,24 @@
 """What one layer computes. A family makes these of a config.json.
 
-A field with a default is an option. An implementation of the decoder runs only the options that it names.
+A field with a default is an option. An implementation of the decoder runs only the options that it names, and those
+that are `composed`.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
 
 from kvtide.contract.state import StateArray
 
 # swiglu and geglu: silu(gate) * up and gelu(gate) * up.  relu2: max(up, 0) ** 2, without a gate.
 # clamped_swiglu, with (alpha, limit): g * sigmoid(alpha * g) * (clip(up, -limit, limit) + 1), g = min(gate, limit).
 Activation = Literal["swiglu", "geglu", "clamped_swiglu", "relu2"]
+T = TypeVar("T")
+
+
+def composed(default: T) -> T:
+    """An option that the loader and the decoder make of plain operations, so that no backend need know of it."""
+    return field(default=default, metadata={"composed": True})
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class LatentSpec:
     plain_dim: int  # of an expanded key, beside the turning channels
     value_dim: int
     query_rank: int | None
+    interleaved: bool = composed(False)  # in the checkpoint, neighbouring channels turn together
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,13 @@ class AttentionSpec:
     sinks: bool = False
     keys_from: int | None = None  # it has only queries, and reads the keys and values of this earlier layer
     latent: LatentSpec | None = None
-    output_gate: bool = False
+    output_gate: bool = composed(False)  # each query has one beside it, whose sigmoid multiplies the head's result
+    values_are_keys: bool = composed(False)  # before their norms and RoPE
+
+    @property
+    def query_dim(self) -> int:
+        """Of a head's result too."""
+        return 2 * self.head_dim if self.latent else self.head_dim
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,10 @@ class RecurrenceSpec:
     value_dim: int
     num_key_heads: int
     key_dim: int  # 0 without a scan
+    projection_bias: bool = composed(False)
+    convolution_bias: bool = composed(False)
+    step_limits: tuple[float, float] = composed((0.0, math.inf))
+    interleaved: bool = composed(False)  # the checkpoint has the projections' rows key head by key head
 
     @property
     def state_arrays(self) -> tuple[StateArray, ...]:
@@ -112,8 +131,16 @@ class ExpertsSpec:
     clamp: tuple[float, float] | None = None
     expert_bias: bool = False  # of the router too
     sigmoid_scores: bool = False
-    # (runs, kept): the experts form equal runs, and only those with the highest sum of their two best may be chosen from.
+    # (runs, kept): the experts form equal runs, and only those with the highest sum of their two best are chosen from.
     expert_groups: tuple[int, int] | None = None
+    routed_scale: float = composed(1.0)
+    shared_gate: bool = composed(False)  # a sigmoid of the input multiplies the shared MLP's result
+    latent_size: int | None = composed(None)  # the experts work at this width, between two projections
+    latent_bias: bool = composed(False)
+    # The router, the experts and the shared MLP each normalize the stream, the last two their results too, and each
+    # expert has a gain.
+    own_norms: bool = composed(False)
+    interleaved: bool = composed(False)  # the checkpoint's matrices are [in, out], and gate and up alternate
 
 
 @dataclass(frozen=True)
@@ -121,3 +148,19 @@ class LayerSpec:
     mixer: AttentionSpec | RecurrenceSpec | None
     feed_forward: MlpSpec | ExpertsSpec | None
     residual_scale: float = 1.0  # of what each of the two adds to the stream
+    post_norms: bool = composed(False)  # each of the two is normalized before it is added
+    stream_scale: bool = composed(False)  # a stored number multiplies the stream at the layer's end
+
+
+@dataclass(frozen=True)
+class WeightNames:
+    """What checkpoints call a model's parts. All but the first two lie in a layer."""
+
+    embedding: str = "embed_tokens"
+    final_norm: str = "norm"
+    mixer_norms: tuple[str, ...] = ("input_layernorm",)  # before, and after if it has `post_norms`
+    feed_forward_norms: tuple[str, ...] = ("post_attention_layernorm",)
+    attention: str = "self_attn"
+    attention_output: str = "o_proj"
+    head_norm: str = "{}_norm"  # {} is q or k
+    recurrence: str = "linear_attn"

@@ -6,8 +6,8 @@ import numpy as np
 
 from kvtide.contract.step import Floats
 from kvtide.models.fields import Fields
+from kvtide.models.groups import AttentionGroup
 from kvtide.models.layers import RopeSpec
-from kvtide.models.spec import ModelSpec
 
 
 def read_rope(config: Fields) -> RopeSpec:
@@ -54,12 +54,14 @@ def _yarn_attention_factor(fields: Fields, factor: float) -> float:
     return 1 + growth
 
 
-def rope_frequencies(config: ModelSpec) -> tuple[Floats, float]:
+def rope_frequencies(group: AttentionGroup) -> tuple[Floats, float]:
     """Return the inverse frequencies, [head_dim / 2], and the factor on cos and sin.
 
     Channel i pairs with channel i + head_dim / 2. Their angle is the float32 product of position and frequency.
+    A pair with the frequency 0 ignores the factor.
     """
-    rope, head_dim = config.rope, config.head_dim
+    rope = group.rope
+    num_turning, head_dim = rope.partial or (group.head_dim // 2, group.head_dim)
     # A frequency's last bit is multiplied by the position, so round to float32 where transformers does.
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     frequencies = 1 / (rope.theta ** exponents.astype(np.float64)).astype(np.float32)
@@ -71,12 +73,14 @@ def rope_frequencies(config: ModelSpec) -> tuple[Floats, float]:
     else:
         kept = np.zeros_like(frequencies)
     blended = frequencies / rope.factor * (1 - kept) + frequencies * kept
-    return blended.astype(np.float32), rope.attention_factor
+    return np.pad(blended[:num_turning], (0, group.head_dim // 2 - num_turning)).astype(
+        np.float32
+    ), rope.attention_factor
 
 
-def page_frequencies(config: ModelSpec) -> Floats:
+def page_frequencies(group: AttentionGroup) -> Floats:
     """[layers * KV heads, head_dim / 2]: how fast each page's keys turn, which is not at all without RoPE."""
-    return np.outer(np.repeat(config.uses_rope, config.num_kv_heads), rope_frequencies(config)[0])
+    return np.outer(np.repeat(group.uses_rope, group.num_kv_heads), rope_frequencies(group)[0])
 
 
 def _ramp(x: Floats, start: float, end: float) -> Floats:

@@ -1,12 +1,34 @@
 """What a model computes, and what it keeps. A family makes this of a config.json, and the rest of kvtide reads it."""
 
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import Any
 
-from kvtide.contract.layout import BlockLayout, CacheLayout, GroupLayout
+from kvtide.contract.layout import CacheLayout, GroupLayout
 from kvtide.models.groups import AttentionGroup, group_layers
-from kvtide.models.layers import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, RecurrenceSpec, RopeSpec
+from kvtide.models.layers import (
+    AttentionSpec,
+    ExpertsSpec,
+    LayerSpec,
+    MlpSpec,
+    RecurrenceSpec,
+    RopeSpec,
+    WeightNames,
+    composed,
+)
+
+# Models whose layers are all alike, and have only these options, have a short identity.
+_PLAIN_OPTIONS = {
+    "window",
+    "qk_norm",
+    "qkv_bias",
+    "output_bias",
+    "score_scale",
+    "position_scaling",
+    "mlp_bias",
+    "shared_mlp",
+} | {"embedding_scale", "residual_scale", "logit_scale"}
+_NOT_STORED = {"max_positions", "logit_scale", "logit_cap", "eos_token_ids", "names", "spellings"}
 
 
 @dataclass(frozen=True)
@@ -20,6 +42,10 @@ class ModelSpec:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    gain_offset: float = composed(0.0)  # added to the stored gain of each norm, but for those in a recurrence
+    # Each layer ends by adding a gated input of this size, which comes from a second embedding of the token.
+    per_layer_size: int = composed(0)
+    names: WeightNames = field(default=WeightNames(), compare=False)
     served_positions: int | None = field(default=None, compare=False)  # if fewer than `max_positions`; no option
 
     @cached_property
@@ -46,78 +72,75 @@ class ModelSpec:
     def num_layers(self) -> int:
         return len(self.layers)
 
-    @property
-    def num_heads(self) -> int:
-        """In every layer, as are the next two, unless `features` says otherwise."""
-        return self.layers[0].mixer.num_heads
-
-    @property
-    def num_kv_heads(self) -> int:
-        return self.layers[0].mixer.num_kv_heads
-
-    @property
-    def head_dim(self) -> int:
-        return self.layers[0].mixer.head_dim
-
-    @property
-    def rope(self) -> RopeSpec:
-        """Of all layers that have one, unless `features` says otherwise."""
-        return next((layer.mixer.rope for layer in self.layers if layer.mixer.rope), RopeSpec())
-
-    @property
-    def uses_rope(self) -> tuple[bool, ...]:
-        return tuple(layer.mixer.rope is not None for layer in self.layers)
-
-    @property
-    def windows(self) -> tuple[int | None, ...]:
-        return tuple(layer.mixer.window for layer in self.layers)
-
-    @property
-    def layout(self) -> BlockLayout:
-        return BlockLayout(self.num_layers, self.num_kv_heads, self.head_dim)
-
     @cached_property
     def features(self) -> frozenset[str]:
-        """The ops and options that running this model takes."""
-        mixers, feed_forwards = [layer.mixer for layer in self.layers], [layer.feed_forward for layer in self.layers]
-        found = {"attention", *("experts" if isinstance(part, ExpertsSpec) else "mlp" for part in feed_forwards)}
-        parts: list[Any] = [self, *self.layers, *mixers, *feed_forwards]
-        for part in parts:
-            found |= {
-                field.name
-                for field in fields(part)
-                if field.compare and field.default not in (MISSING, getattr(part, field.name))
-            }
-        for name in ("num_heads", "num_kv_heads", "head_dim", "rope"):
-            if len({getattr(mixer, name) for mixer in mixers} - {None}) > 1:
-                found.add(f"{name} that differs between layers")
-        return frozenset(found if all(self.uses_rope) else found | {"no_rope"})
+        """The ops and options that a backend needs to run this model."""
+        found = set()
+        for part in self._parts:
+            found |= {option.name for option in _options(part) if "composed" not in option.metadata}
+            if isinstance(part, AttentionSpec):
+                found |= {"attention"} if part.rope else {"attention", "no_rope"}
+            elif isinstance(part, RecurrenceSpec):
+                found.add(part.kind)
+            elif isinstance(part, MlpSpec | ExpertsSpec):
+                found.add("mlp" if isinstance(part, MlpSpec) else "experts")
+        return frozenset(found)
 
     def identity(self) -> dict[str, Any]:
-        """All but the weights that decides the stored keys and values. Users' tiers are found by it.
+        """All but the weights that decides the stored keys, values and state. Users' tiers are found by it.
 
         So no entry may change, and a new option gets an entry only in the models that use it.
         """
-        first, layers = self.layers[0], self.layers
+        mixers = [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+        feed_forwards = [layer.feed_forward for layer in self.layers if layer.feed_forward]
+        ropes = {mixer.rope for mixer in mixers if mixer.rope} or {RopeSpec()}
+        if (
+            len(mixers) == len(feed_forwards) == self.num_layers
+            and len(ropes) == len({(mixer.num_heads, mixer.num_kv_heads, mixer.head_dim) for mixer in mixers}) == 1
+            and not any(rope.partial for rope in ropes)
+            and {option.name for part in self._parts for option in _options(part)} <= _PLAIN_OPTIONS
+        ):
+            return self._plain_identity(mixers, feed_forwards, *ropes)
+        return _describe(self) | {"rope": [mixer.rope and _describe(mixer.rope) for mixer in mixers]}
+
+    def _plain_identity(
+        self, mixers: list[AttentionSpec], feed_forwards: list[MlpSpec | ExpertsSpec], rope: RopeSpec
+    ) -> dict[str, Any]:
         by_feature = {
-            "no_rope": [not uses for uses in self.uses_rope],
-            "score_scale": [layer.mixer.score_scale for layer in layers],
-            "position_scaling": [layer.mixer.position_scaling for layer in layers],
-            "residual_scale": [layer.residual_scale for layer in layers],
+            "no_rope": [not mixer.rope for mixer in mixers],
+            "score_scale": [mixer.score_scale for mixer in mixers],
+            "position_scaling": [mixer.position_scaling for mixer in mixers],
+            "residual_scale": [layer.residual_scale for layer in self.layers],
             "embedding_scale": self.embedding_scale,
-            "experts": [_routing(layer.feed_forward) for layer in layers],
+            "experts": list(map(_routing, feed_forwards)),
         }
         return {
             **{name: value for name, value in by_feature.items() if name in self.features},
-            **_pick(self, "vocab_size hidden_size num_layers num_heads num_kv_heads head_dim norm_eps windows"),
-            **_pick(first.mixer, "qkv_bias output_bias qk_norm"),
-            "intermediate_size": first.feed_forward.size,
+            **_pick(self, "vocab_size hidden_size num_layers norm_eps tied_embeddings"),
+            **_pick(mixers[0], "num_heads num_kv_heads head_dim qkv_bias output_bias qk_norm"),
+            "windows": tuple(mixer.window for mixer in mixers),
+            "intermediate_size": feed_forwards[0].size,
             "mlp_bias": "mlp_bias" in self.features,
-            "tied_embeddings": self.tied_embeddings,
-            "rope": _pick(
-                self.rope, "kind theta factor original_positions slow_turns fast_turns truncate attention_factor"
-            ),
+            "rope": _pick(rope, "kind theta factor original_positions slow_turns fast_turns truncate attention_factor"),
         }
+
+    @property
+    def _parts(self) -> list[Any]:
+        parts = [part for layer in self.layers for part in (layer, layer.mixer, layer.feed_forward) if part]
+        return [self, *parts, *(part.shared_mlp for part in parts if isinstance(part, ExpertsSpec) and part.shared_mlp)]
+
+
+def _options(part: Any) -> list[Field[Any]]:
+    """Those that are in use."""
+    return [one for one in fields(part) if one.compare and one.default not in (MISSING, getattr(part, one.name))]
+
+
+def _describe(part: Any) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return [*map(plain, value)] if isinstance(value, tuple) else _describe(value) if is_dataclass(value) else value
+
+    described = [one for one in fields(part) if one.default is MISSING] + _options(part)
+    return {one.name: plain(getattr(part, one.name)) for one in described if one.name not in _NOT_STORED}
 
 
 def _routing(spec: MlpSpec | ExpertsSpec) -> list[int] | None:

@@ -29,6 +29,10 @@ class Weight:
         """The same rows in another shape: of all experts as one matrix, or the reverse."""
         return replace(self, values=self.values.reshape(*rows, self.shape[-1]))
 
+    def take(self, rows: NDArray[np.intp]) -> Self:
+        """These rows, in this order: of each expert, if it has several."""
+        return replace(self, values=np.take(self.values, rows, axis=-2))
+
     def floats(self, dtype: DTypeLike, rows: Any = slice(None)) -> Tensor:
         """The numbers that some rows stand for, whatever the scheme."""
         return np.asarray(self.values[rows], dtype)
