@@ -23,7 +23,7 @@ PagedAttention::PagedAttention(AttentionContext& context, const Shape& shape, co
       limits_{.task_queries = std::max(1, kTaskHeads / (shape.heads / shape.kv_heads)),
               .threads = threads_.size(),
               .kv_heads = shape.kv_heads,
-              .partials = kMaxPartialBytes / (sizeof(float) * shape.heads * partial_stride_),
+              .partials = kMaxPartialBytes / (sizeof(float) * shape.split_heads() * partial_stride_),
               .share_pages = settings_.share_pages},
       no_turn_(shape.head_dim),
       head_plans_(shape.kv_heads, AttentionPlan(limits_)) {
@@ -52,24 +52,25 @@ void PagedAttention::plan(const Step& step, size_t group) {
 
 void PagedAttention::scale_queries(const QueryScaling& scaling) {
   constexpr float kLog2E = std::numbers::log2e_v<float>;
-  const float scale = scaling.scale ? kLog2E * *scaling.scale : kLog2E / std::sqrt(float(shape_.head_dim));
+  const float scale =
+      scaling.scale ? kLog2E * *scaling.scale : kLog2E / std::sqrt(float(shape_.parts() * shape_.head_dim));
   query_scales_.assign(tokens_.size(), scale);
   for (size_t token = 0; scaling.beta != 0 && token < tokens_.size(); ++token) {
     query_scales_[token] *= 1 + scaling.beta * std::log1p(float(step_->positions[token] / scaling.period));
   }
 }
 
-// As much of an Attention as it takes to turn and code a layer's rows.
+// As much of an Attention as it takes to turn and code a layer's rows. Null rotations turn nothing.
 Attention PagedAttention::describe_coding(int layer, const int32_t* positions, const float* rotations) const {
-  const bool uses_rope = settings_.uses_rope.empty() || settings_.uses_rope[layer];
   Attention attention{};
   attention.head_dim = shape_.head_dim;
   attention.format = shape_.format();
   attention.positions = positions;
   attention.profile = settings_.profile.data() + layer * (settings_.profile.size() / shape_.layers);
-  attention.rotations = uses_rope ? rotations : no_turn_.data();
-  attention.turns = uses_rope ? rotations_.rope.turns.data() : no_turn_.data();
-  attention.turn_stride = uses_rope ? shape_.head_dim : 0;
+  attention.rotations = rotations ? rotations : no_turn_.data();
+  attention.rotation_stride = rotations ? shape_.head_dim : 0;
+  attention.turns = keys_turn(layer) ? rotations_.rope.turns.data() : no_turn_.data();
+  attention.turn_stride = keys_turn(layer) ? shape_.head_dim : 0;
   return attention;
 }
 
@@ -86,7 +87,8 @@ void PagedAttention::quantize_block(std::span<const uint16_t> halves, int first_
     rotations_.rope.compute(positions[row], &rotations[size_t(row) * shape_.head_dim]);
   }
   for (int head = 0; head < shape_.layers * shape_.kv_heads; ++head) {
-    const Attention attention = describe_coding(head / shape_.kv_heads, positions, rotations.data());
+    const int layer = head / shape_.kv_heads;
+    const Attention attention = describe_coding(layer, positions, keys_turn(layer) ? rotations.data() : nullptr);
     auto* page = reinterpret_cast<uint8_t*>(&block[head * shape_.page_stride()]);
     kernels_.quantize_page(attention, head % shape_.kv_heads, &halves[head * half_page], page);
   }
@@ -119,9 +121,9 @@ size_t PagedAttention::plan_listed(const AttentionLayer& layer) {
     plan.start(layer.window);
     const int head = layer.index * shape_.kv_heads + kv_head;
     for (const PageLists& lists : page_lists_) {
-      const int count = step_->token_counts[lists.sequence] - lists.num_observers;
-      if (count)
-        plan.add(lists.of(head), first_tokens_[lists.sequence], count, lists.row_counts[head] - lists.num_observers);
+      const int observers = layer.has_keys ? lists.num_observers : 0;
+      const int count = step_->token_counts[lists.sequence] - observers;
+      if (count) plan.add(lists.of(head), first_tokens_[lists.sequence], count, lists.row_counts[head] - observers);
     }
     plan.finish();
     for (const AttentionTask& task : plan.tasks()) listed_tasks_.push_back({&task, kv_head});
@@ -133,23 +135,28 @@ size_t PagedAttention::plan_listed(const AttentionLayer& layer) {
 
 Attention PagedAttention::describe(const AttentionLayer& layer, float* qkv, float* mixed) {
   scale_queries(layer.scaling);
-  Attention attention = describe_coding(layer.index, step_->positions.data(), rotations_.table.data());
-  attention.heads = shape_.heads;
+  const float* rotations = layer.uses_rope.value_or(keys_turn(layer.index)) ? rotations_.table.data() : nullptr;
+  Attention attention = describe_coding(layer.index, step_->positions.data(), rotations);
+  attention.heads = shape_.split_heads();
   attention.kv_heads = shape_.kv_heads;
+  attention.is_latent = shape_.is_latent;
+  attention.has_keys = layer.has_keys;
+  attention.value_norm = layer.value_norm;
+  attention.sinks = or_null(layer.sinks);
   attention.window = layer.window;
   attention.pages = pool_ + layer.index * shape_.layer_stride();
   attention.block_stride = context_.pool.block_bytes / sizeof(uint16_t);
   attention.qkv = qkv;
-  attention.qkv_stride = round_up((shape_.heads + 2 * shape_.kv_heads) * shape_.head_dim, kGroup);
+  attention.qkv_stride = round_up(layer.input_width(shape_), kGroup);
   attention.query_gain = or_null(layer.query_gain);
   attention.key_gain = or_null(layer.key_gain);
   attention.epsilon = context_.epsilon;
   attention.query_scales = query_scales_.data();
   attention.mixed = mixed;
-  attention.mixed_stride = round_up(shape_.heads * shape_.head_dim, kGroup);
+  attention.mixed_stride = round_up(attention.heads * shape_.head_dim, kGroup);
   attention.partial_stride = partial_stride_;
   attention.staged_stride = attention.format.stored_dim + partial_stride_;
-  if (attention.format.is_coded) {
+  if (attention.format.is_coded && !shape_.is_latent) {
     attention.staged = context_.staged.reserve<float>(tokens_.size() * shape_.heads * attention.staged_stride);
   }
   return attention;
@@ -191,7 +198,7 @@ bool PagedAttention::is_in_range(int sequence) const {
 // Does all of the observers' attention. One thread takes those of a head, in order, so the sums do not depend on
 // threads or chunks.
 void PagedAttention::observe(const Attention& dense, int layer, float* scratch, size_t thread_stride) {
-  if (observed_.empty()) return;
+  if (observed_.empty() || !dense.has_keys) return;
   const int kv_heads = shape_.kv_heads, group = shape_.heads / kv_heads, each = std::max(1, kMaxTileRows / group);
   int most_rows = 0;
   for (const PageLists* lists : observed_) {
@@ -203,7 +210,7 @@ void PagedAttention::observe(const Attention& dense, int layer, float* scratch, 
   const auto start_of = [&](int index) {  // enough of a task to prefetch for it
     const PageLists& lists = *observed_[index / kv_heads];
     const int head = layer * kv_heads + index % kv_heads;
-    return AttentionTask{nullptr, 0, lists.of(head), 0, 1, ceil_div(lists.row_counts[head], kPageRows)};
+    return AttentionTask{nullptr, 0, lists.of(head), 0, 1, 0, ceil_div(lists.row_counts[head], kPageRows)};
   };
   threads_.run(num_heads, [&](int index, int thread) {
     const AttentionTask next = start_of((index + 1) % num_heads);
@@ -225,12 +232,14 @@ void PagedAttention::observe(const Attention& dense, int layer, float* scratch, 
                                lists.of(head),
                                first_span,
                                end_span,
+                               first_row(queries[0]) / kPageRows,
                                ceil_div(rows - left + count, kPageRows),
                                left == count ? &next : nullptr};
       kernels_.attend(attention, task, kv_head, scratch + thread * thread_stride);
       for (int at = 0; at < count * group; ++at) {
         const Query& query = queries[at / group];
-        kernels_.add_softmax(attention.scores + at * stride, first_row(query), query.end_row, sums);
+        const float sink = dense.sinks ? dense.sinks[kv_head * group + at % group] : -INFINITY;
+        kernels_.add_softmax(attention.scores + at * stride, first_row(query), query.end_row, sink, sums);
       }
     }
   });
@@ -239,9 +248,10 @@ void PagedAttention::observe(const Attention& dense, int layer, float* scratch, 
 void PagedAttention::run(const AttentionLayer& layer, float* qkv, float* mixed, bool only_drawn) {
   const int kv_heads = shape_.kv_heads;
   const AttentionPlan& plan = plan_dense(layer.window);
-  const size_t partial_floats = size_t(shape_.heads) * partial_stride_;
+  const size_t partial_floats = size_t(shape_.split_heads()) * partial_stride_;
   const size_t num_partials = plan.num_partials() + plan_listed(layer);
-  const size_t thread_stride = 2 * (limits_.task_queries * shape_.heads / kv_heads + kMaxTileRows) * kAttentionStride;
+  const int task_heads = limits_.task_queries * shape_.split_heads() / kv_heads;
+  const size_t thread_stride = 2 * shape_.parts() * (task_heads + kMaxTileRows) * kAttentionStride;
   Attention dense = describe(layer, qkv, mixed), paged = dense;
   dense.partials = context_.scratch.reserve<float>(num_partials * partial_floats + threads_.size() * thread_stride);
   paged.partials = dense.partials + plan.num_partials() * partial_floats;

@@ -44,7 +44,7 @@ struct AttentionLayer {
   std::vector<float> sinks = {};
   bool value_norm = false;
   bool has_keys = true;                // otherwise it has only queries, and stores nothing
-  std::optional<bool> uses_rope = {};  // for its queries; by default as for the keys
+  std::optional<bool> uses_rope = {};  // by default as GroupSettings says of the keys that it reads
 
   int input_width(const Shape& shape) const {
     return (shape.split_heads() + (has_keys ? 2 * shape.kv_heads : 0)) * shape.head_dim;
@@ -80,6 +80,7 @@ class PagedAttention {
     bool is_in_range = true;  // so far; in each layer one thread stores all of a token's heads
   };
 
+  bool keys_turn(int layer) const { return settings_.uses_rope.empty() || settings_.uses_rope[layer]; }
   Attention describe_coding(int layer, const int32_t* positions, const float* rotations) const;
   void scale_queries(const QueryScaling& scaling);
   const AttentionPlan& plan_dense(int window);

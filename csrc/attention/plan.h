@@ -38,12 +38,12 @@ class AttentionPlan {
     constexpr int kMaxSplitTokens = 16;
     const int spans = ceil_div(rows, kSpanRows), pages = ceil_div(rows, kPageRows);
     const int first = first_span(rows - count + 1);
-    if (count <= kMaxSplitTokens && spans - first > 1 && num_partials_ + count * spans <= limits_.partials) {
+    if (count <= kMaxSplitTokens && spans - first > 1 && num_partials_ + count * (spans - first) <= limits_.partials) {
       for (int span = first; span < spans; ++span) {
         const std::span blocks(table + span * kSpanPages, std::min(kSpanPages, pages - span * kSpanPages));
         reads_.push_back({span, table, blocks, int(split_.size()), count});
       }
-      for (int row = rows - count; row < rows; ++row, num_partials_ += spans) {
+      for (int row = rows - count; row < rows; ++row, num_partials_ += spans - first) {
         split_.push_back({token++, row + 1, int(num_partials_)});
       }
       return;
@@ -78,13 +78,16 @@ class AttentionPlan {
     int first_query, num_queries;  // in `split_`
   };
 
-  int first_span(int end_row) const { return std::max(end_row - window_, 0) / kSpanRows; }
+  int first_row(int end_row) const { return std::max(end_row - window_, 0); }
+  int first_span(int end_row) const { return first_row(end_row) / kSpanRows; }
 
   // Of the queries gathered so far.
   void add_task(const int32_t* table, int first_span, int end_span) {
     if (gathered_.empty()) return;
-    const int end_row = std::min(std::ranges::max(gathered_, {}, &Query::end_row).end_row, end_span * kSpanRows);
-    tasks_.push_back({nullptr, int(gathered_.size()), table, first_span, end_span, ceil_div(end_row, kPageRows)});
+    const auto [earliest, latest] = std::ranges::minmax(gathered_, {}, &Query::end_row);
+    const int first_page = std::max(first_row(earliest.end_row) / kPageRows, first_span * kSpanPages);
+    const int end_page = std::min(ceil_div(latest.end_row, kPageRows), end_span * kSpanPages);
+    tasks_.push_back({nullptr, int(gathered_.size()), table, first_span, end_span, first_page, end_page});
     queries_.insert(queries_.end(), gathered_.begin(), gathered_.end());
     gathered_.clear();
   }

@@ -71,9 +71,9 @@ inline void enter_row(const Attention& attention, const float* head, const float
   rotate_channels(x, size);
 }
 
-inline void enter_query(const HeadProfile& profile, const float* padded, float* x) {
-  for (int at = 0; at < profile.size; at += kLanes) store(x + at, load(padded + at) / load(profile.key_scales + at));
-  rotate_channels(x, profile.size);
+inline void enter_query(const float* padded, const float* scales, int size, float* x) {
+  for (int at = 0; at < size; at += kLanes) store(x + at, load(padded + at) / load(scales + at));
+  rotate_channels(x, size);
 }
 
 KVTIDE_INLINE bool is_grid_in_range(uint32_t header, int bits) {
@@ -95,8 +95,8 @@ inline bool store_coded_row(const Attention& attention, int token, int kv_head, 
   profile.key_centre(anchor, centre);
   enter_row(attention, key, centre, profile.key_scales, x);
   if (keys.bits == 4) {
-    profile.turn(profile.query_means, attention.rotations + token * attention.turn_stride, reader);
-    enter_query(profile, reader, reader);
+    profile.turn(profile.query_means, attention.rotations + token * attention.rotation_stride, reader);
+    enter_query(reader, profile.key_scales, profile.size, reader);
   }
   const uint32_t key_header =
       encode_row(x, profile.size, keys.bits, keys.bits == 4 ? reader : nullptr, bytes, fine(keys));
@@ -159,19 +159,20 @@ inline void stage_query(const Attention& attention, int token, int head, const f
   const int size = profile.size;
   float *staged = staged_query(attention, token, head), *plain = staged + size + kLineBytes / sizeof(float);
   pad_head(attention, query, plain);
-  enter_query(profile, plain, staged);
+  enter_query(plain, profile.key_scales, size, staged);
   Floats peaks{};
   for (int at = 0; at < size; at += kLanes) peaks = max(abs(load(staged + at)), peaks);
-  const Rounding rounding = round_scalars(staged, 0, size, max_across(peaks)[0], [](int) { return splat(1.0f); });
+  // A sum of 256 products fits 32 bits, so a wider head's query is rounded more coarsely.
+  const float peak = max_across(peaks)[0] * float((size + 255) / 256);
+  const Rounding rounding = round_scalars(staged, 0, size, peak, [](int) { return splat(1.0f); });
   store(staged + size, StagedQuery{rounding, plain});
 }
 
-// Turns a weighted sum of rotated values into the head's output, in place.
-inline void restore_head(const Attention& attention, int kv_head, float* total, float factor) {
-  const HeadProfile profile(attention, kv_head);
+// Turns a weighted sum of rotated rows into a head's output, in place. `share` is how much of the mean they leave out.
+inline void restore_head(const HeadProfile& profile, const float* scales, float* total, float factor, float share) {
   rotate_channels(total, profile.size);
   for (int at = 0; at < profile.size; at += kLanes) {
-    store(total + at, load(total + at) * factor / load(profile.value_scales + at) + load(profile.value_means + at));
+    store(total + at, load(total + at) * factor / load(scales + at) + load(profile.value_means + at) * share);
   }
 }
 

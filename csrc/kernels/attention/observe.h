@@ -1,12 +1,12 @@
 // The attention that a query pays to each row, from the scores that `attend` leaves behind.
 #pragma once
 
-#include "kernels/attention/attend.h"
+#include "kernels/attention/partials.h"
 
 namespace kvtide::KVTIDE_ISA {
 
 // Whole vectors are counted from row 0, so the sum's order depends only on which rows the query sees.
-inline void add_softmax(float* scores, int first_row, int end_row, float* sums) {
+inline void add_softmax(float* scores, int first_row, int end_row, float sink, float* sums) {
   const int first = first_row - first_row % kLanes, end = (end_row + kLanes - 1) / kLanes * kLanes;
   for (int row = first; row < first_row; ++row) scores[row] = -kInfinity;
   for (int row = end_row; row < end; ++row) scores[row] = -kInfinity;
@@ -18,7 +18,7 @@ inline void add_softmax(float* scores, int first_row, int end_row, float* sums) 
     store(scores + at, weights);
     total += weights;
   }
-  const Floats factor = 1.0f / sum_across(total);
+  const Floats factor = 1.0f / (sum_across(total) + sink_weight(sink, highest[0]));
   for (int at = first; at < end; at += kLanes) store(sums + at, fma(load(scores + at), factor, load(sums + at)));
 }
 

@@ -6,6 +6,7 @@
 
 namespace kvtide::KVTIDE_ISA {
 
+// `gain` may be null.
 inline void normalize_head(float* head, int size, const float* gain, float epsilon) {
   Floats squares{};
   int at = 0;
@@ -13,7 +14,10 @@ inline void normalize_head(float* head, int size, const float* gain, float epsil
   float total = sum_across(squares)[0];
   for (; at < size; ++at) total += head[at] * head[at];
   const float factor = 1 / __builtin_sqrtf(total / float(size) + epsilon);
-  for (at = 0; at < size; ++at) head[at] = head[at] * factor * gain[at];
+  for (at = 0; at + kLanes <= size; at += kLanes) {
+    store(head + at, load(head + at) * factor * (gain ? load(gain + at) : splat(1.0f)));
+  }
+  for (; at < size; ++at) head[at] = head[at] * factor * (gain ? gain[at] : 1);
 }
 
 // Turns channel i with channel half + i. `cosines` is followed by the sines.
@@ -34,7 +38,7 @@ inline void turn_pairs(const float* head, const float* cosines, int half, float 
 
 inline void rotate_head(const Attention& attention, int token, float* head, const float* gain, float scale) {
   if (gain) normalize_head(head, attention.head_dim, gain, attention.epsilon);
-  turn_pairs(head, attention.rotations + token * attention.turn_stride, attention.head_dim / 2, scale, head);
+  turn_pairs(head, attention.rotations + token * attention.rotation_stride, attention.head_dim / 2, scale, head);
 }
 
 constexpr float kHalfMax = 65504;

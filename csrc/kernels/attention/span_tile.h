@@ -12,6 +12,10 @@ struct Rows {
   int first, end;
 };
 
+KVTIDE_INLINE Rows join(Rows all, Rows more) {
+  return more.first < more.end ? Rows{min(all.first, more.first), max(all.end, more.end)} : all;
+}
+
 // Partials have whole groups of channels. The highest score and the sum of weights follow them.
 KVTIDE_INLINE int padded_head_dim(const Attention& attention) {
   return (attention.head_dim + kGroup - 1) / kGroup * kGroup;
@@ -32,15 +36,25 @@ struct SpanTile {
   int first_page() const { return rows.first / kPageRows; }
   int end_page() const { return (rows.end + kPageRows - 1) / kPageRows; }
 
+  // For the observers. The tile's queries are the task's from `first` on.
+  void keep_scores(int first, int span) const {
+    for (int index = 0; attention.scores && index < count; ++index) {
+      float* target = attention.scores + (first + index) * attention.score_stride + span * kSpanRows;
+      std::memcpy(target, scores[index], end_page() * kPageRows * sizeof(float));
+    }
+  }
+
   // Turns scores into weights. Hidden slots may hold anything, so they are overwritten, not multiplied.
-  void weigh(const Rows* visible) const {
+  template <class Visible>
+  void weigh(const Visible& visible_to) const {
     const int first = first_page() * kPageRows, end = end_page() * kPageRows, size = padded_head_dim(attention);
     // In two passes over the queries, so that none waits for its own maximum.
     for (int index = 0; index < count; ++index) {
       float* row = scores[index];
+      const Rows visible = visible_to(index);
       const auto hide = [](Floats) { return splat(-kInfinity); };
-      change(row, {first, min(visible[index].first, end)}, hide);
-      change(row, {max(visible[index].end, first), end}, hide);
+      change(row, {first, min(visible.first, end)}, hide);
+      change(row, {max(visible.end, first), end}, hide);
       Pair peaks{splat(-kInfinity), splat(-kInfinity)};
       for (int at = first; at < end; at += kPanelWidth) {
         peaks = {max(peaks.first, load(row + at)), max(peaks.second, load(row + at + kLanes))};

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set.
 #include "kernels/attention/attend.h"
 #include "kernels/attention/observe.h"
+#include "kernels/attention/store.h"
 
 namespace kvtide::KVTIDE_ISA {
 

@@ -31,16 +31,20 @@ struct PageFormat {
 
 struct Attention {
   int heads, kv_heads, head_dim;
+  bool is_latent;  // then each of the model's heads counts as two: for the rows' keys, and for their values
+  bool has_keys;   // otherwise `qkv` has only queries
+  bool value_norm;
   int window;       // rows that a token sees, its own included
   uint16_t* pages;  // this layer's in block 0
   size_t block_stride;
   float* qkv;  // [token][queries, keys, values]
   size_t qkv_stride;
   const float *query_gain, *key_gain;  // optional
+  const float* sinks;                  // optional; for each of the model's heads
   float epsilon;
   const float* query_scales;  // for each token; they include log2(e), so that scores come out in base 2
   const float* rotations;     // [token][cosines, sines]
-  size_t turn_stride;         // of `rotations` and `turns`; without RoPE it is 0, and their one row turns nothing
+  size_t rotation_stride;     // without RoPE it is 0, and the one row turns nothing
   float* mixed;               // [token][heads * head_dim]
   size_t mixed_stride;
   float* partials;  // [partial][head][partial_stride]
@@ -50,6 +54,7 @@ struct Attention {
   const int32_t* positions;
   const float* profile;  // this layer's: [KV head][kProfileRows][stored_dim]
   const float* turns;    // [anchor][cosines, sines]
+  size_t turn_stride;    // likewise
   float* staged;         // the queries, as rotate_and_store leaves them: [token][head][staged_stride]
   int staged_stride;     // two stored heads and a line
   // If set, `attend` also leaves its base-2 scores here, as [the task's query heads][score_stride], in whole spans.
@@ -60,7 +65,7 @@ struct Attention {
 struct Query {
   int token;
   int end_row;        // one past its own
-  int first_partial;  // of one for each span; negative if one task takes all its spans
+  int first_partial;  // of one for each span that it sees; negative if one task takes all its spans
 };
 
 // Queries that read the same pages in these spans.
@@ -69,7 +74,7 @@ struct AttentionTask {
   int num_queries;
   const int32_t* blocks;  // from the sequence's row 0
   int first_span, end_span;
-  int end_page;                         // one past the last that any of the queries reads
+  int first_page, end_page;             // that any of the queries reads; other entries of `blocks` may be no blocks
   const AttentionTask* next = nullptr;  // for prefetching
 };
 
@@ -78,11 +83,12 @@ struct AttentionKernels {
   bool (*rotate_and_store)(const Attention&, int token, int kv_head, int slot);
   // Codes a float16 page, whose rows are the tokens from 0 on.
   void (*quantize_page)(const Attention&, int kv_head, const uint16_t* halves, uint8_t* page);
-  // Scratch: 2 * (queries * heads / kv_heads + kMaxTileRows) * kAttentionStride floats.
+  // Scratch: 2 * (queries * heads / kv_heads + kMaxTileRows) * kAttentionStride floats; twice that if latent.
   void (*attend)(const Attention&, const AttentionTask&, int kv_head, float* scratch);
   void (*fold_partials)(const Attention&, const Query&, int kv_head);
   // Adds the softmax of these rows' scores, which it overwrites, to `sums`. Both are padded to whole pages.
-  void (*add_softmax)(float* scores, int first_row, int end_row, float* sums);
+  // The sink takes its share, unless it is -inf.
+  void (*add_softmax)(float* scores, int first_row, int end_row, float sink, float* sums);
 };
 
 }  // namespace kvtide
