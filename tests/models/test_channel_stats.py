@@ -23,7 +23,7 @@ def home(tmp_path, monkeypatch):
 
 
 def load(folder, weights_digest="weights", tokens=TOKENS):
-    return channel_stats.load_stats(ModelConfig.read(folder), Checkpoint(folder), weights_digest, tokens)
+    return channel_stats.load_stats(ModelConfig.read(folder), Checkpoint(folder), weights_digest, tokens)[0]
 
 
 def test_the_statistics_are_worked_out_once_for_each_model(tiny_model, home, monkeypatch):
@@ -58,7 +58,7 @@ def test_other_arithmetic_gives_the_same_statistics(tiny_model, tmp_path):
     """As on a replica with an older processor. Where the names mean nothing, they are ignored."""
     program = (
         "import sys, pathlib; from kvtide.models.channel_stats import *; folder = pathlib.Path(sys.argv[1]);"
-        f"print(load_stats(ModelConfig.read(folder), Checkpoint(folder), 'weights', {TOKENS}).digest)"
+        f"print(load_stats(ModelConfig.read(folder), Checkpoint(folder), 'weights', {TOKENS})[0].digest)"
     )
     older = {"OPENBLAS_CORETYPE": "Nehalem", "KVTIDE_HOME": str(tmp_path / "other")}
     found = subprocess.check_output([sys.executable, "-c", program, tiny_model], env=os.environ | older, text=True)

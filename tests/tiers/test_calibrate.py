@@ -1,7 +1,6 @@
 """`kvtide calibrate`, and the lossy codecs in a whole engine."""
 
 import codecs
-import inspect
 import logging
 import shutil
 import subprocess
@@ -13,20 +12,27 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, DynamicCache
 
 from kvtide import LLM, KvtideError, SamplingParams
 from kvtide.cli.main import app
+from kvtide.contract.layout import BlockLayout
+from kvtide.contract.pages import Pages
+from kvtide.kv.codecs.base import CODECS, CodecSpec
 from kvtide.kv.codecs.calibration import KIND, VERSION
 from kvtide.lab.calibrate import gradients
 from kvtide.lab.calibrate.corpus import choose_text
-from kvtide.lab.calibrate.fitting import group_pages
+from kvtide.lab.calibrate.fitting import split_pages
+from kvtide.lab.calibrate.prefill import prefill
+from kvtide.models.array_ops import ArrayOps
+from kvtide.models.channel_stats import load_stats
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
+from kvtide.models.decoder import decode
 from kvtide.models.weights import load_weights
+from kvtide.runtime.codecs import make_codecs, make_joint_codecs, read_calibrations
 from kvtide.support.artifacts import Artifact
 from kvtide.text.tokenizer import Tokenizer
+from tests.backends.harness import load_backend
 from tests.tiny import FAMILIES, PROSE, make_checkpoint
 
 pytestmark = pytest.mark.usefixtures("patient")
@@ -128,13 +134,14 @@ def test_the_calibration_of_another_model_of_the_same_shape_is_refused(tmp_path,
     [
         ("steps", None),
         ("variances.0", None),
-        ("basis.0", None),
+        ("vectors.0", None),
         ("steps", np.negative),
-        ("weights", np.zeros_like),
-        ("means", lambda means: means * np.nan),
-        ("means", np.ravel),
-        ("basis.0", lambda basis: basis[:, 1:]),
-        ("basis.0", lambda basis: basis[1:]),
+        ("weights.0", np.zeros_like),
+        ("means.0", lambda means: means * np.nan),
+        ("means.0", np.ravel),
+        ("pages.0", lambda pages: pages + 1),
+        ("vectors.0", lambda basis: basis[:, 1:]),
+        ("vectors.0", lambda basis: basis[1:]),
     ],
 )
 def test_a_calibration_with_wrong_tensors_is_refused(tiny_model, tmp_path, calibration, name, change):
@@ -187,26 +194,73 @@ def test_a_long_file_does_not_crowd_out_the_others(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(("heads", "head_dim", "hidden"), [(3, 64, 576), (32, 64, 2048), (40, 128, 5120), (1, 256, 64)])
-def test_groups_cover_every_page_once_and_stay_narrow(heads, head_dim, hidden):
-    groups = group_pages(SimpleNamespace(num_layers=7, num_kv_heads=heads, head_dim=head_dim, hidden_size=hidden))
+def test_bases_cover_every_page_once_and_stay_narrow(heads, head_dim, hidden):
+    groups = split_pages(BlockLayout(7, heads, head_dim), hidden)
     assert [page for group in groups for page in group] == list(range(7 * heads))
     assert max(map(len, groups)) * 2 * head_dim <= 4096
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_gradients_are_those_of_autograd(tmp_path, monkeypatch, family):
-    folder = make_checkpoint(tmp_path, family, "float32", **{"sliding_window": 20} if family == "mistral" else {})
-    config, rng = ModelConfig.read(folder), np.random.default_rng(0)
-    cached = rng.standard_normal((config.num_layers, config.num_kv_heads, 2, 12, config.head_dim), np.float32)
-    of_logits = rng.standard_normal((16, config.vocab_size), np.float32)
-    monkeypatch.setattr(gradients, "_draw_logit_gradients", lambda logits, rng: of_logits)
-    weights = load_weights(Checkpoint(folder), config, lambda matrix, role: matrix)
-    ours = gradients.cache_gradients(weights, cached, PROMPT[:16], rng)
+def test_the_gradients_are_the_slopes_of_the_models_own_logits(tmp_path, monkeypatch, family):
+    folder = make_checkpoint(tmp_path, family, **{"sliding_window": 20} if family == "mistral" else {})
+    backend, config, rng = load_backend("reference", folder), ModelConfig.read(folder), np.random.default_rng(0)
+    weights, states = load_weights(Checkpoint(folder), config, lambda matrix, role: matrix), []
+    blocks = prefill(backend, PROMPT[:64], 24, [32], states.append)
+    cached = [
+        np.stack(pages.decode_block(own[0].reshape(pages.layout.shape)), axis=2)
+        for pages, own in zip(backend.pages, blocks, strict=True)
+    ]
+    following, of_logits = PROMPT[32:52], rng.standard_normal((20, config.vocab_size), np.float32)
 
-    leaf, cache = torch.tensor(cached, requires_grad=True), DynamicCache()
-    for layer, rows in enumerate(leaf):
-        cache.update(rows[None, :, 0], rows[None, :, 1], layer)
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager")
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by version
-    model(torch.tensor([PROMPT[:16]]), **{name: cache}).logits[0].backward(torch.tensor(of_logits))
-    np.testing.assert_allclose(ours, leaf.grad, atol=1e-3 * float(leaf.grad.abs().max()))
+    def logits(rows):
+        return decode(gradients._Tape(config, rows, *states, following), weights)
+
+    whole = decode(ArrayOps(config, PROMPT[:52], np.arange(52)), weights)
+    assert np.median(np.abs(logits(cached) - whole[32:]).max(axis=1)) < 0.05  # the cache is in float16
+    monkeypatch.setattr(gradients, "_draw_logit_gradients", lambda logits, rng: of_logits)
+    for found in (ours := gradients.cache_gradients(weights, cached, *states, following, rng)):
+        # In float64, so that a step is too small to change anyone's experts.
+        errors = [1e-7 * rng.standard_normal(each.shape) * (each is found) for each in ours]
+        up, down = (logits([rows + sign * e for rows, e in zip(cached, errors, strict=True)]) for sign in (1, -1))
+        slope = sum((each * error).sum() for each, error in zip(ours, errors, strict=True))
+        assert ((up - down) * of_logits).sum() / 2 == pytest.approx(slope, abs=1e-10 * float(np.linalg.norm(found)))
+        assert found.any()
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """A calibrated model whose layers form one group within its window, and two beyond it."""
+    kinds = ["sliding_attention", "full_attention"] * 2
+    fields = {"num_hidden_layers": 4, "layer_types": kinds, "use_sliding_window": True, "sliding_window": 200}
+    folder = make_checkpoint(tmp_path_factory.mktemp("mixed"), "qwen2", **fields)
+    calibrate(folder, "--text", TEXT, "--output", folder / "calibration")
+    return folder
+
+
+@pytest.mark.parametrize("pool", ["float16", "int4"])
+def test_each_group_reads_its_layers_from_a_record_of_all(mixed, pool):
+    tiers = [SimpleNamespace(codec=CodecSpec(name, None, str(mixed / "calibration"))) for name in CODECS]
+
+    def make(maker, context):
+        config, checkpoint = replace(ModelConfig.read(mixed), served_positions=context), Checkpoint(mixed)
+        layouts = [group.layout for group in config.cache.in_format(pool).groups]
+        pages = list(map(Pages, layouts, load_stats(config, checkpoint, "weights", PROMPT)))
+        return pages, maker(tiers, config, pages, read_calibrations(tiers, "", config, checkpoint), None)
+
+    ((pages,), whole), (_, joint) = make(make_codecs, 200), make(make_joint_codecs, 2048)
+    assert make(make_joint_codecs, 200)[1] is None
+    block = pages.encode_block(*np.random.default_rng(0).standard_normal((2, 4, 1, 32, 16), np.float32), 64)
+    for (writer,), readers in zip(whole, joint, strict=True):
+        payloads = writer.encode([block], [2])
+        for reader, layers in zip(readers, ([1, 3], [0, 2]), strict=True):
+            assert (reader.name, reader.identity) == (writer.name, writer.identity)
+            assert reader.decode(payloads, [2])[0].tobytes() == writer.decode(payloads, [2])[0][layers].tobytes()
+            assert reader.decode([payloads[0][:-1]], [2]) == [None]
+
+
+@pytest.mark.parametrize("context", [200, 2048])
+def test_one_calibration_serves_however_the_context_groups_the_layers(mixed, tmp_path, context):
+    tier = f"{tmp_path}/kv?codec=svd&quality=9&calibration={mixed / 'calibration'}"
+    (_, computed), (num_cached, restored) = (ask(mixed, tier, max_model_len=context) for _ in range(2))
+    assert num_cached == 160
+    assert 0 < distance(computed, restored) < 1

@@ -16,7 +16,8 @@ from kvtide.contract.pages import Pages
 from kvtide.kv.codecs import entropy, make_codec
 from kvtide.kv.codecs.base import CODECS, QUALITIES, CodecSpec
 from kvtide.kv.codecs.halves import narrow, widen
-from kvtide.lab.calibrate.fitting import fit
+from kvtide.kv.codecs.requantized import Requantized
+from kvtide.lab.calibrate.fitting import Measured, fit
 from kvtide.lab.calibrate.samples import Samples
 from tests.backends.harness import neutral_stats
 
@@ -64,13 +65,15 @@ class Model:
             samples = Samples(file, halves.layout, self.frequencies)
             samples.add([self.block(index, halves) for index in range(24)])
             count = samples.num_pages
-            groups = [range(start, min(start + 2, count)) for start in range(0, count, 2)]
+            runs = [range(start, min(start + 2, count)) for start in range(0, count, 2)]
             information = np.full((count, 2, self.layout.head_dim), 1 / self.means.size, np.float32)
-            return fit("a model", samples, information, groups, lambda line: None)
+            return fit("a model", [Measured(samples, information, range(count), runs)], lambda line: None)
 
     def codec(self, name, quality=None):
         calibration = self.calibration if name == "svd" else None
-        return make_codec(CodecSpec(name, quality), self.layout, self.frequencies, calibration, self.pages.stats)
+        layout = self.layout if name == "raw" else replace(self.layout, format="float16")
+        codec = make_codec(CodecSpec(name, quality), layout, self.frequencies, calibration)
+        return codec if layout == self.layout else Requantized(codec, self.pages)
 
 
 @functools.cache
@@ -184,6 +187,18 @@ def test_svd_keeps_exact_a_row_that_its_basis_cannot_express():
     is_exact = (model.rows(decoded) == model.rows(block)).all(axis=(0, 1, 2, 4))
     assert np.flatnonzero(is_exact).tolist() == [20]
     assert model.error(block, decoded) <= 1.5 * ERRORS["svd"]
+
+
+@pytest.mark.parametrize("layers", [[0], [1, 3], [0, 1, 4]])
+def test_a_calibration_serves_a_block_with_only_some_layers_of_its_bases(layers):
+    model = model_of(LAYOUTS[1])  # its bases span two pages, and a layer has three
+    layout, pages = replace(model.layout, num_layers=len(layers)), np.arange(15).reshape(5, 3)[layers].ravel()
+    codec = make_codec(CodecSpec("svd"), layout, model.frequencies, model.calibration.of_block(pages))
+    block = model.block(40)
+    (payload,), restored = codec.encode([block[layers]], [40]), block.copy()
+    (restored[layers],) = codec.decode([payload], [40])
+    assert 0 < model.error(block, restored) <= 1.5 * ERRORS["svd"] * (len(layers) / 5) ** 0.5
+    assert 16 * len(payload) / layout.block_bytes < 0.7
 
 
 def test_another_calibration_means_other_keys():

@@ -6,8 +6,8 @@ processors differ by parts in 10^13, and its results are then rounded to parts i
 
 import json
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,12 @@ from kvtide.models.array_ops import FEATURES, ArrayOps
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
-from kvtide.models.decoder import decode, require
+from kvtide.models.decoder import decode
+from kvtide.models.groups import AttentionGroup
+from kvtide.models.operands import Attention
+from kvtide.models.ops import require
 from kvtide.models.rope import rope_frequencies
-from kvtide.models.weights import Attention, load_weights
+from kvtide.models.weights import load_weights
 from kvtide.support.artifacts import Artifact, default_path
 from kvtide.support.errors import KvtideError
 
@@ -32,6 +35,7 @@ Wide = NDArray[Any]  # float64
 
 _KIND = "profile"  # their name on disk
 _VERSION = 1  # raise it when the same model and tokens come to give other statistics
+_NAMES = ("key_means", "key_scales", "query_means", "value_means", "value_scales")
 _MAX_TOKENS = 512
 _TYPICAL_AGE = 3  # in positions, of the keys whose errors cost a query most
 _GRID = 64  # results are rounded to about one part in this
@@ -70,8 +74,10 @@ team lost the final in extra time, and the island's birds, which nest on cliffs,
 """
 
 
-def load_stats(config: ModelConfig, checkpoint: Checkpoint, weights_digest: str, tokens: Sequence[int]) -> ChannelStats:
-    """The kept ones, or else new ones. `tokens` are those of TEXT."""
+def load_stats(
+    config: ModelConfig, checkpoint: Checkpoint, weights_digest: str, tokens: Sequence[int]
+) -> list[ChannelStats]:
+    """For each group: the kept ones, or else new ones. `tokens` are those of TEXT."""
     tokens = list(tokens[: min(_MAX_TOKENS, config.max_positions)])
     model = xxh3_128_hexdigest(
         json.dumps([_VERSION, weights_digest, config.identity(), tokens], sort_keys=True).encode()
@@ -89,8 +95,26 @@ def load_stats(config: ModelConfig, checkpoint: Checkpoint, weights_digest: str,
             artifact.write(path)
         except KvtideError as error:
             logger.warning("%s; set KVTIDE_HOME to a writable folder, or each start will measure again", error)
-    frequencies, uses_rope = rope_frequencies(config)[0], config.uses_rope
-    return ChannelStats(**artifact.tensors, frequencies=frequencies, digest=artifact.digest, uses_rope=uses_rope)
+    stacks = _stacks(config)
+
+    def of(group: AttentionGroup) -> ChannelStats:
+        suffix, layers = next(stack for stack in stacks.items() if group.layers[0] in stack[1])
+        tensors = {name: artifact.tensors[name + suffix][np.isin(layers, group.layers)] for name in _NAMES}
+        frequencies = rope_frequencies(group)[0]
+        return ChannelStats(**tensors, frequencies=frequencies, digest=artifact.digest, uses_rope=group.uses_rope)
+
+    return [of(group) for group in config.groups]
+
+
+def _stacks(config: ModelConfig) -> dict[str, list[int]]:
+    """The layers that share each tensor of the file, by the end of its name. They go by shape alone, since the groups
+    depend on the context that is served.
+    """
+    shapes = {layer: (group.num_kv_heads, group.head_dim) for group in config.groups for layer in group.layers}
+    by_shape: dict[tuple[int, int], list[int]] = {}
+    for layer in sorted(shapes):
+        by_shape.setdefault(shapes[layer], []).append(layer)
+    return {f".{at}" if at else "": layers for at, layers in enumerate(by_shape.values())}
 
 
 def _measure(config: ModelConfig, checkpoint: Checkpoint, tokens: list[int]) -> dict[str, Floats]:
@@ -98,10 +122,29 @@ def _measure(config: ModelConfig, checkpoint: Checkpoint, tokens: list[int]) -> 
     ops = _Observer(config, tokens)
     with np.errstate(all="ignore"):
         decode(ops, load_weights(checkpoint, config, lambda weight, role: weight, lazily=True))
-    tensors = {name: np.stack(layers).astype(np.float32) for name, layers in ops.found.items()}
+        found = {layer: _derive(moments) for layer, moments in ops.moments.items()}
+    tensors = {
+        name + suffix: np.stack([found[layer][name] for layer in layers]).astype(np.float32)
+        for suffix, layers in _stacks(config).items()
+        for name in _NAMES
+    }
     if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
         raise KvtideError("cannot measure the model: its keys or values are not finite; check its weights")
     return tensors
+
+
+@dataclass
+class _Moments:
+    """Of one layer's rows, by [KV head, channel], where a row is a key and then a value."""
+
+    frequencies: Wide
+    means: Wide
+    variances: Wide
+    # For each layer that reads them. A latent's queries and results span the row; others only its key, and its value.
+    query_means: list[Wide] = field(default_factory=list)
+    query_squares: list[Wide] = field(default_factory=list)
+    output_squares: list[Wide] = field(default_factory=list)  # of the weights that read a channel of the result
+    latent_scale: float | None = None  # of a latent's scores
 
 
 class _Observer(ArrayOps):
@@ -110,42 +153,79 @@ class _Observer(ArrayOps):
     def __init__(self, config: ModelConfig, tokens: list[int]) -> None:
         super().__init__(config, tokens, np.arange(len(tokens)), np.float64)
         self._usual = slice(min(FIRST_ROWS, len(tokens) - 1), None)  # the first rows are unlike all others
-        self.found: dict[str, list[Wide]] = defaultdict(list)
+        self._unexpanded: tuple[_Moments, Weight] | None = None  # a latent that was just read, and its layer's output
+        self.moments: dict[int, _Moments] = {}  # by layer
 
     def select(self, x: Wide) -> Wide:
         return x[:0]
 
-    def head(self, x: Wide, matrix: Weight, scale: float) -> Wide:
+    def head(self, x: Wide, matrix: Weight, scale: float, cap: float | None) -> Wide:
         return x
 
     def before_rope(self, queries: Wide, keys: Wide, values: Wide, attention: Attention[Weight]) -> None:
-        spec = attention.spec
-        narrow, factor = rope_frequencies(self.spec) if spec.rope else (np.zeros(spec.head_dim // 2), 1.0)
-        frequencies = narrow.astype(np.float64)
-        by_kv_head = (-1, spec.num_kv_heads, spec.num_heads // spec.num_kv_heads, spec.head_dim)
-        queries = queries[self._usual].reshape(by_kv_head) * factor
-        keys, values = keys[self._usual] * factor, values[self._usual]
-        # The average of a mean that turns through an anchor's positions is shorter than the mean.
-        half_angles = np.tile(frequencies, 2) / (2 * np.pi)
-        kept = np.sinc(half_angles * ANCHOR_TOKENS) / np.sinc(half_angles)
-        means = keys.mean(axis=0)
-        spreads = _floor(_pair_sizes(keys.var(axis=0) + np.square(means) * (1 - np.square(kept)).clip(0)))
-        self.found["key_means"].append(_round(means * kept, spreads))
-        query_sizes = _pair_sizes(np.square(queries).mean(axis=(0, 2)))
-        self.found["key_scales"].append(_balance(spreads, query_sizes))
-        first, second = np.split(queries.mean(axis=(0, 2)), 2, axis=-1)
-        ahead = (first + 1j * second) / (1 - 1j * _TYPICAL_AGE * frequencies)  # averaged over ages
-        self.found["query_means"].append(_round(np.concatenate([ahead.real, ahead.imag], axis=-1), _floor(query_sizes)))
-        spreads = _floor(values.std(axis=0))
-        self.found["value_means"].append(_round(values.mean(axis=0), spreads))
-        # A value channel's error counts by the size of the weights that read it.
-        readers = attention.output.matrix.floats(np.float64).reshape(by_kv_head)
-        self.found["value_scales"].append(_balance(spreads, np.sqrt(np.square(readers).mean(axis=(0, 2)))))
+        spec, group = attention.spec, self.spec.groups[attention.group]
+        narrow, factor = rope_frequencies(group) if spec.rope else (np.zeros(spec.head_dim // 2), 1.0)
+        factors = np.pad(np.where(np.tile(narrow, 2), factor, 1), (0, spec.head_dim), constant_values=1)
+        if spec.keys_from is None:
+            rows = np.concatenate([keys, values], axis=-1)[self._usual] * factors
+            self.moments[group.layers[attention.layer]] = _Moments(
+                narrow.astype(np.float64), rows.mean(axis=0), rows.var(axis=0)
+            )
+        moments, width = self.moments[group.layers[attention.layer]], queries.shape[-1]
+        by_kv_head = (-1, spec.num_kv_heads, spec.num_heads // spec.num_kv_heads, width)
+        queries = queries[self._usual].reshape(by_kv_head) * factors[:width]
+        moments.query_means.append(queries.mean(axis=(0, 2)))
+        moments.query_squares.append(np.square(queries).mean(axis=(0, 2)))
+        if spec.latent:
+            moments.latent_scale = spec.score_scale or spec.head_dim**-0.5
+            self._unexpanded = moments, attention.output.matrix
+        else:
+            readers = attention.output.matrix.floats(np.float64).reshape(by_kv_head)
+            moments.output_squares.append(np.square(readers).mean(axis=(0, 2)))
+
+    def linear_by_head(self, x: Wide, matrices: Weight) -> Wide:
+        if self._unexpanded:
+            (moments, output), self._unexpanded = self._unexpanded, None
+            by_head = np.split(output.floats(np.float64), matrices.shape[0], axis=1)
+            squares = [
+                np.square(own @ matrices[head].floats(np.float64)).mean(axis=0) for head, own in enumerate(by_head)
+            ]
+            moments.output_squares.append(np.mean(squares, axis=0)[None])
+        return np.asarray(super().linear_by_head(x, matrices))
 
 
-def _pair_sizes(squares: Wide) -> Wide:
-    """RoPE mixes a channel with its partner, so the two have one size."""
-    return np.asarray(np.sqrt((squares + np.roll(squares, squares.shape[-1] // 2, axis=-1)) / 2))
+def _derive(moments: _Moments) -> dict[str, Wide]:
+    frequencies = moments.frequencies
+    (key_means, value_means), (key_variances, value_variances) = (
+        np.split(both, 2, axis=-1) for both in (moments.means, moments.variances)
+    )
+    # An error in a channel counts by the size of what reads it: the queries for a key, the weights for a value.
+    queries, outputs = np.mean(moments.query_squares, axis=0), np.mean(moments.output_squares, axis=0)
+    if moments.latent_scale:
+        # Both read all of a latent. An error of 1 in a score moves the output by about the spread of the rows there.
+        per_score = (outputs * moments.variances).sum(axis=-1, keepdims=True) * moments.latent_scale**2
+        queries, outputs = np.split(queries + outputs / (per_score + 1e-30), 2, axis=-1)
+    query_sizes = _pair_sizes(queries, frequencies)
+    # The average of a mean that turns through an anchor's positions is shorter than the mean.
+    half_angles = np.tile(frequencies, 2) / (2 * np.pi)
+    kept = np.sinc(half_angles * ANCHOR_TOKENS) / np.sinc(half_angles)
+    key_spreads = _floor(_pair_sizes(key_variances + np.square(key_means) * (1 - np.square(kept)).clip(0), frequencies))
+    value_spreads = _floor(np.sqrt(value_variances))
+    first, second = np.split(np.mean(moments.query_means, axis=0)[:, : key_means.shape[-1]], 2, axis=-1)
+    ahead = (first + 1j * second) / (1 - 1j * _TYPICAL_AGE * frequencies)  # averaged over ages
+    return {
+        "key_means": _round(key_means * kept, key_spreads),
+        "key_scales": _balance(key_spreads, query_sizes),
+        "query_means": _round(np.concatenate([ahead.real, ahead.imag], axis=-1), _floor(query_sizes)),
+        "value_means": _round(value_means, value_spreads),
+        "value_scales": _balance(value_spreads, np.sqrt(outputs)),
+    }
+
+
+def _pair_sizes(squares: Wide, frequencies: Wide) -> Wide:
+    """RoPE mixes a channel with its partner, so the two have one size if they turn."""
+    both = (squares + np.roll(squares, squares.shape[-1] // 2, axis=-1)) / 2
+    return np.asarray(np.sqrt(np.where(np.tile(frequencies, 2), both, squares)))
 
 
 def _floor(sizes: Wide) -> Wide:

@@ -1,6 +1,6 @@
 """The trained gates of Dynamic Memory Sparsification (arXiv:2506.05345), and where they are found.
 
-Each layer has one linear gate for each KV head. A token's score there is
+Each layer of the cache's first group has one linear gate for each KV head. A token's score there is
 
     weight[layer, head] @ norm(x, mixer_gain) + bias[layer, head]
 
@@ -11,7 +11,7 @@ any budget: of the rows older than `window`, over all layers and heads together,
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -23,6 +23,7 @@ from xxhash import xxh3_128
 from kvtide.contract.step import Floats
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
+from kvtide.models.groups import AttentionGroup
 from kvtide.support.artifacts import Artifact, default_path
 from kvtide.support.errors import KvtideError
 
@@ -38,11 +39,12 @@ class Gates:
     window: int  # the delay: a token sees at least this many of the last rows, its own included
     model: str  # `fingerprint` of the model
     notes: Mapping[str, str] = field(default_factory=dict)  # how they were trained
+    origin: str | None = None  # the digest of the file, if these are only some of its layers
 
     @cached_property
     def digest(self) -> str:
         """For the keys of sparsified state."""
-        return self._artifact().digest
+        return self.origin or self._artifact().digest
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -74,23 +76,46 @@ def fingerprint(config: ModelConfig, checkpoint: Checkpoint) -> str:
 
     A sample will do here, unlike in a block's key: gates only choose rows, and every start would pay for a full read.
     """
-    shape = (config.num_kv_heads * config.head_dim, config.hidden_size)
-    state = xxh3_128(json.dumps([config.num_layers, config.num_heads, config.vocab_size, *shape]).encode())
-    for layer in sorted({0, config.num_layers // 2, config.num_layers - 1}):
+    group = _first_groups(config)[0]
+    shape = (group.num_kv_heads * group.head_dim, config.hidden_size)
+    state = xxh3_128(json.dumps([config.num_layers, group.num_heads, config.vocab_size, *shape]).encode())
+    for at in sorted({0, group.num_layers // 2, group.num_layers - 1}):
+        mixer, rows = group.mixers[at], shape[0]
+        name = "kv_a_proj_with_mqa" if mixer.latent else "k_proj" if mixer.values_are_keys else "v_proj"
+        name = f"model.layers.{group.layers[at]}.{config.names.attention}.{name}.weight"
         # Widened, so that a copy saved in float32 is the same model.
-        state.update(checkpoint.tensor(f"model.layers.{layer}.self_attn.v_proj.weight", shape).astype("<f4").data)
+        state.update(checkpoint.tensor(name, (2 * rows if mixer.latent else rows, shape[1])).astype("<f4").data)
     return state.hexdigest()
 
 
 def find_gates(config: ModelConfig, checkpoint: Checkpoint, path: Path | None = None) -> Gates | None:
-    """The gates at `path`, or else those that the user trained, or else those in the package, if there are any."""
+    """The gates at `path`, or else those that the user trained, or else those in the package, if there are any.
+
+    They are cut down to the layers of the first group, which has more of them when the context is shorter.
+    """
     model = fingerprint(config, checkpoint)
     if path is None:
         trained = default_path(KIND, model)
         path = next((place for place in (trained, _SHIPPED / trained.name) if place.is_file()), None)
         if path is None:
             return None
-    gates = Gates.read(path)
-    if gates.model != model or gates.weight.shape != (config.num_layers, config.num_kv_heads, config.hidden_size):
+    gates, served = Gates.read(path), config.groups[0]
+    by_shape = {(group.num_layers, group.num_kv_heads, config.hidden_size): group for group in _first_groups(config)}
+    if gates.model != model or gates.weight.shape not in by_shape:
         raise KvtideError(f"{path} holds the gates of another model; train this one's with `kvtide train-dms MODEL`")
-    return gates
+    layers = by_shape[gates.weight.shape].layers
+    if lacking := [
+        mixer.window for layer, mixer in zip(served.layers, served.mixers, strict=True) if layer not in layers
+    ]:
+        raise KvtideError(
+            f"{path} has no gates for the layers with a window of {lacking[0]:,} tokens; raise --max-model-len "
+            "above that, or train gates with a --context within it"
+        )
+    own = [layers.index(layer) for layer in served.layers]
+    return replace(gates, weight=gates.weight[own], bias=gates.bias[own], origin=gates.digest)
+
+
+def _first_groups(config: ModelConfig) -> list[AttentionGroup]:
+    """At ever longer contexts. Each has the layers of the one before, or fewer."""
+    windows = {mixer.window or 0 for group in config.groups for mixer in group.mixers}
+    return [replace(config, served_positions=window + 1).groups[0] for window in sorted(windows | {0})]

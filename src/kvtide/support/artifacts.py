@@ -49,20 +49,21 @@ class Artifact:
         return state.hexdigest()
 
     @classmethod
-    def read(cls, path: Path, kind: str, version: int) -> Self:
+    def read(cls, path: Path, kind: str, *versions: int) -> Self:
         """Refuses another kind, another version and any damage. The caller compares `model`."""
         try:
             with safe_open(path.expanduser(), "numpy") as file:
                 notes = dict(file.metadata() or {})
                 if notes.pop("kvtide", None) != kind:
                     raise KvtideError(f"{path} is not a kvtide {kind} file")
-                if (found := notes.pop("version", None)) != str(version):
-                    raise KvtideError(f"{path} has version {found!r}, but this kvtide reads {kind} version {version}")
+                if (found := notes.pop("version", "")) not in map(str, versions):
+                    known = " or ".join(map(str, versions))
+                    raise KvtideError(f"{path} has version {found!r}, but this kvtide reads {kind} version {known}")
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no mapping
         except (OSError, SafetensorError, TypeError) as error:
             raise KvtideError(f"cannot read the {kind} file {path}: {error}") from error
         digest, model = notes.pop("digest", None), notes.pop("model", "")
-        artifact = cls(kind, version, model, tensors, notes)
+        artifact = cls(kind, int(found), model, tensors, notes)
         if artifact.digest != digest:
             raise KvtideError(f"{path} is damaged: its contents do not match its digest; copy it or make it again")
         return artifact

@@ -4,7 +4,7 @@ Every component is rounded with the same step, so each takes as many bits as its
 has scaled that by its effect on the model's output.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout
 from kvtide.contract.step import Floats
 from kvtide.kv.codecs import entropy
-from kvtide.kv.codecs.calibration import Calibration
+from kvtide.kv.codecs.calibration import Basis, Calibration
 from kvtide.kv.codecs.channels import Channels
 from kvtide.kv.codecs.entropy import Integers, Octets
 from kvtide.kv.codecs.framed import FramedCodec, Marks
@@ -28,8 +28,10 @@ _MOST_ENERGY = (entropy.MAX_INTEGER / (_MEAN_FINENESS + 1)) ** 2  # of a row, so
 _COMPONENTS_PER_TABLE = 512
 
 
-class _Group(NamedTuple):
-    pages: slice
+class _Transform(NamedTuple):
+    pages: NDArray[np.int64]
+    means: Floats  # [pages, 2, head_dim, 1]
+    squared_weights: Floats  # likewise, in steps
     basis: Floats  # what one step of each component adds to the channels; one matrix serves both ways
     places: NDArray[np.intp]  # of its components among all, which lie in the order of their variance
 
@@ -44,18 +46,16 @@ class SvdCodec(FramedCodec[_Body]):
     min_batch = 4  # with fewer, a product waits for the basis to come from memory
 
     def __init__(self, layout: BlockLayout, frequencies: Floats, quality: int, calibration: Calibration) -> None:
-        step = float(calibration.steps[quality - 1])
-        self._groups = list(_groups(calibration, calibration.ranks(quality), step))
-        self._rank = sum(len(group.places) for group in self._groups)
-        self._means = calibration.means.astype(np.float32)[..., None]
-        self._squared_weights = np.square(calibration.weights.astype(np.float32)[..., None] / step)
+        self._transforms = list(_transforms(calibration.at(quality), float(calibration.steps[quality - 1])))
+        self._rank = sum(len(transform.places) for transform in self._transforms)
+        self._most_missed = _MOST_MISSED * sum(transform.means.size for transform in self._transforms)
         identity = f"svd.{VERSION} quality {quality} {calibration.digest}"
         super().__init__(layout, frequencies, identity, entropy.max_integer_bytes(self._rank * (BLOCK_TOKENS + 1)))
 
     def _encode(self, bits: Bits, channels: Channels, is_exact: Marks) -> list[list[Octets]]:
         components, energy = self._project(bits, channels)
         missed = energy - np.einsum("ct,ct->t", components, components)
-        is_exact |= ((missed > _MOST_MISSED * self._means.size) | (energy > _MOST_ENERGY)).reshape(is_exact.shape)
+        is_exact |= ((missed > self._most_missed) | (energy > _MOST_ENERGY)).reshape(is_exact.shape)
         bodies = []
         for runs, marks in zip(np.split(components, len(bits), axis=1), is_exact, strict=True):
             is_coded = (~marks).astype(np.float32)
@@ -72,10 +72,10 @@ class SvdCodec(FramedCodec[_Body]):
         """The components [component, token], and each token's sum of squares before the projection, in steps."""
         num_tokens = len(bits) * BLOCK_TOKENS
         components, energy = np.empty((self._rank, num_tokens), np.float32), np.zeros(num_tokens, np.float32)
-        for pages, basis, places in self._groups:
+        for pages, means, squared_weights, basis, places in self._transforms:
             numbers = channels.read(bits[:, pages], pages)
-            numbers -= self._means[pages]
-            weighted = (numbers * self._squared_weights[pages]).reshape(-1, num_tokens)
+            numbers -= means
+            weighted = (numbers * squared_weights).reshape(-1, num_tokens)
             components[places] = basis @ weighted
             energy += np.einsum("ct,ct->t", weighted, numbers.reshape(weighted.shape))
         return components, energy
@@ -86,25 +86,25 @@ class SvdCodec(FramedCodec[_Body]):
 
     def _restore(self, bodies: list[_Body], channels: Channels, bits: Bits) -> None:
         num_tokens = len(bits) * BLOCK_TOKENS
-        means = np.stack([body.means for body in bodies], axis=1) / np.float32(_MEAN_FINENESS)
+        block_means = np.stack([body.means for body in bodies], axis=1) / np.float32(_MEAN_FINENESS)
         deviations = np.stack([body.deviations for body in bodies], axis=1)
-        for pages, basis, places in self._groups:
+        for pages, means, _, basis, places in self._transforms:
             components = deviations[places].astype(np.float32)
-            components += means[places, :, None]
-            numbers = (basis.T @ components.reshape(-1, num_tokens)).reshape(-1, *self._means.shape[1:3], num_tokens)
-            for chunk in channels.chunks(len(numbers)):
-                own = slice(pages.start + chunk.start, pages.start + chunk.stop)
-                numbers[chunk] += self._means[own]
-                channels.write(numbers[chunk], bits[:, own], own)
+            components += block_means[places, :, None]
+            numbers = (basis.T @ components.reshape(len(places), num_tokens)).reshape(*means.shape[:3], num_tokens)
+            for chunk in channels.chunks(len(pages)):
+                numbers[chunk] += means[chunk]
+                written = np.empty((len(bits), len(pages[chunk]), *bits.shape[2:]), np.int16)
+                channels.write(numbers[chunk], written, pages[chunk])
+                bits[:, pages[chunk]] = written
 
 
-def _groups(calibration: Calibration, ranks: list[int], step: float) -> Iterator[_Group]:
-    kept = [variances[:rank] for variances, rank in zip(calibration.variances, ranks, strict=True)]
-    places = np.argsort(np.argsort(-np.concatenate(kept), kind="stable"))
-    start = 0
-    for basis, own in zip(calibration.bases, np.split(places, np.cumsum(ranks)[:-1]), strict=True):
-        pages = slice(start, start + basis.shape[1] // calibration.means[0].size)
-        scaled = widen(basis[: len(own)].astype(np.float16, copy=False).view(np.int16))
-        scaled *= step / calibration.weights[pages].reshape(-1)
-        yield _Group(pages, np.asfortranarray(scaled), own)  # restoring multiplies by its transpose
-        start = pages.stop
+def _transforms(bases: Sequence[Basis], step: float) -> Iterator[_Transform]:
+    places = np.argsort(np.argsort(-np.concatenate([basis.variances for basis in bases]), kind="stable"))
+    ends = np.cumsum([len(basis.variances) for basis in bases])
+    for (pages, means, weights, vectors, _), own in zip(bases, np.split(places, ends[:-1]), strict=True):
+        scaled = widen(vectors.astype(np.float16, copy=False).view(np.int16))
+        scaled *= step / weights.reshape(-1)
+        squared = np.square(weights.astype(np.float32)[..., None] / step)
+        # Restoring multiplies by its transpose.
+        yield _Transform(pages, means.astype(np.float32)[..., None], squared, np.asfortranarray(scaled), own)

@@ -35,10 +35,10 @@ def count_readers(recipe: Recipe, device: torch.device) -> Tensor:
 
 
 def fit_start(model: FrozenModel, examples: Iterable[list[int]], recipe: Recipe) -> Start:
-    config, readers = model.config, count_readers(recipe, model.device)
-    size, shares = config.hidden_size, (readers / readers.sum())[:, None]
+    group, readers = model.config.groups[0], count_readers(recipe, model.device)
+    size, shares = model.config.hidden_size, (readers / readers.sum())[:, None]
     # Weighted sums of [input, target] and of its products with itself.
-    means = torch.zeros(config.num_layers, 1, size + config.num_kv_heads, device=model.device)
+    means = torch.zeros(group.num_layers, 1, size + group.num_kv_heads, device=model.device)
     moments = means.mT @ means
     unit, count = None, 0
     for tokens in examples:
@@ -69,13 +69,13 @@ def fit_start(model: FrozenModel, examples: Iterable[list[int]], recipe: Recipe)
 
 def _measure_effects(model: FrozenModel, tokens: list[int], window: int) -> tuple[list[Tensor], Tensor]:
     """The gates' inputs, and for [layer, KV head, row] the loss's squared gradients, summed over the row's readers."""
-    config, first = model.config, len(tokens) // 2
-    effects = torch.zeros(config.num_layers, config.num_kv_heads, len(tokens), device=model.device)
+    group, first = model.config.groups[0], len(tokens) // 2
+    effects = torch.zeros(group.num_layers, group.num_kv_heads, len(tokens), device=model.device)
 
     def add(layer: int, gradient: Tensor) -> None:
         effects[layer, :, : gradient.shape[2]] += gradient.float().square().sum(1)
 
-    whole = model.run(tokens, len(tokens) - 1)
+    whole = model.run(tokens, first, predicts=False)
     result = model.rerun(tokens, first, whole, Keeping(torch.zeros_like(effects, requires_grad=True), window, add))
     following = torch.tensor(tokens[first + 1 :], device=model.device)
     torch.autograd.backward(result.logprobs[:-1].gather(1, following[:, None]).sum())

@@ -6,7 +6,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from time import monotonic
 
@@ -72,6 +72,7 @@ def train(job: Job, say: Callable[[str], None]) -> Path:
     """Return where the gates were written."""
     recipe, folder = job.recipe, hub.locate(job.settings.model, job.settings.revision)
     config, checkpoint, tokenizer = ModelConfig.read(folder), Checkpoint(folder), Tokenizer(folder)
+    config = replace(config, served_positions=recipe.context)  # the gates are for the first group at this length
     _check(job, config)
     device, dtype = _choose_device(job.settings.device)
     text = read_tokens(job.texts, tokenizer, at_least=recipe.context) if job.texts else []
@@ -108,8 +109,11 @@ def _check(job: Job, config: ModelConfig) -> None:
             f"one row in {recipe.ratio:g} of {recipe.context:,} leaves the gates too little beside the {NUM_SINKS} "
             f"first rows and the window of {recipe.window}; raise --context, or lower --ratio or --window"
         )
-    if any(window and window < config.max_positions for window in config.windows):
-        raise KvtideError("this model has its own sliding window, which rules out dms")
+    if (window := min(mixer.window or recipe.context for mixer in config.groups[0].mixers)) < recipe.context:
+        raise KvtideError(
+            f"the layers that dms would thin out have a sliding window of {window:,} tokens, beyond which it cannot "
+            "drop rows; lower --context to that"
+        )
 
 
 def _keep_freed_memory() -> None:
