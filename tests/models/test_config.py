@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from kvtide.models.config import ModelConfig
-from kvtide.models.spec import AttentionSpec, RopeSpec
+from kvtide.models.layers import AttentionSpec, RopeSpec
 from kvtide.support.errors import KvtideError
 from tests.backends.harness import BACKENDS
 

@@ -6,6 +6,7 @@ from typing import Self
 
 from kvtide.models.families import FAMILIES, WRAPPERS
 from kvtide.models.fields import Fields
+from kvtide.models.layers import AttentionSpec
 from kvtide.models.spec import ModelSpec
 from kvtide.support.errors import KvtideError
 from kvtide.support.files import read_json
@@ -24,23 +25,18 @@ class ModelConfig(ModelSpec):
         is_wrapped = outer.choice("model_type", (*FAMILIES, *WRAPPERS)) in WRAPPERS
         fields = WRAPPERS[outer.get("model_type")](outer) if is_wrapped else outer
         read_family = FAMILIES[fields.choice("model_type", tuple(FAMILIES))]
-        _refuse_unsupported(outer, "ForConditionalGeneration" if is_wrapped else "ForCausalLM")
-        _refuse_unsupported(fields, "ForCausalLM")
+        _check_task(outer, "ForConditionalGeneration" if is_wrapped else "ForCausalLM")
+        _check_task(fields, "ForCausalLM")
         spec = read_family(fields)
+        if not any(isinstance(layer.mixer, AttentionSpec) for layer in spec.layers):
+            raise KvtideError(f"{path}: the model has no attention layer; use one that has some")
         return cls(**vars(spec), eos_token_ids=_read_eos([outer, fields], spec.vocab_size))
 
 
-def _refuse_unsupported(fields: Fields, task: str) -> None:
+def _check_task(fields: Fields, task: str) -> None:
     names = fields.get("architectures", [])
     if not isinstance(names, list) or not all(str(name).endswith(task) for name in names):
         raise fields.unsupported("architectures", f"use a text generation ({task}) model")
-    fields.choice("hidden_act", ("silu", "swish"), "silu")
-    if fields.get("quantization_config"):
-        raise fields.unsupported("quantization_config", "use the model's bf16, f16 or f32 checkpoint")
-    if fields.get("per_layer_config"):
-        raise fields.unsupported("per_layer_config", "use a model whose layers all have one shape")
-    if not fields.flag("is_causal", True):
-        raise fields.unsupported("is_causal", "use a model with causal attention")
 
 
 def _read_eos(sources: list[Fields], vocab_size: int) -> frozenset[int]:

@@ -20,6 +20,12 @@ class Fields:
         """For fields that are left out. An explicit null is not the same: it turns a window off."""
         return Fields(defaults | self.values, self.path)
 
+    def replacing(self, **values: object) -> "Fields":
+        return Fields(self.values | values, self.path)
+
+    def within(self, name: str) -> "Fields":
+        return Fields(self.table(name), self.path)
+
     def count(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(name, default)
         if type(value) not in (int, float) or not least <= value < 2**31 or value % 1:
@@ -42,6 +48,12 @@ class Fields:
         value = self.get(name, {})
         if not isinstance(value, dict):
             raise self.invalid(name, "an object")
+        return value
+
+    def indices(self, name: str) -> list[int]:
+        value = self.get(name, [])
+        if not isinstance(value, list) or any(type(index) is not int for index in value):
+            raise self.invalid(name, "a list of layers' indices")
         return value
 
     def of_layer(self, name: str, index: int) -> "Fields":

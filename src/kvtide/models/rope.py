@@ -1,6 +1,7 @@
 """Rotary position embedding: its settings in a config, and how fast each pair of channels turns."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,22 +11,42 @@ from kvtide.models.groups import AttentionGroup
 from kvtide.models.layers import RopeSpec
 
 
-def read_rope(config: Fields) -> RopeSpec:
+def rope_fields(config: Fields) -> Fields:
     """Old configs have `rope_scaling` beside `rope_theta`; new ones hold both in `rope_parameters`."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     table = config.table(key)
     if any(isinstance(value, dict) for value in table.values()):
         raise config.unsupported(key, "use a model with the same RoPE settings in every layer")
     inherited = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    fields = Fields(inherited | {"rope_type": table.get("type")} | table, config.path)
-    if fields.get("partial_rotary_factor", 1) != 1:
-        raise fields.unsupported("partial_rotary_factor", "use a model that rotates whole heads")
+    return Fields(inherited | {"rope_type": table.get("type")} | table, config.path)
 
-    kind = fields.choice("rope_type", ("default", "linear", "llama3", "yarn"), "default")
+
+def read_rope(config: Fields, head_dim: int, *, may_be_partial: bool = False) -> RopeSpec:
+    """`may_be_partial`: the family leaves the end of a head as it is, if the config says so."""
+    fields, rope = rope_fields(config), read_scaling(config)
+    if (share := fields.number("partial_rotary_factor", 1)) == 1:
+        return rope
+    if share > 1 or head_dim * share < 2:
+        raise fields.invalid("partial_rotary_factor", "at most 1, and enough for a pair of channels")
+    size = int(head_dim * share)
+    if fields.get("rope_type") == "proportional":  # the slowest pairs of a whole head stand still
+        return replace(rope, partial=(size // 2, head_dim))
+    if not may_be_partial or size % 2:
+        what = "whole pairs of channels" if may_be_partial else "whole heads"
+        raise fields.unsupported("partial_rotary_factor", f"use a model that rotates {what}")
+    return replace(rope, partial=(size // 2, size))
+
+
+def read_scaling(config: Fields) -> RopeSpec:
+    """All but how much of a head turns."""
+    fields = rope_fields(config)
+    kind = fields.choice("rope_type", ("default", "linear", "llama3", "yarn", "proportional"), "default")
     theta = fields.number("rope_theta", 10_000, above=1)
     stated = config.count("max_position_embeddings")
     if kind == "default":
         return RopeSpec(kind, theta, original_positions=stated)
+    if kind == "proportional":
+        return RopeSpec("linear", theta, fields.number("factor", 1), stated)
     if kind == "linear":
         return RopeSpec(kind, theta, fields.number("factor"), stated)
     name = "original_max_position_embeddings"

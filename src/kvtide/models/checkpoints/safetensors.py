@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +10,8 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from kvtide.models.checkpoints import mxfp4
+from kvtide.models.checkpoints.text_model import text_names
 from kvtide.models.checkpoints.weight import Tensor, Weight
 from kvtide.support.errors import KvtideError
 from kvtide.support.files import read_json
@@ -23,16 +24,16 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "F16": np.dtype(np.float16),
     "F32": np.dtype(np.float32),
 }
-_WRAPPED = re.compile(r"(?:model\.)?language_model\.(?:model\.)?(.+)")
 _LFS_POINTER = b"version https://git-lfs"
 
 
 class _Entry(NamedTuple):
     path: Path
     offset: int
-    nbytes: int
+    nbytes: int  # once it is read
     dtype: str
     shape: tuple[int, ...]
+    scales: "_Entry | None" = None  # of MXFP4, which is read as bfloat16
 
 
 class Checkpoint:
@@ -47,9 +48,11 @@ class Checkpoint:
             self._entries = {name: header[name] for name, header in places.items() if name in header}
         else:
             self._entries = headers[folder / SINGLE_FILE]
-        self._entries = _text_model(self._entries)
+        self._entries = _pair_mxfp4({new: self._entries[old] for old, new in text_names(folder, self._entries).items()})
         self.nbytes = sum(entry.nbytes for entry in self._entries.values())
         self.num_values = sum(math.prod(entry.shape) for entry in self._entries.values())
+        largest = max(self._entries.values(), key=lambda entry: entry.nbytes, default=None)
+        self.dtype = _DTYPES.get(largest.dtype) if largest else None  # of the largest tensor
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -69,7 +72,10 @@ class Checkpoint:
         stacked = np.empty((sum(rows.values()), *row_shape), _DTYPES[entries[0].dtype])
         rest = stacked.reshape(-1).view(np.uint8).data
         for entry in entries:
-            _read_into(rest[: entry.nbytes], entry)
+            if entry.scales:
+                _widen_into(rest[: entry.nbytes], entry, entry.scales)
+            else:
+                _read_into(rest[: entry.nbytes], entry)
             rest = rest[entry.nbytes :]
         return stacked
 
@@ -86,17 +92,21 @@ class Checkpoint:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that hold the weights, present or not. Any other file in the folder is ignored."""
+    """The files that hold the text model's weights, present or not. Any other file in the folder is ignored."""
     return sorted(set(_read_index(folder).values())) if _is_sharded(folder) else [folder / SINGLE_FILE]
 
 
-def _text_model(entries: dict[str, _Entry]) -> dict[str, _Entry]:
-    """Of a model that also sees images, only the text model's tensors, named as they would be without the rest."""
-    inner = {match[1]: entry for name, entry in entries.items() if (match := _WRAPPED.fullmatch(name))}
-    if not inner:
-        return entries
-    heads = {name: entry for name, entry in (entries | inner).items() if name.startswith("lm_head.")}
-    return {f"model.{name}": entry for name, entry in inner.items() if name not in heads} | heads
+def _pair_mxfp4(entries: dict[str, _Entry]) -> dict[str, _Entry]:
+    """NAME_blocks and NAME_scales become one tensor, under the first name."""
+    for name in [name for name in entries if name.endswith("_blocks")]:
+        blocks, scales = entries[name], entries.get(other := name.removesuffix("blocks") + "scales")
+        if not scales or {blocks.dtype, scales.dtype} != {"U8"} or len(scales.shape) != 3:
+            raise KvtideError(f"{blocks.path}: {name} has no MXFP4 scales; use a bf16, f16 or f32 checkpoint")
+        if blocks.shape != (*scales.shape, mxfp4.BLOCK_BYTES):
+            raise KvtideError(f"{blocks.path}: {name} does not match {other}; {_fetch_again(blocks.path)}")
+        shape = (*scales.shape[:2], scales.shape[2] * 2 * mxfp4.BLOCK_BYTES)
+        entries[name] = blocks._replace(nbytes=4 * blocks.nbytes, dtype="BF16", shape=shape, scales=entries.pop(other))
+    return entries
 
 
 def _is_sharded(folder: Path) -> bool:
@@ -120,7 +130,7 @@ def _read_index(folder: Path) -> dict[str, Path]:
             raise KvtideError(
                 f"{path} names {shard!r}, which is not a safetensors file beside it; {_fetch_again(path)}"
             )
-    return {name: folder / shard for name, shard in shards.items()}
+    return {name: folder / shards[name] for name in text_names(folder, shards)}
 
 
 def _read_header(path: Path) -> dict[str, _Entry]:
@@ -151,11 +161,21 @@ def _read_header(path: Path) -> dict[str, _Entry]:
     return entries
 
 
-def _read_into(buffer: memoryview, entry: _Entry) -> None:
+def _widen_into(buffer: memoryview, blocks: _Entry, scales: _Entry) -> None:
+    """One expert at a time, to keep the temporaries small."""
+    experts = np.frombuffer(buffer, np.uint32).reshape(blocks.shape[0], -1, mxfp4.BLOCK_BYTES)
+    codes, exponents = np.empty(experts.shape[1:], np.uint8), np.empty(experts.shape[1], np.uint8)
+    for index, expert in enumerate(experts):
+        _read_into(codes.reshape(-1).data, blocks, index * codes.size)
+        _read_into(exponents.data, scales, index * exponents.size)
+        expert[:] = mxfp4.widen(codes, exponents)
+
+
+def _read_into(buffer: memoryview, entry: _Entry, start: int = 0) -> None:
     try:
         with entry.path.open("rb") as file:
-            file.seek(entry.offset)
-            complete = file.readinto(buffer) == entry.nbytes
+            file.seek(entry.offset + start)
+            complete = file.readinto(buffer) == len(buffer)
     except OSError as error:
         raise KvtideError(f"cannot read {entry.path}: {error.strerror}; check the file and its disk") from error
     if not complete:

@@ -18,7 +18,7 @@ def read(config: Fields) -> ModelSpec:
             uses_rope = (index + 1) % fields.count("no_rope_layer_interval", 4)
         else:  # despite its name, the list has a 1 for a layer with RoPE
             uses_rope = fields.of_layer("no_rope_layers", index).count("no_rope_layers", least=0)
-        rows = window(fields, index, slides=fields.flag("use_sliding_window") and not uses_rope)
+        rows = window(fields, index, by_default=fields.flag("use_sliding_window") and not uses_rope)
         mixer = attention(fields, bias=fields.flag("attention_bias"), window=rows)
         return LayerSpec(mixer if uses_rope else replace(mixer, rope=None), mlp(fields, bias=fields.flag("mlp_bias")))
 

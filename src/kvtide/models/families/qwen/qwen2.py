@@ -12,7 +12,7 @@ def read(config: Fields, **options: bool) -> ModelSpec:
     is_enabled, first = fields.flag("use_sliding_window"), fields.count("max_window_layers", 28, least=0)
 
     def layer(index: int) -> LayerSpec:
-        rows = window(fields, index, is_enabled=is_enabled, slides=index >= first)
+        rows = window(fields, index, is_enabled=is_enabled, by_default=index >= first)
         return LayerSpec(attention(fields, window=rows, **options or {"qkv_bias": True}), mlp(fields))
 
     return model(fields, layer)

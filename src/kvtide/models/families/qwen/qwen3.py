@@ -1,6 +1,6 @@
 """Qwen3: Qwen2 with norms on queries and keys in place of its biases."""
 
-from kvtide.models.families import qwen2
+from kvtide.models.families.qwen import qwen2
 from kvtide.models.fields import Fields
 from kvtide.models.spec import ModelSpec
 

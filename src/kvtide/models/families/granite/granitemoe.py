@@ -1,7 +1,7 @@
 """Granite with experts."""
 
-from kvtide.models.families import granite
 from kvtide.models.families.common import experts
+from kvtide.models.families.granite import granite
 from kvtide.models.fields import Fields
 from kvtide.models.layers import ExpertsSpec
 from kvtide.models.spec import ModelSpec

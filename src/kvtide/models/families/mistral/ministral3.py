@@ -18,7 +18,7 @@ _ROPE = {
 
 def read(config: Fields) -> ModelSpec:
     rope = config.table("rope_scaling") or config.table("rope_parameters") or _ROPE
-    fields = Fields(config.values | {"rope_parameters": rope}, config.path).with_defaults(
+    fields = config.replacing(rope_parameters=rope).with_defaults(
         max_position_embeddings=262144, num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5
     )
     scaling, position_scaling = Fields(rope, config.path), None

@@ -1,11 +1,17 @@
 """Qwen3 with experts, in all layers or in some."""
 
-from kvtide.models.families.common import FUSED_EXPERTS, attention, experts, mlp, model, sliding_window
+from kvtide.models.families.common import (
+    FUSED_EXPERTS,
+    SEPARATE_EXPERTS,
+    attention,
+    experts,
+    mlp,
+    model,
+    sliding_window,
+)
 from kvtide.models.fields import Fields
 from kvtide.models.layers import LayerSpec
 from kvtide.models.spec import ModelSpec
-
-_PUBLISHED = ("mlp.gate.weight", *(f"mlp.experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")))
 
 
 def read(config: Fields) -> ModelSpec:
@@ -15,14 +21,15 @@ def read(config: Fields) -> ModelSpec:
     window = sliding_window(fields) if fields.flag("use_sliding_window") else None
     mixer = attention(fields, bias=fields.flag("attention_bias"), qk_norm=True, window=window)
     count = fields.count("num_experts", fields.count("num_local_experts", 128, least=0), least=0)  # either name serves
-    dense = fields.get("mlp_only_layers", [])
-    if not isinstance(dense, list) or any(type(index) is not int for index in dense):
-        raise fields.invalid("mlp_only_layers", "a list of layers' indices")
 
     def layer(index: int) -> LayerSpec:
-        if not count or index in dense or (index + 1) % fields.count("decoder_sparse_step", 1):
+        if not count or not is_sparse(fields, index):
             return LayerSpec(mixer, mlp(fields))
         size, renormalize = fields.count("moe_intermediate_size", 768), fields.flag("norm_topk_prob")
-        return LayerSpec(mixer, experts(fields, count, size, _PUBLISHED, FUSED_EXPERTS, renormalize=renormalize))
+        return LayerSpec(mixer, experts(fields, count, size, SEPARATE_EXPERTS, FUSED_EXPERTS, renormalize=renormalize))
 
     return model(fields, layer)
+
+
+def is_sparse(fields: Fields, index: int) -> bool:
+    return index not in fields.indices("mlp_only_layers") and (index + 1) % fields.count("decoder_sparse_step", 1) == 0

@@ -1,0 +1,1 @@
+"""DeepSeek-V3, and models of its design."""
