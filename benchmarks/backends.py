@@ -17,7 +17,6 @@ from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.devices.opening import open_device
 from kvtide.backends.torch.model import Model, choose_dtype, read_weights
 from kvtide.contract.layout import blocks_for
-from kvtide.contract.pages import Pages
 from kvtide.contract.step import DRAW, EDIT, Step
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.safetensors import Checkpoint
@@ -52,8 +51,8 @@ def main():
     if len(tokens) < CHUNK * options.chunks:
         parser.error(f"the text has only {len(tokens):,} tokens; lower --chunks")
     native = CpuBackend(config, checkpoint, num_blocks, threads=host.usable_threads())
-    weights = read_weights(checkpoint, config, device, choose_dtype("auto", checkpoint, config, device))
-    backend = TorchBackend(Model(config, weights, device, Pages(config.layout)), num_blocks, Options())
+    weights = read_weights(checkpoint, config, device, choose_dtype("auto", checkpoint, device))
+    backend = TorchBackend(Model(config, weights, device), num_blocks, Options())
     divergences = {}
     for start in range(0, CHUNK * options.chunks, CHUNK):
         chunk = tokens[start : start + CHUNK]
@@ -61,8 +60,8 @@ def main():
             run(each, chunk, 0, CONTEXT)
         expected, kept = run(native, chunk, CONTEXT, CHUNK), {}
         for name, bits in (("torch", None), ("torch, codec=int8", 8), ("torch, codec=int4", 4)):
-            buffer = BlockBuffer(device, backend.model.heads.shape, num_blocks, is_on_device=True, bits=bits)
-            kept[name] = [backend.blocks.save_block(buffer, block) for block in range(blocks_for(CONTEXT))]
+            buffer = BlockBuffer(device, backend.layout, num_blocks, is_on_device=True, bits=bits)
+            kept[name] = [backend.blocks.save_block(buffer, block, 0) for block in range(blocks_for(CONTEXT))]
         for name, copies in kept.items():
             for block, copy in enumerate(copies):
                 copy.restore(block)

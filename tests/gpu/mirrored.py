@@ -9,7 +9,6 @@ import torch
 
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.model import Model, read_weights
-from kvtide.contract.pages import Pages
 from tests.gpu.check.rig import open_any_device
 
 
@@ -17,10 +16,10 @@ class MirroredBackend:
     """`pool` is a copy on the host, which the tests may read and write between calls."""
 
     def __init__(self, config, checkpoint, num_blocks, pages=None):
-        device, self.pages = open_any_device(os.environ.get("KVTIDE_TEST_DEVICE", "cpu")), pages or Pages(config.layout)
-        model = Model(config, read_weights(checkpoint, config, device, torch.float32), device, self.pages)
+        device = open_any_device(os.environ.get("KVTIDE_TEST_DEVICE", "cpu"))
+        model = Model(config, read_weights(checkpoint, config, device, torch.float32), device, pages)
         self._backend = TorchBackend(model, num_blocks, Options(graph_tokens=2))
-        self.pool = np.zeros((num_blocks, *self.pages.layout.shape), np.float16)
+        self.pool = np.zeros((num_blocks, *model.layout.block.shape), np.float16)
 
     def __getattr__(self, name):
         return getattr(self._backend, name)

@@ -7,7 +7,7 @@ import pytest
 
 from kvtide.backends.torch import portable
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
-from tests.gpu.check import steps
+from tests.gpu.check import hybrids, steps
 from tests.gpu.check.rig import TINY, make_step
 from tests.gpu.check.steps import Pair, random_tokens
 from tests.gpu.late import LateDevice, LateStream
@@ -22,6 +22,9 @@ SCENARIOS = {
     "overflow": steps.check_overflow,
     "exchange": partial(steps.check_exchange, page_format="float16"),
     "order": steps.check_order,
+    "decoding with state": partial(hybrids.check_model, config=hybrids.EVERYTHING),
+    "restoring a hybrid": partial(hybrids.check_restoring, bits=8),
+    "a hybrid's overflow": hybrids.check_overflow,
 }
 
 
@@ -52,6 +55,8 @@ def test_nor_on_how_the_streams_interleave(seed):
         ("restoring", "copies"),
         ("overflow", "copies"),
         ("discarding", "compute"),
+        ("restoring a hybrid", "copies"),
+        ("restoring a hybrid", "compute"),
     ],
 )
 def test_without_events_these_scenarios_go_wrong(scenario, lag, monkeypatch):
@@ -76,8 +81,8 @@ def restored_backend(log):
     device = LateDevice(["copies"])
     backend, tokens = Pair(device, graph_tokens=1).backend, random_tokens(65)
     backend.submit(make_step([tokens[:64]], [0], [[0, 1]])).result()
-    buffer = BlockBuffer(device, backend.model.heads.shape, 2)
-    saved = [backend.blocks.save_block(buffer, block) for block in (0, 1)]
+    buffer = BlockBuffer(device, backend.layout, 2)
+    saved = [backend.blocks.save_block(buffer, block, 0) for block in (0, 1)]
     backend.blocks.drain()
     for block, copy in zip((4, 5), saved, strict=True):
         copy.restore(block)

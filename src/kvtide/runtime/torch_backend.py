@@ -1,6 +1,7 @@
 """Builds the torch backend: its weights, then its pool from what is left, and the tiers whose blocks it keeps."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -9,7 +10,6 @@ from kvtide.backends.torch.blocks.buffer import BlockBuffer, slot_bytes
 from kvtide.backends.torch.devices.base import Device
 from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.backends.torch.graphs import MAX_TOKENS
-from kvtide.backends.torch.heads import Shape
 from kvtide.backends.torch.model import Model, choose_dtype, read_weights
 from kvtide.backends.torch.sizing import RESERVED_BYTES, GpuMemoryBudget
 from kvtide.contract.layout import BLOCK_TOKENS
@@ -45,8 +45,7 @@ class TorchBuilder:
     def __init__(self, wanted: BackendConfig, device: Device) -> None:
         settings, layout = wanted.settings, wanted.layout
         self._wanted, self._device = wanted, device
-        self._shape = Shape.of(layout, wanted.config.num_heads)
-        self._dtype = choose_dtype(settings.dtype, wanted.checkpoint, wanted.config, device)
+        self._dtype = choose_dtype(settings.dtype, wanted.checkpoint, device)
         self._threads = None if device.is_gpu else settings.threads or host.usable_threads()
         graph_tokens = min(
             settings.max_num_seqs * (1 + settings.speculate), settings.max_num_batched_tokens, MAX_TOKENS
@@ -74,7 +73,7 @@ class TorchBuilder:
         pool = {"--kv-cache-memory-bytes": asked} if asked else {"one block": layout.block_bytes}
         self._budget.require({"the weights": weight_bytes, "a step": RESERVED_BYTES, **self._beside_the_pool(), **pool})
 
-    def build(self, pages: Pages) -> LoadedBackend:
+    def build(self, pages: Sequence[Pages]) -> LoadedBackend:
         device, settings = self._device, self._wanted.settings
         if self._threads:
             device.use_threads(self._threads)
@@ -87,7 +86,7 @@ class TorchBuilder:
                 )
                 backend = TorchBackend(model, min(num_blocks, self._addressable_blocks()), self._options)
                 for level, (num_slots, _, is_on_device, bits) in self._buffers.items():
-                    buffer = BlockBuffer(device, self._shape, num_slots, is_on_device=is_on_device, bits=bits)
+                    buffer = BlockBuffer(device, model.layout, num_slots, is_on_device=is_on_device, bits=bits)
                     backend.blocks.savers[level] = partial(backend.blocks.save_block, buffer)
         return LoadedBackend(
             backend=backend,
@@ -99,18 +98,18 @@ class TorchBuilder:
             gpu=GpuMonitor.start(str(device.place), cast("CudaDevice", device).uuid) if device.is_gpu else None,
         )
 
-    def _load(self, pages: Pages) -> Model:
+    def _load(self, pages: Sequence[Pages]) -> Model:
         config, device = self._wanted.config, self._device
         return Model(config, read_weights(self._wanted.checkpoint, config, device, self._dtype), device, pages)
 
     def _addressable_blocks(self) -> int:
         """A row's address is 32 bits."""
-        layout, options = self._wanted.layout, self._options
+        layout, options = self._wanted.layout.block, self._options
         limit = (2**31 - 1) // (BLOCK_TOKENS * layout.num_layers * layout.num_kv_heads)
         return max(1, limit - options.overflow_blocks)
 
     def _beside_the_pool(self) -> dict[str, int]:
-        layout, options = self._wanted.layout, self._options
+        layout, options = self._wanted.layout.block, self._options
         return {
             "tiers": sum(each.num_slots * each.slot_bytes for each in self._buffers.values() if each.is_on_device),
             "two layers of the overflow": 2 * options.overflow_blocks * layout.block_bytes // layout.num_layers,
@@ -133,12 +132,13 @@ class TorchBuilder:
 
     def _size_buffer(self, tier: MemoryTier) -> _TierBuffer:
         name, layout = tier.codec.name, self._wanted.layout
-        if name != "raw" and layout.is_quantized:
+        if name != "raw" and layout.block.is_quantized:
             raise KvtideError(
                 f"tier {tier.name}: codec={name} on the GPU needs a 16-bit pool; leave out it or --kv-cache-dtype"
             )
-        size, capacity = slot_bytes(self._shape, _CODEC_BITS[name]), tier.capacity or 0
+        size, capacity = slot_bytes(layout, _CODEC_BITS[name]), tier.capacity or 0
         if capacity < size:
             raise KvtideError(f"tier {tier.name}: its size is less than one block of {size:,} bytes; raise size=")
-        num_slots = capacity // size + min(IN_FLIGHT_BLOCKS, 3 * (capacity // size))
+        slots_of_a_block = -(-max(layout.state.sizes, default=1) // size)  # state is not squeezed
+        num_slots = capacity // size + min(IN_FLIGHT_BLOCKS * slots_of_a_block, 3 * (capacity // size))
         return _TierBuffer(num_slots, size, tier.is_on_gpu, _CODEC_BITS[name])

@@ -10,7 +10,7 @@ import torch
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.batch import make_batch, pack, unpack
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
-from kvtide.backends.torch.heads import Heads, Rope, Site
+from kvtide.backends.torch.operands import ExpertWeights, Rope, Site
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import ANCHOR_TOKENS
 from kvtide.engine.config import EngineConfig
@@ -22,8 +22,9 @@ from kvtide.kv.offload.offloader import Offloader
 from kvtide.kv.offload.transfers.connector import IN_FLIGHT_BLOCKS
 from kvtide.kv.tiers import open_tier
 from kvtide.models.config import ModelConfig
+from kvtide.models.layers import ExpertsSpec
 from kvtide.sampling_params import SamplingParams
-from tests.gpu.check.rig import LLAMA_8B, TINY, make_pages, make_step, vary
+from tests.gpu.check.rig import LLAMA_8B, TINY, make_heads, make_pages, make_step, vary
 
 _TIMED_LAYERS = 4  # together far larger than any GPU's cache
 
@@ -71,8 +72,8 @@ def bandwidths(device, size):
 def attention_rate(device, size, page_format, num_sequences, num_rows):
     """Bytes of pages a second, in a decoding step over shuffled blocks. The time includes storing the new row."""
     config = vary(size.config, windows=(None,) * _TIMED_LAYERS)
-    pages, random = make_pages(config, page_format), np.random.default_rng(0)
-    layout, heads = pages.layout, Heads(pages, config.num_heads, device.place)
+    (pages,), spec, random = make_pages(config, page_format), config.layers[0].mixer, np.random.default_rng(0)
+    layout, heads = pages.layout, make_heads(config, pages, device)
     tables = random.permutation(num_sequences * blocks_for(num_rows)).reshape(num_sequences, -1)
     blocks = device.memory(tables.size * layout.block_bytes).view(tables.size, -1)
     rows = random.standard_normal((2, *layout.shape[:2], BLOCK_TOKENS, layout.head_dim), np.float32)
@@ -81,19 +82,17 @@ def attention_rate(device, size, page_format, num_sequences, num_rows):
         own = tables[:, position // BLOCK_TOKENS : (position + ANCHOR_TOKENS) // BLOCK_TOKENS]
         blocks[device.compute.upload(own.ravel())] = block.to(device.place)
     step = make_step([np.zeros(num_rows)] * num_sequences, [num_rows - 1] * num_sequences, tables)
-    batch = make_batch(step, heads.shape.tiling(device.num_programs))
+    batch = make_batch(step, [heads.tiling])
     batch = unpack(device.compute.upload(pack(batch)), batch)
-    qkv = torch.randn(
-        num_sequences, (config.num_heads + 2 * config.num_kv_heads) * config.head_dim, device=device.place
-    )
-    angles = torch.randn(num_sequences, config.head_dim // 2, device=device.place)
+    qkv = torch.randn(num_sequences, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim, device=device.place)
+    angles = torch.randn(num_sequences, spec.head_dim // 2, device=device.place)
     rope, qkv = Rope(angles.cos(), angles.sin(), None, None, config.norm_eps), qkv.to(dtype_for(device))
     pool, out_of_range = blocks.view(-1, layout.page_bytes), batch.owners.new_zeros(num_sequences)
     layers = [*range(_TIMED_LAYERS)] * size.repeats**2
 
     def attend():
         for layer in layers:
-            device.kernels.attend(qkv, rope, batch, Site(heads, pool, layer, None, out_of_range), None)
+            device.kernels.attend(qkv, rope, batch, Site(heads, pool, 0, layer, spec, out_of_range), None)
 
     return blocks.numel() * size.repeats**2 / seconds_of(device, device.capture([attend])[0], size.repeats)
 
@@ -105,13 +104,13 @@ def experts_rate(device, size, num_tokens):
     shapes = (count, 2 * width, hidden), (count, hidden, width)
     layers = [(draw(num_tokens, count).float(), *(draw(shape) / 64 for shape in shapes)) for _ in range(_TIMED_LAYERS)]
     x, owners = draw(num_tokens, hidden), torch.zeros(num_tokens, dtype=torch.int32, device=device.place)
-    residual, rounds = torch.zeros_like(x), size.repeats**2
+    residual, rounds, spec = torch.zeros_like(x), size.repeats**2, ExpertsSpec(count, top_k, width, True, ())
 
     def mix():
         for logits, gate_ups, downs in layers * rounds:
-            kernels.experts(x, kernels.route(logits, owners, top_k, True), gate_ups, downs, residual, 1)
+            kernels.experts(x, kernels.route(logits, owners, spec), spec, ExpertWeights(gate_ups, downs), residual)
 
-    chosen = sum(len(kernels.route(logits, owners, top_k, True).choices.unique()) for logits, *_ in layers)
+    chosen = sum(len(kernels.route(logits, owners, spec).choices.unique()) for logits, *_ in layers)
     num_bytes = rounds * chosen * 3 * hidden * width * x.itemsize
     return num_bytes / seconds_of(device, device.capture([mix])[0], size.repeats)
 
@@ -139,15 +138,15 @@ def transformers_throughput(device, size):
     """The same work in one batch. All lengths are equal, so it wastes nothing on padding."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    config = size.config
+    config, spec = size.config, size.config.layers[0].mixer
     settings = LlamaConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=config.layers[0].feed_forward.size,
         num_hidden_layers=config.num_layers,
-        num_attention_heads=config.num_heads,
-        num_key_value_heads=config.num_kv_heads,
-        head_dim=config.head_dim,
+        num_attention_heads=spec.num_heads,
+        num_key_value_heads=spec.num_kv_heads,
+        head_dim=spec.head_dim,
         eos_token_id=None,
     )
     with device.place:
@@ -164,9 +163,9 @@ def transformers_throughput(device, size):
 
 def restoring(model, size, num_tokens):
     """Seconds to the first token: computed, and then from a memory tier. Also the fewest tokens that the tier gave."""
-    num_blocks, layout = blocks_for(num_tokens) + 2, model.heads.pages.layout
+    num_blocks, layout = blocks_for(num_tokens) + 2, model.layout
     backend = TorchBackend(model, num_blocks, Options())
-    buffer = BlockBuffer(model.device, model.heads.shape, num_blocks + IN_FLIGHT_BLOCKS)
+    buffer = BlockBuffer(model.device, layout, num_blocks + IN_FLIGHT_BLOCKS)
     backend.blocks.savers[0] = partial(backend.blocks.save_block, buffer)
     tier = open_tier(f"memory://?size={num_blocks * layout.block_bytes}")
     tiers = Offloader([tier], layout, backend.blocks, compute_guess=1)

@@ -9,13 +9,14 @@ import torch
 from kvtide.backends.torch.devices.base import Device
 from kvtide.backends.torch.devices.opening import open_device
 from kvtide.backends.torch.model import Model, read_weights
+from kvtide.backends.torch.operands import Heads
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import ChannelStats, Pages
 from kvtide.contract.step import DRAW, EDIT, Step
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
+from kvtide.models.layers import AttentionSpec, LayerSpec, MlpSpec, RopeSpec
 from kvtide.models.rope import rope_frequencies
-from kvtide.models.spec import AttentionSpec, LayerSpec, MlpSpec, RopeSpec
 from kvtide.models.weights import load_weights
 
 FORMATS = ("float16", "int8", "k8v4", "int4")
@@ -27,7 +28,7 @@ def vary(config, *, num_layers=None, windows=None, **changes):
     def changed(spec):
         return replace(spec, **{field.name: changes[field.name] for field in fields(spec) if field.name in changes})
 
-    first, windows = config.layers[0], windows or config.windows[:num_layers]
+    first, windows = config.layers[0], windows or [layer.mixer.window for layer in config.layers[:num_layers]]
     mixers = (replace(changed(first.mixer), window=window) for window in windows)
     return replace(changed(config), layers=tuple(LayerSpec(mixer, changed(first.feed_forward)) for mixer in mixers))
 
@@ -53,7 +54,7 @@ def open_any_device(name):
 
 
 class RandomCheckpoint:
-    """Gives the same numbers for the same names. If hollow, its matrices are only shapes."""
+    """Gives the same numbers for the same names. If hollow, its matrices are only shapes. Its states decay slowly."""
 
     def __init__(self, is_hollow=False):
         self._is_hollow = is_hollow
@@ -72,15 +73,29 @@ class RandomCheckpoint:
         if row_shape and self._is_hollow:
             return np.broadcast_to(np.float32(0), shape)
         noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
-        return noise / row_shape[-1] ** 0.5 if row_shape else 0.1 * noise + np.float32("norm" in name)
+        return (
+            noise / row_shape[-1] ** 0.5
+            if row_shape
+            else 0.1 * noise + np.float32(("norm" in name) - 3 * ("A_log" in name))
+        )
 
 
 def make_pages(config, page_format="float16"):
-    layout = replace(config.layout, format=page_format)
-    noise = np.random.default_rng(0).standard_normal((5, layout.num_layers, layout.num_kv_heads, layout.head_dim))
-    means, scales = noise[:3].astype(np.float32) / 2, np.exp(noise[3:] / 3).astype(np.float32)
-    frequencies = rope_frequencies(config)[0]
-    return Pages(layout, ChannelStats(means[0], scales[0], means[1], scales[1], frequencies, "random", means[2]))
+    """For each group."""
+
+    def make(group):
+        noise = np.random.default_rng(0).standard_normal((5, group.num_layers, group.num_kv_heads, group.head_dim))
+        means, scales = noise[:3].astype(np.float32) / 2, np.exp(noise[3:] / 3).astype(np.float32)
+        turning = rope_frequencies(group)[0], "random", means[2], group.uses_rope
+        stats = ChannelStats(means[0], scales[0], means[1], scales[1], *turning)
+        return Pages(replace(group.layout, format=page_format), stats)
+
+    return list(map(make, config.groups))
+
+
+def make_heads(config, pages, device):
+    """Of a model with one group."""
+    return Heads(config.groups[0], pages, pages.layout.block_bytes, device.place, device.num_programs)
 
 
 def small_model(config, device, dtype=torch.float32, page_format="float16"):
@@ -94,7 +109,7 @@ def large_model(config, device, dtype):
     def draw(matrix, role):
         return torch.empty(matrix.shape, dtype=dtype, device=device.place).normal_(std=matrix.shape[-1] ** -0.5)
 
-    return Model(config, load_weights(RandomCheckpoint(is_hollow=True), config, draw), device, make_pages(config))
+    return Model(config, load_weights(RandomCheckpoint(is_hollow=True), config, draw), device)
 
 
 def make_step(sequences, computed, tables, **draw):

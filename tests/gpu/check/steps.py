@@ -11,15 +11,18 @@ from kvtide.backends import reference_sampling
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
+from kvtide.backends.torch.blocks.pool import Uses
 from kvtide.backends.torch.sampling import sample
 from kvtide.contract.step import DRAW, EDIT, Masks, Step
-from kvtide.models.spec import ExpertsSpec, LayerSpec
+from kvtide.models.layers import ExpertsSpec, LayerSpec
 from tests.gpu.check.rig import FORMATS, TINY, RandomCheckpoint, make_pages, make_step, small_model, vary
 
 NUM_BLOCKS = 24
 # On logits, which spread by about 1. A missing block moves them by more than 0.5.
 TOLERANCES = {torch.float32: 0.02, torch.float16: 0.04, torch.bfloat16: 0.25}
-VARIED = vary(TINY, qkv_bias=True, output_bias=True, mlp_bias=True, qk_norm=True, windows=(None, 40, None))
+VARIED = vary(
+    TINY, qkv_bias=True, output_bias=True, mlp_bias=True, qk_norm=True, windows=(None, 40, None), served_positions=40
+)
 _EXPERTS = ExpertsSpec(5, 2, 40, True, (("router", "gate_ups", "downs"),))
 _STILL = replace(TINY.layers[0].mixer, rope=None, score_scale=0.1, position_scaling=(0.3, 16))
 MIXTURE = replace(TINY, layers=(LayerSpec(TINY.layers[0].mixer, _EXPERTS, 0.7), LayerSpec(_STILL, _EXPERTS, 0.7)))
@@ -46,10 +49,17 @@ class Pair:
     """Runs each step on both backends, and compares the logits."""
 
     def __init__(
-        self, device, config=TINY, dtype=torch.float32, page_format="float16", num_blocks=NUM_BLOCKS, **options
+        self,
+        device,
+        config=TINY,
+        dtype=torch.float32,
+        page_format="float16",
+        num_blocks=NUM_BLOCKS,
+        most=NUM_BLOCKS,
+        **options,
     ):
         self.backend = TorchBackend(small_model(config, device, dtype, page_format), num_blocks, Options(**options))
-        self.reference = ReferenceBackend(config, RandomCheckpoint(), NUM_BLOCKS, pages=make_pages(config, page_format))
+        self.reference = ReferenceBackend(config, RandomCheckpoint(), most, pages=make_pages(config, page_format))
         self.tolerance = TOLERANCES[dtype]
 
     def submit(self, sequences, computed, tables, drawn=None):
@@ -137,7 +147,7 @@ def check_decoding(device, overflow_blocks=0, config=TINY):
 def check_discarding(device):
     """A sequence has ended while its next step runs. One of its blocks is loaded, and a prompt gets the other."""
     pair, sequences = Pair(device, graph_tokens=2), [random_tokens(40), random_tokens(7)]
-    blocks, tables, loaded = pair.backend.blocks, [[0, 1], [2]], np.ones(TINY.layout.shape, np.float16)
+    blocks, tables, loaded = pair.backend.blocks, [[0, 1], [2]], np.ones(TINY.cache.block.shape, np.float16)
     first = pair.submit(sequences, [0, 0], tables)
     second = pair.submit([[0] * 41, [0] * 8], [40, 7], tables, [0, 1])
     drawn = pair.compare(first, sequences, [0, 0], tables)
@@ -176,9 +186,9 @@ def check_restoring(device, bits):
     """Blocks leave, are overwritten at once, and come back elsewhere for the very next step."""
     pair, tokens = Pair(device, graph_tokens=1), random_tokens(97)
     backend = pair.backend
-    buffer = BlockBuffer(device, backend.model.heads.shape, 3, is_on_device=bool(bits), bits=bits)
+    buffer = BlockBuffer(device, backend.layout, 3, is_on_device=bool(bits), bits=bits)
     pair.run([tokens[:96]], [0], [[0, 1, 2]])
-    saved = [backend.blocks.save_block(buffer, block) for block in range(3)]
+    saved = [backend.blocks.save_block(buffer, block, 0) for block in range(3)]
     pair.run([random_tokens(96, 1)], [0], [[2, 0, 1]], [[10, 11, 12]])
     for block, copy in zip((1, 2, 5), saved, strict=True):
         copy.restore(block)
@@ -200,7 +210,7 @@ def check_overflow(device):
 def check_order(device, seed=0, between=lambda: None):
     """Random uses of a few blocks. Each must see what it would if every earlier one were done."""
     random, backend = np.random.default_rng(seed), Pair(device, num_blocks=4).backend
-    pool, buffer = backend.blocks, BlockBuffer(device, backend.model.heads.shape, 3)
+    pool, buffer = backend.blocks, BlockBuffer(device, backend.layout, 3)
     truth, kept, seen, none = [0] * 4, [], [], np.empty(0, np.int64)
 
     def look(block, expected, arriving):
@@ -214,18 +224,16 @@ def check_order(device, seed=0, between=lambda: None):
             pool.compute(partial(pool.storage[block].fill_, number), none, np.array([block]))
             truth[block] = number
         elif action == 1:
-            pool.compute_by_layer(partial(look, block, truth[block]), np.array([block]), none, may_stream=True)
+            pool.compute_by_layer(partial(look, block, truth[block]), Uses(none, np.array([block]), none))
         elif action == 2:
             pool.copy_blocks([(other, block)])
             truth[block] = truth[other]
         elif action == 3:
-            pool.write_block(
-                block, np.full(pool.layout.block_bytes, number, np.uint8).view(np.float16).reshape(pool.layout.shape)
-            )
+            pool.write_block(block, np.full(pool.layout.block_bytes, number, np.uint8).view(np.float16))
             truth[block] = number
         elif action == 4 and number % 3 == 0:  # seldom, since it waits for the copy stream
             assert_array_equal(pool.read_block(block).view(np.uint8), truth[block])
-        elif action == 5 and (saved := pool.save_block(buffer, block)):
+        elif action == 5 and (saved := pool.save_block(buffer, block, 0)):
             kept.append((saved, truth[block]))
         elif action == 6 and kept:
             saved, truth[block] = kept.pop(random.integers(len(kept)))

@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvtide.backends.torch.batch import Batch, make_batch, pack, unpack
+from kvtide.backends.torch.batch import Batch, make_batch, pack, rows_of, unpack, visible_blocks
 from kvtide.backends.torch.blocks.overflow import LayerStreamer
-from kvtide.backends.torch.blocks.pool import Pool
+from kvtide.backends.torch.blocks.pool import Pool, Uses
 from kvtide.backends.torch.devices.base import Event
 from kvtide.backends.torch.graphs import Graphs
 from kvtide.backends.torch.model import AroundLayer, Extras, Model
@@ -48,9 +48,9 @@ class TorchBackend:
     weight_format = "checkpoint"
 
     def __init__(self, model: Model, num_blocks: int, options: Options) -> None:
-        self.model, self.device, self.pages = model, model.device, model.heads.pages
+        self.model, self.device, self.pages, self.layout = model, model.device, model.pages, model.layout
         self.weight_bytes = model.weight_bytes
-        self.blocks = Pool(model.device, model.heads, num_blocks, options.overflow_blocks)
+        self.blocks = Pool(model.device, model.layout, model.heads[0], num_blocks, options.overflow_blocks)
         self.steps = Counter[str]()  # by how they ran: graph or eager
         self._graphs = Graphs(model, self.blocks.pages, options.graph_tokens) if options.graph_tokens else None
         self.overlaps = self.device.is_gpu
@@ -65,41 +65,51 @@ class TorchBackend:
             raise ValueError("no gates are loaded")
         if step.drawn is not None and not (self._last and step.drawn.max() < len(self._last.step.draws)):
             raise ValueError("the last step has no such draw")
-        reads, writes = self._blocks_of(step)
+        uses, is_far = self._blocks_of(step)
         outputs = PendingStep(step, self.model.config.vocab_size)
-        forward = self._prepare(step, outputs)
+        forward = self._prepare(step, is_far, outputs)
 
         def work(arriving: AroundLayer | None) -> None:
             hidden = forward(arriving)
             if len(step.draws):
-                drawn = sample(hidden, self.model.weights.head, step, self.device)
+                drawn = sample(hidden, self.model.weights.head, step, self.device, self.model.config.logit_cap)
                 outputs.tokens = drawn.tokens
                 outputs.host |= {name: self.device.download(x) for name, x in drawn._asdict().items() if x is not None}
 
-        is_near = reads.max(initial=0) < self.blocks.num_blocks
-        # With page lists, any layer may use any page of a block.
-        outputs.end = self.blocks.compute_by_layer(work, reads, writes, may_stream=is_near and not step.page_lists)
+        outputs.end = self.blocks.compute_by_layer(work, uses)
         self._last = outputs
         return outputs
 
-    def _blocks_of(self, step: Step) -> tuple[Integers, Integers]:
-        """Those that the step reads, and those that it may write."""
-        reads, writes = step.block_tables, step.slots[np.repeat(step.row_counts > 0, step.token_counts)] // BLOCK_TOKENS
-        if step.page_lists:
-            used = np.zeros(self.blocks.num_blocks + len(self.blocks.overflow), bool)
+    def _blocks_of(self, step: Step) -> tuple[Uses, bool]:
+        """Those that the step touches, and whether some are in the overflow."""
+        pool, counts, reads, writes = self.blocks, step.token_counts, list[Integers](), list[Integers]()
+        for rows, group in zip(rows_of(step), self.layout.groups, strict=True):
+            reads.append(visible_blocks(rows, counts, group.window)[0])
+            writes.append(rows.slots[np.repeat(rows.row_counts > 0, counts)] // BLOCK_TOKENS)
+        if states := step.states:
+            sources, targets = (states.blocks[at[at >= 0]].ravel() for at in (states.sources, states.targets))
+            reads += sources, targets
+            writes.append(targets)
+        if step.page_lists:  # any layer may use any page of their blocks
+            used = np.zeros(pool.num_blocks + len(pool.overflow), bool)
             for lists in step.page_lists:
                 is_used = np.arange(lists.pages.shape[2]) * BLOCK_TOKENS < lists.row_counts[..., None]
-                used[lists.pages[is_used] // self.blocks.block_pages] = True
-            if used[self.blocks.num_blocks :].any():
-                raise ValueError("page lists cannot point into the overflow")
-            reads, writes = (np.concatenate([blocks, np.flatnonzero(used)]) for blocks in (reads, writes))
-        return reads, writes
+                used[lists.pages[is_used & (lists.pages >= 0)] // pool.block_pages] = True
+            reads.append(np.flatnonzero(used))
+            writes.append(reads[-1])
+        first, others = reads[0], np.concatenate([reads[0][:0], *reads[1:]])
+        if min(first.min(initial=0), others.min(initial=0)) < 0:
+            raise ValueError("the step reads a block that it lacks")
+        if others.max(initial=0) >= pool.num_blocks:
+            raise ValueError("only the first group's block tables may point into the overflow")
+        if first.max(initial=0) >= pool.num_blocks:
+            return Uses(np.concatenate([first, others]), first[:0], np.concatenate(writes)), True
+        return Uses(others, first, np.concatenate(writes)), False
 
-    def _prepare(self, step: Step, outputs: PendingStep) -> Callable[[AroundLayer | None], Tensor]:
+    def _prepare(self, step: Step, is_far: bool, outputs: PendingStep) -> Callable[[AroundLayer | None], Tensor]:
         """The forward pass, which gives a row for each draw."""
-        is_far = step.block_tables.max(initial=0) >= self.blocks.num_blocks
         streamer, last = LayerStreamer(self.blocks, step) if is_far else None, self._last
-        batch = make_batch(streamer.step if streamer else step, self.model.tiling)
+        batch = make_batch(streamer.step if streamer else step, self.model.tilings)
         fitted = self._graphs.fit(batch) if self._graphs and not (streamer or step.wants_gates) else None
 
         def forward(arriving: AroundLayer | None) -> Tensor:

@@ -1,88 +1,120 @@
 """A step as the kernels read it: one array of integers, built without a loop over dense sequences, sent in one copy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.contract.step import Ints, Step
+from kvtide.contract.step import Ints, PageLists, Rows, Step
 
 A = TypeVar("A")
 
-# A sequence with page lists has a width. Its part of `tables` is then its row counts, [L, H], and its pages,
-# [L, H, width]; a dense one's is its block table. `first_observed` is where its pages start among the observed ones.
+# Block i of a dense sequence is entry `first_entry + i` of the tables, which lack the blocks behind its window.
+# A sequence with page lists has a width. From `first_entry` on it has [L, H, 1 + width]: each head's row count, and
+# then its pages. `first_observed` is where its pages start among the observed ones.
 SEQUENCE = np.dtype(
     [
         (name, np.int32)
         for name in ("first_token", "num_tokens", "num_rows", "first_entry", "width", "num_observers", "first_observed")
     ]
 )
-# A tile is a few consecutive tokens of a sequence. Its rows are split into parts, and one program attends to each.
+# A sequence's queries to one KV head count token by token, and a tile is a run of them, from `first` on. Its rows are
+# split into parts, and one program attends to each. The tiles with several parts come first.
 PART = np.dtype([(name, np.int32) for name in ("sequence", "first", "index", "num_parts")])
 SEQUENCE_FIELDS, PART_FIELDS = SEQUENCE.itemsize // 4, PART.itemsize // 4
 
 SHORT_TOKENS = 32  # a sequence with more new tokens than this gets long tiles
+NO_WINDOW = 2**30
 _MIN_PART_ROWS = 256  # below this, writing and merging a part costs more than it gains
 _ALIGNMENT = 4  # integers: Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
+_NONE = np.empty(0, np.int32)
 
 
-class Batch(NamedTuple, Generic[A]):
-    tokens: A
-    positions: A
+class GroupBatch(NamedTuple, Generic[A]):
     slots: A
-    owners: A  # each token's sequence; -1 for padding
-    chosen: A  # the tokens whose output is wanted
     sequences: A  # of SEQUENCE
     short_parts: A  # of PART; padding has no parts
     short_merges: A  # the first part of each tile that has several; -1 for padding
     long_parts: A
     long_merges: A
+
+
+class Batch(NamedTuple, Generic[A]):
+    tokens: A
+    positions: A
+    owners: A  # each token's sequence; -1 for padding
+    chosen: A  # the tokens whose output is wanted
     observers: A  # the sequences that have some
+    sources: A  # as in States, but the entry of the tables at which that state's blocks start
+    targets: A
+    groups: tuple[GroupBatch[A], ...]
     tables: A  # last, so that a graph's buffer need be filled only as far as this step's tables go
 
 
 @dataclass(frozen=True)
 class Tiling:
-    short_tokens: int  # in a tile
-    long_tokens: int
+    """Of one group."""
+
+    gqa_size: int  # a token's queries to one KV head
+    short_tile: int  # in queries
+    long_tile: int
     parts_wanted: int  # of all tiles together: enough to keep the device busy
+    window: int | None = None
 
 
-def make_batch(step: Step, tiling: Tiling) -> Batch[Ints]:
-    counts = step.token_counts
-    sequences = np.zeros(len(counts), SEQUENCE)
-    sequences["first_token"], sequences["num_tokens"] = starts_of(counts), counts
-    sequences["num_rows"] = step.row_counts
-    sequences["first_entry"] = starts_of(-(-step.row_counts // BLOCK_TOKENS))
-    tables = [step.block_tables]
-    if lists := step.page_lists:
-        listed = [each.sequence for each in lists]
-        tables += [array.ravel() for each in lists for array in (each.row_counts, each.pages)]
-        sizes = np.array([len(table) for table in tables])
-        observers = np.array([each.num_observers for each in lists])
-        sequences["num_rows"][listed] = [each.row_counts.max() for each in lists]
-        sequences["first_entry"][listed] = starts_of(sizes)[1::2]
-        sequences["width"][listed] = [each.pages.shape[2] for each in lists]
-        sequences["num_observers"][listed] = observers
-        sequences["first_observed"][listed] = starts_of(sizes[2::2] * (observers > 0))
-    is_short = counts <= SHORT_TOKENS
+def make_batch(step: Step, tilings: Sequence[Tiling]) -> Batch[Ints]:
+    counts, groups, tables = step.token_counts, [], list[Ints]()
+    for rows, tiling in zip(rows_of(step), tilings, strict=True):
+        sequences = np.zeros(len(counts), SEQUENCE)
+        sequences["first_token"], sequences["num_tokens"] = starts_of(counts), counts
+        sequences["num_rows"] = rows.row_counts
+        blocks, first_entries = visible_blocks(rows, counts, tiling.window)
+        sequences["first_entry"] = sum(map(len, tables)) + first_entries
+        tables.append(blocks)
+        if step.page_lists and not groups:
+            tables += _list_pages(step.page_lists, sequences, len(blocks))
+        is_short = counts <= SHORT_TOKENS
+        short = _split(counts * is_short, sequences["num_rows"], tiling.short_tile, tiling)
+        long = _split(counts * ~is_short, sequences["num_rows"], tiling.long_tile, tiling)
+        groups.append(GroupBatch(rows.slots, sequences.view(np.int32), *short, *long))
+    sources = targets = _NONE
+    if states := step.states:
+        start, width = sum(map(len, tables)), states.blocks.shape[1]
+        sources, targets = (np.where(at < 0, -1, start + at * width) for at in (states.sources, states.targets))
+        tables.append(states.blocks.ravel())
     return Batch(
         step.tokens,
         step.positions,
-        step.slots,
         np.repeat(np.arange(len(counts), dtype=np.int32), counts),
         step.draws["token_index"],
-        sequences.view(np.int32),
-        *_split(counts * is_short, sequences["num_rows"], tiling.short_tokens, tiling.parts_wanted),
-        *_split(counts * ~is_short, sequences["num_rows"], tiling.long_tokens, tiling.parts_wanted),
-        np.flatnonzero(sequences["num_observers"]).astype(np.int32),
+        np.array([each.sequence for each in step.page_lists if each.num_observers], np.int32),
+        sources,
+        targets,
+        tuple(groups),
         np.concatenate(tables),
     )
 
 
-def pad_batch(batch: Batch[Ints], num_tokens: int, tiling: Tiling) -> Batch[Ints]:
+def rows_of(step: Step) -> list[Rows]:
+    """For each group."""
+    return [Rows(step.slots, step.row_counts, step.block_tables), *step.further_rows]
+
+
+def visible_blocks(rows: Rows, token_counts: Ints, window: int | None) -> tuple[Ints, Ints]:
+    """The tables without the blocks behind the window, and where each sequence's block 0 would be in them."""
+    widths = -(-rows.row_counts // BLOCK_TOKENS)
+    if window is None:
+        return rows.block_tables, starts_of(widths)
+    hidden = np.maximum(rows.row_counts - token_counts - window + 1, 0) // BLOCK_TOKENS
+    owners, places = ragged(widths - hidden)
+    return rows.block_tables[(starts_of(widths) + hidden)[owners] + places], starts_of(widths - hidden) - hidden
+
+
+def pad_batch(batch: Batch[Ints], num_tokens: int, tilings: Sequence[Tiling]) -> Batch[Ints]:
     """Give a batch of short tiles the sizes that all batches of at most `num_tokens` share. All tokens are chosen."""
 
     def pad(array: Ints, size: int, value: int = 0) -> Ints:
@@ -90,31 +122,41 @@ def pad_batch(batch: Batch[Ints], num_tokens: int, tiling: Tiling) -> Batch[Ints
         padded[: len(array)] = array
         return padded
 
+    def pad_group(group: GroupBatch[Ints], tiling: Tiling) -> GroupBatch[Ints]:
+        num_tiles = num_tokens * -(-tiling.gqa_size // tiling.short_tile)
+        return group._replace(
+            slots=pad(group.slots, num_tokens),
+            sequences=pad(group.sequences, num_tokens * SEQUENCE_FIELDS),
+            short_parts=pad(group.short_parts, (num_tiles + tiling.parts_wanted) * PART_FIELDS),
+            short_merges=pad(group.short_merges, min(num_tiles, tiling.parts_wanted // 2), -1),
+        )
+
     return batch._replace(
         tokens=pad(batch.tokens, num_tokens),
         positions=pad(batch.positions, num_tokens),
-        slots=pad(batch.slots, num_tokens),
         owners=pad(batch.owners, num_tokens, -1),
         chosen=np.arange(num_tokens, dtype=np.int32),
-        sequences=pad(batch.sequences, num_tokens * SEQUENCE_FIELDS),
-        short_parts=pad(batch.short_parts, (num_tokens + tiling.parts_wanted) * PART_FIELDS),
-        short_merges=pad(batch.short_merges, min(num_tokens, tiling.parts_wanted // 2), -1),
+        sources=pad(batch.sources, num_tokens, -1),
+        targets=pad(batch.targets, num_tokens, -1),
+        groups=tuple(map(pad_group, batch.groups, tilings)),
     )
 
 
 def pack(batch: Batch[Ints]) -> Ints:
-    starts = _section_starts(batch)
-    packed = np.zeros(starts[-1] + len(batch.tables), np.int32)
-    for start, section in zip(starts, batch, strict=True):
+    sections = _sections(batch)
+    packed = np.zeros(sections[-1][0] + len(batch.tables), np.int32)
+    for start, section in sections:
         packed[start : start + len(section)] = section
     return packed
 
 
 def unpack(packed: Tensor, like: Batch[Ints]) -> Batch[Tensor]:
     """Views of `packed`. The tables take all the rest of it."""
-    starts = _section_starts(like)
-    sections = [packed[start : start + len(section)] for start, section in zip(starts, like, strict=True)]
-    return Batch(*sections)._replace(tables=packed[starts[-1] :])
+    sections = _sections(like)
+    views = (packed[start : start + len(section)] for start, section in sections)
+    common = {name: next(views) for name in Batch._fields[:-2]}
+    groups = tuple(GroupBatch(*(next(views) for _ in group)) for group in like.groups)
+    return Batch(**common, groups=groups, tables=packed[sections[-1][0] :])
 
 
 def starts_of(sizes: Ints) -> Ints:
@@ -128,23 +170,37 @@ def ragged(sizes: Ints) -> tuple[Ints, Ints]:
     return runs, np.arange(len(runs), dtype=np.int32) - starts_of(sizes)[runs]
 
 
-def _section_starts(batch: Batch[Ints]) -> list[int]:
-    starts = [0]
-    for section in batch[:-1]:
-        starts.append(starts[-1] + -(-len(section) // _ALIGNMENT) * _ALIGNMENT)
-    return starts
+def _sections(batch: Batch[Ints]) -> list[tuple[int, Ints]]:
+    """Each array, and where it starts when they are packed."""
+    arrays = [*batch[:-2], *(array for group in batch.groups for array in group), batch.tables]
+    sizes = (-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays[:-1])
+    return list(zip(accumulate(sizes, initial=0), arrays, strict=True))
 
 
-def _split(counts: Ints, num_rows: Ints, tile_tokens: int, parts_wanted: int) -> tuple[Ints, Ints]:
+def _list_pages(lists: Sequence[PageLists], sequences: np.ndarray, first_entry: int) -> list[Ints]:
+    """Fill in these sequences, and return their part of the tables."""
+    listed, observers = [each.sequence for each in lists], np.array([each.num_observers for each in lists])
+    tables = [np.concatenate([each.row_counts[..., None], each.pages], axis=2).ravel() for each in lists]
+    sequences["num_rows"][listed] = [each.row_counts.max() for each in lists]
+    sequences["first_entry"][listed] = first_entry + starts_of(np.array([len(table) for table in tables]))
+    sequences["width"][listed] = [each.pages.shape[2] for each in lists]
+    sequences["num_observers"][listed] = observers
+    sequences["first_observed"][listed] = starts_of(np.array([each.pages.size for each in lists]) * (observers > 0))
+    return tables
+
+
+def _split(counts: Ints, num_rows: Ints, tile: int, tiling: Tiling) -> tuple[Ints, Ints]:
     """Parts of about equal length, so that one long context among short ones does not hold up the step."""
     if not counts.any():
-        return np.empty(0, np.int32), np.empty(0, np.int32)
-    sequences, places = ragged(-(-counts // tile_tokens))
-    firsts = places * tile_tokens
-    rows = (num_rows - counts)[sequences] + firsts
+        return _NONE, _NONE
+    sequences, places = ragged(-(-counts * tiling.gqa_size // tile))
+    firsts = places * tile
+    rows = np.minimum((num_rows - counts)[sequences] + firsts // tiling.gqa_size, tiling.window or NO_WINDOW)
     # Rounded so that the tiles with several parts have at most `parts_wanted` between them.
-    part_rows = max(_MIN_PART_ROWS, -(-int(rows.sum(dtype=np.int64)) // parts_wanted))
+    part_rows = max(_MIN_PART_ROWS, -(-int(rows.sum(dtype=np.int64)) // tiling.parts_wanted))
     num_parts = np.maximum(rows // part_rows, 1)
-    tiles, indices = ragged(num_parts)
+    order = np.argsort(num_parts == 1, kind="stable")
+    runs, indices = ragged(num_parts[order])
+    tiles = order[runs]
     parts = np.stack([sequences[tiles], firsts[tiles], indices, num_parts[tiles]], axis=1, dtype=np.int32)
-    return parts.ravel(), starts_of(num_parts)[num_parts > 1]
+    return parts.ravel(), starts_of(num_parts[num_parts > 1])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvtide.backends.torch.batch import Batch, make_batch, pack, pad_batch, unpack
 from kvtide.backends.torch.model import Model
-from kvtide.contract.step import DRAW, EDIT, Ints, Step
+from kvtide.contract.step import DRAW, EDIT, Ints, Rows, Step
 
 MAX_TOKENS = 512  # beyond this, a step outlasts its launches
 _BATCH_INTEGERS = 2**22
@@ -31,13 +31,14 @@ class Graphs:
         self.out_of_range = self._batch.new_zeros(self._sizes[-1])  # for each sequence
         none = np.empty(0, np.int32)
         step = Step(none, none, none, none, none, none, np.empty(0, DRAW), np.empty(0, EDIT))
-        nothing = make_batch(step, model.tiling)
+        further_rows = [Rows(none, none, none)] * (len(model.heads) - 1)
+        nothing = make_batch(step._replace(further_rows=further_rows), model.tilings)
         # Largest first, so that the others fit in its memory. A batch of zeros is safe to run: it writes only slot 0.
         works = {
             size: partial(
                 _forward,
                 model,
-                unpack(self._batch, pad_batch(nothing, size, model.tiling)),
+                unpack(self._batch, pad_batch(nothing, size, model.tilings)),
                 pool,
                 self.output[:size],
                 self.out_of_range,
@@ -49,9 +50,9 @@ class Graphs:
     def fit(self, batch: Batch[Ints]) -> tuple[int, Ints] | None:
         """The graph that can run this batch, and the batch as it reads it."""
         index = bisect_left(self._sizes, len(batch.tokens))
-        if index == len(self._sizes) or len(batch.long_parts) or len(batch.observers):
+        if index == len(self._sizes) or len(batch.groups[0].long_parts) or len(batch.observers):
             return None
-        packed = pack(pad_batch(batch, self._sizes[index], self._model.tiling))
+        packed = pack(pad_batch(batch, self._sizes[index], self._model.tilings))
         return (self._sizes[index], packed) if len(packed) <= _BATCH_INTEGERS else None
 
     def replay(self, size: int, packed: Ints, tokens: Tensor | None = None) -> None:

@@ -1,6 +1,6 @@
 """The decoder's operations on tensors. Only the batch changes from step to step, so a graph can replay them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -9,23 +9,36 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvtide.backends.torch.activations import SQUASHES, activate
 from kvtide.backends.torch.batch import Batch
 from kvtide.backends.torch.devices.base import Device
-from kvtide.backends.torch.heads import Heads, Rope, Site
+from kvtide.backends.torch.operands import ExpertWeights, Heads, Rope, ScanVectors, Site, Strips
 from kvtide.contract.pages import Pages
 from kvtide.contract.step import Floats
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
-from kvtide.models.decoder import decode, require
+from kvtide.models.decoder import decode
+from kvtide.models.operands import Attention, Convolution, Experts, Linear, Mlp, Scan, Squash
+from kvtide.models.ops import require
 from kvtide.models.rope import rope_frequencies
-from kvtide.models.weights import Attention, Experts, Linear, Mlp, Weights, load_weights
+from kvtide.models.weights import Weights, load_weights
 
 FEATURES = frozenset(
     {"attention", "window", "no_rope", "qk_norm", "qkv_bias", "output_bias", "score_scale", "position_scaling"}
-    | {"mlp", "mlp_bias", "experts", "shared_mlp", "embedding_scale", "residual_scale", "logit_scale"}
+    | {"value_norm", "sinks", "keys_from", "latent", "delta_net", "mamba2", "short_convolution"}
+    | {"mlp", "mlp_bias", "activation", "clamp", "experts", "shared_mlp", "expert_bias", "sigmoid_scores"}
+    | {"expert_groups", "embedding_scale", "residual_scale", "logit_scale", "logit_cap"}
 )
-AroundLayer = Callable[[int], AbstractContextManager[object]]  # entered while a layer uses the pool
+AroundLayer = Callable[[int], AbstractContextManager[object]]  # entered while a layer of the first group uses the pool
+
+# The fields whose vectors stay in float32, whatever the model's dtype.
+_EXACT: dict[type, Sequence[str]] = {
+    Attention: ("sinks",),
+    Convolution: Convolution._fields,
+    Scan: Scan._fields,
+    Experts: ("router", "choice_bias", "gains"),
+}
 
 
 class Extras(NamedTuple):
@@ -36,11 +49,10 @@ class Extras(NamedTuple):
     gate_logits: list[Tensor] | None = None  # extended by one [tokens, KV heads] a layer
 
 
-def choose_dtype(name: str, checkpoint: Checkpoint, config: ModelConfig, device: Device) -> torch.dtype:
+def choose_dtype(name: str, checkpoint: Checkpoint, device: Device) -> torch.dtype:
     """On a GPU, `auto` keeps float16 weights as they are. Any others get the type that cannot overflow."""
     if name == "auto":
-        is_half = checkpoint.tensor("model.norm.weight", (config.hidden_size,)).dtype == np.float16
-        name = "float32" if not device.is_gpu else "float16" if is_half else "bfloat16"
+        name = "float32" if not device.is_gpu else "float16" if checkpoint.dtype == np.float16 else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
@@ -57,21 +69,33 @@ def read_weights(checkpoint: Checkpoint, config: ModelConfig, device: Device, dt
 
 
 class Model:
-    def __init__(self, config: ModelConfig, weights: Weights[Tensor], device: Device, pages: Pages) -> None:
-        self.config, self.weights, self.device = config, weights, device
-        self.heads = Heads(pages, config.num_heads, device.place)
-        self.tiling = self.heads.shape.tiling(device.num_programs)
+    def __init__(
+        self, config: ModelConfig, weights: Weights[Tensor], device: Device, pages: Sequence[Pages] | None = None
+    ) -> None:
+        """Without `pages` the pool is in float16."""
+        self.config, self.weights, self.device, place = config, weights, device, device.place
+        self.pages = pages or [Pages(group.layout) for group in config.groups]
+        self.layout = config.cache.in_format(self.pages[0].layout.format)
+        self.heads = [
+            Heads(group, own, self.layout.block_bytes, place, device.num_programs)
+            for group, own in zip(config.groups, self.pages, strict=True)
+        ]
+        self.tilings = [heads.tiling for heads in self.heads]
+        self.places = [torch.from_numpy(places).to(place) for places in self.layout.state.places]
         self.gates: tuple[Tensor, Tensor] | None = None
         parts = list(_leaves(weights))
         # The decoder hands gains and biases to the operations as the NumPy arrays that `weights` keeps alive.
         self.vectors = {
-            id(part): torch.tensor(part, dtype=weights.head.dtype, device=device.place)
-            for part in parts
+            id(part): torch.from_numpy(part.copy()).to(place, torch.float32 if is_exact else weights.head.dtype)
+            for part, is_exact in parts
             if isinstance(part, np.ndarray)
         }
-        self.weight_bytes = sum({id(part): part.nbytes for part in parts if isinstance(part, Tensor)}.values())
-        frequencies, self._rope_factor = rope_frequencies(config)
-        self._frequencies = torch.from_numpy(frequencies).to(device.place)
+        self.weight_bytes = sum({id(part): part.nbytes for part, _ in parts if isinstance(part, Tensor)}.values())
+        self._ropes = {}  # groups often share one
+        for group in config.groups:
+            frequencies, factor = rope_frequencies(group)
+            both = np.stack([frequencies, np.where(frequencies, factor, 1)], dtype=np.float32)
+            self._ropes[group.rope, group.head_dim] = torch.from_numpy(both).to(place)
 
     def forward(self, batch: Batch[Tensor], pool: Tensor, out_of_range: Tensor, extras: Extras | None = None) -> Tensor:
         """The chosen tokens' input to the head, which the sampler applies to a few of them at a time.
@@ -80,24 +104,31 @@ class Model:
         """
         return decode(_Ops(self, batch, pool, out_of_range.zero_(), extras or Extras()), self.weights)
 
-    def turns(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        # The model was trained on float32 products. Beyond its length, their rounding would come to blur distances.
-        exact = positions[:, None].double() * self._frequencies
-        angles = torch.where(positions[:, None] < self.config.max_positions, exact.float().double(), exact)
-        return angles.cos().float() * self._rope_factor, angles.sin().float() * self._rope_factor
+    def turns(self, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The cosines and sines of each group."""
+        turns = {}
+        for key, (frequencies, factors) in self._ropes.items():
+            # The model was trained on float32 products. Beyond its length, their rounding would come to blur distances.
+            exact = positions[:, None].double() * frequencies
+            angles = torch.where(positions[:, None] < self.config.max_positions, exact.float().double(), exact)
+            turns[key] = angles.cos().float() * factors, angles.sin().float() * factors
+        return [turns[group.rope, group.head_dim] for group in self.config.groups]
 
 
 class _Ops:
     def __init__(self, model: Model, batch: Batch[Tensor], pool: Tensor, out_of_range: Tensor, extras: Extras) -> None:
         self._model, self._batch, self._pool, self._extras = model, batch, pool, extras
-        self._out_of_range, self._has_selected = out_of_range, False
+        self._kernels, self._out_of_range = model.device.kernels, out_of_range
         self._turns = model.turns(batch.positions)
 
     def embed(self, table: Tensor, scale: float) -> Tensor:
         return _scaled(table.index_select(0, self._batch.tokens), scale)
 
-    def norm(self, x: Tensor, gain: Floats) -> Tensor:
-        return functional.rms_norm(x, gain.shape, self._vector(gain), self._model.config.norm_eps)
+    def norm(self, x: Tensor, gain: Floats, width: int | None = None, eps: float | None = None) -> Tensor:
+        gains, eps = self._model.vectors[id(gain)], self._model.config.norm_eps if eps is None else eps
+        if width is None:
+            return functional.rms_norm(x, gain.shape, gains, eps)
+        return functional.rms_norm(x.unflatten(1, (-1, width)), [width], eps=eps).flatten(1).mul_(gains)
 
     def score_for_eviction(self, x: Tensor, layer: int) -> None:
         if self._extras.gate_logits is not None and self._model.gates:
@@ -108,45 +139,90 @@ class _Ops:
         bias = self._vector(linear.bias)
         if residual is None:
             return _scaled(functional.linear(x, linear.matrix, bias), linear.scale)
-        residual.addmm_(x, linear.matrix.T, alpha=linear.scale)
+        residual = _writable(residual, x).addmm_(x, linear.matrix.T, alpha=linear.scale)
         return residual if bias is None else residual.add_(bias, alpha=linear.scale)
 
+    def linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
+        return (x.unflatten(1, (len(matrices), -1)).transpose(0, 1) @ matrices.mT).transpose(0, 1).flatten(1)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop]
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([*parts], dim=1)
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return _scaled(x + y, scale)
+
+    def gate(self, x: Tensor, by: Tensor, squash: Squash) -> Tensor:
+        return x * SQUASHES[squash](by)
+
     def attend(self, qkv: Tensor, attention: Attention[Tensor]) -> Tensor:
-        model, layer, spec = self._model, attention.layer, attention.spec
-        gains = self._vector(attention.query_gain), self._vector(attention.key_gain)
-        rope = Rope(*self._turns, *gains, model.config.norm_eps)
-        options = spec.rope is not None, spec.score_scale, spec.position_scaling
-        site = Site(model.heads, self._pool, layer, spec.window, self._out_of_range, *options)
-        with self._extras.around_layer(layer):
-            mixed: Tensor = model.device.kernels.attend(qkv, rope, self._batch, site, self._extras.observed)
+        model, group, layer = self._model, attention.group, attention.layer
+        query_gain, key_gain, sinks = map(self._vector, (attention.query_gain, attention.key_gain, attention.sinks))
+        rope = Rope(*self._turns[group], query_gain, key_gain, model.config.norm_eps)
+        site = Site(model.heads[group], self._pool, group, layer, attention.spec, self._out_of_range, sinks)
+        extras = Extras() if group else self._extras
+        with extras.around_layer(layer):
+            mixed: Tensor = self._kernels.attend(qkv, rope, self._batch, site, extras.observed)
         return mixed
 
-    def mlp(self, x: Tensor, mlp: Mlp[Tensor], residual: Tensor) -> Tensor:
-        hidden, up = self.linear(x, mlp.gate_up).chunk(2, dim=1)
-        return self.linear(functional.silu(hidden).mul_(up), mlp.down, residual)
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        vectors, strips = map(self._vector, (convolution.weights, convolution.bias)), self._strips(convolution.array)
+        convolved: Tensor = self._kernels.convolve(x, *vectors, convolution.squash, self._batch, strips)
+        return convolved
 
-    def experts(self, x: Tensor, experts: Experts[Tensor], residual: Tensor) -> Tensor:
-        device, spec, owners = self._model.device, experts.spec, self._batch.owners
-        owners = owners.index_select(0, self._batch.chosen) if self._has_selected else owners
-        routing = device.kernels.route(device.logits(x, experts.router), owners, spec.top_k, spec.renormalize)
-        total: Tensor = device.kernels.experts(x, routing, experts.gate_up, experts.down, residual, experts.scale)
+    def scan(self, qkv: Tensor, rates: Tensor, scan: Scan) -> Tensor:
+        known = self._model.vectors
+        vectors = ScanVectors(known[id(scan.decay)], known[id(scan.step_bias)], self._vector(scan.skip))
+        scanned: Tensor = self._kernels.scan(qkv, rates, scan, vectors, self._batch, self._strips(scan.array))
+        return scanned
+
+    def mlp(self, x: Tensor, mlp: Mlp[Tensor], residual: Tensor | None) -> Tensor:
+        return self.linear(activate(self.linear(x, mlp.gate_up), mlp.spec), mlp.down, residual)
+
+    def experts(self, x: Tensor, routed_by: Tensor, experts: Experts[Tensor], residual: Tensor | None) -> Tensor:
+        spec, router, gate_up, down, choice_bias, gains = experts
+        logits, bias = self._model.device.logits(routed_by, router.matrix), self._vector(router.bias)
+        logits = _scaled(logits if bias is None else logits.add_(bias), router.scale)
+        # Only a graph has padding, and it selects all its rows.
+        owners = self._batch.owners if len(x) == len(self._batch.owners) else self._batch.chosen
+        routing = self._kernels.route(logits, owners, spec, self._vector(choice_bias), self._vector(gains))
+        weights = ExpertWeights(
+            gate_up.matrix, down.matrix, self._vector(gate_up.bias), self._vector(down.bias), down.scale
+        )
+        residual = x.new_zeros(x.shape) if residual is None else _writable(residual, x)
+        total: Tensor = self._kernels.experts(x, routing, spec, weights, residual)
         return total
 
     def select(self, x: Tensor) -> Tensor:
-        self._has_selected = True
         return x.index_select(0, self._batch.chosen)
 
-    def head(self, x: Tensor, matrix: Tensor, scale: float) -> Tensor:
-        return _scaled(x, scale)
+    def head(self, x: Tensor, matrix: Tensor, scale: float, cap: float | None) -> Tensor:
+        """The sampler applies the matrix and the cap."""
+        return x if scale == 1 else x * scale
 
     def _vector(self, array: Floats | None) -> Tensor | None:
         return None if array is None else self._model.vectors[id(array)]
+
+    def _strips(self, array: int) -> Strips:
+        return Strips(self._pool, self._model.layout.block_bytes, self._model.places[array])
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:
     return x if scale == 1 else x.mul_(scale)
 
 
-def _leaves(tree: tuple[object, ...]) -> Iterator[object]:
+def _writable(residual: Tensor, x: Tensor) -> Tensor:
+    """A copy if it is the input as well, or part of a wider result."""
+    is_shared = residual is x or residual.nbytes < residual.untyped_storage().nbytes()
+    return residual.clone(memory_format=torch.contiguous_format) if is_shared else residual
+
+
+def _leaves(tree: object, is_exact: bool = False) -> Iterator[tuple[object, bool]]:
+    if not isinstance(tree, tuple | list):
+        yield tree, is_exact
+        return
+    exact = [getattr(tree, name) for name in _EXACT.get(type(tree), ())]
     for part in tree:
-        yield from _leaves(part) if isinstance(part, tuple) else [part]
+        yield from _leaves(part, is_exact or any(part is each for each in exact))

@@ -25,7 +25,7 @@ class Drawn(NamedTuple):
     logits: Tensor | None
 
 
-def sample(hidden: Tensor, head: Tensor, step: Step, device: Device) -> Drawn:
+def sample(hidden: Tensor, head: Tensor, step: Step, device: Device, cap: float | None = None) -> Drawn:
     """For the compute stream's work. `hidden` has a row for each draw, and there is at least one."""
     draws, size = step.draws, max(1, CHUNK_LOGITS // len(head))
     most_logprobs = int(draws["num_logprobs"].max())
@@ -33,7 +33,8 @@ def sample(hidden: Tensor, head: Tensor, step: Step, device: Device) -> Drawn:
     chunks = []
     for start in range(0, len(draws), size):
         own = draws[start : start + size]
-        logits = edited = device.logits(hidden[start : start + size], head)
+        logits = device.logits(hidden[start : start + size], head)
+        logits = edited = logits.div_(cap).tanh_().mul_(cap) if cap else logits
         if (mine := np.flatnonzero(editing_draws // size == start // size)).size:
             edited = _edit(edited, editing_draws[mine] - start, step.edits[mine], device)
         if step.masks and (mine := np.flatnonzero(step.masks.draws // size == start // size)).size:

@@ -11,7 +11,7 @@ from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.devices.base import Work
 from kvtide.backends.torch.model import Model
 from kvtide.contract.layout import blocks_for
-from kvtide.contract.step import DRAW, EDIT, Step
+from kvtide.contract.step import DRAW, EDIT, Rows, States, Step
 from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import format_size
 
@@ -46,7 +46,7 @@ class GpuMemoryBudget:
 
     def size_pool(self, model: Model, max_tokens: int, others: dict[str, int], asked: int | None) -> int:
         """The pool's blocks, once the weights are loaded. `others` are still to be allocated."""
-        block_bytes = model.heads.pages.layout.block_bytes
+        block_bytes = model.layout.block_bytes
         held = self._free - self._stats.free_and_total_bytes()[0]
         needs = {"the weights": held, "a step": self._profile(model, max_tokens) + RESERVED_BYTES, **others}
         self.require(needs | {"--kv-cache-memory-bytes" if asked else "one block": asked or block_bytes})
@@ -77,5 +77,11 @@ class GpuMemoryBudget:
         }.items():
             draws[name] = value
         step = Step(np.zeros_like(rows), rows, rows, counts, counts, blocks, draws, np.empty(0, EDIT))
+        # Its results are not used, so all groups share their blocks, and no state is kept.
+        none = np.full(num_tokens, -1, np.int32)
+        step = step._replace(
+            further_rows=[Rows(rows, counts, blocks)] * (len(model.heads) - 1),
+            states=States(np.empty((0, model.layout.state.num_blocks), np.int32), none[:1], none),
+        )
         backend = TorchBackend(model, len(blocks), Options())
         return self._stats.peak_bytes(lambda: backend.submit(step).result())

@@ -1,4 +1,4 @@
-"""Steps that use blocks in host memory. Their pages are streamed through two buffers on the device, a layer each:
+"""Steps whose first group has blocks in host memory. Those are streamed through two buffers, a layer each:
 
 copies    fetch 0 | fetch 1 | return 0, fetch 2 | return 1, fetch 3 | ...
 compute           | layer 0 | layer 1           | layer 2           | ...
@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from kvtide.backends.torch.batch import ragged, starts_of
+from kvtide.backends.torch.batch import ragged, rows_of, starts_of, visible_blocks
 from kvtide.backends.torch.blocks.pool import Pool
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.step import PageLists, Step
@@ -21,10 +21,11 @@ class LayerStreamer:
 
     def __init__(self, pool: Pool, step: Step) -> None:
         self._pool = pool
-        num_layers, num_kv_heads = pool.layout.num_layers, pool.layout.num_kv_heads
+        num_layers, num_kv_heads = pool.num_layers, pool.layout.block.num_kv_heads
         tables, widths = step.block_tables, -(-step.row_counts // BLOCK_TOKENS)
         is_far = tables >= pool.num_blocks
-        far = np.unique(tables[is_far]).astype(np.int64)
+        visible, _ = visible_blocks(rows_of(step)[0], step.token_counts, pool.layout.groups[0].window)
+        far = np.unique(visible[visible >= pool.num_blocks]).astype(np.int64)
         written = np.intersect1d(far, step.slots // BLOCK_TOKENS)
         upload = pool.device.copies.upload
         self._fetched = upload(far - pool.num_blocks), upload(np.arange(len(far)))
@@ -32,7 +33,8 @@ class LayerStreamer:
             (upload(np.searchsorted(far, written)), upload(written - pool.num_blocks)) if written.size else None
         )
         self._buffers = pool.pages[pool.first_buffered :].view(2, len(pool.overflow), -1)
-        self._marks: dict[int, int] = {}
+        self._held: dict[int, tuple[int, int]] = {}  # by buffer: its layer, and the mark of that layer's arrival
+        self._num_done = 0  # layers that have stored their rows
 
         layers, heads = np.ogrid[:num_layers, :num_kv_heads]
         in_pool = (layers * num_kv_heads + heads)[..., None]
@@ -54,16 +56,22 @@ class LayerStreamer:
 
     @contextmanager
     def around_layer(self, layer: int) -> Iterator[None]:
-        pool, last = self._pool, self._pool.layout.num_layers - 1
+        """Layers come in order. One comes again for each that only reads its keys."""
+        pool, last = self._pool, self._pool.num_layers - 1
         with pool.lock:
-            if layer == 0:
+            if not self._held:
                 pool.computing.hold(pool.copying, pool.computing.mark())  # a block may just have been copied there
                 for first in range(min(2, last + 1)):
                     self._fetch(first)
-            pool.copying.hold(pool.computing, self._marks[layer])
+            if self._held[layer % 2][0] != layer:
+                self._fetch(layer)
+            pool.copying.hold(pool.computing, self._held[layer % 2][1])
         yield
         with pool.lock:
             pool.computing.hold(pool.copying, pool.computing.mark())
+            if layer < self._num_done:
+                return
+            self._num_done += 1
             if self._returned:
                 (sources, targets), target = self._returned, pool.layer_of(pool.overflow, layer)
                 copy = partial(pool.device.kernels.copy, self._buffers[layer % 2], sources, target, targets)
@@ -77,4 +85,4 @@ class LayerStreamer:
         pool, (sources, targets) = self._pool, self._fetched
         source = pool.layer_of(pool.overflow, layer)
         pool.device.copies.submit(partial(pool.device.kernels.copy, source, sources, self._buffers[layer % 2], targets))
-        self._marks[layer] = pool.copying.mark()
+        self._held[layer % 2] = layer, pool.copying.mark()

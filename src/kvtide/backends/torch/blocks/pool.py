@@ -17,18 +17,19 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvtide.backends.torch.blocks.buffer import BlockBuffer, Slot
+from kvtide.backends.torch.blocks.buffer import BlockBuffer, Form, Lease
 from kvtide.backends.torch.blocks.fences import Fence
 from kvtide.backends.torch.devices.base import Device, Event, Work
-from kvtide.backends.torch.heads import Heads
 from kvtide.backends.torch.model import AroundLayer
+from kvtide.backends.torch.operands import Heads
 from kvtide.contract.blocks import SavedBlock, Saver
-from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.layout import BLOCK_TOKENS, CacheLayout
 from kvtide.contract.pages import Integers
 from kvtide.contract.step import Longs
 
@@ -37,55 +38,71 @@ DEPARTURES_AT_ONCE = 16
 MOVES_AT_ONCE = 2**15
 
 
+class Uses(NamedTuple):
+    """The blocks that some work touches."""
+
+    whole: Integers  # at any time
+    by_layer: Integers  # of the first group: each layer's pages only within the AroundLayer that the work is given
+    written: Integers  # among those
+
+
+class _Copies(NamedTuple):
+    """Of blocks in one form, between one buffer and one region."""
+
+    buffer: BlockBuffer
+    form: Form
+    places: tuple[Tensor, Tensor, list[Tensor]]  # as `BlockBuffer.put` takes them
+
+
 class Pool:
     """The device holds `num_blocks`, and then buffers for two layers of the overflow.
 
     To callers, the blocks from `num_blocks` on are those of the overflow, in pinned host memory.
     """
 
-    def __init__(self, device: Device, heads: Heads, num_blocks: int, num_overflow: int) -> None:
-        self.device, self.heads, self.layout = device, heads, heads.pages.layout
-        self.num_blocks = num_blocks
+    def __init__(self, device: Device, layout: CacheLayout, heads: Heads, num_blocks: int, num_overflow: int) -> None:
+        """`heads` are the first group's, and so are the pages and layers here."""
+        self.device, self.layout, self._heads = device, layout, heads
+        self.num_blocks, self.num_layers = num_blocks, heads.pages.layout.num_layers
         self.savers: dict[int, Saver] = {}
-        layout = self.layout
-        self.block_pages = layout.num_layers * layout.num_kv_heads
+        block = layout.block
+        self.block_pages = block.num_layers * block.num_kv_heads
         self.first_buffered = num_blocks * self.block_pages
-        num_pages = self.first_buffered + 2 * num_overflow * layout.num_kv_heads
-        self.pages = device.memory(num_pages * layout.page_bytes).view(num_pages, -1)
+        num_pages = self.first_buffered + 2 * num_overflow * block.num_kv_heads
+        self.pages = device.memory(num_pages * block.page_bytes).view(num_pages, -1)
         self.storage = self.pages[: self.first_buffered].view(num_blocks, -1)
         self.overflow = self.storage[:0]
         if num_overflow:
             self.overflow = device.host_memory(num_overflow * layout.block_bytes).view(num_overflow, -1)
         num_staged = min(max(2, STAGING_BYTES // layout.block_bytes), num_blocks + num_overflow)
-        self._staging = BlockBuffer(device, heads.shape, num_staged)
+        self._staging = BlockBuffer(device, layout, num_staged)
 
         self.lock = threading.RLock()
         self.computing, self.copying = Fence(device.compute), Fence(device.copies)
         self._used, self._written, self._arrived, self._departed = np.zeros((4, num_blocks + num_overflow), np.int64)
-        self._departures: list[tuple[int, Slot]] = []
-        self._arrivals: dict[int, Slot] = {}
-        self._in_flight: deque[tuple[int, list[Slot]]] = deque()  # staged slots, which the host must not refill yet
+        self._arrived_whole = np.zeros_like(self._arrived)  # as `_arrived`, for those that did not come by layer
+        self._departures: list[tuple[int, Lease]] = []
+        self._arrivals: dict[int, Lease] = {}
+        self._in_flight: deque[tuple[int, list[Lease]]] = deque()  # staged slots, which the host must not refill yet
 
     # For the engine's thread.
 
     def compute(self, work: Work, reads: Integers, writes: Integers) -> Event:
         """Submit work that uses these blocks, and return its end."""
-        return self.compute_by_layer(lambda _: work(), reads, writes, may_stream=False)
+        return self.compute_by_layer(lambda _: work(), Uses(np.concatenate([reads, writes]), reads[:0], writes))
 
-    def compute_by_layer(
-        self, work: Callable[[AroundLayer | None], object], reads: Integers, writes: Integers, *, may_stream: bool
-    ) -> Event:
-        """If blocks are still arriving, `work` must touch each layer's pages only within what it is given."""
+    def compute_by_layer(self, work: Callable[[AroundLayer | None], object], uses: Uses) -> Event:
+        """`work` is given None unless some of `uses.by_layer` are still arriving."""
+        whole, by_layer, written = uses
         with self.lock:
             self._send()
-            self.copying.hold(self.computing, self._departed[writes].max(initial=0))
-            last = max(self._arrived[reads].max(initial=0), self._arrived[writes].max(initial=0))
-            is_streaming = may_stream and self.copying.pending(last) is not None
-            if not is_streaming:
-                self.copying.hold(self.computing, last)
+            marks = self._departed[written], self._arrived[whole], self._arrived_whole[by_layer]
+            first, last = max(each.max(initial=0) for each in marks), self._arrived[by_layer].max(initial=0)
+            self.copying.hold(self.computing, first)
+            is_streaming = last > first and self.copying.pending(last) is not None
         self.device.compute.submit(partial(work, partial(self._await_layer, last) if is_streaming else None))
         with self.lock:
-            self._used[reads] = self._used[writes] = self._written[writes] = self.computing.mark()
+            self._used[whole] = self._used[by_layer] = self._written[written] = self.computing.mark()
         return self.device.compute.record()
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
@@ -103,31 +120,34 @@ class Pool:
             addresses = [each[start : start + MOVES_AT_ONCE] for each in (sources, targets)]
             reads, writes = (each // (BLOCK_TOKENS * self.block_pages) for each in addresses)
             uploaded = map(self.device.compute.upload, addresses)
-            self.compute(partial(self.device.kernels.move_rows, self.pages, *uploaded, self.heads), reads, writes)
+            self.compute(partial(self.device.kernels.move_rows, self.pages, *uploaded, self._heads), reads, writes)
 
     # For any thread.
 
-    def save_block(self, buffer: BlockBuffer, block: int) -> SavedBlock | None:
+    def save_block(self, buffer: BlockBuffer, block: int, part: int) -> SavedBlock | None:
         """A Saver, once it is given its buffer."""
-        if not (slot := buffer.take()):
+        if not (lease := buffer.take(buffer.forms[part])):
             return None
-        self._depart(block, slot)
-        return SavedBlock(buffer.slots.shape[1], partial(self._arrive, slot=slot))
+        self._depart(block, lease)
+        return SavedBlock(len(lease.slots) * buffer.slot_bytes, partial(self._arrive, lease=lease))
 
     def read_block(self, block: int) -> NDArray[np.float16]:
-        slot = self._take_staged()
+        lease = self._take_staged(Form(self.layout.block_bytes, self.layout.block_bytes))
         with self.lock:
-            self._depart(block, slot)
+            self._depart(block, lease)
             self._send_departures()  # arrivals stay, to go layer by layer with those that are still to come
             event = self.copying.pending(self._departed[block])
         if event:
             event.synchronize()
-        return slot.host_bytes.view(np.float16).reshape(self.layout.shape).copy()
+        return lease.host_halves.reshape(self.layout.block.shape).copy()
 
     def write_block(self, block: int, contents: NDArray[np.float16]) -> None:
-        slot = self._take_staged()
-        slot.host_bytes.view(np.float16).reshape(self.layout.shape)[:] = contents
-        self._arrive(block, slot)
+        if (size := contents.nbytes) > self.layout.block_bytes:
+            raise ValueError(f"a block holds {self.layout.block_bytes} bytes, not {size}")
+        first = self._staging.forms[0]
+        lease = self._take_staged(first if size == first.num_bytes else Form(size, size))
+        lease.host_halves.reshape(contents.shape)[:] = contents
+        self._arrive(block, lease)
 
     def drain(self) -> None:
         """Wait for all that was asked for."""
@@ -136,35 +156,39 @@ class Pool:
         self.device.copies.record().synchronize()
         self.device.compute.record().synchronize()
 
-    def _depart(self, block: int, slot: Slot) -> None:
-        """Have the slot get what the block holds now."""
+    def _depart(self, block: int, lease: Lease) -> None:
+        """Have the lease's slots get what the block holds now."""
         with self.lock:
             if block in self._arrivals:
                 self._send()
-            self._departures.append((block, slot))
+            self._departures.append((block, lease))
             if len(self._departures) == DEPARTURES_AT_ONCE:
                 self._send_departures()
 
-    def _arrive(self, block: int, slot: Slot) -> None:
+    def _arrive(self, block: int, lease: Lease) -> None:
         with self.lock:
-            self._arrivals[block] = slot
+            if block in self._arrivals:  # the earlier one may fill more of it
+                self._send()
+            self._arrivals[block] = lease
 
     def _send(self) -> None:
         self._send_departures()  # first: an arrival may overwrite a block that departs, or come from its slot
         if not self._arrivals:
             return
-        arrivals, self._arrivals = self._arrivals, {}
-        blocks = list(arrivals)
-        self.computing.hold(self.copying, self._used[blocks].max())
-        batches = self._batches(list(arrivals.items()))
-        for layer in range(self.layout.num_layers):
-            for buffer, slots, region, rows in batches:
-                source, target = self.layer_of(buffer.slots, layer), self.layer_of(region, layer)
-                self.device.copies.submit(partial(buffer.fetch, source, slots, target, rows))
-            mark = self.copying.mark()
-        self._arrived[blocks] = mark
+        arrivals, self._arrivals = list(self._arrivals.items()), {}
+        self.computing.hold(self.copying, self._used[[block for block, _ in arrivals]].max())
+        # Those that come whole go first, since a step cannot start without them.
+        for num_layers in sorted({lease.form.num_layers for _, lease in arrivals}):
+            own = [(block, lease) for block, lease in arrivals if lease.form.num_layers == num_layers]
+            batches, blocks = self._batches(own), [block for block, _ in own]
+            for layer in range(num_layers):
+                for buffer, form, places in batches:
+                    self._submit(buffer.fetch(form, *places, layer))
+                self._arrived[blocks] = mark = self.copying.mark()
+            if num_layers == 1:
+                self._arrived_whole[blocks] = mark
         # Other slots are refilled only by departures, which the stream keeps behind these copies.
-        if staged := [slot for slot in arrivals.values() if slot.buffer is self._staging]:
+        if staged := [lease for _, lease in arrivals if lease.buffer is self._staging]:
             self._in_flight.append((mark, staged))
 
     def _send_departures(self) -> None:
@@ -172,31 +196,32 @@ class Pool:
             departures, self._departures = self._departures, []
             blocks = [block for block, _ in departures]
             self.computing.hold(self.copying, self._written[blocks].max())
-            for buffer, slots, region, rows in self._batches(departures):
-                self.device.copies.submit(partial(buffer.put, region, rows, buffer.slots, slots))
+            for buffer, form, places in self._batches(departures):
+                self._submit(buffer.put(form, *places))
             self._departed[blocks] = self.copying.mark()
 
-    def _batches(self, pairs: list[tuple[int, Slot]]) -> list[tuple[BlockBuffer, Tensor, Tensor, Tensor]]:
-        groups = defaultdict(list)
-        for block, slot in pairs:
-            groups[slot.buffer, block >= self.num_blocks].append((block, slot.index))
-        batches = []
-        for (buffer, _), group in groups.items():
-            blocks, slots = np.array(group, np.int64).T
+    def _submit(self, copies: list[Work]) -> None:
+        for copy in copies:
+            self.device.copies.submit(copy)
+
+    def _batches(self, pairs: list[tuple[int, Lease]]) -> list[_Copies]:
+        alike = defaultdict(list)
+        for block, lease in pairs:
+            alike[lease.buffer, lease.form, block >= self.num_blocks].append((block, *lease.slots))
+        batches, upload = [], self.device.copies.upload
+        for (buffer, form, _), rows in alike.items():
+            blocks, *slots = np.array(rows, np.int64).T
             region, first = self._region(blocks[0])
-            batches.append(
-                (buffer, self.device.copies.upload(slots), region, self.device.copies.upload(blocks - first))
-            )
+            batches.append(_Copies(buffer, form, (region, upload(blocks - first), [*map(upload, slots)])))
         return batches
 
     def layer_of(self, blocks: Tensor, layer: int) -> Tensor:
-        width = blocks.shape[1] // self.layout.num_layers
-        return blocks[:, layer * width : (layer + 1) * width]
+        return blocks.unflatten(1, (self.layout.block.num_layers, -1))[:, layer]
 
     @contextmanager
     def _await_layer(self, last: int, layer: int) -> Iterator[None]:
         with self.lock:  # a batch's layers have consecutive marks
-            self.copying.hold(self.computing, last - (self.layout.num_layers - 1 - layer))
+            self.copying.hold(self.computing, last - (self.num_layers - 1 - layer))
         yield
 
     def _region(self, block: int) -> tuple[Tensor, int]:
@@ -220,13 +245,13 @@ class Pool:
         if wave:
             yield wave
 
-    def _take_staged(self) -> Slot:
+    def _take_staged(self, form: Form) -> Lease:
         while True:
             with self.lock:
                 while self._in_flight and not self.copying.pending(self._in_flight[0][0]):
                     self._in_flight.popleft()
-                if slot := self._staging.take():
-                    return slot
+                if lease := self._staging.take(form):
+                    return lease
                 self._send()
                 event = self.copying.pending(self._in_flight[0][0]) if self._in_flight else None
             if event:

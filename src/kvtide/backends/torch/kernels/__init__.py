@@ -1,4 +1,4 @@
-"""The Triton kernels. `portable.py` has the same functions for a CPU, and says what each does."""
+"""The Triton kernels. `portable/` has the same functions for a CPU, and says what each does."""
 
 from triton import knobs
 
@@ -6,9 +6,10 @@ from kvtide.backends.torch.assembler import select_assembler
 from kvtide.backends.torch.kernels.attention import attend
 from kvtide.backends.torch.kernels.gather import copy, move_rows
 from kvtide.backends.torch.kernels.mixture import experts, route
+from kvtide.backends.torch.kernels.recurrence import convolve, scan
 from kvtide.backends.torch.kernels.squeeze import expand, squeeze
 
-__all__ = ["attend", "copy", "expand", "experts", "move_rows", "route", "squeeze"]
+__all__ = ["attend", "convolve", "copy", "expand", "experts", "move_rows", "route", "scan", "squeeze"]
 
 # Kernels are compiled at their first launch, so none can come before this.
 if not knobs.runtime.interpret:

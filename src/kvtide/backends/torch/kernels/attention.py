@@ -1,4 +1,4 @@
-"""Ragged paged attention. A program takes one part of one tile's rows, for all the query heads of one KV head."""
+"""Ragged paged attention. A program takes one part of one tile's rows, for the tile's queries to one KV head."""
 
 # Triton gives annotations a meaning of its own.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtide.backends.torch.batch import Batch
-from kvtide.backends.torch.heads import Rope, Site
+from kvtide.backends.torch.batch import NO_WINDOW, Batch
 from kvtide.backends.torch.kernels.coding import step_sizes
 from kvtide.backends.torch.kernels.paging import (
     ANCHOR_SHIFT,
@@ -22,6 +21,7 @@ from kvtide.backends.torch.kernels.paging import (
     add_centres,
     channels_of,
     find_head,
+    half_steps,
     load_half_keys,
     load_half_values,
     load_headers,
@@ -31,11 +31,12 @@ from kvtide.backends.torch.kernels.paging import (
     unpack_values,
 )
 from kvtide.backends.torch.kernels.store import Queries, store
+from kvtide.backends.torch.operands import MIN_TILE, Rope, Site
 
 FLOOR = tl.constexpr(-1e30)  # where running maxima start: -inf would make NaN of a query that has seen no row yet
 FINE_RUN = tl.constexpr(16)  # the rows that are read apart, since the first of them have fine codes
 MERGED_PARTS = tl.constexpr(16)  # at a time
-_NO_WINDOW = 2**30
+_RUN_NUMBERS = 2**13  # of the keys that a step of the softmax takes, and of the values
 _OBSERVING_PROGRAMS = 64  # for each head of each sequence
 
 
@@ -46,87 +47,109 @@ def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: 
 def attend_stored(
     queries: Queries, batch: Batch[Tensor], site: Site, observed: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    shape, stats, rotated = site.heads.shape, site.heads.stats, queries.rotated
-    mixed = torch.empty_like(rotated, dtype=torch.float32 if stats else dtype)
-    totals = rotated.new_empty(rotated.shape[:2], dtype=torch.float32)  # the base-2 log of each softmax's denominator
-    scale = math.log2(math.e) * (shape.head_dim**-0.5 if site.scale is None else site.scale)
-    window = site.window or _NO_WINDOW
-    common = (*queries, site.turns, site.pool, batch.sequences, batch.tables, site.layer, window, scale)
-    rows = 2 * PAGE_ROWS.value if shape.lanes <= 128 else PAGE_ROWS.value
+    shape, stats, tiling, group = site.heads.shape, site.heads.stats, site.heads.tiling, batch.groups[site.group]
+    mixed = torch.empty_like(queries.rotated, dtype=torch.float32 if stats else dtype)
+    totals = mixed.new_empty(mixed.shape[:2], dtype=torch.float32)  # the base-2 log of each softmax's denominator
+    scale, window = math.log2(math.e) * site.scale, site.spec.window or NO_WINDOW
+    common = (*queries, site.turns, site.pool, group.sequences, batch.tables, site.layer, window, scale)
+    rows = max(MIN_TILE, min(2 * PAGE_ROWS.value, _RUN_NUMBERS // shape.lanes))
     for parts, merges, tile in (
-        (batch.short_parts, batch.short_merges, shape.short_tile),
-        (batch.long_parts, batch.long_merges, shape.long_tile),
+        (group.short_parts, group.short_merges, tiling.short_tile),
+        (group.long_parts, group.long_merges, tiling.long_tile),
     ):
         if num_parts := len(parts) // PART_FIELDS.value:
-            held = (num_parts if len(merges) else 1, shape.num_kv_heads, tile)
-            outputs = mixed, totals, totals.new_empty((*held, shape.lanes)), totals.new_empty(held)
-            # Two stages keep a program within the 99 KiB of shared memory that the smaller cards have.
-            options = {"num_warps": 4 if tile * shape.lanes <= 4096 else 8, "num_stages": 2 + (tile < 64)}
+            held = (min(num_parts, tiling.parts_wanted) if len(merges) else 1, shape.num_kv_heads, tile)
+            outputs = mixed, totals, totals.new_empty((*held, shape.halves, shape.lanes)), totals.new_empty(held)
+            # Few stages keep a program within the 99 KiB of shared memory that the smaller cards have.
+            is_small = tile * shape.lanes * shape.halves <= 4096
+            options = {"num_warps": 4 if is_small else 8, "num_stages": 2 + (is_small and tile < 64)}
             _attend[num_parts, shape.num_kv_heads](*common, parts, *outputs, shape, tile, rows, **options)
             if len(merges):
-                _merge[len(merges), shape.num_kv_heads, tile](batch.sequences, parts, merges, *outputs, shape, tile)
+                grid = len(merges), shape.num_kv_heads, tile * shape.halves
+                _merge[grid](group.sequences, parts, merges, *outputs, shape, tile)
+    if site.sinks is not None:
+        sinks = math.log2(math.e) * site.sinks
+        if queries.centre_weights is not None:  # the kernels leave out what all of a query's scores have in common
+            sinks = sinks - scale * queries.centre_weights[:, :, 1:].sum(dim=(2, 3))
+        of_rows, totals = totals, torch.logaddexp2(totals, sinks)
     if observed is not None:
         grid = _OBSERVING_PROGRAMS, shape.num_kv_heads, len(batch.observers)
-        _observe[grid](*common, batch.observers, totals, observed, shape, shape.short_tile)
+        constants = shape, MIN_TILE, min(rows, PAGE_ROWS.value)
+        _observe[grid](*common, batch.observers, totals, observed, *constants, num_stages=1)
     if stats:
-        unrotated = (mixed @ stats.unrotate).view(len(mixed), shape.num_kv_heads, shape.group, shape.head_dim)
-        means, scales = stats.value_means[site.layer, :, None], stats.value_scales[site.layer, :, None]
-        mixed = torch.addcdiv(means, unrotated, scales).to(dtype)
-    return mixed.view(len(mixed), -1)
+        unrotated = (mixed @ stats.unrotate).unflatten(1, (shape.num_kv_heads, shape.gqa_size))
+        mixed = torch.addcdiv(stats.result_means[site.layer], unrotated, stats.result_scales[site.layer]).flatten(1, 2)
+    if site.sinks is not None:
+        mixed.mul_((of_rows - totals).exp2_()[..., None, None])
+    return mixed.to(dtype).flatten(1)
 
 
 @triton.jit
-def _tile_queries(sequence, first, kv_head, members, S: tl.constexpr, TILE: tl.constexpr):
-    """For members of a tile: the token within the sequence, the query within the step, and whether there is one."""
-    tokens = first + members // S.group
-    is_live = (members < TILE // S.group * S.group) & (tokens < tl.load(sequence + 1))
-    queries = (tl.load(sequence) + tokens).to(tl.int64) * S.num_heads + kv_head * S.group + members % S.group
-    return tokens, queries, is_live
+def _tile_queries(sequence, members, kv_head, S: tl.constexpr):
+    """For a sequence's queries: the token within the sequence, the query within the step, and whether there is one."""
+    tokens = members // S.gqa_size
+    queries = (tl.load(sequence) + tokens).to(tl.int64) * S.num_heads + kv_head * S.gqa_size + members % S.gqa_size
+    return tokens, queries, tokens < tl.load(sequence + 1)
+
+
+@triton.jit
+def _load_half(rotated, halves, is_live, S: tl.constexpr, BITS: tl.constexpr):
+    channels, is_real = channels_of(S, BITS)
+    mask = is_live[:, None] & is_real[None, :]
+    return tl.load(rotated + halves[:, None] * S.stored_dim + channels[None, :], mask=mask, other=0.0)
 
 
 @triton.jit
 def _load_queries(rotated, centre_weights, queries, is_live, S: tl.constexpr):
-    channels, is_real = channels_of(S, S.key_bits)
-    mask = is_live[:, None] & is_real[None, :]
-    query = tl.load(rotated + queries[:, None] * S.stored_dim + channels[None, :], mask=mask, other=0.0)
-    weights = 0.0
+    """What multiplies the keys, the values of a latent, and the turn of the keys' centre."""
+    for_keys, for_values, weights = _load_half(rotated, queries * S.halves, is_live, S, S.key_bits), 0.0, 0.0
+    if S.halves == 2:
+        for_values = _load_half(rotated, queries * 2 + 1, is_live, S, S.value_bits)
     if centre_weights is not None:
         lanes = tl.arange(0, S.lanes)[None, :]
         mask = is_live[:, None] & (lanes < S.head_dim)
-        weights = tl.load(centre_weights + queries[:, None] * S.head_dim + lanes, mask=mask, other=0.0)
-    return query, weights
+        weights = tl.load(centre_weights + queries[:, None] * (S.halves * S.head_dim) + lanes, mask=mask, other=0.0)
+    return for_keys, for_values, weights
 
 
 @triton.jit
-def _quantized_scores(query, weights, centre, turns, pool, pages, rows, headers, is_written, S, FINE):
-    scores = tl.dot(query, load_key_levels(pool, pages, rows, headers, S, FINE)) * step_sizes(headers)[None, :]
-    anchors = tl.where(is_written, (headers >> ANCHOR_SHIFT) & (NO_ANCHOR - 1), NO_ANCHOR)
-    scores, known_anchor, known = add_centres(scores, weights, anchors, turns, centre[0], centre[1], S)
-    return scores, (known_anchor, known)
+def _score(query, centre, run, head, turns, pool, S: tl.constexpr, ROWS: tl.constexpr, FINE: tl.constexpr):
+    """Of one run of the rows: the scores, and the keys and values as [rows, lanes]. Only a latent's keys are whole."""
+    for_keys, for_values, weights = query
+    rows = run * ROWS + tl.arange(0, ROWS)
+    pages, is_read = pages_of(rows, head), (rows >= head[3]) & (rows <= head[4])
+    if turns is None:
+        values = load_half_values(pool, pages, rows, is_read, S)
+        keys = load_half_keys(pool, pages, rows, S)
+        scores = tl.dot(for_keys, keys)
+        if S.halves == 2:
+            keys = tl.where(is_read[None, :], keys, tl.zeros_like(keys))
+    else:
+        quads = run * (ROWS // 4) + tl.arange(0, ROWS // 4)
+        words = load_value_words(pool, pages_of(quads * 4, head), quads, S)
+        headers, value_headers = load_headers(pool, pages, rows, S)
+        keys = load_key_levels(pool, pages, rows, headers, S, FINE)
+        scores = tl.dot(for_keys, keys) * step_sizes(headers)[None, :]
+        anchors = tl.where(is_read, (headers >> ANCHOR_SHIFT) & (NO_ANCHOR - 1), NO_ANCHOR)
+        scores, known_anchor, known = add_centres(scores, weights, anchors, turns, centre[0], centre[1], S)
+        centre = known_anchor, known
+        values = unpack_values(words, pool, pages, rows, value_headers, is_read, S, FINE)
+        if S.halves == 2:
+            keys *= half_steps(headers, is_read, S.key_bits)[None, :]
+    if S.halves == 2:
+        scores = tl.dot(for_values, tl.trans(values), scores)
+    return scores, tl.trans(keys), values, centre
 
 
 @triton.jit
 def _absorb(
-    state, centre, query, weights, own_rows, start, last_row, head, turns, pool, window, scale,
+    state, centre, query, own_rows, run, head, turns, pool, window, scale,
     S: tl.constexpr, ROWS: tl.constexpr, FINE: tl.constexpr,
 ):  # fmt: skip
-    """One step of the online softmax, over run `start` of the rows."""
-    peak, total, mixed = state
-    entries, factor, term = head
-    rows = start * ROWS + tl.arange(0, ROWS)
-    pages = pages_of(rows, last_row, entries, factor, term)
-    is_written = rows <= last_row
-    if turns is None:
-        values = load_half_values(pool, pages, rows, is_written, S)
-        scores = tl.dot(query, load_half_keys(pool, pages, rows, S))
-    else:
-        quads = start * (ROWS // 4) + tl.arange(0, ROWS // 4)
-        words = load_value_words(pool, pages_of(quads * 4, last_row, entries, factor, term), quads, S)
-        headers, value_headers = load_headers(pool, pages, rows, S)
-        scores, centre = _quantized_scores(
-            query, weights, centre, turns, pool, pages, rows, headers, is_written, S, FINE
-        )
-        values = unpack_values(words, pool, pages, rows, value_headers, is_written, S, FINE)
+    """One step of the online softmax."""
+    peak, total, of_keys, of_values = state
+    scores, keys, values, centre = _score(query, centre, run, head, turns, pool, S, ROWS, FINE)
+    rows = run * ROWS + tl.arange(0, ROWS)
     ages = own_rows[:, None] - rows[None, :]
     is_seen = (ages >= 0) & (ages < window)
     if S.value_bits == 4 and not FINE:
@@ -134,8 +157,27 @@ def _absorb(
     scores = tl.where(is_seen, scores * scale, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, axis=1))
     shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    mixed = tl.dot(shares.to(tl.float16), values, mixed * decay[:, None])
-    return (new_peak, total * decay + tl.sum(shares, axis=1), mixed), centre
+    of_values = tl.dot(shares.to(tl.float16), values, of_values * decay[:, None])
+    if S.halves == 2:
+        of_keys = tl.dot(shares.to(tl.float16), keys, of_keys * decay[:, None])
+    return (new_peak, total * decay + tl.sum(shares, axis=1), of_keys, of_values), centre
+
+
+@triton.jit
+def _store_half(output, halves, mixed, is_live, S: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr):
+    channels, is_real = channels_of(S, BITS)
+    places = output + halves[:, None] * WIDTH + channels[None, :]
+    tl.store(places, mixed.to(output.dtype.element_ty), mask=is_live[:, None] & is_real[None, :])
+
+
+@triton.jit
+def _store_results(output, totals, queries, state, is_live, S: tl.constexpr, WIDTH: tl.constexpr):
+    peak, total, of_keys, of_values = state
+    total = tl.maximum(total, 1e-30)
+    if S.halves == 2:
+        _store_half(output, queries * 2, of_keys / total[:, None], is_live, S, S.key_bits, WIDTH)
+    _store_half(output, (queries + 1) * S.halves - 1, of_values / total[:, None], is_live, S, S.value_bits, WIDTH)
+    tl.store(totals + queries, peak + tl.log2(total), mask=is_live)
 
 
 @triton.jit(do_not_specialize=["layer", "window"])
@@ -150,56 +192,46 @@ def _attend(
         return
     sequence, first = sequences + tl.load(part) * SEQUENCE_FIELDS, tl.load(part + 1)
     members = tl.arange(0, TILE)
-    tokens, queries, is_live = _tile_queries(sequence, first, kv_head, members, S, TILE)
-    query, weights = _load_queries(rotated, centre_weights, queries, is_live, S)
+    tokens, queries, is_live = _tile_queries(sequence, first + members, kv_head, S)
+    query = _load_queries(rotated, centre_weights, queries, is_live, S)
     num_rows, entries, factor, term = find_head(sequence, tables, layer, kv_head, S)
     num_old = num_rows - tl.load(sequence + 1)
     own_rows = tl.where(is_live, num_old + tokens, -1)
-    last_row = tl.minimum(num_old + first + TILE // S.group, num_rows) - 1
+    first_row = tl.maximum(num_old + first // S.gqa_size - window + 1, 0)
+    last_row = tl.minimum(num_old + (first + TILE - 1) // S.gqa_size, num_rows - 1)
+    head = entries, factor, term, first_row, last_row
 
     # In runs of ROWS. Heads with page lists differ in length, so each finds its own part's bounds.
-    lowest, end = tl.maximum(num_old + first - window + 1, 0) // ROWS, last_row // ROWS + 1
+    lowest, end = first_row // ROWS, last_row // ROWS + 1
     share = tl.cdiv(end - lowest, num_parts)
     start = lowest + tl.load(part + 2) * share
     end = tl.minimum(start + share, end)
 
-    state = tl.full([TILE], FLOOR, tl.float32), tl.zeros([TILE], tl.float32), tl.full([TILE, S.lanes], 0, tl.float32)
-    centre = tl.full([], NO_ANCHOR, tl.int32), tl.zeros([TILE], tl.float32)
-    head = entries, factor, term
+    zeros, sums = tl.zeros([TILE], tl.float32), tl.full([TILE, S.lanes], 0, tl.float32)
+    state, centre = (zeros + FLOOR, zeros, sums, sums), (tl.full([], NO_ANCHOR, tl.int32), zeros)
     if S.value_bits == 4:  # noqa: SIM102 (decided when compiling)
         if start == 0:
-            state, centre = _absorb(
-                state, centre, query, weights, own_rows, 0, last_row, head, turns, pool, window, scale, S, FINE_RUN, 1
-            )
-    for at in range(start, end):
-        state, centre = _absorb(
-            state, centre, query, weights, own_rows, at, last_row, head, turns, pool, window, scale, S, ROWS, 0
-        )
+            state, centre = _absorb(state, centre, query, own_rows, 0, head, turns, pool, window, scale, S, FINE_RUN, 1)
+    for run in range(start, end):
+        state, centre = _absorb(state, centre, query, own_rows, run, head, turns, pool, window, scale, S, ROWS, 0)
 
-    peak, total, mixed = state
-    total = tl.maximum(total, 1e-30)
-    mixed, total = mixed / total[:, None], peak + tl.log2(total)
-    channels, is_real = channels_of(S, S.value_bits)
-    mask = is_live[:, None] & is_real[None, :]
     if num_parts == 1:
-        places = output + queries[:, None] * S.stored_dim + channels[None, :]
-        tl.store(places, mixed.to(output.dtype.element_ty), mask=mask)
-        tl.store(totals + queries, total, mask=is_live)
+        _store_results(output, totals, queries, state, is_live, S, S.stored_dim)
     else:
         held = (tl.program_id(0).to(tl.int64) * S.num_kv_heads + kv_head) * TILE + members
-        tl.store(part_outputs + held[:, None] * S.lanes + channels[None, :], mixed, mask=mask)
-        tl.store(part_totals + held, total, mask=is_live)
+        _store_results(part_outputs, part_totals, held, state, is_live, S, S.lanes)
 
 
 @triton.jit
 def _merge(sequences, parts, merges, output, totals, part_outputs, part_totals, S: tl.constexpr, TILE: tl.constexpr):
-    """Join the parts of one query."""
-    first_part, kv_head, member = tl.load(merges + tl.program_id(0)), tl.program_id(1), tl.program_id(2)
+    """Join the parts of one half of a query."""
+    first_part, kv_head = tl.load(merges + tl.program_id(0)), tl.program_id(1)
+    member, half = tl.program_id(2) // S.halves, tl.program_id(2) % S.halves
     if first_part < 0:
         return
     part = parts + first_part * PART_FIELDS
     sequence, num_parts = sequences + tl.load(part) * SEQUENCE_FIELDS, tl.load(part + 3)
-    _, query, is_live = _tile_queries(sequence, tl.load(part + 1), kv_head, member, S, TILE)
+    _, query, is_live = _tile_queries(sequence, tl.load(part + 1) + member, kv_head, S)
     if not is_live:
         return
     lanes = tl.arange(0, S.lanes)
@@ -209,42 +241,40 @@ def _merge(sequences, parts, merges, output, totals, part_outputs, part_totals, 
         held = ((first_part + indices).to(tl.int64) * S.num_kv_heads + kv_head) * TILE + member
         logs = tl.load(part_totals + held, mask=indices < num_parts, other=-float("inf"))
         mask = (indices < num_parts)[:, None] & (lanes < S.stored_dim)[None, :]
-        outputs = tl.load(part_outputs + held[:, None] * S.lanes + lanes[None, :], mask=mask, other=0.0)
+        outputs = tl.load(
+            part_outputs + (held[:, None] * S.halves + half) * S.lanes + lanes[None, :], mask=mask, other=0.0
+        )
         new_peak = tl.maximum(peak, tl.max(logs))
         shares, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
         mixed = mixed * decay + tl.sum(outputs * shares[:, None], axis=0)
         peak, total = new_peak, total * decay + tl.sum(shares)
     mixed = (mixed / total).to(output.dtype.element_ty)
-    tl.store(output + query * S.stored_dim + lanes, mixed, mask=lanes < S.stored_dim)
+    tl.store(output + (query * S.halves + half) * S.stored_dim + lanes, mixed, mask=lanes < S.stored_dim)
     tl.store(totals + query, peak + tl.log2(total))
 
 
 @triton.jit(do_not_specialize=["layer", "window"])
 def _observe(
     rotated, centre_weights, turns, pool, sequences, tables, layer, window, scale,
-    observers, totals, observed, S: tl.constexpr, TILE: tl.constexpr,
+    observers, totals, observed, S: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Sum the attention that a sequence's last tokens gave to each row. A page has one program, so no sum races."""
+    """Sum the attention that a sequence's last tokens gave to each row. A row has one program, so no sum races."""
     kv_head, sequence = tl.program_id(1), sequences + tl.load(observers + tl.program_id(2)) * SEQUENCE_FIELDS
     num_rows, entries, factor, term = find_head(sequence, tables, layer, kv_head, S)
     num_tokens, width = tl.load(sequence + 1), tl.load(sequence + 4)
     first_observed = tl.load(sequence + 6).to(tl.int64) + (layer * S.num_kv_heads + kv_head) * width
-    for entry in range(tl.program_id(0), tl.cdiv(num_rows, PAGE_ROWS), tl.num_programs(0)):
-        rows = entry * PAGE_ROWS + tl.arange(0, PAGE_ROWS)
-        pages = pages_of(rows, num_rows - 1, entries, factor, term)
-        sums = tl.zeros([PAGE_ROWS], tl.float32)
-        for first in range(num_tokens - tl.load(sequence + 5), num_tokens, TILE // S.group):
-            tokens, queries, is_live = _tile_queries(sequence, first, kv_head, tl.arange(0, TILE), S, TILE)
-            query, weights = _load_queries(rotated, centre_weights, queries, is_live, S)
-            if turns is None:
-                scores = tl.dot(query, load_half_keys(pool, pages, rows, S))
-            else:
-                centre = tl.full([], NO_ANCHOR, tl.int32), tl.zeros([TILE], tl.float32)
-                headers, _ = load_headers(pool, pages, rows, S)
-                scores, centre = _quantized_scores(
-                    query, weights, centre, turns, pool, pages, rows, headers, rows < num_rows, S, 1
-                )
-            ages = tl.where(is_live, num_rows - num_tokens + tokens, -1)[:, None] - rows[None, :]
+    num_old, first_observer = num_rows - num_tokens, num_tokens - tl.load(sequence + 5)
+    first_row = tl.maximum(num_old + first_observer - window + 1, 0)
+    head = entries, factor, term, first_row, num_rows - 1
+    for run in range(first_row // ROWS + tl.program_id(0), tl.cdiv(num_rows, ROWS), tl.num_programs(0)):
+        rows = run * ROWS + tl.arange(0, ROWS)
+        sums = tl.zeros([ROWS], tl.float32)
+        for first in range(first_observer * S.gqa_size, num_tokens * S.gqa_size, TILE):
+            tokens, queries, is_live = _tile_queries(sequence, first + tl.arange(0, TILE), kv_head, S)
+            query = _load_queries(rotated, centre_weights, queries, is_live, S)
+            centre = tl.full([], NO_ANCHOR, tl.int32), tl.zeros([TILE], tl.float32)
+            scores = _score(query, centre, run, head, turns, pool, S, ROWS, 1)[0]
+            ages = tl.where(is_live, num_old + tokens, -1)[:, None] - rows[None, :]
             logs = scores * scale - tl.load(totals + queries, mask=is_live, other=0.0)[:, None]
             sums += tl.sum(tl.exp2(tl.where((ages >= 0) & (ages < window), logs, -float("inf"))), axis=0)
-        tl.store(observed + first_observed * PAGE_ROWS + rows, sums)
+        tl.atomic_add(observed + first_observed * PAGE_ROWS + rows, sums)  # several layers may read these keys

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtide.backends.torch.heads import Heads, power_of_two
 from kvtide.backends.torch.kernels.paging import FINE_ROWS, PAGE_ROWS
+from kvtide.backends.torch.operands import Heads, power_of_two
 from kvtide.contract import row_codes
 
 NO_FINE = tl.constexpr(row_codes.NO_FINE)
@@ -52,7 +52,7 @@ def _move(pool, addresses, rows, num_moves, S: tl.constexpr, WIDTH: tl.constexpr
     moves = (tl.program_id(0) * MOVES + tl.arange(0, MOVES))[:, None]
     is_live = moves < num_moves
     address = tl.load(addresses + moves, mask=is_live, other=0)
-    page, offset = pool + address // PAGE_ROWS * S.page_bytes, address % PAGE_ROWS
+    page, offset = pool + address // PAGE_ROWS * (S.page_units * S.unit), address % PAGE_ROWS
     byte = tl.arange(0, WIDTH)[None, :]
     held = rows + moves.to(tl.int64) * 5 * WIDTH + byte
     key_bytes: tl.constexpr = S.stored_dim * S.key_bits // 8

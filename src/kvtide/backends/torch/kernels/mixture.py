@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtide.backends.torch.heads import Routing, power_of_two
+from kvtide.backends.torch.operands import ExpertWeights, Routing, power_of_two
+from kvtide.models.layers import ExpertsSpec
 
 LOWEST = tl.constexpr(-3e38)
 ROUTED_TOKENS = tl.constexpr(8)  # in a program
@@ -21,50 +22,90 @@ TILE = tl.constexpr(64)  # pairs, and output channels: the least that Hopper's w
 _DEPTH_BYTES = 128  # of each row, at a time. Three stages of three tiles then fit the smaller cards' shared memory
 
 
-def route(logits: Tensor, owners: Tensor, top_k: int, renormalize: bool) -> Routing:
-    num_tokens, num_experts = logits.shape
+def route(
+    logits: Tensor, owners: Tensor, spec: ExpertsSpec, choice_bias: Tensor | None = None, gains: Tensor | None = None
+) -> Routing:
+    num_tokens, top_k = len(logits), spec.top_k
     routing = Routing(owners.new_empty((num_tokens, top_k)), logits.new_empty((num_tokens, top_k)))
-    constants = num_experts, power_of_two(num_experts), top_k, power_of_two(top_k), renormalize
-    _route[(triton.cdiv(num_tokens, ROUTED_TOKENS.value),)](logits, owners, *routing, num_tokens, *constants)
+    sizes = spec.count, power_of_two(spec.count), top_k, power_of_two(top_k), *(spec.expert_groups or (0, 0))
+    _route[(triton.cdiv(num_tokens, ROUTED_TOKENS.value),)](
+        logits, owners, choice_bias, gains, *routing, num_tokens, *sizes, spec.sigmoid_scores, spec.renormalize
+    )
     return routing
 
 
-def experts(x: Tensor, routing: Routing, gate_ups: Tensor, downs: Tensor, residual: Tensor, scale: float) -> Tensor:
-    (num_experts, hidden, width), (num_tokens, top_k) = downs.shape, routing.choices.shape
+def experts(x: Tensor, routing: Routing, spec: ExpertsSpec, weights: ExpertWeights, residual: Tensor) -> Tensor:
+    (num_experts, hidden, width), (num_tokens, top_k) = weights.downs.shape, routing.choices.shape
     groups, sizes = routing.choices.new_empty((num_experts, num_tokens)), routing.choices.new_empty(num_experts)
     _group[(num_experts,)](routing.choices, groups, sizes, num_tokens, top_k)
     inner, outer = x.new_empty((num_tokens * top_k, width)), x.new_empty((num_tokens * top_k, hidden))
-    for rows, matrices, output, is_gated in ((x, gate_ups, inner, True), (inner, downs, outer, False)):
+    common = groups, sizes, num_tokens, *map(float, spec.clamp or (0, 0))
+    for rows, matrices, biases, output, activation in (
+        (x.contiguous(), weights.gate_ups, weights.gate_up_biases, inner, spec.activation),
+        (inner, weights.downs, weights.down_biases, outer, "none"),
+    ):
         # The first axis varies fastest. So programs that share weights run together, and the cache serves all but one.
         grid = triton.cdiv(num_tokens, TILE.value), triton.cdiv(output.shape[1], TILE.value), num_experts
-        constants = rows.shape[1], output.shape[1], _DEPTH_BYTES // x.itemsize, top_k, is_gated
-        _multiply[grid](rows, matrices, output, groups, sizes, num_tokens, *constants, num_stages=3)
-    _combine[num_tokens, triton.cdiv(hidden, RUN.value)](outer, *routing, residual, float(scale), hidden, top_k)
+        constants = rows.shape[1], output.shape[1], _DEPTH_BYTES // x.itemsize, top_k, activation
+        _multiply[grid](rows, matrices, biases, output, *common, *constants, num_stages=3)
+    grid = num_tokens, triton.cdiv(hidden, RUN.value), 1
+    _combine[grid](outer, *routing, residual, float(weights.scale), hidden, top_k)
     return residual
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _route(
-    logits, owners, choices, weights, num_tokens,
-    EXPERTS: tl.constexpr, LANES: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr, RENORMALIZE: tl.constexpr,
+    logits, owners, choice_bias, gains, choices, weights, num_tokens,
+    EXPERTS: tl.constexpr, LANES: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr,
+    RUNS: tl.constexpr, KEPT_RUNS: tl.constexpr, SIGMOID: tl.constexpr, RENORMALIZE: tl.constexpr,
 ):  # fmt: skip
     tokens = (tl.program_id(0) * ROUTED_TOKENS + tl.arange(0, ROUTED_TOKENS))[:, None]
     lanes, ranks = tl.arange(0, LANES)[None, :], tl.arange(0, RANKS)[None, :]
-    is_live = tl.load(owners + tokens, mask=tokens < num_tokens, other=-1) >= 0
-    row = tl.load(logits + tokens * EXPERTS + lanes, mask=is_live & (lanes < EXPERTS), other=0.0)
-    # Even NaN must choose experts that exist, and each at most once: the groups have no room for more.
-    left = tl.where(lanes < EXPERTS, tl.where(row > LOWEST, row, LOWEST), -float("inf"))
-    shares = tl.exp(left - tl.max(left, axis=1)[:, None])
+    is_live, is_real = tl.load(owners + tokens, mask=tokens < num_tokens, other=-1) >= 0, lanes < EXPERTS
+    left = _rankable(tl.load(logits + tokens * EXPERTS + lanes, mask=is_live & is_real, other=0.0), is_real)
+    shares = tl.sigmoid(left) if SIGMOID else tl.exp(left - tl.max(left, axis=1)[:, None])
+    total = 1.0 if SIGMOID else tl.sum(shares, axis=1)[:, None]
+    if choice_bias is not None:
+        left = _rankable(shares / total + tl.load(choice_bias + lanes, mask=is_real, other=0.0), is_real)
+    elif RUNS > 0:
+        left = _rankable(shares / total, is_real)
+    if RUNS > 0:
+        left = _keep_best_runs(left, lanes, EXPERTS // RUNS, RUNS, KEPT_RUNS)
     chosen, kept = tl.zeros([ROUTED_TOKENS, RANKS], tl.int32), tl.zeros([ROUTED_TOKENS, RANKS], tl.float32)
     for rank in range(TOP_K):
         best = tl.argmax(left, axis=1, tie_break_left=True)[:, None]
         chosen = tl.where(ranks == rank, best, chosen)
         kept = tl.where(ranks == rank, tl.sum(tl.where(lanes == best, shares, 0.0), axis=1)[:, None], kept)
         left = tl.where(lanes == best, -float("inf"), left)
-    total = tl.sum(kept if RENORMALIZE else shares, axis=1)[:, None]
+    kept /= tl.sum(kept, axis=1)[:, None] + 1e-20 if RENORMALIZE else total
+    if gains is not None:
+        kept *= tl.load(gains + chosen)
     mask = (tokens < num_tokens) & (ranks < TOP_K)
     tl.store(choices + tokens * TOP_K + ranks, tl.where(is_live, chosen, -1), mask=mask)
-    tl.store(weights + tokens * TOP_K + ranks, kept / total, mask=mask)
+    tl.store(weights + tokens * TOP_K + ranks, kept, mask=mask)
+
+
+@triton.jit
+def _rankable(merits, is_real):
+    """Even NaN must choose experts that exist, and each at most once: the groups have no room for more."""
+    return tl.where(is_real, tl.where(merits > LOWEST, merits, LOWEST), -float("inf"))
+
+
+@triton.jit
+def _keep_best_runs(merits, lanes, SIZE: tl.constexpr, RUNS: tl.constexpr, KEPT: tl.constexpr):
+    """Each lane gets the sum of its run's two best. Those outside the best runs then rank below all others."""
+    sums = tl.full(merits.shape, -float("inf"), tl.float32)
+    for run in range(RUNS):
+        own = tl.where(lanes // SIZE == run, merits, -float("inf"))
+        both = tl.max(own, axis=1)
+        if SIZE > 1:
+            both += tl.max(tl.where(lanes == tl.argmax(own, axis=1)[:, None], -float("inf"), own), axis=1)
+        sums = tl.where(lanes // SIZE == run, tl.maximum(both, LOWEST)[:, None], sums)
+    kept = tl.where(lanes < SIZE * RUNS, tl.minimum(merits, 1.1 * LOWEST), -float("inf"))
+    for _ in range(KEPT):
+        is_best = lanes // SIZE == tl.argmax(sums, axis=1, tie_break_left=True)[:, None] // SIZE
+        kept, sums = tl.where(is_best, merits, kept), tl.where(is_best, -float("inf"), sums)
+    return kept
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -81,10 +122,11 @@ def _group(choices, groups, sizes, num_tokens, TOP_K: tl.constexpr):
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _multiply(
-    rows, matrices, output, groups, sizes, num_tokens,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, TOP_K: tl.constexpr, IS_GATED: tl.constexpr,
+    rows, matrices, biases, output, groups, sizes, num_tokens, alpha, limit,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, TOP_K: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
-    """One tile of an expert's pairs, by one tile of its channels. Gated, it reads a row a token; else, a row a pair."""
+    """A tile of an expert's pairs by one of its channels. With an activation it reads a row a token; else, a pair."""
+    IS_GATED: tl.constexpr = ACTIVATION != "none" and ACTIVATION != "relu2"
     first, expert = tl.program_id(0) * TILE, tl.program_id(2)
     size = tl.load(sizes + expert)
     if first >= size:
@@ -92,8 +134,9 @@ def _multiply(
     members, channels = first + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
     is_live, is_real = (members < size)[:, None], (channels < OUTPUTS)[None, :]
     pairs = tl.load(groups + expert * num_tokens + members, mask=members < size, other=0).to(tl.int64)[:, None]
-    rows += (pairs // TOP_K if IS_GATED else pairs) * INPUTS
-    matrices += (expert.to(tl.int64) * (2 * OUTPUTS if IS_GATED else OUTPUTS) + channels[None, :]) * INPUTS
+    rows += (pairs if ACTIVATION == "none" else pairs // TOP_K) * INPUTS
+    own = expert.to(tl.int64) * (2 * OUTPUTS if IS_GATED else OUTPUTS) + channels[None, :]
+    matrices += own * INPUTS
     sums, ups = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
     for start in range(0, INPUTS, DEPTH):
         depths = start + tl.arange(0, DEPTH)
@@ -102,8 +145,19 @@ def _multiply(
         sums = tl.dot(x, tl.load(places, mask=mask, other=0.0), sums, input_precision="ieee")
         if IS_GATED:
             ups = tl.dot(x, tl.load(places + OUTPUTS * INPUTS, mask=mask, other=0.0), ups, input_precision="ieee")
-    if IS_GATED:
+    if biases is not None:
+        sums += tl.load(biases + own, mask=is_real, other=0.0).to(tl.float32)
+        if IS_GATED:
+            ups += tl.load(biases + own + OUTPUTS, mask=is_real, other=0.0).to(tl.float32)
+    if ACTIVATION == "swiglu":
         sums *= tl.sigmoid(sums) * ups
+    elif ACTIVATION == "geglu":  # 1 + tanh(z) is 2 * sigmoid(2 * z)
+        sums *= tl.sigmoid(1.5957691216057308 * (sums + 0.044715 * sums * sums * sums)) * ups
+    elif ACTIVATION == "clamped_swiglu":
+        sums = tl.minimum(sums, limit)
+        sums *= tl.sigmoid(alpha * sums) * (tl.clamp(ups, -limit, limit) + 1)
+    elif ACTIVATION == "relu2":
+        sums *= tl.maximum(sums, 0.0)
     tl.store(output + pairs * OUTPUTS + channels[None, :], sums.to(output.dtype.element_ty), mask=is_live & is_real)
 
 

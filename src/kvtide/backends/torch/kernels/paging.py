@@ -21,20 +21,22 @@ PART_FIELDS = tl.constexpr(batch.PART_FIELDS)
 
 @triton.jit
 def find_head(sequence, tables, layer, kv_head, S: tl.constexpr):
-    """A head's row count, its entries, and the factor and term that turn an entry into a page."""
+    """A head's row count, its entries, and the factor and term that turn an entry into a page, in the shape's units."""
     width = tl.load(sequence + 4)
     is_listed = width > 0
     head = layer * S.num_kv_heads + kv_head
-    table = tables + tl.load(sequence + 3)
-    num_rows = tl.where(is_listed, tl.load(table + head, mask=is_listed, other=0), tl.load(sequence + 2))
-    entries = table + tl.where(is_listed, S.num_layers * S.num_kv_heads + head * width, 0)
-    return num_rows, entries, tl.where(is_listed, 1, S.num_layers * S.num_kv_heads), tl.where(is_listed, 0, head)
+    entries = tables + tl.load(sequence + 3) + tl.where(is_listed, head * (1 + width) + 1, 0)
+    num_rows = tl.where(is_listed, tl.load(entries - 1, mask=is_listed, other=0), tl.load(sequence + 2))
+    factor, term = tl.where(is_listed, S.page_units, S.block_units), tl.where(is_listed, 0, head * S.page_units)
+    return num_rows, entries, factor, term
 
 
 @triton.jit
-def pages_of(rows, last_row, entries, factor, term):
-    """Past `last_row` its own page is read again, so that loads of keys need no mask and can be wide."""
-    return (tl.load(entries + tl.minimum(rows // PAGE_ROWS, last_row // PAGE_ROWS)) * factor + term).to(tl.int64)
+def pages_of(rows, head):
+    """Outside the rows that may be read the nearest page is read again, so that loads of keys need no mask."""
+    entries, factor, term, first_row, last_row = head
+    places = tl.minimum(tl.maximum(rows // PAGE_ROWS, first_row // PAGE_ROWS), last_row // PAGE_ROWS)
+    return tl.load(entries + places).to(tl.int64) * factor + term
 
 
 @triton.jit
@@ -63,7 +65,7 @@ def _fine_levels(pool, pages, rows, AT: tl.constexpr, S: tl.constexpr):
     lanes = tl.arange(0, S.lanes)
     byte = lanes % (S.lanes // 2)
     is_fine = (rows < FINE_ROWS)[:, None] & (byte < S.stored_dim // 2)[None, :]
-    starts = pages * S.page_bytes + AT + rows * (S.stored_dim // 2)
+    starts = pages * S.unit + AT + rows * (S.stored_dim // 2)
     packed = tl.load(pool + starts[:, None] + byte[None, :], mask=is_fine, other=0).to(tl.int32)
     codes = (packed >> (lanes // (S.lanes // 2) * 4)[None, :]) & 15
     return tl.where(is_fine, (codes.to(tl.float32) - 8) / 16, 0.0).to(tl.float16)
@@ -72,7 +74,7 @@ def _fine_levels(pool, pages, rows, AT: tl.constexpr, S: tl.constexpr):
 @triton.jit
 def load_headers(pool, pages, rows, S: tl.constexpr):
     """Of the keys, and of the values."""
-    headers = pool.to(tl.pointer_type(tl.int32)) + pages * (S.page_bytes // 4) + rows % PAGE_ROWS
+    headers = pool.to(tl.pointer_type(tl.int32)) + pages * (S.unit // 4) + rows % PAGE_ROWS
     return tl.load(headers), tl.load(headers + PAGE_ROWS)
 
 
@@ -80,7 +82,7 @@ def load_headers(pool, pages, rows, S: tl.constexpr):
 def load_half_keys(pool, pages, rows, S: tl.constexpr):
     """[lanes, rows]. A row that was never written may be NaN, which stays in its own column of the scores."""
     lanes = tl.arange(0, S.lanes)
-    offsets = (pages * (S.page_bytes // 2) + rows % PAGE_ROWS)[None, :] + lanes[:, None] * PAGE_ROWS
+    offsets = (pages * (S.unit // 2) + rows % PAGE_ROWS)[None, :] + lanes[:, None] * PAGE_ROWS
     return tl.load(pool.to(tl.pointer_type(tl.float16)) + offsets, mask=(lanes < S.head_dim)[:, None], other=0.0)
 
 
@@ -88,7 +90,7 @@ def load_half_keys(pool, pages, rows, S: tl.constexpr):
 def load_half_values(pool, pages, rows, is_written, S: tl.constexpr):
     """[rows, lanes]. Here a NaN would spread, even with a weight of 0."""
     lanes = tl.arange(0, S.lanes)
-    starts = pages * (S.page_bytes // 2) + S.values_at // 2 + rows % PAGE_ROWS * S.head_dim
+    starts = pages * (S.unit // 2) + S.values_at // 2 + rows % PAGE_ROWS * S.head_dim
     mask = is_written[:, None] & (lanes < S.head_dim)[None, :]
     return tl.load(pool.to(tl.pointer_type(tl.float16)) + starts[:, None] + lanes[None, :], mask=mask, other=0.0)
 
@@ -97,7 +99,7 @@ def load_half_values(pool, pages, rows, is_written, S: tl.constexpr):
 def load_key_levels(pool, pages, rows, headers, S: tl.constexpr, FINE: tl.constexpr):
     """[lanes, rows], in steps."""
     columns = tl.arange(0, S.lanes * S.key_bits // 32)
-    offsets = (pages * (S.page_bytes // 4) + S.keys_at // 4 + rows % PAGE_ROWS)[None, :] + columns[:, None] * PAGE_ROWS
+    offsets = (pages * (S.unit // 4) + S.keys_at // 4 + rows % PAGE_ROWS)[None, :] + columns[:, None] * PAGE_ROWS
     is_real = (columns < S.stored_dim * S.key_bits // 32)[:, None]
     words = tl.load(pool.to(tl.pointer_type(tl.int32)) + offsets, mask=is_real, other=0)
     shifts = tl.arange(0, 8 // S.key_bits)[:, None, None, None] * 4 + tl.arange(0, 4)[None, None, :, None] * 8
@@ -113,7 +115,7 @@ def load_value_words(pool, quad_pages, quads, S: tl.constexpr):
     """[quads, bytes]: each word holds one byte of four rows."""
     columns = tl.arange(0, S.lanes * S.value_bits // 8)
     row_bytes: tl.constexpr = S.stored_dim * S.value_bits // 8
-    starts = quad_pages * (S.page_bytes // 4) + S.values_at // 4 + quads % (PAGE_ROWS // 4) * row_bytes
+    starts = quad_pages * (S.unit // 4) + S.values_at // 4 + quads % (PAGE_ROWS // 4) * row_bytes
     words = pool.to(tl.pointer_type(tl.int32)) + starts[:, None] + columns[None, :]
     return tl.load(words, mask=(columns < row_bytes)[None, :], other=0)
 
@@ -126,8 +128,13 @@ def unpack_values(words, pool, pages, rows, headers, is_written, S: tl.constexpr
     levels = _levels(tl.reshape(codes, [rows.shape[0], S.lanes]), ((headers >> STEP_BITS) & 255)[:, None], S.value_bits)
     if FINE and S.value_bits == 4:
         levels += _fine_levels(pool, pages, rows, S.fine_values_at, S)
-    steps = tl.minimum(step_sizes(headers), HALF_MAX / (1 << S.value_bits))
-    return levels * tl.where(is_written, steps, 0.0).to(tl.float16)[:, None]
+    return levels * half_steps(headers, is_written, S.value_bits)[:, None]
+
+
+@triton.jit
+def half_steps(headers, is_written, BITS: tl.constexpr):
+    """In float16, and such that no level times its step is infinite or NaN."""
+    return tl.where(is_written, tl.minimum(step_sizes(headers), HALF_MAX / (1 << BITS)), 0.0).to(tl.float16)
 
 
 @triton.jit

@@ -7,38 +7,40 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtide.backends.torch.heads import Shape
 from kvtide.backends.torch.kernels.paging import HALF_MAX, PAGE_ROWS
+from kvtide.backends.torch.operands import power_of_two
 
 HALF_ROWS = tl.constexpr(PAGE_ROWS.value // 2)
 
 
-def squeeze(source: Tensor, sources: Tensor, target: Tensor, targets: Tensor, shape: Shape, bits: int) -> None:
-    grid = len(sources), source.shape[1] // shape.page_bytes, 2
-    _convert[grid](source, sources, source.stride(0), target, targets, target.stride(0), shape, bits, True)
+def squeeze(source: Tensor, sources: Tensor, target: Tensor, targets: Tensor, head_dim: int, bits: int) -> None:
+    grid = len(sources), source.shape[1] // (4 * PAGE_ROWS.value * head_dim), 2
+    constants = head_dim, power_of_two(head_dim), bits, True
+    _convert[grid](source, sources, source.stride(0), target, targets, target.stride(0), *constants)
 
 
-def expand(source: Tensor, sources: Tensor, target: Tensor, targets: Tensor, shape: Shape, bits: int) -> None:
-    grid = len(sources), target.shape[1] // shape.page_bytes, 2
-    _convert[grid](target, targets, target.stride(0), source, sources, source.stride(0), shape, bits, False)
+def expand(source: Tensor, sources: Tensor, target: Tensor, targets: Tensor, head_dim: int, bits: int) -> None:
+    grid = len(sources), target.shape[1] // (4 * PAGE_ROWS.value * head_dim), 2
+    constants = head_dim, power_of_two(head_dim), bits, False
+    _convert[grid](target, targets, target.stride(0), source, sources, source.stride(0), *constants)
 
 
 @triton.jit
 def _convert(
     wide, wide_rows, wide_stride, narrow, narrow_rows, narrow_stride,
-    S: tl.constexpr, BITS: tl.constexpr, IS_SQUEEZING: tl.constexpr,
+    HEAD_DIM: tl.constexpr, LANES: tl.constexpr, BITS: tl.constexpr, IS_SQUEEZING: tl.constexpr,
 ):  # fmt: skip
     """A program takes the keys or the values of one page, as [channels, rows] in two halves."""
     row, page, side = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    channels, rows = tl.arange(0, S.lanes)[:, None], tl.arange(0, HALF_ROWS)[None, :]
-    is_real = channels < S.head_dim
-    half_page = wide + tl.load(wide_rows + row) * wide_stride + page * S.page_bytes + side * S.values_at
-    row_stride = tl.where(side == 0, 1, S.head_dim)
+    channels, rows = tl.arange(0, LANES)[:, None], tl.arange(0, HALF_ROWS)[None, :]
+    is_real = channels < HEAD_DIM
+    half_page = wide + tl.load(wide_rows + row) * wide_stride + (page * 2 + side) * (2 * PAGE_ROWS * HEAD_DIM)
+    row_stride = tl.where(side == 0, 1, HEAD_DIM)
     early = half_page.to(tl.pointer_type(tl.float16)) + channels * tl.where(side == 0, PAGE_ROWS, 1) + rows * row_stride
     late = early + HALF_ROWS * row_stride
 
     record = narrow + tl.load(narrow_rows + row) * narrow_stride
-    record += ((page * 2 + side) * S.head_dim + channels) * (4 + PAGE_ROWS * BITS // 8)
+    record += ((page * 2 + side) * HEAD_DIM + channels) * (4 + PAGE_ROWS * BITS // 8)
     range_at, codes_at = record.to(tl.pointer_type(tl.float16)), record + 4 + rows
     top: tl.constexpr = (1 << BITS) - 1
     if IS_SQUEEZING:

@@ -11,7 +11,6 @@ import triton.language as tl
 from torch import Tensor
 
 from kvtide.backends.torch.batch import Batch
-from kvtide.backends.torch.heads import Rope, Site
 from kvtide.backends.torch.kernels.coding import encode, hadamard, step_sizes
 from kvtide.backends.torch.kernels.paging import (
     ANCHOR_SHIFT,
@@ -21,37 +20,45 @@ from kvtide.backends.torch.kernels.paging import (
     SEQUENCE_FIELDS,
     find_head,
 )
+from kvtide.backends.torch.operands import Rope, Site
 from kvtide.contract import pages
 
 ANCHORS = tl.constexpr(pages.ANCHORS)
 ANCHOR_TOKENS = tl.constexpr(pages.ANCHOR_TOKENS)
-TOKENS = tl.constexpr(16)  # of one head, in a program
+_PROGRAM_NUMBERS = 2048  # a program takes one head of at most 16 tokens, and fewer if they are wider than this
 
 
 class Queries(NamedTuple):
-    rotated: Tensor  # [tokens, heads, stored_dim] of float16, in the space of the stored keys
-    centre_weights: Tensor | None  # [tokens, heads, head_dim]: times an anchor's turn, the product with its centre
+    rotated: Tensor  # [tokens, heads, halves, stored_dim] of float16, in the space of the stored rows
+    # [tokens, heads, halves, head_dim]: times an anchor's turn, the product with its centre. A second half's sum is
+    # its product with the values' means.
+    centre_weights: Tensor | None
 
 
 def store(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site) -> Queries:
-    shape, stats, num_tokens = site.heads.shape, site.heads.stats, len(qkv)
-    beta, period = site.position_scaling or (0, 1)
+    shape, stats, spec, group = site.heads.shape, site.heads.stats, site.spec, batch.groups[site.group]
+    beta, period = spec.position_scaling or (0, 1)
+    num_tokens, tokens_at_once = len(qkv), max(1, min(16, _PROGRAM_NUMBERS // shape.lanes))
+    halves = num_tokens, shape.num_heads, shape.halves
     queries = Queries(
-        qkv.new_empty((num_tokens, shape.num_heads, shape.stored_dim), dtype=torch.float16),
-        qkv.new_empty((num_tokens, shape.num_heads, shape.head_dim), dtype=torch.float32) if stats else None,
+        qkv.new_empty((*halves, shape.stored_dim), dtype=torch.float16),
+        qkv.new_empty((*halves, shape.head_dim), dtype=torch.float32) if stats else None,
     )
-    _store[triton.cdiv(num_tokens, TOKENS.value), shape.num_heads + shape.num_kv_heads](
+    num_heads = shape.num_heads * shape.halves + shape.num_kv_heads * (spec.keys_from is None)
+    _store[triton.cdiv(num_tokens, tokens_at_once), num_heads](
         qkv,
-        *rope,
-        int(site.uses_rope),
+        qkv.stride(0),
+        *(rope if spec.keys_from is None else rope._replace(key_gain=rope.query_gain)),
+        int(spec.rope is not None),
+        int(spec.value_norm),
         float(beta),
         period,
         *(stats[:5] if stats else [None] * 5),
         site.turns,
         batch.positions,
-        batch.slots,
+        group.slots,
         batch.owners,
-        batch.sequences,
+        group.sequences,
         batch.tables,
         site.pool,
         site.out_of_range,
@@ -59,24 +66,28 @@ def store(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site) -> Queries:
         num_tokens,
         site.layer,
         shape,
+        tokens_at_once,
         num_warps=8 if stats and shape.lanes > 64 else 4,
     )
     return queries
 
 
 # A layer's options are plain arguments, since each variant of this kernel takes long to compile.
-@triton.jit(do_not_specialize=["uses_rope", "period", "num_tokens", "layer"])
+@triton.jit(do_not_specialize=["uses_rope", "value_norm", "period", "num_tokens", "layer"])
 def _store(
-    qkv, cosines, sines, query_gain, key_gain, eps, uses_rope, beta, period,
+    qkv, stride, cosines, sines, query_gain, key_gain, eps, uses_rope, value_norm, beta, period,
     key_means, key_scales, value_means, value_scales, query_means, turns,
     positions, slots, owners, sequences, tables,
     pool, out_of_range, queries, centre_weights,
-    num_tokens, layer, S: tl.constexpr,
+    num_tokens, layer, S: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    head = tl.program_id(1)  # a query head, or after those a KV head
-    is_query = head < S.num_heads
-    kv_head = tl.where(is_query, head // S.group, head - S.num_heads)
+    head = tl.program_id(1)  # a half of a query head, or after those a KV head
+    num_halves: tl.constexpr = S.num_heads * S.halves
+    is_query = head < num_halves
+    reads_values = is_query & (head % S.halves == 1)
+    is_turned = (uses_rope != 0) & (reads_values == 0)
+    kv_head = tl.where(is_query, head // (S.gqa_size * S.halves), head - num_halves)
     owner = tl.load(owners + tokens, mask=tokens < num_tokens, other=-1)
     is_live = owner >= 0
 
@@ -86,7 +97,7 @@ def _store(
     mask = is_live[:, None] & is_real
     partners = (lanes + half) % S.head_dim
     signs = tl.where(lanes < half, -1.0, 1.0)
-    row = qkv + (tokens.to(tl.int64)[:, None] * (S.num_heads + 2 * S.num_kv_heads) + head) * S.head_dim
+    row = qkv + tokens.to(tl.int64)[:, None] * stride + head * S.head_dim
     x = tl.load(row + lanes, mask=mask, other=0.0).to(tl.float32)
     partner = tl.load(row + partners, mask=mask, other=0.0).to(tl.float32)
     if query_gain is not None:
@@ -94,8 +105,8 @@ def _store(
         x *= scale * _gain(query_gain, key_gain, is_query, lanes % S.head_dim)
         partner *= scale * _gain(query_gain, key_gain, is_query, partners)
     angle = tokens[:, None] * half + lanes % half
-    cosine = tl.load(cosines + angle, mask=mask & (uses_rope != 0), other=1.0)
-    sine = signs * tl.load(sines + angle, mask=mask & (uses_rope != 0), other=0.0)
+    cosine = tl.load(cosines + angle, mask=mask & is_turned, other=1.0)
+    sine = signs * tl.load(sines + angle, mask=mask & is_turned, other=0.0)
     position = tl.load(positions + tokens, mask=is_live, other=0)[:, None]
     growth = tl.where(is_query, 1 + beta * tl.log((1 + position // period).to(tl.float32)), 1.0)
     x, partner = x * growth, partner * growth
@@ -108,21 +119,28 @@ def _store(
         scales = tl.load(key_scales + own + lanes, mask=is_real, other=1.0)
 
     if is_query:
-        query = tokens.to(tl.int64)[:, None] * S.num_heads + head
+        query = tokens.to(tl.int64)[:, None] * num_halves + head
         if key_means is not None:
             turned_partner = partner * cosine - x * sine
             along = turned * means + turned_partner * partner_means
             across = turned * partner_means - turned_partner * means
-            tl.store(centre_weights + query * S.head_dim + lanes, tl.where(lanes < half, along, across), mask=mask)
+            weights = tl.where(lanes < half, along, across)
+            if S.halves == 2:  # noqa: SIM102 (decided when compiling)
+                if reads_values:
+                    weights = turned * tl.load(value_means + own + lanes, mask=is_real, other=0.0)
+                    scales = tl.load(value_scales + own + lanes, mask=is_real, other=1.0)
+            tl.store(centre_weights + query * S.head_dim + lanes, weights, mask=mask)
             turned, fits = _saturate(hadamard(turned / scales, S), fits)
         is_stored = is_live[:, None] & (lanes < S.stored_dim)
         tl.store(queries + query * S.stored_dim + lanes, turned.to(tl.float16), mask=is_stored)
     else:
         value = tl.load(row + S.num_kv_heads * S.head_dim + lanes, mask=mask, other=0.0).to(tl.float32)
+        if value_norm != 0:
+            value *= tl.rsqrt(tl.sum(value * value, axis=1) / S.head_dim + eps)[:, None]
         value, fits = _saturate(value, fits)
         page, offset = _find_slots(tokens, owner, slots, sequences, tables, layer, kv_head, S)
         if key_means is None:
-            halves = pool.to(tl.pointer_type(tl.float16)) + page * (S.page_bytes // 2)
+            halves = pool.to(tl.pointer_type(tl.float16)) + page * (S.unit // 2)
             tl.store(halves + lanes * PAGE_ROWS + offset, turned.to(tl.float16), mask=mask)
             tl.store(halves + S.values_at // 2 + offset * S.head_dim + lanes, value.to(tl.float16), mask=mask)
         else:
@@ -131,8 +149,8 @@ def _store(
             key = (turned - means * tl.load(turn) - signs * partner_means * tl.load(turn + half)) * scales
             value -= tl.load(value_means + own + lanes, mask=is_real, other=0.0)
             value *= tl.load(value_scales + own + lanes, mask=is_real, other=0.0)
-            start, live, has_fine = pool + page * S.page_bytes, is_live[:, None], offset < FINE_ROWS
-            header = pool.to(tl.pointer_type(tl.int32)) + page * (S.page_bytes // 4) + offset
+            start, live, has_fine = pool + page * S.unit, is_live[:, None], offset < FINE_ROWS
+            header = pool.to(tl.pointer_type(tl.int32)) + page * (S.unit // 4) + offset
 
             if S.key_bits == 4:
                 reader = tl.load(query_means + own + lanes, mask=is_real, other=0.0) * cosine
@@ -175,7 +193,7 @@ def _find_slots(tokens, owner, slots, sequences, tables, layer, kv_head, S: tl.c
     row = num_rows - tl.load(sequence + 1) + tokens - tl.load(sequence)
     slot = tl.load(slots + tokens, mask=owner >= 0, other=0)
     entry = tl.where(is_listed, tl.load(entries + row // PAGE_ROWS, mask=is_listed, other=0), slot // PAGE_ROWS)
-    return (entry * factor + term).to(tl.int64)[:, None], (tl.where(is_listed, row, slot) % PAGE_ROWS)[:, None]
+    return (entry.to(tl.int64) * factor + term)[:, None], (tl.where(is_listed, row, slot) % PAGE_ROWS)[:, None]
 
 
 @triton.jit

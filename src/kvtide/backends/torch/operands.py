@@ -1,0 +1,176 @@
+"""What the kernels are given beside activations: a group's shape when they are compiled, and tensors when they run."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvtide.backends.torch.batch import Tiling
+from kvtide.contract.layout import BLOCK_TOKENS, FINE_ROWS, HEADER_BYTES, BlockLayout
+from kvtide.contract.pages import Pages, rotation
+from kvtide.models.groups import AttentionGroup
+from kvtide.models.layers import AttentionSpec
+
+MIN_TILE = 16  # the least that a tensor core multiplies, on any side
+_TILE_SUMS = 2**14  # of float32, which a program's registers hold beside its queries and a run of rows
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A kernel's compile-time constants. Offsets are in bytes within a page: see pages.py."""
+
+    num_heads: int
+    num_kv_heads: int
+    gqa_size: int  # query heads for each KV head
+    halves: int  # of a query and of its result, each head_dim wide: 2 with a latent, and otherwise 1
+    head_dim: int
+    stored_dim: int
+    lanes: int  # stored_dim, padded to a power of two
+    key_bits: int
+    value_bits: int
+    # A page's place in the pool counts in units of this many bytes, so that the compiler knows how it is aligned.
+    unit: int
+    page_units: int
+    block_units: int
+    keys_at: int
+    values_at: int
+    fine_keys_at: int
+    fine_values_at: int
+
+    @classmethod
+    def of(cls, layout: BlockLayout, spec: AttentionSpec, block_bytes: int) -> Self:
+        key_bytes, value_bytes = (layout.stored_dim * bits // 8 for bits in layout.bits)
+        keys_at = 2 * BLOCK_TOKENS * HEADER_BYTES * layout.is_quantized
+        fine_keys_at = keys_at + BLOCK_TOKENS * (key_bytes + value_bytes)
+        unit = math.gcd(layout.page_bytes, block_bytes)
+        return cls(
+            num_heads=spec.num_heads,
+            num_kv_heads=layout.num_kv_heads,
+            gqa_size=spec.num_heads // layout.num_kv_heads,
+            halves=2 if spec.latent else 1,
+            head_dim=layout.head_dim,
+            stored_dim=layout.stored_dim,
+            lanes=max(MIN_TILE, power_of_two(layout.stored_dim)),
+            key_bits=layout.bits[0],
+            value_bits=layout.bits[1],
+            unit=unit,
+            page_units=layout.page_bytes // unit,
+            block_units=block_bytes // unit,
+            keys_at=keys_at,
+            values_at=keys_at + BLOCK_TOKENS * key_bytes,
+            fine_keys_at=fine_keys_at,
+            fine_values_at=fine_keys_at + FINE_ROWS * key_bytes * (layout.bits[0] == 4),
+        )
+
+    def tiling(self, num_programs: int, window: int | None) -> Tiling:
+        # Quantized keys also keep each query's weights for the centre in registers.
+        sums, most = (_TILE_SUMS, 128) if self.key_bits == 16 else (_TILE_SUMS // 2, 64)
+        long_tile = max(MIN_TILE, min(most, sums // (self.halves * self.lanes)))
+        short_tile = max(MIN_TILE, min(long_tile, power_of_two(self.gqa_size)))
+        return Tiling(self.gqa_size, short_tile, long_tile, max(1, num_programs // self.num_kv_heads), window)
+
+
+class DeviceStats(NamedTuple):
+    """As `ChannelStats`, in float32."""
+
+    key_means: Tensor
+    key_scales: Tensor
+    value_means: Tensor
+    value_scales: Tensor
+    query_means: Tensor
+    turns: Tensor  # [2, ANCHORS, head_dim]: for layers without RoPE, which turn by 0, and then for those with it
+    unrotate: Tensor  # [stored_dim, head_dim]
+    # [layers, KV heads, 1, halves, head_dim]. A latent's key gets its mean unturned, which is its centre in all but
+    # the turning channels. Those only serve the scores: no model reads them in the result.
+    result_means: Tensor
+    result_scales: Tensor
+
+
+class Heads:
+    """Of one attention group."""
+
+    def __init__(
+        self, group: AttentionGroup, pages: Pages, block_bytes: int, place: torch.device, num_programs: int
+    ) -> None:
+        layout, stats = pages.layout, pages.stats
+        self.pages, self.uses_rope = pages, group.uses_rope
+        self.shape = Shape.of(layout, group.mixers[0], block_bytes)
+        self.tiling = self.shape.tiling(num_programs, group.window)
+        self.stats: DeviceStats | None = None
+        if layout.is_quantized and stats:
+            arrays = [getattr(stats, name) for name in DeviceStats._fields[:5]]
+            arrays.append(np.broadcast_arrays(np.repeat([1, 0], layout.head_dim // 2), stats.turns))
+            arrays.append(rotation(layout.stored_dim)[:, : layout.head_dim])
+            for sides in ([stats.key_means, stats.value_means], [stats.key_scales, stats.value_scales]):
+                arrays.append(np.stack(sides[-self.shape.halves :], axis=2)[:, :, None])
+            tensors = (torch.from_numpy(np.array(array, np.float32, order="C")) for array in arrays)
+            self.stats = DeviceStats(*(tensor.to(place) for tensor in tensors))
+
+
+class Rope(NamedTuple):
+    """How one layer normalizes and turns its queries and keys."""
+
+    cosines: Tensor  # [tokens, head_dim / 2], float32
+    sines: Tensor
+    query_gain: Tensor | None
+    key_gain: Tensor | None
+    eps: float
+
+
+class Site(NamedTuple):
+    """Where and how one layer attends."""
+
+    heads: Heads
+    pool: Tensor  # of uint8, contiguous
+    group: int
+    layer: int  # in the group
+    spec: AttentionSpec
+    out_of_range: Tensor  # [sequences] of int32: set to 1, and never cleared, for each that stores such a row
+    sinks: Tensor | None = None  # [heads] of float32
+
+    @property
+    def scale(self) -> float:
+        return self.spec.head_dim**-0.5 if self.spec.score_scale is None else self.spec.score_scale
+
+    @property
+    def turns(self) -> Tensor | None:
+        """Of the key centres of quantized pages."""
+        return self.heads.stats.turns[int(self.heads.uses_rope[self.layer])] if self.heads.stats else None
+
+
+class Strips(NamedTuple):
+    """Where one array of the state lies."""
+
+    pool: Tensor  # of uint8, contiguous
+    block_bytes: int
+    places: Tensor  # as in StateLayout
+
+
+class ScanVectors(NamedTuple):
+    """Those of a Scan, in float32."""
+
+    decay: Tensor
+    step_bias: Tensor
+    skip: Tensor | None
+
+
+class Routing(NamedTuple):
+    """Each token's experts, best first."""
+
+    choices: Tensor  # [tokens, top_k] of int32; -1 for padding
+    weights: Tensor  # [tokens, top_k] of float32
+
+
+class ExpertWeights(NamedTuple):
+    gate_ups: Tensor  # [experts, rows, hidden]: the gate's rows, if there is one, and then up's
+    downs: Tensor  # [experts, hidden, width]
+    gate_up_biases: Tensor | None = None  # [experts, rows]
+    down_biases: Tensor | None = None
+    scale: float = 1.0

@@ -1,0 +1,8 @@
+"""The kernels in plain operations, for a CPU. `kernels/` has the same functions in Triton."""
+
+from kvtide.backends.torch.portable.attention import attend
+from kvtide.backends.torch.portable.copies import copy, expand, move_rows, squeeze
+from kvtide.backends.torch.portable.mixture import experts, route
+from kvtide.backends.torch.portable.recurrence import convolve, scan
+
+__all__ = ["attend", "convolve", "copy", "expand", "experts", "move_rows", "route", "scan", "squeeze"]
