@@ -133,7 +133,8 @@ void time_products(ThreadPool& threads, std::vector<Timing>& timings, int hidden
       for (int number = 0; number < 2 * layers; ++number) {
         Product product{};
         product.matrix = matrices.at(number);
-        product.x = x + number % 2 * slot;
+        product.x = {x + number % 2 * slot, size_t(product.matrix.groups) * kGroup};
+        if (product.matrix.gated) product.activation = {Activation::kSwiglu};
         product.y = x + (number % 2 + 1) * slot;
         product.y_stride = (product.matrix.outputs + kGroup - 1) / kGroup * kGroup;
         product.rows = rows;
@@ -155,12 +156,12 @@ void time_experts(ThreadPool& threads, std::vector<Timing>& timings, Format form
     layer = {{.matrix = matrices.add(kExperts, kHidden, false, Format::kBfloat16), .y_stride = kExperts},
              {},
              {},
-             kTopK,
-             true,
+             {kTopK, true},
              1};
     for (int expert = 0; expert < kExperts; ++expert) {
-      layer.gate_ups.push_back(matrices.add(2 * kInner, kHidden, true, format));
-      layer.downs.push_back(matrices.add(kHidden, kInner, false, format));
+      layer.gate_ups.push_back(
+          {.matrix = matrices.add(2 * kInner, kHidden, true, format), .activation = {Activation::kSwiglu}});
+      layer.downs.push_back({.matrix = matrices.add(kHidden, kInner, false, format)});
     }
   }
   Buffer buffer;
@@ -173,7 +174,7 @@ void time_experts(ThreadPool& threads, std::vector<Timing>& timings, Format form
     const double seconds = best_seconds([&] {
       chosen = 0;
       for (const ExpertLayer& layer : layers) {
-        experts.run(layer, x, x, y, rows);
+        experts.run(layer, {x, kHidden}, {x, kHidden}, x, y, rows);
         chosen += experts.num_chosen();
       }
     });
@@ -239,7 +240,7 @@ int main(int count, char** arguments) {
   const auto argument = [&](int at, int otherwise) { return at < count ? std::atoi(arguments[at]) : otherwise; };
   ThreadPool threads(argument(1, int(std::thread::hardware_concurrency())));
   const int hidden = argument(2, 576), inner = argument(3, 1536);
-  Shape shape{1, argument(4, 9), argument(5, 3), argument(6, 64)};
+  Shape shape{1, argument(4, 9), argument(5, 3), argument(6, 64), 16, 16, argument(7, 0) != 0};
   shape.check();
   // A shared machine's speed drifts, so the ceilings are the best of several, taken between the kernels.
   std::vector<Timing> timings;

@@ -17,37 +17,6 @@ Pool to_pool(const PoolArray& pool) {
   return {reinterpret_cast<uint8_t*>(pool.data()), int(pool.shape(0)), pool.shape(1) * sizeof(uint16_t)};
 }
 
-Format to_format(int code) {
-  require(code >= 0 && code <= int(Format::kInt4), "there is no such format");
-  return Format(code);
-}
-
-int add_matrix(BoundModel& model, const Array<const uint8_t, 2>& rows, int source, bool gated, int format,
-               const FloatArray& smoothing) {
-  const size_t element = to_format(source) == Format::kFloat32 ? 4 : 2;
-  require(rows.shape(1) % element == 0 && reinterpret_cast<uintptr_t>(rows.data()) % element == 0,
-          "a matrix's rows must hold whole, aligned numbers");
-  const std::vector<float> factors = copy<float>(smoothing);
-  return without_gil([&] {
-    return model.add_matrix({Format(source), rows.data()}, rows.shape(0), rows.shape(1) / element, gated,
-                            to_format(format), factors);
-  });
-}
-
-int linear(BoundModel& model, int x, const FloatArray& gain, int matrix, const FloatArray& bias, int residual,
-           float scale) {
-  return model.linear(x, copy<float>(gain), matrix, copy<float>(bias), residual, scale);
-}
-
-int experts(BoundModel& model, int x, const FloatArray& gain, int router, const std::vector<int>& gate_ups,
-            const std::vector<int>& downs, int top_k, bool renormalize, int residual, float scale) {
-  return model.experts(x, copy<float>(gain), router, gate_ups, downs, top_k, renormalize, residual, scale);
-}
-
-void head(BoundModel& model, int x, const FloatArray& gain, int matrix, float scale) {
-  model.head(x, copy<float>(gain), matrix, scale);
-}
-
 // The records of step.py.
 using ListsTuple = std::tuple<int, Array<const int32_t, 3>, Array<const int32_t, 2>, int, std::optional<nb::handle>>;
 using RowsTuple = std::tuple<IntArray, IntArray, IntArray>;
@@ -105,6 +74,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a daemon thread may hold a model at exit
   module.def("supported_isas", supported_isas);
   nb::class_<BoundModel> model_class(module, "Model");
+  bind_operations(model_class);
   bind_attention(model_class);
   model_class
       .def(
@@ -113,20 +83,6 @@ NB_MODULE(_native, module) {
             new (model) BoundModel(kernels_for(isa), threads, to_pool(pool), epsilon, pool);
           },
           "isa"_a, "threads"_a, "pool"_a.noconvert(), "epsilon"_a)
-      .def("weight_bytes", [](BoundModel& model) { return model.weight_bytes(); })
-      .def("add_matrix", add_matrix)
-      .def(
-          "embed", [](BoundModel& model, int matrix, float scale) { return model.embed(matrix, scale); }, "matrix"_a,
-          "scale"_a = 1.0f)
-      .def("linear", linear, "x"_a, "gain"_a, "matrix"_a, "bias"_a, "residual"_a, "scale"_a = 1.0f)
-      .def("experts", experts, "x"_a, "gain"_a, "router"_a, "gate_ups"_a, "downs"_a, "top_k"_a, "renormalize"_a,
-           "residual"_a, "scale"_a = 1.0f)
-      .def("select", [](BoundModel& model, int x) { return model.select(x); })
-      .def("head", head, "x"_a, "gain"_a, "matrix"_a, "scale"_a = 1.0f)
-      .def("set_gate",
-           [](BoundModel& model, int layer, int x, const FloatArray& gain, int matrix, const FloatArray& bias) {
-             model.set_gate(layer, x, copy<float>(gain), matrix, copy<float>(bias));
-           })
       .def("run", run, "tokens"_a, "positions"_a, "slots"_a, "token_counts"_a, "row_counts"_a, "block_tables"_a,
            "draws"_a, "edits"_a, "logits"_a, "page_lists"_a = nb::tuple(), "masks"_a = nb::none(),
            "gate_logits"_a.noconvert() = nb::none(), "further_rows"_a = nb::tuple(), "states"_a = nb::none());

@@ -23,6 +23,7 @@ using Array = nb::ndarray<Value, nb::ndim<Axes>, nb::c_contig, nb::device::cpu>;
 using FloatArray = Array<const float>;
 using IntArray = Array<const int32_t>;
 using ByteArray = Array<const uint8_t>;
+using MatrixArray = Array<const uint8_t, 2>;
 using PoolArray = Array<uint16_t, 2>;
 
 template <class Record, class Given>
@@ -54,8 +55,10 @@ struct BoundModel : Model {
       : Model(kernels, threads, pool, epsilon), kept_alive(std::move(array)) {}
 
   PoolArray kept_alive;
+  std::vector<MatrixArray> tables;
 };
 
+void bind_operations(nb::class_<BoundModel>& model_class);
 void bind_attention(nb::class_<BoundModel>& model_class);
 
 }  // namespace kvtide

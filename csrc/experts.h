@@ -7,25 +7,33 @@
 
 namespace kvtide {
 
-struct ExpertLayer {
-  Product router;  // its norm is also the experts'
-  std::vector<Matrix> gate_ups, downs;
+// ExpertsSpec of layers.py.
+struct Routing {
   int top_k;
-  bool renormalize;  // whether the softmax is over the chosen experts only
+  bool renormalize;  // whether the chosen experts' shares sum to 1
+  bool sigmoid_scores = false;
+  int groups = 1, kept_groups = 1;
+};
+
+struct ExpertLayer {
+  Product router;
+  std::vector<Product> gate_ups, downs;  // all gate_ups have the first's norm
+  Routing routing;
   float scale;
+  const float *choice_bias = nullptr, *gains = nullptr;  // optional
 
   void check() const;
 };
 
 // A row's result depends on no other row and on no thread: products never do, a tie goes to the expert with the lower
-// number, and a row's experts are added in order of their logits.
+// number, and a row's experts are added in the order in which they were chosen.
 class Experts {
  public:
   Experts(const Kernels& kernels, ThreadPool& threads, Matrices& matrices)
       : kernels_(kernels), threads_(threads), matrices_(matrices) {}
 
   // y = residual + scale * the weighted sum of the chosen experts' outputs. The residual is optional.
-  void run(const ExpertLayer& layer, const float* x, const float* residual, float* y, int rows);
+  void run(const ExpertLayer& layer, Rows x, Rows routed_by, const float* residual, float* y, int rows);
   // The experts whose weights the last run read.
   size_t num_chosen() const { return downs_.size(); }
 
@@ -35,7 +43,8 @@ class Experts {
     size_t stride;
   };
 
-  StagedRows route(const ExpertLayer& layer, const float* x, int rows);
+  StagedRows route(const ExpertLayer& layer, Rows x, Rows routed_by, int rows);
+  std::span<const float> rank(const ExpertLayer& layer, std::span<const float> logits, int thread);
   void group_by_expert(const ExpertLayer& layer, StagedRows inputs);
 
   const Kernels& kernels_;
@@ -46,6 +55,9 @@ class Experts {
   std::vector<int> chosen_;
   std::vector<float> weights_;
   std::vector<const float*> outputs_;
+
+  std::vector<float> merits_;     // [thread][experts, groups]: what they are chosen by
+  std::vector<int> kept_groups_;  // [thread][groups]
 
   std::vector<int> next_places_;               // for each expert, while the choices are sorted
   std::vector<const uint8_t*> sorted_inputs_;  // the choices' staged rows, by expert

@@ -7,7 +7,6 @@
 namespace kvtide {
 namespace {
 
-constexpr size_t kMaxWidth = 1 << 24;
 // Staged rows are read again for every panel, so a thread works on as many as its second-level cache holds with ease.
 constexpr size_t kChunkBytes = 256 << 10;
 constexpr int kMinChunkRows = 48;       // with fewer, reading the weights again for each chunk would be the limit
@@ -16,13 +15,17 @@ constexpr int kStagingRows = 8;         // of a task: their staged groups fill w
 constexpr int kStreamingRows = 3;       // reading a panel from memory takes about as long as multiplying this many rows
 constexpr size_t kTaskCost = 1 << 20;   // in bytes of weights times rows
 
+void check(const Source& source, size_t rows, size_t inputs) {
+  require(rows >= 1 && rows <= kMaxWidth && inputs >= 1 && inputs <= kMaxWidth, "a matrix is empty or too large");
+  require(source.format <= Format::kFloat32, "a checkpoint's matrix must hold floats");
+}
+
 }  // namespace
 
 int Matrices::pack(const Source& source, size_t rows, size_t inputs, bool gated, Format format,
                    std::span<const float> smoothing) {
-  require(rows >= 1 && rows <= kMaxWidth && inputs >= 1 && inputs <= kMaxWidth, "a matrix is empty or too large");
+  check(source, rows, inputs);
   require(!gated || rows % 2 == 0, "a gated matrix needs as many gates as up projections");
-  require(source.format <= Format::kFloat32, "a checkpoint's matrix must hold floats");
   const bool is_quantized = format > Format::kFloat32;
   require(is_quantized || format == source.format, "a matrix either keeps its format or is quantized");
   require(is_quantized != smoothing.empty(), "quantized matrices, and only those, need smoothing factors");
@@ -47,8 +50,24 @@ int Matrices::pack(const Source& source, size_t rows, size_t inputs, bool gated,
   return int(matrices_.size()) - 1;
 }
 
-const Matrix& Matrices::at(int number) const {
+int Matrices::borrow(const Source& source, size_t rows, size_t inputs) {
+  check(source, rows, inputs);
+  Matrix& table = matrices_.emplace_back();
+  table.format = source.format;
+  table.inputs = int(inputs);
+  table.outputs = int(rows);
+  table.data = static_cast<uint8_t*>(const_cast<void*>(source.data));
+  borrowed_bytes_ += rows * inputs * (source.format == Format::kFloat32 ? 4 : 2);
+  return int(matrices_.size()) - 1;
+}
+
+const Matrix& Matrices::table(int number) const {
   require(size_t(number) < matrices_.size(), "there is no such matrix");
+  return matrices_[number];
+}
+
+const Matrix& Matrices::at(int number) const {
+  require(table(number).panels > 0, "a table cannot be multiplied");
   return matrices_[number];
 }
 

@@ -10,6 +10,12 @@
 
 namespace kvtide {
 
+constexpr int kMaxWidth = 1 << 24;  // of a matrix or a value
+
+inline bool are_alike(const Matrix& a, const Matrix& b) {
+  return a.format == b.format && a.gated == b.gated && a.inputs == b.inputs && a.outputs == b.outputs;
+}
+
 class Matrices {
  public:
   Matrices(const Kernels& kernels, ThreadPool& threads) : kernels_(kernels), threads_(threads) {}
@@ -17,6 +23,10 @@ class Matrices {
   // Returns the matrix's number. `smoothing` has a factor for each input, or is empty.
   int pack(const Source& source, size_t rows, size_t inputs, bool gated, Format format,
            std::span<const float> smoothing);
+  // A table that is only looked up, and so needs no copy. The source must outlive this.
+  int borrow(const Source& source, size_t rows, size_t inputs);
+  const Matrix& table(int number) const;
+  // As `table`, but one that can be multiplied.
   const Matrix& at(int number) const;
 
   // A lasting copy of `parts` vectors of `size`, each padded to whole groups; null for no values.
@@ -28,7 +38,7 @@ class Matrices {
   // empty, has all their rows in order, each staged in a block of its own.
   void multiply_all(std::span<Product> products, std::span<const uint8_t* const> inputs = {});
 
-  size_t bytes() const { return arena_.bytes(); }
+  size_t bytes() const { return arena_.bytes() + borrowed_bytes_; }
 
  private:
   struct StagingTask {
@@ -58,6 +68,7 @@ class Matrices {
   std::vector<StagingTask> staging_tasks_;
   std::vector<PanelTask> panel_tasks_;
   Arena arena_;
+  size_t borrowed_bytes_ = 0;
   Buffer scratch_;
 };
 

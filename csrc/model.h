@@ -1,7 +1,6 @@
 // A decoder that Python records once, as operations on numbered values, and then runs a step at a time.
 #pragma once
 
-#include <functional>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -9,8 +8,31 @@
 #include "attention/layers.h"
 #include "experts.h"
 #include "matrices.h"
+#include "recurrences.h"
+#include "values.h"
 
 namespace kvtide {
+
+// A value, which a gain normalizes unless it is empty.
+struct Input {
+  int value;
+  std::vector<float> gain;
+};
+
+// Linear of operands.py, with a matrix for each expert.
+struct Projection {
+  std::vector<int> matrices;
+  std::vector<float> bias;
+  float scale;
+};
+
+// Experts of operands.py.
+struct Mixture {
+  Projection router, gate_up, down;
+  Activation activation;
+  Routing routing;
+  std::vector<float> choice_bias, gains;
+};
 
 // Every method checks its arguments, and throws std::invalid_argument before it changes anything that a step reads.
 class Model {
@@ -25,18 +47,27 @@ class Model {
   void set_overflow(int first_block, int end_block);
 
   int add_matrix(const Source& source, size_t rows, size_t inputs, bool gated, Format format, Vector smoothing);
+  // One that only `embed` reads. The source must outlive the model.
+  int add_table(const Source& source, size_t rows, size_t inputs);
   size_t weight_bytes();
 
-  // Each returns the number of its result. A gain normalizes the input first; a residual of -1 is none.
-  // A scale multiplies the result before the residual is added.
+  // The operations of ops.py. Each returns the number of its result. A product's gain normalizes its input first, and a
+  // residual of -1 is none. `places` are those of StateLayout.
   int embed(int matrix, float scale);
-  int linear(int x, Vector gain, int matrix, Vector bias, int residual, float scale);
-  int experts(int x, Vector gain, int router, std::span<const int> gate_ups, std::span<const int> downs, int top_k,
-              bool renormalize, int residual, float scale);
+  int norm(int x, Vector gain, int run, float epsilon);
+  int linear(int x, Vector gain, int matrix, Vector bias, int residual, float scale, Activation activation = {});
+  int linear_by_head(int x, std::span<const int> matrices);
+  int columns(int x, int start, int stop);
+  int join(std::span<const int> parts);
+  int add(int x, int y, float scale);
+  int gate(int x, int by, Squash squash);
   int attend(int qkv, AttentionLayer layer);
+  int convolve(int x, std::span<const int32_t> places, Vector weights, Vector bias, Squash squash);
+  int scan(int qkv, int rates, std::span<const int32_t> places, Scan scan, Vector decay, Vector step_bias, Vector skip);
+  int experts(Input x, Input routed_by, const Mixture& mixture, int residual);
   int select(int x);
   // Ends the recording: the draws are sampled from this product.
-  void head(int x, Vector gain, int matrix, float scale);
+  void head(int x, Vector gain, int matrix, float scale, std::optional<float> cap = {});
 
   // Gives a layer gates, or other ones: a product of the value `x`, with an output for each KV head.
   void set_gate(int layer, int x, Vector gain, int matrix, Vector bias);
@@ -54,13 +85,9 @@ class Model {
   }
 
  private:
-  struct Value {
-    int width;
-    bool per_draw;    // otherwise it has a row for each token
-    size_t last_use;  // the number of the last value that is computed from it
-    int slot = -1;    // in the activations' memory
-    std::function<void(float* result)> compute;
-    bool only_drawn = true;  // nothing reads the rows that no draw selects
+  // Columns of a value, and where they go in another.
+  struct Piece {
+    int value, start, width, place;
   };
 
   struct Gate {
@@ -69,13 +96,14 @@ class Model {
   };
 
   std::unique_lock<std::mutex> take_turn();
-  Value& use(int value, bool only_drawn = false);
-  int define(int width, bool per_draw, std::function<void(float*)> compute);
-  Product describe_product(int x, Vector gain, int matrix, float scale = 1);
-  void use_residual(int residual, int width, bool per_draw);
-  void assign_slots();
-  float* data(int value) const { return activations_ + values_[value].slot * slot_floats_; }
-  int rows(bool per_draw) const { return int(per_draw ? step_->draws.size() : step_->tokens.size()); }
+  template <class Write>
+  int define_by_row(ValueShape shape, Write write);
+  int assemble(const std::vector<Piece>& pieces, int width);
+  int whole(int value);
+  void use_residual(int residual, ValueShape shape);
+  Product describe_product(int x, Vector gain, int matrix, Vector bias, float scale = 1, Activation activation = {});
+  std::vector<Product> describe_products(std::span<const int> matrices, Vector biases, float scale, Activation);
+  const float* row_of(int value, size_t row) const { return values_.data(value) + row * values_.rows(value).stride; }
   void run_gates(int x, std::span<float> gate_logits);
   StepResult sample(std::span<float> logits);
   void sample_masked(float* logits, const int32_t* allowed, Draw draw, const Edit*, const Outcome&, float* scratch);
@@ -87,18 +115,16 @@ class Model {
   ThreadPool threads_;
   Matrices matrices_;
   Experts experts_{kernels_, threads_, matrices_};
+  Recurrences recurrences_{kernels_, threads_, pool_};
   AttentionLayers attention_;
 
-  std::vector<Value> values_;
+  Values values_;
   std::vector<Gate> gates_;  // for each layer of the first group
   std::optional<Product> head_;
-  int head_input_ = -1, embeddings_ = INT32_MAX, num_slots_ = 0;
-  size_t widest_ = 0;
+  int head_input_ = -1, embeddings_ = INT32_MAX;
 
   const Step* step_ = nullptr;
-  float* activations_ = nullptr;
-  size_t slot_floats_ = 0;
-  Buffer activation_memory_, logits_memory_, gate_memory_;
+  Buffer logits_memory_, gate_memory_;
 };
 
 }  // namespace kvtide

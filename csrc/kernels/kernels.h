@@ -14,6 +14,7 @@ enum class Format { kBfloat16, kFloat16, kFloat32, kInt8, kInt4 };
 
 // Weights in panels of two vectors' worth of outputs, each panel contiguous along the inputs.
 // A gated matrix has gates in each panel's first vector, and their up projections in the second.
+// One without panels is a table, whose data are still the checkpoint's.
 struct Matrix {
   Format format;
   bool gated;
@@ -30,14 +31,30 @@ struct Source {
   const void* data;
 };
 
-// y = residual + scale * (matrix(norm(x)) + bias).
+// Activations. A row is padded with zeros to whole groups.
+struct Rows {
+  const float* data = nullptr;
+  size_t stride = 0;
+};
+
+enum class Squash { kIdentity, kSigmoid, kSilu, kGelu };
+
+// Those of layers.py, and the cap on logits.
+struct Activation {
+  enum Kind : int { kNone, kSwiglu, kGeglu, kClampedSwiglu, kRelu2, kCap };
+  Kind kind = kNone;
+  float alpha = 0, limit = 0;
+};
+
+// y = residual + activation(scale * (matrix(norm(x)) + bias)).
 struct Product {
   Matrix matrix;
-  const float* x = nullptr;
+  Rows x = {};
   const float* gain = nullptr;  // if set, x is RMS-normalized first
   float epsilon = 0;
-  const float* bias = nullptr;      // optional; padded as y is, and twice over if gated
-  float scale = 1;                  // not for a gated matrix
+  const float* bias = nullptr;  // optional; padded as y is, and twice over if gated
+  float scale = 1;
+  Activation activation = {};
   const float* residual = nullptr;  // optional; laid out as y
   float* y = nullptr;
   size_t y_stride = 0;
@@ -54,6 +71,46 @@ struct Tiling {
   int staged_bytes;  // for one group of one row
   int max_block_rows;
   int max_streamed_rows = 0;  // with no more rows than this, it reads kStreams panels side by side
+};
+
+constexpr int kStripChannels = 16;  // STRIP_CHANNELS
+constexpr int kMaxTaps = 64;
+constexpr int kScanTokens = 64;  // whose queries and keys are staged together
+
+// As in StateLayout.places.
+struct StripPlace {
+  int32_t block, offset;
+};
+
+// Consecutive strips of one head, for one sequence's tokens.
+struct StripTask {
+  const StripPlace* places;
+  Rows x, rates = {};  // from the sequence's first token on, as is y
+  float* y;
+  size_t y_stride;
+  int first_strip = 0, end_strip = 0, tokens = 0;
+  // As in States.
+  int source = -1;
+  const int32_t *targets = nullptr, *blocks = nullptr;
+  size_t state_blocks = 0;
+  float* pool = nullptr;
+  size_t block_floats = 0;
+};
+
+// These two are as in operands.py.
+struct Convolution {
+  int taps;
+  const float* weights;
+  size_t weight_stride;
+  const float* bias;  // optional
+  Squash squash;
+};
+
+struct Scan {
+  bool is_delta;
+  int key_heads, key_dim, heads, value_dim;
+  float min_step, max_step;
+  const float *decay = nullptr, *step_bias = nullptr, *skip = nullptr;  // the last is optional
 };
 
 // As DRAW and EDIT in step.py.
@@ -83,7 +140,7 @@ struct Kernels {
   Tiling (*tiling)(Format, int groups);
   // Scratch: groups * (kGroup + 1) floats.
   void (*pack_panel)(const Matrix&, const Source&, int panel, float* scratch);
-  // Writes one output's weights, padded.
+  // Writes one output's weights. It may overwrite the row's padding.
   void (*unpack_row)(const Matrix&, int output, float* target);
   void (*stage_row)(const Product&, int row);
   // Stages a copy of a row that was staged in a block of its own.
@@ -92,6 +149,16 @@ struct Kernels {
   // y = the rows' weighted sum, taken in order, + an optional residual. The width is whole groups.
   void (*add_weighted)(const float* const* rows, const float* weights, int count, const float* residual, float* y,
                        int width);
+
+  // RMS-normalizes each run of this many channels.
+  void (*norm_row)(const float* x, const float* gain, int run, float epsilon, float* y, int width);
+  void (*add_row)(const float* x, const float* other, float scale, float* y, int width);
+  void (*gate_row)(const float* x, const float* by, bool by_one, Squash, float* y, int width);
+
+  // Scratch: taps rows of the task's strips.
+  void (*convolve)(const Convolution&, const StripTask&, float* scratch);
+  // Scratch: the task's strips, then a query and a key for each of kScanTokens.
+  void (*scan)(const Scan&, const StripTask&, float* scratch);
 
   const AttentionKernels* attention;
 

@@ -1,7 +1,7 @@
 // What all matrix formats share: which output a panel's column is, reading the checkpoint, and the epilogue.
 #pragma once
 
-#include "kernels/tile.h"
+#include "kernels/rows.h"
 
 namespace kvtide::KVTIDE_ISA {
 
@@ -38,12 +38,7 @@ inline void widen(Format format, const void* source, int count, float* target) {
 // The factor that RMS normalization applies to a row; 1 where the product has no norm.
 inline float norm_factor(const Product& product, const float* x) {
   if (!product.gain) return 1;
-  Pair squares{};
-  for (int at = 0; at < product.matrix.groups * kGroup; at += kPanelWidth) {
-    const Pair values = load<Pair>(x + at);
-    squares = {fma(values.first, values.first, squares.first), fma(values.second, values.second, squares.second)};
-  }
-  const float mean = sum_across(squares.first + squares.second)[0] / float(product.matrix.inputs);
+  const float mean = sum_squares(x, product.matrix.groups * kGroup) / float(product.matrix.inputs);
   return 1 / __builtin_sqrtf(mean + product.epsilon);
 }
 
@@ -53,9 +48,7 @@ struct InputRow {
   float factor;
 
   InputRow(const Product& product, int row)
-      : x(product.x + size_t(row) * product.matrix.groups * kGroup),
-        gain(product.gain),
-        factor(norm_factor(product, x)) {}
+      : x(product.x.data + row * product.x.stride), gain(product.gain), factor(norm_factor(product, x)) {}
 
   KVTIDE_INLINE Floats read(int at) const { return gain ? load(x + at) * factor * load(gain + at) : load(x + at); }
 };
@@ -79,26 +72,27 @@ inline void prefetch_outputs(const Product& product, int panel, int first_row, i
   }
 }
 
-KVTIDE_INLINE Floats silu(Floats x) { return x / (1.0f + exp2(min(x * -kLog2E, splat(126.0f)))); }
-
-// Scales the sums, adds the bias and the residual or applies the gate, and writes the rows.
+// Scales the sums, adds the bias, applies the activation, adds the residual, and writes the rows.
 inline void finish_panel(const Product& product, int panel, int first_row, int rows, const Pair* sums, Pair scale) {
   const bool gated = product.matrix.gated;
+  const Activation activation = product.activation;
   const size_t stride = product.y_stride, column = size_t(panel) * (gated ? kLanes : kPanelWidth);
   const Floats multiplier = splat(product.scale);
   Pair bias{};
-  if (product.bias) bias = {load(product.bias + column), load(product.bias + column + (gated ? stride : kLanes))};
+  if (product.bias) {
+    bias = {load(product.bias + column), load(product.bias + column + (gated ? product.matrix.panels : 1) * kLanes)};
+  }
   float* y = product.y + first_row * stride + column;
   const float* residual = product.residual ? product.residual + first_row * stride + column : nullptr;
   for (int row = 0; row < rows; ++row, y += stride) {
-    Floats first = fma(sums[row].first, scale.first, bias.first);
-    Floats second = fma(sums[row].second, scale.second, bias.second);
+    Floats first = fma(sums[row].first, scale.first, bias.first) * multiplier;
+    Floats second = fma(sums[row].second, scale.second, bias.second) * multiplier;
     if (gated) {
-      store(y, silu(first) * second);
+      store(y, activate(activation, first, second));
       continue;
     }
-    first *= multiplier;
-    second *= multiplier;
+    if (activation.kind != Activation::kNone)
+      first = activate(activation, first), second = activate(activation, second);
     if (residual) {
       first += load(residual + row * stride);
       second += load(residual + row * stride + kLanes);
@@ -106,6 +100,12 @@ inline void finish_panel(const Product& product, int panel, int first_row, int r
     store(y, first);
     store(y + kLanes, second);
   }
+}
+
+// A row of a table that was left as the checkpoint has it.
+inline void look_up_row(const Matrix& table, int row, float* target) {
+  const size_t row_bytes = size_t(table.inputs) * (table.format == Format::kFloat32 ? 4 : 2);
+  widen(table.format, table.data + row * row_bytes, table.inputs, target);
 }
 
 }  // namespace kvtide::KVTIDE_ISA

@@ -1,8 +1,8 @@
 // Compiled once for each instruction set.
 #include "kernels/dense.h"
 #include "kernels/quantized.h"
+#include "kernels/recurrence.h"
 #include "kernels/sample.h"
-#include "kernels/weighted_sum.h"
 
 namespace kvtide::KVTIDE_ISA {
 namespace {
@@ -32,6 +32,7 @@ void pack_panel(const Matrix& matrix, const Source& source, int panel, float* sc
 }
 
 void unpack_row(const Matrix& matrix, int output, float* target) {
+  if (matrix.panels == 0) return look_up_row(matrix, output, target);
   with_format(matrix.format, [&](auto kind) { kind.unpack_row(matrix, output, target); });
 }
 
@@ -60,7 +61,8 @@ void multiply(const Product& product, int first_panel, int end_panel, int first_
 extern const AttentionKernels attention_kernels;
 
 extern constinit const Kernels kernels{
-    kLanes, tiling, pack_panel, unpack_row, stage_row, copy_staged, multiply, add_weighted, &attention_kernels, sample,
+    kLanes,   tiling,  pack_panel, unpack_row, stage_row, copy_staged,        multiply, add_weighted,
+    norm_row, add_row, gate_row,   convolve,   scan,      &attention_kernels, sample,
 };
 
 }  // namespace kvtide::KVTIDE_ISA

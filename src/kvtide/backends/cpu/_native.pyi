@@ -7,6 +7,10 @@ from numpy.typing import NDArray
 
 from kvtide.contract.step import Floats, Ints, Longs, Masks, PageLists, Rows, States
 
+_Activation = tuple[int, float, float]  # kind, alpha, limit
+_Input = tuple[int, Floats]  # a value, and the gain that normalizes it
+_Projection = tuple[Sequence[int], Floats, float]  # matrices, all their biases, a scale
+
 def supported_isas() -> list[str]:
     """Fastest first."""
 
@@ -32,19 +36,51 @@ class Model:
     def add_matrix(
         self, rows: NDArray[np.uint8], source: int, gated: bool, target: int, smoothing: Floats, /
     ) -> int: ...
+    def add_table(self, rows: NDArray[np.uint8], source: int, /) -> int:
+        """A matrix that only `embed` reads. The model keeps the array."""
     def embed(self, matrix: int, /, scale: float = 1) -> int: ...
-    def linear(self, x: int, gain: Floats, matrix: int, bias: Floats, residual: int, /, scale: float = 1) -> int: ...
-    def experts(
+    def norm(self, x: int, gain: Floats, run: int, epsilon: float, /) -> int: ...
+    def linear(
         self,
         x: int,
         gain: Floats,
-        router: int,  # unquantized
-        gate_ups: Sequence[int],  # if quantized, all with the same smoothing
-        downs: Sequence[int],
-        top_k: int,
-        renormalize: bool,  # whether the softmax is over the chosen experts only
+        matrix: int,
+        bias: Floats,
         residual: int,
+        /,
         scale: float = 1,
+        activation: _Activation = ...,
+    ) -> int: ...
+    def linear_by_head(self, x: int, matrices: Sequence[int], /) -> int: ...
+    def columns(self, x: int, start: int, stop: int, /) -> int: ...
+    def join(self, parts: Sequence[int], /) -> int: ...
+    def add(self, x: int, y: int, scale: float, /) -> int: ...
+    def gate(self, x: int, by: int, squash: int, /) -> int: ...
+    def convolve(self, x: int, places: Ints, weights: Floats, bias: Floats, squash: int) -> int: ...
+    def scan(
+        self,
+        qkv: int,
+        rates: int,
+        places: Ints,
+        is_delta: bool,
+        sizes: tuple[int, int, int, int],  # key heads, key_dim, heads, value_dim
+        decay: Floats,
+        step_bias: Floats,
+        skip: Floats,
+        step_limits: tuple[float, float],
+    ) -> int: ...
+    def experts(
+        self,
+        x: _Input,
+        routed_by: _Input,
+        router: _Projection,  # unquantized
+        gate_up: _Projection,  # if quantized, all with the same smoothing
+        down: _Projection,
+        activation: _Activation,
+        routing: tuple[int, bool, bool, int, int],  # top_k, renormalize, sigmoid scores, groups, kept groups
+        choice_bias: Floats,
+        gains: Floats,
+        residual: int,
     ) -> int: ...
     def attend(
         self,
@@ -63,7 +99,7 @@ class Model:
         uses_rope: bool | None = None,  # for the queries; by default as for the keys
     ) -> int: ...
     def select(self, x: int, /) -> int: ...
-    def head(self, x: int, gain: Floats, matrix: int, /, scale: float = 1) -> None: ...
+    def head(self, x: int, gain: Floats, matrix: int, /, scale: float = 1, cap: float | None = None) -> None: ...
     def set_gate(self, layer: int, x: int, gain: Floats, matrix: int, bias: Floats, /) -> None: ...
     def move_rows(self, sources: Longs, targets: Longs, /) -> None: ...
     def quantize_block(

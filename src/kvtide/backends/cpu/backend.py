@@ -1,13 +1,14 @@
 import os
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from kvtide.backends.base import HostPool
 from kvtide.backends.cpu import _native
 from kvtide.backends.cpu.attention import add_groups
-from kvtide.backends.cpu.recorder import ABSENT, FEATURES, Matrix, Recorder
-from kvtide.backends.cpu.smoothing import balancing_factors, random_signs
+from kvtide.backends.cpu.packing import ABSENT, QUANTIZER_VERSION, pack
+from kvtide.backends.cpu.recorder import FEATURES, Recorder
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.contract.pages import Halves, Pages
 from kvtide.contract.step import Floats, Longs, Step, StepResult
@@ -15,14 +16,9 @@ from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode
-from kvtide.models.operands import Role
 from kvtide.models.ops import require
 from kvtide.models.weights import load_weights
 from kvtide.support.errors import KvtideError
-
-_FORMATS = {"bfloat16": 0, "float16": 1, "float32": 2, "int8": 3, "int4": 4}  # Format in kernels.h
-# Raise this when quantized weights come out differently: blocks stored with the old ones must then miss.
-_QUANTIZER_VERSION = 1
 
 
 def choose_isa() -> str:
@@ -53,8 +49,7 @@ class CpuBackend(HostPool):
         require(config, FEATURES, "the cpu backend")
         super().__init__(config.cache, pages, num_blocks, overflow)
         self.isa = isa or choose_isa()
-        self.weight_format = f"{quantization}.{_QUANTIZER_VERSION}" if quantization else "checkpoint"
-        self._quantization = quantization
+        self.weight_format = f"{quantization}.{QUANTIZER_VERSION}" if quantization else "checkpoint"
         self._config = config
         pool = self.pool.view(np.uint16).reshape(len(self.pool), self.layout.block_bytes // 2)
         try:
@@ -64,16 +59,14 @@ class CpuBackend(HostPool):
             raise KvtideError(f"the cpu backend cannot run this model ({error}); try --backend reference") from error
         except RuntimeError as error:
             raise KvtideError(f"cannot start {threads} threads ({error}); lower --threads") from error
-        recorder = Recorder(self._model)
-        decode(recorder, load_weights(checkpoint, config, self._pack))
+        recorder = Recorder(self._model, config.norm_eps, self.layout.state)
+        decode(recorder, load_weights(checkpoint, config, partial(pack, self._model, quantization)))
         self._gate_inputs = recorder.gate_inputs
         self.weight_bytes = self._model.weight_bytes()
 
     def load_gates(self, weights: Floats, biases: Floats) -> None:
-        float32 = _FORMATS["float32"]
         for layer, (x, weight, bias) in enumerate(zip(self._gate_inputs, weights, biases, strict=True)):
-            rows = np.ascontiguousarray(weight, np.float32).view(np.uint8)
-            matrix = self._model.add_matrix(rows, float32, False, float32, ABSENT)
+            matrix = pack(self._model, None, Weight.of(np.ascontiguousarray(weight, np.float32)), "exact")
             self._model.set_gate(layer, x.number, x.gain, matrix, bias)
 
     def run(self, step: Step) -> StepResult:
@@ -111,21 +104,3 @@ class CpuBackend(HostPool):
         if self.overflow:
             first = len(self.pool) - self.overflow.num_blocks
             self._model.set_overflow(first, first + self.overflow.num_reserved)
-
-    def _pack(self, weight: Weight, role: Role) -> Matrix:
-        if len(weight.shape) == 2:
-            return self._add_matrix(weight, role, weight)
-        # A token is quantized once for all the experts that it goes to, so they must smooth it alike.
-        inputs = weight.regroup(-1) if role == "gate_up" else None
-        return [self._add_matrix(weight[at], role, inputs or weight[at]) for at in range(weight.shape[0])]
-
-    def _add_matrix(self, weight: Weight, role: Role, smoothed_like: Weight) -> int:
-        target, smoothing = weight.scheme, ABSENT
-        if self._quantization and role != "router":  # which is small, and whose errors choose other experts
-            # The vocabulary's matrices lose far more than the layers' at four bits. And an embedding is read, not
-            # multiplied, so smoothing would only add to the noise in its large channels.
-            is_vocabulary = role in ("embedding", "head")
-            target = "int8" if is_vocabulary else self._quantization
-            smoothing = random_signs(weight.shape[1]) * (1 if is_vocabulary else balancing_factors(smoothed_like))
-        rows, source = weight.values.view(np.uint8), _FORMATS[weight.scheme]
-        return self._model.add_matrix(rows, source, role == "gate_up", _FORMATS[target], smoothing)
