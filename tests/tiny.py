@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -87,6 +88,7 @@ _FAMILIES = {
             "hidden_size_per_layer_input": 10,
         },
     ),
+    "gemma4_unified_text": ((40, 47, 2, 1, 16), _GEMMA | {"layer_types": [_SLIDING, _FULL], "global_head_dim": 32}),
     "gpt_oss": (
         (64, 32, 4, 2, 16),
         _EXPERTS | {"sliding_window": 37, "swiglu_limit": 1.5, "rope_parameters": _YARN | {"truncate": False}},
@@ -168,7 +170,7 @@ def make_checkpoint(folder, family="llama", dtype=torch.bfloat16, *, seed=0, max
             parameter.data = 0.3 * noise
         else:  # gains lie around their neutral value, which is 0 in some families
             parameter.data = 0.3 * noise + parameter.data.mean().round()
-        if family == "gemma4_text" and "q_norm" in name:  # it stands in for the scores' scale
+        if family.startswith("gemma4") and "q_norm" in name:  # it stands in for the scores' scale
             parameter.data /= len(noise) ** 0.5
     model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
@@ -180,7 +182,8 @@ def _stored_buffers(model):
     return [(name, buffer) for name, buffer in model.named_buffers() if name in model.state_dict()]
 
 
-def _save_tokenizer(folder, vocab_size):
+@cache
+def _train_tokenizer(vocab_size):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -191,7 +194,11 @@ def _save_tokenizer(folder, vocab_size):
         show_progress=False,
     )
     tokenizer.train_from_iterator([PROSE], trainer)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
+
+
+def _save_tokenizer(folder, vocab_size):
+    _train_tokenizer(vocab_size).save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SPECIAL_TOKENS[EOS_TOKEN_ID]}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)

@@ -6,6 +6,7 @@ from kvtide.backends.reference import ReferenceBackend
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import ChannelStats, Pages
 from kvtide.contract.step import EDIT, PageLists, Step
+from kvtide.models.channel_stats import load_stats
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from tests.backends.driver import Driver, make_draws
@@ -28,18 +29,20 @@ def _torch(*arguments, **options):
 BACKENDS = {"reference": ReferenceBackend, "cpu": _cpu, "torch": _torch}
 
 
-def load_backend(name, folder, num_blocks=None, page_format="float16", **options):
-    """By default its pool has 16 blocks for each group, and room for 8 states."""
-    config = ModelConfig.read(folder)
+def load_backend(name, folder, num_blocks=None, page_format="float16", sample=None, **options):
+    """By default its pool has 16 blocks for each group, and room for 8 states.
+
+    A quantized pool's statistics are measured on the tokens of `sample`, or else neutral.
+    """
+    config, checkpoint = ModelConfig.read(folder), Checkpoint(folder)
     cache = config.cache.in_format(page_format)
-    options.setdefault(
-        "pages",
-        [Pages(group.layout, neutral_stats(group.layout)) for group in cache.groups]
-        if cache.block.is_quantized
-        else None,
+    if cache.block.is_quantized:
+        layouts = [group.layout for group in cache.groups]
+        stats = load_stats(config, checkpoint, str(folder), sample) if sample else map(neutral_stats, layouts)
+        options["pages"] = list(map(Pages, layouts, stats))
+    return BACKENDS[name](
+        config, checkpoint, num_blocks or 16 * len(cache.groups) + 8 * cache.state.num_blocks, **options
     )
-    num_blocks = num_blocks or 16 * len(cache.groups) + 8 * cache.state.num_blocks
-    return BACKENDS[name](config, Checkpoint(folder), num_blocks, **options)
 
 
 def logits_of(backend, step):

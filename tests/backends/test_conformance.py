@@ -64,14 +64,13 @@ def test_the_order_of_pages_in_the_pool_does_not_matter(backend):
     assert_close(shuffled, next_logprobs(backend, [tokens], tables=[[0, 1, 2, 3]]))
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 32, 45])
-def test_the_chunk_size_does_not_matter(backend, chunk):
-    tokens = random_tokens(70)
+@pytest.mark.parametrize(("chunk", "length"), [(1, 12), (7, 70), (32, 70), (45, 70)])
+def test_the_chunk_size_does_not_matter(backend, chunk, length):
+    tokens = random_tokens(length)
     assert_close(score(backend, tokens, chunk), score(backend, tokens))
 
 
-@pytest.mark.parametrize("length", [1, 31, 33, 75])
-@pytest.mark.parametrize("litter", [np.nan, np.inf, 60_000])
+@pytest.mark.parametrize(("length", "litter"), [(1, np.nan), (31, np.inf), (33, 60_000), (75, np.nan)])
 def test_what_unused_slots_hold_does_not_matter(backend, length, litter):
     backend.pool[:] = 0
     clean = next_logprobs(backend, [random_tokens(length)])

@@ -126,7 +126,7 @@ def test_rows_that_threads_move_side_by_side_end_as_if_moved_in_order(tiny_model
     gap = 3**seed
     sources, targets = runs[gap:].ravel(), runs[:-gap].ravel()
     expected = backend.pool.copy()
-    backend.pages.move(expected, sources, targets)
+    backend.pages[0].move(expected, sources, targets)
     backend.move_rows(sources, targets)
     assert backend.pool.tobytes() == expected.tobytes()
 

@@ -24,8 +24,7 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def heads(model):
-    config = ModelConfig.read(model)
-    return config.num_layers, config.num_kv_heads
+    return ModelConfig.read(model).cache.block.shape[:2]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +38,7 @@ def oracle(model):
 def backend(request, model):
     backend = load_backend(request.param, model, NUM_BLOCKS)
     for block in range(NUM_BLOCKS):
-        backend.blocks.write_block(block, np.full(ModelConfig.read(model).layout.shape, np.nan, np.float16))
+        backend.blocks.write_block(block, np.full(backend.layout.block.shape, np.nan, np.float16))
     return backend
 
 

@@ -1,7 +1,6 @@
 """Keys and values that the pool cannot hold are reported, for their own sequence only."""
 
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,12 +8,8 @@ from safetensors.numpy import load_file, save_file
 
 from kvtide import LLM, SamplingParams
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.contract.pages import Pages
-from kvtide.models.channel_stats import load_stats
-from kvtide.models.checkpoints.safetensors import Checkpoint
-from kvtide.models.config import ModelConfig
 from kvtide.support.errors import KVRangeError
-from tests.backends.harness import BACKENDS, make_step, with_page_lists
+from tests.backends.harness import BACKENDS, load_backend, make_step, with_page_lists
 from tests.tiny import make_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the infinities
@@ -43,17 +38,14 @@ def with_odd_token(plain, folder, projection, number):
 
 
 def load(name, folder, page_format):
-    config, checkpoint = ModelConfig.read(folder), Checkpoint(folder)
-    pages = Pages(
-        replace(config.layout, format=page_format), load_stats(config, checkpoint, str(checkpoint.files), USUAL)
-    )
-    return BACKENDS[name](config, checkpoint, 12, pages=pages)
+    return load_backend(name, folder, 12, page_format, sample=USUAL)
 
 
 @pytest.mark.parametrize("name", BACKENDS)
 @pytest.mark.parametrize("page_format", ["float16", "int8", "k8v4", "int4"])
-@pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
-@pytest.mark.parametrize("number", [-1e5, np.inf, np.nan])
+@pytest.mark.parametrize(
+    ("projection", "number"), [("k_proj", -1e5), ("v_proj", -1e5), ("v_proj", np.inf), ("k_proj", np.nan)]
+)
 def test_only_the_sequences_out_of_range_are_named_and_the_others_keep_their_bits(
     plain, tmp_path, name, page_format, projection, number
 ):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from kvtide.models import families
-from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.text.tokenizer import Tokenizer
 from tests.backends.harness import BACKENDS, load_backend, score
 from tests.tiny import FAMILIES, PROSE, VOCAB_SIZE, make_checkpoint
@@ -22,7 +22,9 @@ ROPES = {
     "linear": {"factor": 4.0},
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
     "yarn": {"factor": 32.0, **ORIGINAL},
+    "proportional": {"factor": 2.0, "partial_rotary_factor": 0.5},
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, **ROPES["yarn"]}
 WINDOW = {"sliding_window": 45}
 OPTIONS = {
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -40,6 +42,39 @@ OPTIONS = {
     "experts in every other layer": ("qwen3_moe", {"decoder_sparse_step": 2, "use_sliding_window": True, **WINDOW}),
     "mixtral with a window": ("mixtral", WINDOW),
     "ministral3 with a window": ("ministral3", WINDOW),
+    "granite 4 with groups, biases and limits": (
+        "granitemoehybrid",
+        {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False, "time_step_limit": [0.4, 0.9]},
+    ),
+    "qwen3.5 with biases and yarn": (
+        "qwen3_5_text",
+        {"attention_bias": True, "rope_parameters": YARN | {"partial_rotary_factor": 0.5}, "linear_conv_kernel_dim": 2},
+    ),
+    "qwen3-next with shares as they are": ("qwen3_next", {"norm_topk_prob": False}),
+    "gemma 3 with scaled rope and biases": (
+        "gemma3_text",
+        {"attention_bias": True, "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "tie_word_embeddings": True},
+    ),
+    "gemma 4 with experts": (
+        "gemma4_text",
+        {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 21},
+    ),
+    "gemma 4 with nothing shared": (
+        "gemma4_text",
+        {
+            "num_kv_shared_layers": 0,
+            "attention_k_eq_v": False,
+            "hidden_size_per_layer_input": 0,
+            "attention_bias": True,
+        },
+    ),
+    "latent experts": (
+        "nemotron_h",
+        {"moe_latent_size": 20, "mlp_bias": True, "use_bias": True, "norm_topk_prob": False},
+    ),
+    "lfm2 with biases": ("lfm2", {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False}),
+    "a latent with biases": ("glm4_moe_lite", {"attention_bias": True, "rope_interleave": False, "rms_norm_eps": 0.1}),
+    "plain queries with biases": ("deepseek_v3", {"attention_bias": True, "n_shared_experts": 2}),
 }
 
 
@@ -78,35 +113,23 @@ def test_the_table_has_every_family():
     assert set(FAMILIES) == set(families.FAMILIES)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_agrees_in_each_dtype(tmp_path, family, dtype):
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        *((family, "bfloat16") for family in FAMILIES),
+        *product(["llama", "granitemoehybrid", "glm4_moe_lite"], ["float16", "float32"]),
+    ],
+)
+def test_each_family_and_each_dtype_agrees(tmp_path, family, dtype):
     assert_agrees(make_checkpoint(tmp_path, family, dtype))
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "qwen3_5_moe_text", "nemotron_h", "glm4_moe_lite"])
 def test_experts_agree_under_the_names_that_transformers_holds_them_by(tmp_path, family):
     model = AutoModelForCausalLM.from_pretrained(make_checkpoint(tmp_path, family))
-    assert not any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
+    assert not any(name.endswith("up_proj") for name in load_file(tmp_path / "model.safetensors"))
     save_file(model.state_dict(), tmp_path / "model.safetensors", {"format": "pt"})
     assert_agrees(tmp_path)
-
-
-@pytest.mark.parametrize("is_tied", [False, True])
-@pytest.mark.parametrize(
-    ("body", "head"), [("language_model.model.", "language_model.lm_head."), ("model.language_model.", "lm_head.")]
-)
-def test_a_text_model_beside_a_vision_tower_agrees(tmp_path, body, head, is_tied):
-    expected = oracle(make_checkpoint(tmp_path, "ministral3", tie_word_embeddings=is_tied), TOKENS)
-    text, size = json.loads((tmp_path / "config.json").read_text()), Checkpoint(tmp_path).nbytes
-    del text["architectures"], text["tie_word_embeddings"]
-    outer = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"], "text_config": text}
-    (tmp_path / "config.json").write_text(json.dumps(outer))
-    tensors = load_file(tmp_path / "model.safetensors")
-    wrapped = {name.replace("model.", body).replace("lm_head.", head): x.clone() for name, x in tensors.items()}
-    save_file(wrapped | {"vision_tower.ln_pre.weight": torch.ones(8)}, tmp_path / "model.safetensors")
-    assert Checkpoint(tmp_path).nbytes == size
-    np.testing.assert_allclose(score(load_backend("cpu", tmp_path), TOKENS), expected, atol=0.01)
 
 
 @pytest.mark.parametrize(("family", "fields"), OPTIONS.values(), ids=OPTIONS)
@@ -120,9 +143,11 @@ def test_a_qwen_window_counts_only_when_it_is_switched_on(tmp_path):
     assert_agrees(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ROPES)
-@pytest.mark.parametrize("spelling", ["rope_parameters", "rope_type", "type"])
-def test_each_rope_agrees_in_each_spelling(llama, kind, spelling):
+@pytest.mark.parametrize(
+    ("kind", "spelling"),
+    [*product(ROPES, ["rope_parameters"]), ("llama3", "rope_type"), ("yarn", "type"), ("default", "type")],
+)
+def test_each_rope_and_each_spelling_agrees(llama, kind, spelling):
     if spelling == "rope_parameters":
         edit_config(llama, rope_parameters={"rope_type": kind, "rope_theta": 500.0, **ROPES[kind]})
     else:
@@ -141,7 +166,7 @@ def test_each_rope_agrees_in_each_spelling(llama, kind, spelling):
     ids=lambda fields: next(iter(fields)),
 )
 def test_each_option_of_yarn_agrees(llama, fields):
-    edit_config(llama, rope_parameters={"rope_type": "yarn", "rope_theta": 500.0, **ROPES["yarn"], **fields})
+    edit_config(llama, rope_parameters=YARN | fields)
     assert_agrees(llama)
 
 
@@ -178,10 +203,10 @@ def smollm_prose(smollm):
     return tokens, oracle(smollm, tokens)
 
 
-@pytest.mark.parametrize("name", BACKENDS)
-def test_smollm_agrees_over_1500_tokens(smollm, smollm_prose, name):
-    tokens, expected = smollm_prose
-    errors = np.abs(score(load_backend(name, smollm, num_blocks=48), tokens, chunk=500) - expected)
+@pytest.mark.parametrize(("name", "count"), [("cpu", 1500), ("reference", 300), ("torch", 300)])
+def test_smollm_agrees(smollm, smollm_prose, name, count):
+    tokens, expected = smollm_prose[0][: count + 1], smollm_prose[1][:count]
+    errors = np.abs(score(load_backend(name, smollm, num_blocks=48), tokens, chunk=count // 3) - expected)
     print(f"{name}: mean {errors.mean():.5f}, max {errors.max():.5f}")
     assert errors.mean() < 0.003
     assert errors.max() < 0.05

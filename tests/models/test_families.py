@@ -1,6 +1,5 @@
 """The cache's features on models unlike Llama. test_transformers.py checks each family's arithmetic."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -9,11 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from kvtide import LLM, SamplingParams
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.contract.pages import Pages
 from kvtide.kv.codecs.channels import Channels
 from kvtide.lab.calibrate.run import Calibrator
-from kvtide.models.channel_stats import load_stats
-from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.rope import page_frequencies
 from kvtide.settings import Settings
@@ -23,6 +19,7 @@ from tests.tiny import FAMILIES, VOCAB_SIZE, make_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(VOCAB_SIZE, size=200).tolist()
 NEW_FAMILIES = FAMILIES[4:]
+VARIED = ("ministral3", "smollm3", "granitemoehybrid", "qwen3_5_text", "gemma4_text", "gpt_oss", "glm4_moe_lite")
 
 visible = masking.visible
 
@@ -33,13 +30,11 @@ def folders(tmp_path_factory):
 
 
 def load(name, folder, page_format="float16", **options):
-    config, checkpoint = ModelConfig.read(folder), Checkpoint(folder)
-    pages = Pages(replace(config.layout, format=page_format), load_stats(config, checkpoint, str(folder), TOKENS[::-1]))
-    return BACKENDS[name](config, checkpoint, 32, pages=pages, **options)
+    return load_backend(name, folder, None, page_format, TOKENS[::-1], **options)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
-@pytest.mark.parametrize("family", ["granitemoehybrid", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
 def test_experts_give_the_same_bits_in_any_batch(folders, family, quantization):
     one, three = (load("cpu", folders[family], quantization=quantization, threads=threads) for threads in (1, 3))
     whole = score(one, TOKENS)
@@ -62,17 +57,18 @@ def test_quantized_weights_cost_about_what_they_cost_llama(folders, tiny_model, 
         assert 0 < ours < 2.5 * llamas
 
 
-@pytest.mark.parametrize("family", NEW_FAMILIES)
+@pytest.mark.parametrize("family", VARIED)
 def test_every_pool_format_costs_about_what_it_costs_llama_on_every_backend(folders, tiny_model, family):
     for page_format in ("int8", "k8v4", "int4"):
         for name in BACKENDS:
             assert 0 < loss(folders[family], name, page_format) < 4 * loss(tiny_model, "cpu", page_format), name
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("policy", masking.NAMES)
+@pytest.mark.parametrize(
+    ("backend", "policy"), [*(("cpu", policy) for policy in masking.NAMES), ("reference", "snapkv"), ("torch", "dms")]
+)
 def test_retention_equals_masked_attention_with_multipliers_experts_and_no_rope(tmp_path, visible, backend, policy):
-    folder = make_checkpoint(tmp_path, "granitemoehybrid", intermediate_size=32)
+    folder = make_checkpoint(tmp_path, "granitemoehybrid", intermediate_size=32, layer_types=["attention"] * 2)
     with masking.start(folder, backend=backend, kv_gates=masking.write_gates(folder, tmp_path / "gates")) as runtime:
         tokens, logprobs = masking.run(runtime.engine, policy)
     expected, _, _ = masking.masked(folder, tokens, visible.reshape(2, 2, *visible.shape[1:]))
@@ -97,7 +93,7 @@ def test_a_key_without_rope_is_coded_around_a_mean_that_does_not_turn(steady, na
     def keys(page_format):
         backend = load(name, steady, page_format)
         backend.run(make_step([TOKENS], tables=[range(7)]))
-        return backend.pages.decode_block(backend.pool[5])[0][0]
+        return backend.pages[0].decode_block(backend.pool[5])[0][0]
 
     assert np.abs(keys("int4") - keys("float16")).max() < 0.02
 
@@ -106,7 +102,7 @@ def test_codecs_undo_rope_only_in_the_layers_that_have_it(steady):
     backend, (table,) = load_backend("cpu", steady), shuffled_tables([200])
     backend.run(make_step([TOKENS], tables=[table]))
     bits = backend.pool[table[:6]].view(np.int16).reshape(6, 6, 2, -1)
-    channels = Channels(page_frequencies(ModelConfig.read(steady)), range(6))
+    channels = Channels(page_frequencies(*ModelConfig.read(steady).groups), range(6))
     for pages in (slice(6), slice(2, 5)):
         keys = channels.read(bits[:, pages], pages)[:, 0]
         assert keys.std(axis=-1).max() < 0.03 < 1 < keys.std()

@@ -14,7 +14,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from kvtide.models.checkpoints.hub import locate
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, Checkpoint
 from kvtide.support.errors import KvtideError
 from tests.tiny import make_checkpoint
 
@@ -133,6 +133,17 @@ def test_an_interrupted_download_is_completed(hub, tmp_path):
     hub.requests.clear()
     assert contents(locate(NAME)) == contents(hub.folder)
     assert {Path(path).name for path in hub.requests if path.endswith(".safetensors")} == {last.name}
+
+
+def test_a_shard_that_the_text_model_does_not_need_is_not_fetched(hub):
+    (hub.folder / SINGLE_FILE).rename(hub.folder / "1.safetensors")
+    shards = {"model.language_model.norm.weight": "1.safetensors", "model.visual.norm.weight": "2.safetensors"}
+    (hub.folder / "2.safetensors").write_bytes(b"a vision tower")
+    (hub.folder / INDEX_FILE).write_text(json.dumps({"weight_map": shards}))
+    assert contents(hub.folder).keys() - contents(locate(NAME)).keys() == {"2.safetensors"}
+    hub.requests.clear()
+    locate(NAME)
+    assert hub.requests == []
 
 
 def test_the_template_for_tools_is_fetched(hub):

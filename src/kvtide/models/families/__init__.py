@@ -5,7 +5,7 @@ from functools import partial
 from kvtide.models.families import gpt_oss, lfm2, llama, nemotron_h, smollm3
 from kvtide.models.families.common import unwrap
 from kvtide.models.families.deepseek import deepseek_v3, glm4_moe_lite
-from kvtide.models.families.gemma import gemma3_text, gemma4_text
+from kvtide.models.families.gemma import gemma3_text, gemma4_text, gemma4_unified_text
 from kvtide.models.families.granite import granite, granitemoe, granitemoehybrid
 from kvtide.models.families.mistral import ministral3, mistral, mixtral
 from kvtide.models.families.qwen import qwen2, qwen3, qwen3_5_moe_text, qwen3_5_text, qwen3_moe, qwen3_next
@@ -18,6 +18,7 @@ FAMILIES = {
     "deepseek_v3": deepseek_v3.read,
     "gemma3_text": gemma3_text.read,
     "gemma4_text": gemma4_text.read,
+    "gemma4_unified_text": gemma4_unified_text.read,
     "glm4_moe_lite": glm4_moe_lite.read,
     "gpt_oss": gpt_oss.read,
     "granite": granite.read,
@@ -37,6 +38,7 @@ FAMILIES = {
 WRAPPERS = {
     "gemma3": partial(unwrap, text_type="gemma3_text", is_tied=True),
     "gemma4": partial(unwrap, text_type="gemma4_text", is_tied=True),
+    "gemma4_unified": partial(unwrap, text_type="gemma4_unified_text", is_tied=True),
     "mistral3": partial(unwrap, text_type="mistral", is_tied=True),
     "qwen3_5": partial(unwrap, text_type="qwen3_5_text", is_tied=False),
     "qwen3_5_moe": partial(unwrap, text_type="qwen3_5_moe_text", is_tied=False),

@@ -35,6 +35,9 @@ def read(config: Fields) -> ModelSpec:
     ).with_defaults(max_position_embeddings=4096, num_key_value_heads=8, head_dim=128, n_groups=8, conv_kernel=4)
     fields.choice("mlp_hidden_act", ("relu2",), "relu2")
     fields.choice("mamba_hidden_act", ("silu", "swish"), "silu")
+    for name in ("attention_bias", "sliding_window"):
+        if fields.get(name):
+            raise fields.unsupported(name, "use a model without it")
 
     def layer(index: int) -> LayerSpec:
         kind = fields.of_layer("layers_block_type", index).choice("layers_block_type", _KINDS)
