@@ -5,13 +5,13 @@ import itertools
 import random
 import zlib
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
 from kvtide.backends.base import HostPool
 from kvtide.backends.reference_sampling import sample
-from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, blocks_for
-from kvtide.contract.pages import Pages
+from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, CacheLayout, GroupLayout, blocks_for
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Request
@@ -20,6 +20,7 @@ from kvtide.kv.cache import KVCache
 from kvtide.kv.retention import NO_POLICIES
 from kvtide.sampling_params import SamplingParams
 from tests.engine.fake_heads import VOCAB_SIZE, HeadsBackend
+from tests.engine.fake_hybrid import MIXES, HybridBackend
 
 LAYOUT = BlockLayout(num_layers=1, num_kv_heads=1, head_dim=4)
 _LEVELS = ((np.arange(256) - 128) / 37).astype(np.float16)
@@ -36,7 +37,7 @@ class FakeBackend(HostPool):
     num_ahead = 0
 
     def __init__(self, num_blocks):
-        super().__init__(Pages(LAYOUT), num_blocks)
+        super().__init__(CacheLayout((GroupLayout(LAYOUT),)), None, num_blocks)
         self.pool[:] = np.nan
         self._rows = self.pool.reshape(num_blocks * BLOCK_TOKENS, -1)
 
@@ -73,17 +74,27 @@ class FakeBackend(HostPool):
         return logits
 
 
-def make_backend(num_blocks, policies):
-    return FakeBackend(num_blocks) if policies is NO_POLICIES else HeadsBackend(num_blocks)
+def make_backend(num_blocks, policies, mix=None):
+    if mix:
+        backend = HybridBackend(num_blocks, MIXES[mix])
+    else:
+        backend = FakeBackend(num_blocks) if policies is NO_POLICIES else HeadsBackend(num_blocks)
+    backend.mix = mix
+    return backend
 
 
-def make_engine(num_blocks=64, *, prefix_caching=True, policies=NO_POLICIES, overlaps=False, **config):
+def make_cache(blocks, backend, policies, **options):
+    policies = replace(policies, block=backend.layout.block) if policies is not NO_POLICIES else policies
+    return KVCache(blocks, backend, policies, context=4096, **options)
+
+
+def make_engine(num_blocks=64, *, prefix_caching=True, policies=NO_POLICIES, overlaps=False, mix=None, **config):
     config = EngineConfig(**{"vocab_size": VOCAB_SIZE, "max_model_len": 4096} | config)
     # Eviction and the thrash guard go by time, and a run must be the same however busy the machine is.
     cache = BlockManager(num_blocks, prefix_caching=prefix_caching, clock=itertools.count(0, 1e-4).__next__)
-    backend = make_backend(num_blocks, policies)
+    backend = make_backend(num_blocks, policies, mix)
     backend.overlaps = overlaps and policies is NO_POLICIES
-    return Engine(config, backend, KVCache(cache, backend, policies))
+    return Engine(config, backend, make_cache(cache, backend, policies))
 
 
 def text(length, seed=0):
@@ -141,14 +152,18 @@ class Client:
     def cached_tokens(self, request):
         return self.deltas[request][0].cached_tokens
 
+    def solo(self, request):
+        return solo(request, self.engine.cache.policies, self.engine.backend.mix)
+
     def is_right(self, request):
-        return self.answer(request) == solo(request, self.engine.cache.policies).answer(request)
+        return self.answer(request) == self.solo(request).answer(request)
 
 
-def solo(request, policies=NO_POLICIES):
+def solo(request, policies=NO_POLICIES, mix=None):
     """The request run cold, alone, in one chunk and with nothing shared."""
     length = len(request.prompt) + request.params.max_tokens
+    options = {"prefix_caching": False, "max_num_seqs": 1, "max_num_batched_tokens": length}
     engine = make_engine(
-        blocks_for(length), prefix_caching=False, policies=policies, max_num_seqs=1, max_num_batched_tokens=length
+        3 * blocks_for(length) + 4 if mix else blocks_for(length), policies=policies, mix=mix, **options
     )
     return Client(engine).run(request)

@@ -7,8 +7,7 @@ import numpy as np
 
 from kvtide.backends.base import HostPool
 from kvtide.backends.reference_sampling import sample
-from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, blocks_for
-from kvtide.contract.pages import Pages
+from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, CacheLayout, GroupLayout, blocks_for
 from kvtide.kv.retention import Policies
 from kvtide.kv.retention.dms import DMS
 from kvtide.kv.retention.snapkv import SnapKV
@@ -20,7 +19,7 @@ NUM_HEADS = 4
 TRAINED_LENGTH = 256
 POLICIES = {policy.name: policy for policy in (Window(), SnapKV(), DMS(28, "fake"))}
 
-_LEVELS = ((np.arange(256) - 128) / 37).astype(np.float16)
+LEVELS = ((np.arange(256) - 128) / 37).astype(np.float16)
 _LEANINGS = np.array([0, 3, -2, 1], np.float32)  # so that the heads come to keep different numbers of rows
 
 
@@ -34,10 +33,10 @@ class HeadsBackend(HostPool):
     weight_bytes = 0
     weight_format = "fake"
 
-    def __init__(self, num_blocks):
-        super().__init__(Pages(LAYOUT), num_blocks)
+    def __init__(self, num_blocks, layout=None):
+        super().__init__(layout or CacheLayout((GroupLayout(LAYOUT),)), None, num_blocks)
         self.pool[:] = np.nan
-        self._rows = self.pool.reshape(num_blocks * NUM_HEADS * BLOCK_TOKENS, -1)
+        self._rows = self.pool.reshape(-1, 2 * LAYOUT.head_dim)
 
     def move_rows(self, sources, targets):
         written = {target: move for move, target in enumerate(targets.tolist())}
@@ -46,6 +45,13 @@ class HeadsBackend(HostPool):
         self._rows[targets] = self._rows[sources]
 
     def run(self, step):
+        histories, gates = self.read_context(step)
+        logits = [_logits(step.tokens[at], histories[at]) for at in step.draws["token_index"]]
+        result = sample(np.array(logits, np.float32).reshape(-1, VOCAB_SIZE), step.draws, step.edits, step.masks)
+        return result._replace(gate_logits=gates.reshape(-1, 2, 2) if step.wants_gates else None)
+
+    def read_context(self, step):
+        """For each token, digests of what its heads read, and its gates."""
         histories = np.zeros((len(step.tokens), NUM_HEADS), np.uint32)
         gates = np.zeros((len(step.tokens), NUM_HEADS), np.float32)
         written = []
@@ -56,16 +62,14 @@ class HeadsBackend(HostPool):
             written += addresses[first_row:].tolist()
             for row, at in enumerate(tokens, first_row):
                 identity = hashlib.md5(b"%d %d %d %d" % (head, step.tokens[at], step.positions[at], history)).digest()
-                self._rows[addresses[row]] = _LEVELS[list(identity[:8])]
+                self._rows[addresses[row]] = LEVELS[list(identity[:8])]
                 history = histories[at, head] = zlib.crc32(self._rows[addresses[row]], history)
                 gates[at, head] = identity[8] % 8 + _LEANINGS[head]  # with many ties
                 if tokens.stop - at <= num_observers:
                     drawn = self._rows[addresses[: row + 1], identity[9] % 2] + _LEANINGS[head] / 4
                     attention[: row + 1] += np.exp(drawn, dtype=np.float32)
         assert len(set(written)) == len(written), "two tokens share a slot"
-        logits = [_logits(step.tokens[at], histories[at]) for at in step.draws["token_index"]]
-        result = sample(np.array(logits, np.float32).reshape(-1, VOCAB_SIZE), step.draws, step.edits, step.masks)
-        return result._replace(gate_logits=gates.reshape(-1, 2, 2) if step.wants_gates else None)
+        return histories, gates
 
     def _heads(self, step):
         page_lists = {lists.sequence: lists for lists in step.page_lists}
@@ -86,7 +90,8 @@ class HeadsBackend(HostPool):
                     )
                 else:
                     assert (step.slots[tokens] == _addresses(blocks, num_rows)[-count:]).all()
-                    yield tokens, head, _addresses(blocks * NUM_HEADS + head, num_rows), None, 0
+                    pages = blocks * self.layout.block.num_layers * LAYOUT.num_kv_heads + head
+                    yield tokens, head, _addresses(pages, num_rows), None, 0
             first_token, first_block = tokens.stop, first_block + len(blocks)
 
 

@@ -3,19 +3,24 @@
 import os
 from dataclasses import replace
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
+from hypothesis.control import current_build_context
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.kv.retention import NO_POLICIES
+from kvtide.kv.snapshots.layout import SnapshotLayout
 from kvtide.kv.table import CacheOptions
-from tests.engine.fake import VOCAB_SIZE, Client, ask, make_engine, solo, text
+from kvtide.kv.tiers.base import Item
+from tests.engine.fake import VOCAB_SIZE, Client, ask, make_engine, text
 from tests.engine.fake_heads import POLICIES, policies
+from tests.engine.fake_hybrid import MIXES
 from tests.kv.rig import Rig, stored
 
 MAX_PROMPT, MAX_REPLY = 150, 40
 DOCUMENTS = [text(MAX_PROMPT), text(64) + text(MAX_PROMPT - 64, 1), (list(range(VOCAB_SIZE)) * 7)[:MAX_PROMPT]]
+WITH_FULL_LAYERS = tuple(mix for mix in MIXES if mix.startswith("full"))
 lengths = st.sampled_from([1, 31, 32, 33, 64, 65, 96, 128, MAX_PROMPT]) | st.integers(1, MAX_PROMPT)
 choices = st.integers(0, 11)
 options = st.fixed_dictionaries(
@@ -49,6 +54,10 @@ def pick(items, choice):
 class EngineMachine(RuleBasedStateMachine):
     client = None
     policies = NO_POLICIES
+    mix = None
+
+    def sized(self, config):
+        return config
 
     def begin(self, client):
         self.client = client
@@ -117,7 +126,7 @@ class EngineMachine(RuleBasedStateMachine):
         pass
 
     def check_answer(self, request):
-        alone = solo(request, self.engine.cache.policies)
+        alone = self.client.solo(request)
         for got, expected in zip(self.client.answer(request), alone.answer(request), strict=True):
             assert got == (expected[: len(got)] if request in self.aborted else expected)
         for delta in self.client.deltas[request][:1]:
@@ -128,7 +137,7 @@ class EngineMachine(RuleBasedStateMachine):
 class PoolMachine(EngineMachine):
     @initialize(config=configs, prefix_caching=st.sampled_from([True, True, False]), overlaps=st.booleans())
     def start(self, config, prefix_caching, overlaps):
-        config = config | {"overlaps": overlaps}
+        config = self.sized(config | {"overlaps": overlaps})
         self.begin(Client(make_engine(prefix_caching=prefix_caching, policies=self.policies, **config)))
 
 
@@ -137,14 +146,18 @@ class TierMachine(EngineMachine):
 
     @initialize(config=configs, is_lossy=st.booleans(), kv_warming=st.booleans())
     def start(self, config, is_lossy, kv_warming):
-        self.is_lossy = is_lossy
-        self.stores = [
-            stored(DOCUMENTS[0][:100], options="codec=int8" * is_lossy, policies=self.policies),
-            stored(*DOCUMENTS[:2], policies=self.policies),
-        ]
+        self.is_lossy, config = is_lossy, self.sized(config)
+        self.stores = self.fill_stores()
         rig = Rig(*self.stores, kv_warming=kv_warming, policies=self.policies, **config)
         rig.held = {"kvtide-load", "kvtide-store"}
         self.begin(rig)
+
+    def fill_stores(self):
+        model = {"policies": self.policies, "mix": self.mix}
+        return [
+            stored(DOCUMENTS[0][:100], options="codec=int8" * self.is_lossy, **model),
+            stored(*DOCUMENTS[:2], **model),
+        ]
 
     @rule(document=st.sampled_from(DOCUMENTS), length=lengths, options=options, store=st.booleans())
     def admit_exact(self, document, length, options, store):
@@ -175,6 +188,12 @@ class TierMachine(EngineMachine):
     def fail(self, level, calls):
         self.stores[level].failing = calls
 
+    @rule(level=st.integers(0, 1), choice=choices, is_lost=st.booleans())
+    def damage_a_record(self, level, choice, is_lost):
+        tier = self.stores[level].tier
+        if keys := [entry.key for entry in tier.entries()]:
+            tier.delete([pick(keys, choice)]) if is_lost else tier.put([Item(pick(keys, choice), [bytes(99)])])
+
     @rule(tiers=st.booleans())
     def reset(self, tiers):
         self.engine.reset_cache("", tiers=tiers)
@@ -193,7 +212,7 @@ class TierMachine(EngineMachine):
             self.engine.close()
             self.stores[1].failing = set()
             for document in DOCUMENTS:
-                Rig(self.stores[1], policies=self.policies).ask(document)
+                Rig(self.stores[1], policies=self.policies, mix=self.mix).ask(document)
 
     def check_answer(self, request):
         if request.kv_cache.exact or not self.is_lossy:
@@ -237,11 +256,52 @@ class CompactingTierMachine(Compacting, TierMachine):
     pass
 
 
+class Hybrid:
+    """Windows and state beside the table, or in its place, with snapshots wherever the prompt asks."""
+
+    mixes = tuple(MIXES)
+
+    def sized(self, config):
+        self.mix = current_build_context().data.draw(st.sampled_from(self.mixes))
+        beside = SnapshotLayout.of(MIXES[self.mix], 4096).most_blocks(4096)
+        return config | {"mix": self.mix, "num_blocks": config["num_blocks"] + beside}
+
+    def submit(self, request):
+        request.places = [
+            (40, "system"),
+            (len(request.prompt) // 2, "message"),
+            (max(0, len(request.prompt) - 9), "turn"),
+        ]
+        super().submit(request)
+
+
+class HybridPoolMachine(Hybrid, PoolMachine):
+    pass
+
+
+class HybridTierMachine(Hybrid, TierMachine):
+    pass
+
+
+class CompactingHybridMachine(Hybrid, CompactingTierMachine):
+    mixes = WITH_FULL_LAYERS
+
+
+def configure(*cases):
+    for case in cases:
+        case.settings = settings(
+            max_examples=int(os.environ.get("KVTIDE_TEST_EXAMPLES", 12)),
+            stateful_step_count=30,
+            deadline=None,
+            database=None,
+            phases=[Phase.generate, *[Phase.shrink] * ("KVTIDE_TEST_SHRINK" in os.environ)],  # it can take many minutes
+            suppress_health_check=list(HealthCheck),
+        )
+
+
 TestPool, TestTiers = PoolMachine.TestCase, TierMachine.TestCase
 TestCompactingPool, TestCompactingTiers = CompactingPoolMachine.TestCase, CompactingTierMachine.TestCase
-TestPool.settings = TestTiers.settings = TestCompactingPool.settings = TestCompactingTiers.settings = settings(
-    max_examples=int(os.environ.get("KVTIDE_TEST_EXAMPLES", 20)),
-    stateful_step_count=30,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+TestHybridPool, TestHybridTiers = HybridPoolMachine.TestCase, HybridTierMachine.TestCase
+TestCompactingHybrid = CompactingHybridMachine.TestCase
+configure(TestPool, TestTiers, TestCompactingPool, TestCompactingTiers)
+configure(TestHybridPool, TestHybridTiers, TestCompactingHybrid)

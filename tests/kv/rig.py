@@ -7,12 +7,11 @@ from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
 from kvtide.kv.blocks import BlockManager
-from kvtide.kv.cache import KVCache
 from kvtide.kv.offload.offloader import Offloader
 from kvtide.kv.retention import NO_POLICIES
 from kvtide.kv.tiers import open_tier
 from kvtide.kv.tiers.base import TierError
-from tests.engine.fake import LAYOUT, VOCAB_SIZE, Client, ask, make_backend
+from tests.engine.fake import VOCAB_SIZE, Client, ask, make_backend, make_cache
 
 SECONDS_PER_TOKEN = 0.001
 
@@ -67,16 +66,16 @@ class ManualWorkers:
 class Rig(Client):
     """Before each step, it runs the jobs that are not `held`: those of "kvtide-load" or "kvtide-store"."""
 
-    def __init__(self, *tiers, num_blocks=64, batch_blocks=2, model="", policies=NO_POLICIES, **config):
+    def __init__(self, *tiers, num_blocks=64, batch_blocks=2, model="", policies=NO_POLICIES, mix=None, **config):
         self.now = 0.0
         self.jobs = []
         self.held = set()
         self.tiers = tiers
-        backend = make_backend(num_blocks, policies)
+        backend = make_backend(num_blocks, policies, mix)
         self._run_step, backend.run = backend.run, self._run_timed
         self.offloader = Offloader(
             tiers,
-            LAYOUT if policies is NO_POLICIES else policies.layout,
+            backend.layout,
             backend,
             BLOCK_TOKENS * SECONDS_PER_TOKEN,
             clock=lambda: self.now,
@@ -86,7 +85,7 @@ class Rig(Client):
             connector.batch_blocks = batch_blocks
         self.cache = BlockManager(num_blocks, model=model, tiers=self.offloader, clock=lambda: self.now)
         defaults = {"vocab_size": VOCAB_SIZE, "max_model_len": 4096}
-        cache = KVCache(self.cache, backend, policies, warming=config.pop("kv_warming", False))
+        cache = make_cache(self.cache, backend, policies, warming=config.pop("kv_warming", False))
         super().__init__(Engine(EngineConfig(**defaults | config), backend, cache))
 
     def counts(self, level=0):
@@ -137,9 +136,9 @@ class Rig(Client):
         return self._run_step(step)
 
 
-def stored(*prompts, options="", policies=NO_POLICIES):
+def stored(*prompts, options="", policies=NO_POLICIES, mix=None):
     """A tier that holds these prompts."""
     store = Store(options)
-    Rig(store, num_blocks=160, policies=policies).run(*(ask(prompt, 1) for prompt in prompts))
+    Rig(store, num_blocks=160, policies=policies, mix=mix).run(*(ask(prompt, 1) for prompt in prompts))
     store.calls.clear()
     return store

@@ -5,21 +5,19 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, rule
 
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
-from kvtide.kv.cache import KVCache
 from kvtide.kv.offload.offloader import Offloader
 from kvtide.kv.offload.overflow import OverflowManager
 from kvtide.kv.retention import NO_POLICIES
 from kvtide.support.errors import DiskFullError, InvalidRequestError
 from tests.engine import test_state_machine as machines
-from tests.engine.fake import LAYOUT, VOCAB_SIZE, Client, ask, make_backend, text
-from tests.kv.rig import SECONDS_PER_TOKEN, ManualWorkers, Rig, Store, stored
+from tests.engine.fake import VOCAB_SIZE, Client, ask, make_backend, make_cache, text
+from tests.kv.rig import SECONDS_PER_TOKEN, ManualWorkers, Rig, Store
 
 
 class OverflowRig(Rig):
@@ -28,18 +26,18 @@ class OverflowRig(Rig):
     def __init__(self, *tiers, num_blocks=8, overflow_blocks=40, prefix_caching=True, policies=NO_POLICIES, **config):
         self.now, self.jobs, self.held = 0.0, [], set()
         self.disk_blocks, self.file_blocks = overflow_blocks, 0
-        backend = make_backend(num_blocks + overflow_blocks, policies)
+        backend = make_backend(num_blocks + overflow_blocks, policies, config.pop("mix", None))
         self._file = backend.pool[num_blocks:]
         clock, workers = lambda: self.now, lambda name, count: ManualWorkers(name, self.jobs)
         self.offloader = None
         if tiers:
             guess = BLOCK_TOKENS * SECONDS_PER_TOKEN
-            self.offloader = Offloader(tiers, LAYOUT, backend, guess, clock=clock, start_workers=workers)
+            self.offloader = Offloader(tiers, backend.layout, backend, guess, clock=clock, start_workers=workers)
         self.cache = OverflowManager(
             num_blocks, overflow_blocks, self._resize, prefix_caching=prefix_caching, tiers=self.offloader, clock=clock
         )
         defaults = {"vocab_size": VOCAB_SIZE, "max_model_len": 4096}
-        cache = KVCache(self.cache, backend, policies, warming=config.pop("kv_warming", False))
+        cache = make_cache(self.cache, backend, policies, warming=config.pop("kv_warming", False))
         Client.__init__(self, Engine(EngineConfig(**defaults | config), backend, cache))
         self.errors, self.engine.step = {}, self._step_apart_from_errors
 
@@ -135,7 +133,8 @@ class Overflowing:
     """The pool is smaller than most sequences, and the disk fills and empties."""
 
     def start_overflow(self, config, num_blocks, extra, *tiers, **options):
-        self.begin(OverflowRig(*tiers, **config | {"num_blocks": num_blocks}, overflow_blocks=5 + extra, **options))
+        config = self.sized(config | {"num_blocks": num_blocks})
+        self.begin(OverflowRig(*tiers, **config, overflow_blocks=5 + extra, **options))
 
     def teardown(self):
         super().teardown()
@@ -172,17 +171,15 @@ class OverflowTierMachine(Overflowing, machines.TierMachine):
     @initialize(**sizes, is_lossy=st.booleans(), kv_warming=st.booleans())
     def start(self, config, num_blocks, extra, is_lossy, kv_warming):
         self.is_lossy = is_lossy
-        documents = machines.DOCUMENTS
-        self.stores = [stored(documents[0][:100], options="codec=int8" * is_lossy), stored(*documents[:2])]
+        self.stores = self.fill_stores()
         self.start_overflow(config, num_blocks, extra, *self.stores, kv_warming=kv_warming)
 
 
+class HybridOverflowMachine(machines.Hybrid, OverflowMachine):
+    mixes = machines.WITH_FULL_LAYERS
+
+
+TestHybridOverflow = HybridOverflowMachine.TestCase
 TestOverflow, TestOverflowWithTiers = OverflowMachine.TestCase, OverflowTierMachine.TestCase
 TestOverflowWithCompaction = CompactingOverflowMachine.TestCase
-TestOverflow.settings = TestOverflowWithTiers.settings = TestOverflowWithCompaction.settings = settings(
-    max_examples=int(os.environ.get("KVTIDE_TEST_EXAMPLES", 20)),
-    stateful_step_count=30,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+machines.configure(TestOverflow, TestOverflowWithTiers, TestOverflowWithCompaction, TestHybridOverflow)

@@ -27,7 +27,7 @@ def stages(schedule, evidence, count=6, num_heads=NUM_HEADS):
     packing = Packing.dense(schedule, num_heads)
 
     def slots(head, num_rows):
-        pages = packing.locate(packing.grid[head], blocks)
+        pages = packing.locate(packing.grid[head], np.array(blocks) * len(packing.counts))
         return (pages[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()[: num_rows + packing.surplus[head]]
 
     def positions(num_rows):
@@ -42,7 +42,7 @@ def stages(schedule, evidence, count=6, num_heads=NUM_HEADS):
         before, known = positions(schedule.budget), packing.new_evidence()
         known[:] = evidence(rng, known.shape)
         known[np.arange(known.shape[1]) >= schedule.budget + packing.surplus[:, None]] = 0
-        packing, moves = packing.compact(known, blocks)
+        packing, moves = packing.compact(known, np.array(blocks) * len(packing.counts))
         for source, target in zip(*moves, strict=True):
             pool[target] = pool[source]
         for block in blocks[schedule.num_packed :]:  # these have gone back to the pool

@@ -1,15 +1,57 @@
 """Turns scheduled chunks into the arrays of a Step."""
 
+from array import array
+from collections import defaultdict
+
 import numpy as np
 from numpy.typing import NDArray
 
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
-from kvtide.contract.step import DRAW, EDIT, Ints, Masks, PageLists, Step
+from kvtide.contract.step import DRAW, EDIT, Ints, Masks, PageLists, Rows, States, Step
 from kvtide.engine.sampler import uniform
 from kvtide.engine.scheduling.policy import Chunk
 from kvtide.engine.sequence import Sequence
+from kvtide.kv.groups.state import StateBlocks
 
 _NO_EDITS = np.empty(0, EDIT)
+
+
+class _Rows:
+    """One group's."""
+
+    def __init__(self) -> None:
+        self._slots, self._row_counts, self._tables = array("i"), array("i"), array("i")
+
+    def add(self, blocks: "list[int] | array[int]", rows: range, *, is_listed: bool = False) -> None:
+        for row in rows:
+            self._slots.append(blocks[row // BLOCK_TOKENS] * BLOCK_TOKENS + row % BLOCK_TOKENS)
+        self._row_counts.append(0 if is_listed else rows.stop)
+        if not is_listed:
+            self._tables += array("i", blocks[: blocks_for(rows.stop)])
+
+    def finish(self) -> Rows:
+        return Rows(*(np.frombuffer(numbers, np.int32) for numbers in (self._slots, self._row_counts, self._tables)))
+
+
+class _States:
+    def __init__(self) -> None:
+        self._blocks: list[list[int]] = []
+        self._sources: list[int] = []
+        self._targets: list[int] = []
+
+    def add(self, state: StateBlocks, positions: range, known_end: int) -> None:
+        source = state.source(positions.start)
+        self._sources.append(len(self._blocks) if source else -1)
+        self._blocks += [source] if source else []
+        targets = [-1] * len(positions)
+        for end, blocks in state.targets(positions.start, known_end).items():
+            targets[end - 1 - positions.start] = self._sources[-1] if blocks is source else len(self._blocks)
+            self._blocks += [] if blocks is source else [blocks]
+        self._targets += targets
+
+    def finish(self) -> States | None:
+        parts = self._blocks, self._sources, self._targets
+        return States(*(np.array(part, np.int32) for part in parts)) if self._sources else None
 
 
 class Batch:
@@ -28,10 +70,9 @@ class Batch:
         self._masks: dict[int, Ints] = {}  # by draw
         tokens: list[int] = []
         positions: list[int] = []
-        slots: list[int] = []
         token_counts: list[int] = []
-        row_counts: list[int] = []
-        block_tables: list[int] = []
+        groups: defaultdict[int, _Rows] = defaultdict(_Rows)
+        states = _States()
         page_lists: list[PageLists] = []
         wants_gates = wants_logits = False
         is_ahead = drawn is not None
@@ -47,14 +88,15 @@ class Batch:
             tokens += [0] if is_ahead else sequence.tokens[start:known_end]
             tokens += draft
             positions += span
-            for row in rows:
-                slots.append(blocks[row // BLOCK_TOKENS] * BLOCK_TOKENS + row % BLOCK_TOKENS)
-            if not kv.is_dense and (lists := kv.page_lists(len(token_counts), rows)):
+            if lists := None if kv.is_dense else kv.page_lists(len(token_counts), rows):
                 page_lists.append(lists)
-                row_counts.append(0)
-            else:
-                row_counts.append(rows.stop)
-                block_tables += blocks[: blocks_for(rows.stop)]
+            if blocks:
+                groups[0].add(blocks, rows, is_listed=bool(lists))
+            if trail := kv.trail:
+                for window in trail.windows:
+                    groups[window.part].add(window.blocks, span)
+                if trail.state:
+                    states.add(trail.state, span, known_end)
             token_counts.append(len(rows))
             wants_gates |= kv.wants_gates
             wants_logits |= bool(sequence.group.request.forced)
@@ -62,16 +104,19 @@ class Batch:
             if known_end >= len(sequence.tokens) and sequence.params.max_tokens != 0:
                 for position in range(known_end - 1, span.stop):
                     self._draw(sequence, position, offset)
+        first, *further = (groups[part].finish() for part in range(len(groups)))
         self.step = Step(
             np.array(tokens, np.int32),
             np.array(positions, np.int32),
-            np.array(slots, np.int32),
+            first.slots,
             np.array(token_counts, np.int32),
-            np.array(row_counts, np.int32),
-            np.array(block_tables, np.int32),
+            first.row_counts,
+            first.block_tables,
             np.array(self._draws, DRAW),
             np.concatenate(self._edits, dtype=EDIT) if self._edits else _NO_EDITS,
             page_lists=page_lists,
+            further_rows=further,
+            states=states.finish(),
             wants_gates=wants_gates,
             wants_logits=wants_logits,
             drawn=np.array(drawn, np.int32) if is_ahead else None,

@@ -76,7 +76,8 @@ class Engine:
         for index in range(params.n):
             table = prepared.table.fork()
             table.is_first_run, table.is_warming = index == 0, request.is_warming
-            sequence = Sequence(group, index, call, self.cache.open(table), prepared.edits and prepared.edits.fork())
+            kv = self.cache.open(table, request.places)
+            sequence = Sequence(group, index, call, kv, prepared.edits and prepared.edits.fork())
             if self.config.speculate and sequence.can_run_ahead:
                 sequence.lookup = PromptLookup(sequence.tokens, sequence.kv.reach)
             group.unfinished.append(sequence)
@@ -166,7 +167,7 @@ class Engine:
         for sequence in self.scheduler.running:
             goes_on = sequence.num_pending == 1 and len(sequence.tokens) + 1 < sequence.group.max_len
             is_plain = sequence.can_run_ahead and sequence.kv.is_dense and not sequence.lookup
-            if not (goes_on and is_plain and self.cache.reserve(sequence.kv, 2)):
+            if not (goes_on and is_plain and self.cache.reserve(sequence.kv, 2) == 2):
                 return None
         following = Batch(batch.chunks, batch.first_draws)
         return following, self.backend.submit(following.step)
@@ -199,7 +200,7 @@ class Engine:
         group, params, kv, request = sequence.group, sequence.params, sequence.kv, sequence.group.request
         known_end = kv.num_computed + num_known
         if known_end < len(sequence.tokens):
-            kv.group.advance(kv, known_end, gates)
+            self.cache.advance(kv, known_end, 0, gates)
             return None
 
         if group.cached_tokens is None:
@@ -213,9 +214,9 @@ class Engine:
             delta.finish_reason = "length"
         else:
             self._accept(sequence, draft, result, draw, delta)
-        kv.group.advance(kv, max(known_end, len(sequence.tokens) - 1), gates)
+        self.cache.advance(kv, known_end, max(0, len(delta.tokens) - 1), gates)
         if request.forced and result.logits is not None:
-            delta.prediction = Prediction(result.logits[draw], len(kv.table.blocks), kv.mean_rows)
+            delta.prediction = Prediction(result.logits[draw], self.cache.held_by(kv), kv.mean_rows)
         sequence.last_token_time = self.meter.count_tokens(
             request, len(delta.tokens), len(draft), sequence.last_token_time
         )

@@ -9,6 +9,7 @@ from kvtide.contract.step import Floats
 from kvtide.engine.guide import Grammar
 from kvtide.engine.logprobs import Logprobs
 from kvtide.engine.sampler import LogitEdits
+from kvtide.kv.places import Place
 from kvtide.kv.table import BlockTable, CacheOptions
 from kvtide.sampling_params import SamplingParams
 from kvtide.support.errors import KvtideError
@@ -53,6 +54,7 @@ class Request:
     grammar: Grammar | None = None  # compiled by the caller, as from params.structured_outputs
     call: object = None  # the same for the requests of one API call, which queue as one and are paused together
     leaves_text: bool = True  # whether its tokens may be remembered, to explain later misses
+    places: Sequence[tuple[int, Place]] = ()  # numbers of prompt tokens after which a snapshot is likely to pay
     forced: Sequence[int] = ()  # its reply, for evaluation: these are drawn, and each delta has its prediction
     prepared: Prepared | None = None  # see Engine.prepare
     trace: Trace = field(default_factory=Trace)

@@ -69,12 +69,12 @@ class Sequence:
 
     @property
     def num_ready(self) -> int:
-        if self.guide and self.guide.mask is None:
+        if self.kv.is_resuming or (self.guide and self.guide.mask is None):
             return 0
         return 1 if self.num_pending == 1 else self.kv.group.computable(self.kv)
 
     def draft(self, limit: int, min_odds: float) -> list[int]:
-        if not self.lookup:
+        if not self.lookup or (self.num_pending > 1 and len(self.tokens) == self.prompt_len):
             return []
         return self.lookup.draft(min(limit, self.kv.max_draft, self.group.max_len - len(self.tokens) - 1), min_odds)
 

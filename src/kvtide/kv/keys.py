@@ -26,6 +26,11 @@ def derived_key(key: bytes, detail: bytes) -> bytes:
     return _digest(bytes([len(key)]) + key + detail, person=b"derived")
 
 
+def part_key(key: bytes, part: int) -> bytes:
+    """For another part of the cache than the first group, at the same tokens. Doing it twice gives the key back."""
+    return (int.from_bytes(key) ^ part).to_bytes(KEY_BYTES)
+
+
 def encoded_key(key: bytes, codec: str) -> bytes:
     """The key in a tier. Each codec has its own, so a lossy record can never pass for an exact one."""
     return _digest(key + codec.encode(), person=b"codec")

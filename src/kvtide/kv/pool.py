@@ -1,8 +1,18 @@
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from enum import IntEnum
 
 from kvtide.kv.eviction.policy import EvictionPolicy
+
+
+class BlockKind(IntEnum):
+    """What a block that is not empty holds."""
+
+    full = 0  # rows of a table
+    window = 1
+    state = 2  # of a running sequence
+    snapshot = 3  # state that no longer changes
 
 
 class BlockPool:
@@ -17,6 +27,7 @@ class BlockPool:
         self._cached = policy
         self._on_evict = on_evict
         self.references = array("i", [0]) * num_blocks
+        self.kinds = bytearray(num_blocks)
         self._keys: list[bytes | None] = [None] * num_blocks
         self._tenants = [b""] * num_blocks
         self._by_key: dict[bytes, int] = {}
@@ -40,12 +51,12 @@ class BlockPool:
     def is_held(self, block: int) -> bool:
         return self.references[block] > 0
 
-    def allocate(self, count: int, tenant: bytes) -> list[int]:
+    def allocate(self, count: int, tenant: bytes, kind: BlockKind = BlockKind.full) -> list[int]:
         blocks = [self._empty.pop() for _ in range(min(count, len(self._empty)))]
         if len(blocks) < count:
             blocks += map(self._forget, self._cached.evict(count - len(blocks), tenant.hex()))
         for block in blocks:
-            self.references[block] = 1
+            self.references[block], self.kinds[block] = 1, kind
             self._tenants[block] = tenant
         return blocks
 
@@ -67,6 +78,19 @@ class BlockPool:
                 self._empty.append(block)
         if keys:
             self._cached.release(keys, freed, tenant.hex())
+
+    def release_pieces(self, blocks: Iterable[int]) -> None:
+        """Drop a reference to each of these blocks, which form no chain and are all one tenant's."""
+        cached = {}
+        for block in blocks:
+            self.references[block] -= 1
+            if not self.references[block]:
+                if key := self._keys[block]:
+                    cached[block] = key
+                else:
+                    self._empty.append(block)
+        if cached:
+            self._cached.release_pieces(cached, self._tenants[next(iter(cached))].hex())
 
     def publish(self, block: int, key: bytes) -> int:
         """Make a written block findable, and return the block that the caller holds from now on.

@@ -1,6 +1,7 @@
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Self
+from typing import NamedTuple, Self
 
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.kv.keys import block_key
@@ -27,6 +28,15 @@ class CacheOptions:
                 raise InvalidRequestError(f"kv_cache.{name} must be {kind}, not {getattr(self, name)!r}", "kv_cache")
 
 
+class Piece(NamedTuple):
+    """What one block holds, as a tier must know it."""
+
+    key: bytes
+    part: int  # as in CacheLayout
+    depth: int  # the blocks of tokens before it
+    parent: bytes | None  # the key of a block without which it is of no use
+
+
 @dataclass(slots=True, eq=False)
 class BlockTable:
     """One sequence's map from logical to physical blocks. Only BlockManager changes it; its owner appends tokens.
@@ -49,12 +59,32 @@ class BlockTable:
     num_loaded: dict[int, int] = field(default_factory=dict)  # those of them from each level of tier
     reused_until: int = 0  # the end of the last tokens that it found instead of computing
     lossy_until: int = 0  # likewise for inexact ones; all that it computes after them is inexact too
+    pieces: Sequence[Piece] = ()  # if it only serves to load these, which form no chain
     _keys: list[bytes] = field(default_factory=list)
 
     @classmethod
     def for_warming(cls, tenant: bytes, keys: list[bytes]) -> Self:
         """A table that can be loaded but never computed: its tokens are not known."""
         return cls([0] * (len(keys) * BLOCK_TOKENS), b"", tenant, is_warming=True, is_first_run=False, _keys=keys)
+
+    @classmethod
+    def for_pieces(cls, tenant: bytes, pieces: Sequence[Piece]) -> Self:
+        return replace(cls.for_warming(tenant, [piece.key for piece in pieces]), pieces=pieces)
+
+    def piece(self, index: int) -> Piece:
+        """Any thread may ask about a block whose key is known."""
+        if self.pieces:
+            return self.pieces[index]
+        return Piece(self.key_at(index), 0, index, self.key_at(index - 1) if index else None)
+
+    def key_at(self, index: int) -> bytes:
+        return (self._keys if index < len(self._keys) else self.keys())[index]
+
+    def restart(self) -> None:
+        """It has given back its blocks."""
+        self.blocks = []
+        self.num_computed = self.reused_until = self.lossy_until = 0
+        self.is_first_run = False
 
     def fork(self) -> Self:
         """For one sample, from a table that has never been admitted."""

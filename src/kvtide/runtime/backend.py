@@ -10,14 +10,15 @@ from kvtide.backends.reference import ReferenceBackend
 from kvtide.backends.torch.devices import opening, probe
 from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.contract.backend import Backend
-from kvtide.contract.layout import BlockLayout
+from kvtide.contract.layout import CacheLayout
 from kvtide.contract.pages import Pages
-from kvtide.kv.codecs.requantized import Quantizer
+from kvtide.kv.snapshots.layout import blocks_for_sequence
 from kvtide.kv.tiers.base import Tier
 from kvtide.kv.tiers.memory import MemoryTier
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.runtime.memory import expected_weight_bytes, memory_beside, size_overflow, size_pool
+from kvtide.runtime.codecs import GroupQuantizer
+from kvtide.runtime.memory import expected_weight_bytes, memory_beside, require_one_sequence, size_overflow, size_pool
 from kvtide.settings import Settings, flag
 from kvtide.support import host
 from kvtide.support.errors import KvtideError
@@ -35,21 +36,28 @@ class BackendConfig:
     settings: Settings
     config: ModelConfig
     checkpoint: Checkpoint
-    layout: BlockLayout
+    layout: CacheLayout  # in the pool's format
     max_model_len: int
     tiers: list[Tier]
     codec_bytes: int  # of host memory
     memory_share: float
 
+    @property
+    def context_blocks(self) -> int:
+        """That one sequence of the greatest length needs."""
+        return blocks_for_sequence(self.layout, self.max_model_len, self.max_model_len)
+
     def size_host_pool(self, weight_bytes: int) -> int:
-        return size_pool(
+        num_blocks = size_pool(
             self.settings,
             block_bytes=self.layout.block_bytes,
-            max_model_len=self.max_model_len,
+            context_blocks=self.context_blocks,
             weight_bytes=weight_bytes,
             available=memory_beside(self.tiers) - self.codec_bytes,
             share=self.memory_share,
         )
+        require_one_sequence(self.layout, num_blocks, self.max_model_len)
+        return num_blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +69,7 @@ class LoadedBackend:
     isa: str
     flops: float
     resize_overflow: Callable[[int], None] | None = None
-    quantizer: Quantizer | None = None  # faster than NumPy's
+    quantizer: GroupQuantizer | None = None  # faster than NumPy's
     gpu: GpuMonitor | None = None
 
 
@@ -99,7 +107,7 @@ def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
     return settings.model_copy(update=changes)
 
 
-def prepare_host_backend(wanted: BackendConfig) -> Callable[[Pages], LoadedBackend]:
+def prepare_host_backend(wanted: BackendConfig) -> Callable[[Sequence[Pages]], LoadedBackend]:
     """Refuses what does not fit. What it returns reads the weights."""
     settings, config, checkpoint = wanted.settings, wanted.config, wanted.checkpoint
     num_blocks = wanted.size_host_pool(expected_weight_bytes(settings, checkpoint))
@@ -107,7 +115,7 @@ def prepare_host_backend(wanted: BackendConfig) -> Callable[[Pages], LoadedBacke
     if settings.kv_overflow:
         overflow = OverflowFile(settings.kv_overflow, overflow_blocks, wanted.layout.block_bytes)
 
-    def build(pages: Pages) -> LoadedBackend:
+    def build(pages: Sequence[Pages]) -> LoadedBackend:
         backend: Backend
         if settings.backend == "reference":
             backend = ReferenceBackend(config, checkpoint, num_blocks, pages=pages, overflow=overflow)

@@ -1,14 +1,16 @@
 """From settings to a loaded model: plans the memory, then puts the engine's parts together."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from itertools import zip_longest
 
 from kvtide.backends.torch.devices import opening
 from kvtide.backends.torch.devices.monitor import GpuMonitor
+from kvtide.contract import state
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Pages
 from kvtide.engine.config import EngineConfig
@@ -25,9 +27,9 @@ from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime.backend import BackendConfig, LoadedBackend, choose_backend, prepare_host_backend
-from kvtide.runtime.codecs import basis_bytes, make_codecs, read_calibrations
+from kvtide.runtime.codecs import basis_bytes, make_codecs, make_joint_codecs, read_calibrations
 from kvtide.runtime.formats import Format, FormatList
-from kvtide.runtime.memory import MemoryPlan, swap_blocks
+from kvtide.runtime.memory import MemoryPlan, require_one_sequence, swap_blocks
 from kvtide.runtime.retention import context_length, offer_policies
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
@@ -39,7 +41,7 @@ from kvtide.text.tokenizer import Tokenizer
 class Runtime:
     settings: Settings
     model_config: ModelConfig
-    pages: Pages
+    pages: Sequence[Pages]  # for each group
     tokenizer: Tokenizer
     engine: Engine
     plan: MemoryPlan
@@ -78,9 +80,10 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
     folder = hub.locate(settings.model, settings.revision)
     config = ModelConfig.read(folder)
     max_model_len = context_length(settings, config)
+    config = replace(config, served_positions=max_model_len)
     checkpoint = Checkpoint(folder)
     policies, gates = offer_policies(settings, config, checkpoint)
-    layout = replace(config.layout, format="float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype)
+    layout = config.cache.in_format("float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype)
     calibrations = read_calibrations(tiers, settings.model, config, checkpoint)
     build = _prepare_backend(
         BackendConfig(
@@ -96,31 +99,37 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
     )
     tokenizer = Tokenizer(folder, settings.chat_template)
     with ThreadPoolExecutor(1) as hasher:  # beside the loading, which brings the same bytes into the page cache
-        needs_digest = layout.is_quantized or any(tier.is_durable for tier in tiers)
+        needs_digest = layout.block.is_quantized or any(tier.is_durable for tier in tiers)
         digest = hasher.submit(digest_files, checkpoint.files if needs_digest else [])
-        stats = load_stats(config, checkpoint, digest.result(), tokenizer.encode(TEXT)) if layout.is_quantized else None
-        pages = Pages(layout, stats)
+        stats = []
+        if layout.block.is_quantized:
+            stats = load_stats(config, checkpoint, digest.result(), tokenizer.encode(TEXT))
+        pages = [Pages(group.layout, own) for group, own in zip_longest(layout.groups, stats)]
         loaded = build(pages)
     backend, num_blocks = loaded.backend, loaded.num_blocks
+    require_one_sequence(layout, num_blocks, max_model_len)  # a GPU's pool is sized only now
     if gates:
         backend.load_gates(gates.weight, gates.bias)
     block_seconds = 2 * checkpoint.num_values * BLOCK_TOKENS / loaded.flops
-    codecs = make_codecs(tiers, config, pages, calibrations, loaded.quantizer)
+    coded = tiers, config, pages, calibrations, loaded.quantizer
+    codecs, joint = make_codecs(*coded), make_joint_codecs(*coded) or ()
     make_cache: Callable[..., BlockManager] = BlockManager
     if loaded.overflow_blocks:
         make_cache = partial(OverflowManager, overflow_blocks=loaded.overflow_blocks, resize=loaded.resize_overflow)
     cache = make_cache(
         num_blocks,
         prefix_caching=settings.enable_prefix_caching,
-        model=_identify(config, digest.result(), backend.weight_format, pages.name),
-        tiers=Offloader(tiers, layout, backend.blocks, block_seconds, codecs=codecs) if tiers else None,
+        model=_identify(config, digest.result(), backend.weight_format, pages[0].name),
+        tiers=Offloader(tiers, layout, backend.blocks, block_seconds, codecs=codecs, joint_codecs=joint)
+        if tiers
+        else None,
     )
     formats = {}
     for level, writer in enumerate(cache.tiers.writers if cache.tiers else ()):
         if (tier := writer.connector.tier).is_durable:
             asked = settings.kv_cache_dtype, settings.quantization or "none", tier.codec.name
             formats[level] = FormatList(
-                tier, digest.result(), Format(cache.model, writer.connector.codec.identity, *asked)
+                tier, digest.result(), Format(cache.model, writer.connector.coding.identity, *asked)
             )
             writer.call(formats[level].record)
     engine_config = EngineConfig(
@@ -130,12 +139,14 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
         # A setting reaches the engine by having the name of one of its fields.
         **settings.model_dump(include={field.name for field in fields(EngineConfig)} - {"max_model_len"}),
     )
-    policies = replace(policies, swap_blocks=swap_blocks(layout, num_blocks))
-    engine = Engine(engine_config, backend, KVCache(cache, backend, policies, warming=settings.kv_warming))
+    policies = replace(policies, block=layout.block, swap_blocks=swap_blocks(layout.block, num_blocks))
+    kv_cache = KVCache(cache, backend, policies, warming=settings.kv_warming, context=max_model_len)
+    engine = Engine(engine_config, backend, kv_cache)
     plan = MemoryPlan(
         weight_bytes=backend.weight_bytes,
         pool_bytes=num_blocks * layout.block_bytes,
         num_blocks=num_blocks,
+        layout=layout,
         max_model_len=max_model_len,
         threads=loaded.threads,
         isa=loaded.isa,
@@ -152,7 +163,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
     )
 
 
-def _prepare_backend(wanted: BackendConfig) -> Callable[[Pages], LoadedBackend]:
+def _prepare_backend(wanted: BackendConfig) -> Callable[[Sequence[Pages]], LoadedBackend]:
     if wanted.settings.backend != "torch":
         return prepare_host_backend(wanted)
     device = opening.open_device(wanted.settings.device or "cpu")
@@ -163,5 +174,5 @@ def _prepare_backend(wanted: BackendConfig) -> Callable[[Pages], LoadedBackend]:
 
 def _identify(config: ModelConfig, weights_digest: str, weight_format: str, page_format: str) -> str:
     """All that decides what a block holds for given tokens. Backends and instruction sets differ only in rounding."""
-    pool = f"{BLOCK_TOKENS} x {page_format}"
+    pool = f"{BLOCK_TOKENS} x {page_format}" + f", state {state.VERSION}" * bool(config.cache.state_arrays)
     return json.dumps([weights_digest, weight_format, pool, config.identity()], sort_keys=True)

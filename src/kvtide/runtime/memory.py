@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, blocks_for
+from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, CacheLayout, blocks_for
+from kvtide.kv.snapshots.layout import SnapshotLayout
 from kvtide.kv.tiers.base import Tier
 from kvtide.kv.tiers.memory import MemoryTier
 from kvtide.models.checkpoints.safetensors import Checkpoint
@@ -23,12 +24,14 @@ class MemoryPlan:
     weight_bytes: int
     pool_bytes: int
     num_blocks: int
+    layout: CacheLayout
     max_model_len: int
     threads: int | None  # None where NumPy chooses
     isa: str
 
     @property
     def pool_tokens(self) -> int:
+        """Of one group, if it had the pool to itself."""
         return self.num_blocks * BLOCK_TOKENS
 
 
@@ -55,7 +58,7 @@ def swap_blocks(layout: BlockLayout, num_blocks: int) -> int:
     return max(0, min(num_blocks, max(spare - num_blocks, spare // 16)))
 
 
-def size_overflow(settings: Settings, layout: BlockLayout, num_blocks: int, max_model_len: int) -> int:
+def size_overflow(settings: Settings, layout: CacheLayout, num_blocks: int, max_model_len: int) -> int:
     """The most blocks in the overflow; 0 without one."""
     asked, context = settings.kv_overflow_bytes, blocks_for(max_model_len)
     if settings.kv_overflow is None:
@@ -65,12 +68,13 @@ def size_overflow(settings: Settings, layout: BlockLayout, num_blocks: int, max_
     wanted = context
     if asked is not None:
         wanted = min(blocks_in("--kv-overflow-bytes", asked, layout.block_bytes), settings.max_num_seqs * context)
-    addressable = (2**31 - 1) // (BLOCK_TOKENS * layout.num_layers * layout.num_kv_heads)  # a row's address is 32 bits
+    # A row's address is 32 bits.
+    addressable = (2**31 - 1) // (BLOCK_TOKENS * layout.block.num_layers * layout.block.num_kv_heads)
     return max(1, min(wanted, addressable - num_blocks))
 
 
 def size_pool(
-    settings: Settings, *, block_bytes: int, max_model_len: int, weight_bytes: int, available: int, share: float = 1
+    settings: Settings, *, block_bytes: int, context_blocks: int, weight_bytes: int, available: int, share: float = 1
 ) -> int:
     """The number of blocks in the pool."""
     spare = available - weight_bytes - WORKING_BYTES
@@ -81,9 +85,8 @@ def size_pool(
         )
     asked = settings.kv_cache_memory_bytes
     if asked is None:
-        context = blocks_for(max_model_len)
-        one_context = min(context, int(share * spare * _POOL_SHARE_FOR_ONE_CONTEXT) // block_bytes)
-        usual = min(settings.max_num_seqs * context, int(share * spare * _POOL_SHARE) // block_bytes)
+        one_context = min(context_blocks, int(share * spare * _POOL_SHARE_FOR_ONE_CONTEXT) // block_bytes)
+        usual = min(settings.max_num_seqs * context_blocks, int(share * spare * _POOL_SHARE) // block_bytes)
         return max(1, one_context, usual)
     if asked > spare:
         raise KvtideError(
@@ -91,6 +94,18 @@ def size_pool(
             "beside the model; lower it or leave it out"
         )
     return blocks_in("--kv-cache-memory-bytes", asked, block_bytes)
+
+
+def require_one_sequence(layout: CacheLayout, num_blocks: int, max_model_len: int) -> None:
+    """Even the shortest has its whole state, and a block in each group."""
+    snapshots = SnapshotLayout.of(layout, max_model_len, num_blocks)
+    if snapshots and (needed := snapshots.most_blocks(1) + snapshots.has_table) > num_blocks:
+        size, mebibytes = layout.block_bytes, -(-needed * layout.block_bytes // 2**20)
+        what = "state, with one snapshot of it," if snapshots.state_parts else "first block in each group"
+        raise KvtideError(
+            f"the KV pool has {format_size(num_blocks * size)} but one sequence's {what} needs "
+            f"{format_size(needed * size)}; set --kv-cache-memory-bytes to {mebibytes}MiB or more"
+        )
 
 
 def blocks_in(flag: str, size: int, block_bytes: int) -> int:

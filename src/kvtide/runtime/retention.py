@@ -7,6 +7,7 @@ from kvtide.kv.retention.base import Retention
 from kvtide.kv.retention.dms import DMS
 from kvtide.kv.retention.snapkv import SnapKV
 from kvtide.kv.retention.window import Window
+from kvtide.kv.snapshots.layout import SnapshotLayout
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.gates import Gates, find_gates
@@ -19,6 +20,11 @@ _MAX_POSITION = 2**31 - 1
 def context_length(settings: Settings, config: ModelConfig) -> int:
     """For all requests but those under `window`."""
     asked = settings.max_model_len or config.max_positions
+    if asked > config.max_positions and SnapshotLayout.of(config.cache, config.max_positions):
+        raise KvtideError(
+            f"--max-model-len is {asked:,} but the model's context is {config.max_positions:,} tokens; "
+            "lower it or leave it out"
+        )
     if asked > config.max_positions and settings.kv_retention != Window.name:
         raise KvtideError(
             f"--max-model-len is {asked:,} but the model's context is {config.max_positions:,} tokens; "
@@ -31,14 +37,14 @@ def offer_policies(settings: Settings, config: ModelConfig, checkpoint: Checkpoi
     """The policies, and the gates that the backend must load for them."""
     gates, dms = _find_dms(settings, config, checkpoint)
     offered: dict[str, Retention | str] = {Window.name: Window(), SnapKV.name: SnapKV(), DMS.name: dms}
-    window = min(filter(None, config.windows), default=None)
+    window = min((mixer.window for mixer in config.groups[0].mixers if mixer.window), default=None)
     if window and window < context_length(settings, config):
         reason = f"the model has a sliding window of {window:,} tokens, which dropping rows would stretch"
         gates, offered = None, dict.fromkeys(offered, reason)
     elif settings.backend == "torch" and settings.kv_overflow:
         gates, offered = None, dict.fromkeys(offered, "the torch backend cannot drop rows beside --kv-overflow")
     policies = Policies(
-        layout=config.layout,
+        layout=config.groups[0].layout,
         trained_length=config.max_positions,
         offered=offered,
         retention=settings.kv_retention,

@@ -52,7 +52,7 @@ class Scheduler:
             for sequence in [runner for runner in self.running if runner.kv in stuck]:
                 self._requeue(sequence)
         for sequence in self.running.copy():
-            while sequence.is_running and not sequence.kv.group.grow(sequence.kv):
+            while sequence.is_running and not self._cache.grow(sequence.kv):
                 self.preempt(self._policy.victims(self.running)[0])
         self.is_settled = True
         if self.shares.num_waiting:
@@ -64,15 +64,15 @@ class Scheduler:
         """Decide what they compute in it."""
         self._cache.end_round()
         chunks = self._policy.split(self.running, self._meter.tokens_per_second)
-        for sequence, num_known, draft in chunks:
-            if not self._cache.reserve(sequence.kv, num_known + len(draft)):
-                draft.clear()
+        for at, (sequence, num_known, draft) in enumerate(chunks):
+            if (count := self._cache.reserve(sequence.kv, num_known, len(draft))) < num_known + len(draft):
+                chunks[at] = Chunk(sequence, count, [])
         return chunks
 
     def _release(self, sequence: Sequence, cause: Reclaim) -> None:
         (self.shares.unseat if sequence.is_running else self.shares.dequeue)(sequence)
         self.is_settled, num_free = False, self._cache.blocks.num_free
-        sequence.kv.group.release(sequence.kv, for_good=cause != "preempted")
+        self._cache.release(sequence.kv, for_good=cause != "preempted")
         self._meter.stats.reclaimed[cause] += self._cache.blocks.num_free - num_free
 
     def _requeue(self, sequence: Sequence) -> None:
@@ -92,7 +92,7 @@ class Scheduler:
             if match.is_growing:
                 self.is_settled = False
             elif self._fits(sequence, match):
-                sequence.kv.group.admit(sequence.kv, match)
+                self._cache.admit(sequence.kv, match)
                 self.shares.seat(sequence)
                 for overtaken in too_large:
                     overtaken.times_overtaken += 1
@@ -119,7 +119,7 @@ class Scheduler:
         if match.is_growing or self._fits(sequence, match):
             return match
         victims = self._policy.victims(self.running, sequence)
-        room = sum(len(victim.kv.table.blocks) + 1 for victim in victims)
+        room = sum(self._cache.held_by(victim.kv) + len(self._cache.layout.groups) for victim in victims)
         if room >= self._cache.blocks_missing(sequence.kv, match, len(self.running)):
             for victim in victims:
                 self.preempt(victim)

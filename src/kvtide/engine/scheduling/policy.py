@@ -135,11 +135,12 @@ class Policy:
         budget -= sum(prefills.values())
         min_odds = break_even_odds(len(decoding))
         chunks = []
-        for runner in decoding:
-            draft = runner.draft(min(self.max_draft, budget), min_odds) if self.max_draft else []
+        for runner, count in (dict.fromkeys(decoding, 1) | prefills).items():
+            may_draft = self.max_draft and count == runner.num_pending
+            draft = runner.draft(min(self.max_draft, budget), min_odds) if may_draft else []
             budget -= len(draft)
-            chunks.append(Chunk(runner, 1, draft))
-        return chunks + [Chunk(runner, count, []) for runner, count in prefills.items()]
+            chunks.append(Chunk(runner, count, draft))
+        return chunks
 
 
 def _share_among_prompts(wants: dict[R, int], budget: int) -> dict[R, int]:

@@ -1,11 +1,13 @@
 """Which cached block the pool gives up next."""
 
+import math
 import time
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 from typing import NamedTuple
 
 from kvtide.kv.eviction.reuse import Forecast, Release, ReuseHistory
@@ -20,12 +22,23 @@ class _Cached(NamedTuple):
     key: bytes
     parent: bytes
     tenant: str
+    weight: float  # the blocks of computing that a hit on it saves
+    is_piece: bool = False
+
+
+class _Rating(NamedTuple):
+    """Of a piece of a snapshot."""
+
+    parent: bytes = b""
+    kind: int = 0
+    weight: float = 0.0
 
 
 @dataclass(slots=True)
 class _Tenant:
     num_cached: int = 0
-    tails: defaultdict[int, list[_Cached]] = field(default_factory=lambda: defaultdict(list))  # by kind, oldest first
+    # By kind and weight, oldest first.
+    tails: defaultdict[tuple[int, float], list[_Cached]] = field(default_factory=lambda: defaultdict(list))
 
 
 class EvictionPolicy:
@@ -33,6 +46,9 @@ class EvictionPolicy:
 
     Only a tail, a block that no cached block follows, can leave. Of the oldest and the newest tail of each kind, the
     one goes that promises the fewest hits for its room. The newest matters when chats take turns in too small a pool.
+
+    A snapshot's pieces follow the last block of rows that it needs, and have a weight. Where rows are of no use without
+    a snapshot, they weigh nothing, and so leave as soon as no snapshot follows them.
     """
 
     def __init__(self, num_blocks: int, clock: Callable[[], float] = time.monotonic) -> None:
@@ -40,11 +56,13 @@ class EvictionPolicy:
         self._clock = clock
         self.history = ReuseHistory(_history_length(num_blocks))
         self.num_evicted = 0
+        self.row_weight = 1.0
         self.marks = bytearray(num_blocks)  # for the pool's map, which another thread draws
         self._by_block: dict[int, _Cached] = {}
         self._by_key: dict[bytes, _Cached] = {}
         self._num_children: dict[bytes, int] = {}  # cached blocks that follow a key, if there are any
         self._tenants: dict[str, _Tenant] = {}  # those with cached blocks
+        self._ratings: dict[bytes, _Rating] = {}  # for as long as the key is in the pool
         self._order = count()
 
     def __len__(self) -> int:
@@ -70,7 +88,28 @@ class EvictionPolicy:
         self._tenants.setdefault(tenant, _Tenant()).num_cached += len(freed)
         for (index, block), release in zip(reversed(freed.items()), reversed(releases), strict=True):
             parent = keys[index - 1] if index else b""
-            self._add(_Cached(release, next(self._order), block, keys[index], parent, tenant))
+            self._add(_Cached(release, next(self._order), block, keys[index], parent, tenant, self.row_weight))
+
+    def release_pieces(self, keys: Mapping[int, bytes], tenant: str) -> None:
+        """These blocks have lost their last reference. They rank as they were last rated."""
+        now = self._clock()
+        self._tenants.setdefault(tenant, _Tenant()).num_cached += len(keys)
+        for block, key in keys.items():
+            parent, kind, weight = self._ratings.get(key) or _Rating()
+            self._add(_Cached(Release(now, kind), next(self._order), block, key, parent, tenant, weight, True))
+
+    def rate(self, keys: Sequence[bytes], parent: bytes, kind: int, weight: float) -> None:
+        """Of a snapshot's pieces, which are one tenant's and in the pool. Those that are cached count as just used."""
+        rating = _Rating(parent, kind, 2.0 ** round(math.log2(weight)))  # few weights, so few lists of tails
+        self._ratings.update(dict.fromkeys(keys, rating))
+        if cached := [self._by_key[key] for key in keys if key in self._by_key]:
+            for one in cached:
+                self.remove(one.block)
+            self.release_pieces({one.block: one.key for one in cached}, cached[0].tenant)
+
+    def forget(self, key: bytes) -> None:
+        """It has left the pool."""
+        self._ratings.pop(key, None)
 
     def remove(self, block: int) -> None:
         """A cached block is referenced again, or dropped."""
@@ -88,7 +127,7 @@ class EvictionPolicy:
             donors, num_kept = self._find_donors(tenant)
             _, tail = self._find_victim(donors, now)
             limit = min(num_blocks - len(victims), self._tenants[tail.tenant].num_cached - num_kept)
-            victims += self._trim(tail, limit)
+            victims += (self._take_pieces if tail.is_piece else self._trim)(tail, limit)
         self.num_evicted += num_blocks
         return victims
 
@@ -107,7 +146,7 @@ class EvictionPolicy:
 
     def _find_victim(self, donors: list[_Tenant], now: float) -> tuple[float, _Cached]:
         ends = (tails[end] for donor in donors for tails in donor.tails.values() if tails for end in (0, -1))
-        return min((self.history.density(end.release, now), end) for end in ends)
+        return min((self.history.density(end.release, now) * end.weight, end) for end in ends)
 
     def _find_donors(self, tenant: str) -> tuple[list[_Tenant], int]:
         """Whose blocks may make room for `tenant`, and how many each of them keeps."""
@@ -131,6 +170,15 @@ class EvictionPolicy:
             blocks.append(parent.block)
             tail = parent
         return blocks
+
+    def _take_pieces(self, tail: _Cached, limit: int) -> list[int]:
+        """Remove a piece, and those that rank the same: `limit` at most."""
+        tails = self._tails_like(tail)
+        end = bisect_right(tails, tail.release, key=attrgetter("release"))
+        alike = [one.block for one in tails[max(0, end - limit) : end] if one.release == tail.release]
+        for block in alike:
+            self.remove(block)
+        return alike
 
     def _add(self, cached: _Cached) -> None:
         self._by_block[cached.block] = self._by_key[cached.key] = cached
@@ -156,11 +204,14 @@ class EvictionPolicy:
         return self._by_key.get(cached.parent)
 
     def _list_tail(self, cached: _Cached) -> None:
-        insort(self._tenants[cached.tenant].tails[cached.release.kind], cached)
+        insort(self._tails_like(cached), cached)
 
     def _unlist_tail(self, cached: _Cached) -> None:
-        tails = self._tenants[cached.tenant].tails[cached.release.kind]
+        tails = self._tails_like(cached)
         del tails[bisect_left(tails, cached)]
+
+    def _tails_like(self, cached: _Cached) -> list[_Cached]:
+        return self._tenants[cached.tenant].tails[cached.release.kind, cached.weight]
 
 
 def _history_length(num_blocks: int) -> int:

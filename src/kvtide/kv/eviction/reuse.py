@@ -113,10 +113,7 @@ class ReuseHistory:
 
     def record_release(self, keys: Sequence[bytes], freed: Collection[int], now: float) -> list[Release]:
         """Remember the keys at the indices `freed`, and return the release that each of them now waits under."""
-        slots = list(map(self._slots.get, keys))
-        forks = [0 if slot is None else self._forks[slot] for slot in slots]
-        turn, num_new = self._find_turn(slots)
-        kinds = _classify(turn, num_new, forks)
+        slots, forks, turn, kinds = self._survey(keys)
         new = {kind: Release(now, kind) for kind in set(kinds)}
         releases = []
         for index in freed:
@@ -129,6 +126,10 @@ class ReuseHistory:
         if self.num_releases >= self._next_fit:
             self._fit(now)
         return releases
+
+    def kinds_of(self, keys: Sequence[bytes]) -> list[int]:
+        """That a sequence's blocks would have, were it released now."""
+        return self._survey(keys)[3]
 
     def find(self, key: bytes) -> Release | None:
         """The key's last release, unless it has returned since or is forgotten."""
@@ -166,6 +167,12 @@ class ReuseHistory:
         self._keys[slot], self._turns[slot], self._forks[slot] = key, turn, num_forks
         self._kinds[slot], self._released[slot], self._returned[slot] = release.kind, release.at, math.inf
 
+    def _survey(self, keys: Sequence[bytes]) -> tuple[list[int | None], list[int], int, list[int]]:
+        slots = list(map(self._slots.get, keys))
+        forks = [0 if slot is None else self._forks[slot] for slot in slots]
+        turn, num_new = self._find_turn(slots)
+        return slots, forks, turn, _classify(turn, num_new, forks)
+
     def _find_turn(self, slots: list[int | None]) -> tuple[int, int]:
         """How often this conversation has come back, and how many of its blocks are new."""
         for num_new, slot in enumerate(reversed(slots)):
@@ -202,6 +209,11 @@ class ReuseHistory:
         at_risk[first_turns] = (totals - hits.cumsum(axis=1) + hits)[first_turns]
         self._hazard = (hits + prior * pooled) / (at_risk + prior)
         self._densities.clear()
+
+
+def is_shared(kind: int) -> bool:
+    """Whether several conversations go on from such a block."""
+    return kind >= _FIRST_SHARED_KIND
 
 
 def _classify(turn: int, num_new: int, forks: list[int]) -> list[int]:

@@ -1,23 +1,29 @@
 """What every kind of state promises."""
 
 from collections.abc import Collection
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from kvtide.contract.step import Floats, PageLists
 from kvtide.kv.blocks import Match
 from kvtide.kv.table import BlockTable
 
+if TYPE_CHECKING:  # it builds on allocations
+    from kvtide.kv.snapshots.trail import Trail
+
 
 class Allocation:
-    """What one sequence has in a group. Its owner appends to `tokens`; all else is the group's to change."""
+    """What one sequence has in the cache. Its owner appends to `tokens`; all else is the group's to change."""
 
     is_dense = True  # a token's row is its position, and a step's results hold nothing for the group
     wants_gates = False
+    is_resuming = False  # it is admitted, and waits for the snapshot that it starts from
+    trail: "Trail | None" = None  # its windows and state, if the model has any
     reach: int | None = None  # how many of its last tokens it can still attend to, if not all
 
     def __init__(self, group: "CacheGroup[Any]", table: BlockTable) -> None:
         self.group = group
         self.table = table  # of the rows that it holds, or will once it is admitted
+        self.whole = table  # with the keys of all its tokens
         self.tokens = table.tokens
         self.prompt_len = len(table.tokens)
         self.computed_before = 0  # the furthest that it had come when it was preempted
@@ -40,6 +46,22 @@ class Allocation:
     def max_draft(self) -> int:
         return 2**31
 
+    @property
+    def is_inexact(self) -> bool:
+        """Whether it has read a lossily stored block."""
+        return bool(self.table.lossy_until)
+
+    def key_at(self, index: int) -> bytes:
+        """Names all that it computes up to the end of a block of tokens."""
+        return self.whole.key_at(index)
+
+    def last_row_key(self, boundary: int) -> bytes | None:
+        """Of its table's last block at a boundary, if others can find that."""
+        return self.table.key_at(boundary - 1)
+
+    def keep_rows(self, boundary: int) -> None:
+        """Others will want to resume at this boundary."""
+
     def page_lists(self, index: int, rows: range) -> PageLists | None:
         """For a step in which sequence `index` computes these rows. None if its block table will do."""
         return None
@@ -49,13 +71,16 @@ A = TypeVar("A", bound=Allocation, contravariant=True)
 
 
 class CacheGroup(Protocol[A]):
-    """The layers that keep one kind of state. All methods but `match` are for the engine's thread."""
+    """How the first group's rows are kept. All methods but `match` are for the engine's thread."""
 
     def seek(self, allocation: A, limit: int, /) -> bool:
         """Choose where a queued sequence starts, within `limit` tokens. False while it had better wait."""
 
     def match(self, allocation: A, limit: int, sibling: A | None, /) -> Match:
         """What it need not compute from there. A sibling is running, and has computed the same prompt."""
+
+    def blocks_needed(self, allocation: A, match: Match, /) -> int:
+        """How many free blocks `admit` would take."""
 
     def headroom(self, allocation: A, match: Match, /) -> int:
         """Blocks that it will need soon, beyond those that it is admitted with."""
@@ -67,6 +92,9 @@ class CacheGroup(Protocol[A]):
 
     def computable(self, allocation: A, /) -> int:
         """How many tokens the next step may compute."""
+
+    def reserve(self, allocation: A, num_tokens: int, /) -> bool:
+        """The next step computes this many tokens, guessed ones included. False if there is no room for those."""
 
     def advance(self, allocation: A, num_computed: int, gates: Floats | None, /) -> None:
         """Record a step. `gates` are the step's, from this sequence's first token on."""

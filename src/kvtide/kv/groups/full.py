@@ -20,6 +20,9 @@ class FullGroup:
             return Match(sibling.table.blocks[: blocks_for(limit)], limit)
         return self._blocks.match(allocation.table, limit)
 
+    def blocks_needed(self, allocation: Allocation, match: Match) -> int:
+        return self._blocks.blocks_needed(allocation.table, match)
+
     def headroom(self, allocation: Allocation, match: Match) -> int:
         return 0
 
@@ -31,6 +34,9 @@ class FullGroup:
 
     def computable(self, allocation: Allocation) -> int:
         return self._blocks.computable(allocation.table)
+
+    def reserve(self, allocation: Allocation, num_tokens: int) -> bool:
+        return self._blocks.reserve(allocation.table, num_tokens)
 
     def advance(self, allocation: Allocation, num_computed: int, gates: Floats | None) -> None:
         self._blocks.advance(allocation.table, num_computed)

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice, zip_longest
 
 from kvtide.contract.blocks import BlockStore
-from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, blocks_for
+from kvtide.contract.layout import BLOCK_TOKENS, CacheLayout, blocks_for
 from kvtide.kv.codecs.base import Codec
 from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.cost_model import Estimate, Wait, blocks_to_compute
@@ -17,7 +17,7 @@ from kvtide.kv.offload.transfers.load import Load
 from kvtide.kv.offload.transfers.reader import Reader
 from kvtide.kv.offload.transfers.workers import Workers
 from kvtide.kv.offload.transfers.writer import Writer
-from kvtide.kv.table import BlockTable
+from kvtide.kv.table import BlockTable, Piece
 from kvtide.kv.tiers.base import Tier
 
 PREFETCH_BYTES = 64 * 2**20  # of blocks fetched for requests that have no room in the pool yet
@@ -36,24 +36,26 @@ class Offloader:
     def __init__(
         self,
         tiers: Sequence[Tier],
-        layout: BlockLayout,
+        layout: CacheLayout,
         memory: BlockStore,
         compute_guess: float,
         *,
-        codecs: Sequence[Codec] = (),
+        codecs: Sequence[Sequence[Codec]] = (),
+        joint_codecs: Sequence[Sequence[Codec]] = (),
         clock: Callable[[], float] = time.monotonic,
         start_workers: Callable[[str, int], Workers] = Workers,
     ) -> None:
         """`compute_guess` is the seconds that a block takes to compute, until that has been measured.
 
-        `codecs` has one for each tier, unless none needs to know the model.
+        `codecs` and `joint_codecs` are each tier's, as in Connector. The first may be left out if none needs the model.
         """
+        self.layout = layout
         self.wake: Callable[[], None] = lambda: None
         self.compute_per_block = Estimate(compute_guess)
         self.deadline = math.inf  # when a table that waits will stop waiting
         self.connectors = [
-            Connector(tier, layout, clock, codec, memory.savers.get(level))
-            for level, (tier, codec) in enumerate(zip_longest(tiers, codecs))
+            Connector(tier, layout, clock, own, memory.savers.get(level), joint)
+            for level, (tier, own, joint) in enumerate(zip_longest(tiers, codecs, joint_codecs))
         ]
         self.is_lossy = any(connector.is_lossy for connector in self.connectors)
         self.writers = [Writer(connector, start_workers("kvtide-store", 1), memory) for connector in self.connectors]
@@ -137,6 +139,10 @@ class Offloader:
         ends = [index for index, _ in expected[count : count + 1]]
         return min(ends if first_landed is None else [*ends, first_landed], default=None)
 
+    def patience(self, wait: Wait) -> float:
+        """For how much longer it pays to wait for blocks that the tiers have, and that cannot be computed."""
+        return max(wait.patience(one.cost, True, one.fetch_blocks * one.tier.parallelism) for one in self.connectors)
+
     def claim(self, table: BlockTable, stop: int) -> None:
         if load := self._loads.get(table):
             load.claim(stop)
@@ -144,9 +150,12 @@ class Offloader:
     def settle(self, table: BlockTable) -> None:
         """The table has all that it will find. Count a use of that in every tier."""
         self.cancel(table)
-        if table.is_first_run and table.reused_until and table.options.store:
-            for writer in self.writers:
-                writer.touch(table.tenant, table.keys()[: blocks_for(table.reused_until)])
+        if table.is_first_run and table.reused_until:
+            self.touch(table, table.keys()[: blocks_for(table.reused_until)])
+
+    def touch(self, table: BlockTable, keys: Sequence[bytes]) -> None:
+        for writer in self.writers if table.options.store else ():
+            writer.touch(table.tenant, keys)
 
     def cancel(self, table: BlockTable) -> None:
         if load := self._loads.pop(table, None):
@@ -155,14 +164,14 @@ class Offloader:
             self._admitted.pop(table, None)
 
     def store(
-        self, table: BlockTable, index: int, *, is_exact: bool, uses: int, source: Connector | None = None
+        self, table: BlockTable, piece: Piece, block: int, *, is_exact: bool, uses: int, source: Connector | None = None
     ) -> None:
         """Offer a published block, which must never have been through a lossy codec. Those take no packed one."""
         for writer in self.writers:
             if writer.connector is source:
-                writer.mark_stored(table.blocks[index])
+                writer.mark_stored(block)
             elif table.options.store and (not table.num_dropped if writer.connector.is_lossy else is_exact):
-                writer.offer(table.tenant, table.keys(), index, table.blocks[index], uses)
+                writer.offer(table.tenant, piece, block, uses)
 
     def let_go(self, block: int) -> None:
         for writer in self.writers:

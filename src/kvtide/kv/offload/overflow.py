@@ -132,13 +132,13 @@ class TwoRegionPool(BlockPool):
 class OverflowManager(BlockManager):
     """Long tables together keep their newest blocks in half of the pool, which leaves the rest to short ones."""
 
-    _pool: TwoRegionPool
+    pool: TwoRegionPool
 
     def __init__(self, num_blocks: int, overflow_blocks: int, resize: Resize | None = None, **options: Any) -> None:
         """`resize` may be left out where the whole overflow exists from the start."""
         super().__init__(num_blocks, **options)
         self.overflow_blocks = overflow_blocks
-        self._pool = TwoRegionPool(num_blocks, self.policy, self._on_evict, overflow_blocks, resize or (lambda _: None))
+        self.pool = TwoRegionPool(num_blocks, self.policy, self._on_evict, overflow_blocks, resize or (lambda _: None))
         self._long: dict[BlockTable, None] = {}
         self._may_spill = self._may_trim = False
 
@@ -148,18 +148,20 @@ class OverflowManager(BlockManager):
 
     @property
     def overflow_held(self) -> int:
-        return self._pool.num_reserved - self._pool.room
+        return self.pool.num_reserved - self.pool.room
 
     def blocks_needed(self, table: BlockTable, match: Match) -> int:
         """Of the pool. A long table's share of the overflow is reserved here, and a full disk shows here."""
-        total, pool = blocks_for(len(table.tokens)), self._pool
+        total, pool = blocks_for(len(table.tokens)), self.pool
         if not self._is_long(len(table.tokens)):
             return super().blocks_needed(table, match)
         shared = match.blocks[: match.num_tokens // BLOCK_TOKENS]
         unheld = Counter(block >= self.num_blocks for block in shared if not pool.is_held(block))
         pool.reserve(total - len(shared))
         try:
-            pool.extend_to(total - self.num_blocks)  # the least that it needs, with the pool to itself
+            pool.extend_to(
+                total - self._room_for(len(table.tokens))
+            )  # the least that it needs, with the pool to itself
         except OSError as error:
             self.failures[table] = DiskFullError(
                 f"{len(table.tokens):,} tokens outgrow the pool, and the overflow file cannot grow ({error.strerror}); "
@@ -171,7 +173,7 @@ class OverflowManager(BlockManager):
     def grow(self, table: BlockTable, num_tokens: int) -> bool:
         if (count := blocks_for(num_tokens) - len(table.blocks)) <= 0 or not self._is_long(num_tokens):
             return super().grow(table, num_tokens)
-        if count > self.num_free and count > self.num_free + self._pool.reserve(count):
+        if count > self.num_free and count > self.num_free + self.pool.reserve(count):
             return False
         self._extend(table, num_tokens)
         return True
@@ -181,7 +183,7 @@ class OverflowManager(BlockManager):
             self._may_spill = any([self._spill(table) for table in self._long])  # noqa: C419 (each gets its turn)
         if self._may_trim and not self._copies:  # a copy's source needs no reference, and so may be vacant
             self._may_trim = False
-            self._pool.trim()
+            self.pool.trim()
         return super().take_copies()
 
     def release(self, table: BlockTable) -> None:
@@ -195,37 +197,41 @@ class OverflowManager(BlockManager):
 
     def close(self) -> None:
         super().close()
-        self._pool.clear_overflow()
-        self._pool.trim()
+        self.pool.clear_overflow()
+        self.pool.trim()
 
     def _is_long(self, num_tokens: int) -> bool:
-        return blocks_for(num_tokens) > self.num_blocks
+        return blocks_for(num_tokens) > self._room_for(num_tokens)
+
+    def _room_for(self, num_tokens: int) -> int:
+        """In the pool, for a table that has it to itself."""
+        return self.num_blocks - self.blocks_beside(num_tokens)
 
     def _extend(self, table: BlockTable, num_tokens: int) -> None:
         if self._is_long(num_tokens) and (count := blocks_for(num_tokens) - len(table.blocks)) > 0:
             self._long[table], self._may_spill = None, True
-            if (older := count - self.num_free // 2) > 0:
-                table.blocks += self._pool.allocate_overflow(min(older, self._pool.reserve(older)), table.tenant)
+            if (older := count - max(0, self.num_free - self.blocks_beside(num_tokens)) // 2) > 0:
+                table.blocks += self.pool.allocate_overflow(min(older, self.pool.reserve(older)), table.tenant)
         super()._extend(table, num_tokens)
 
     def _spill(self, table: BlockTable) -> bool:
         """Move some of the table's oldest blocks out of the pool. Return whether more could follow."""
         in_pool = [index for index, block in enumerate(table.blocks) if block < self.num_blocks]
-        excess = in_pool[: -max(1, self.num_blocks // (2 * len(self._long)))]
+        excess = in_pool[: -max(1, self._room_for(len(table.tokens)) // (2 * len(self._long)))]
         # Other tables and the tiers' writers know a block by its number, so what they use stays where it is.
         busy = set(self.tiers.blocks_in_transfer()) if self.tiers and excess else set()
         movable = [
             index
             for index in excess
             if index < table.num_computed // BLOCK_TOKENS
-            and self._pool.references[table.blocks[index]] == 1
+            and self.pool.references[table.blocks[index]] == 1
             and table.blocks[index] not in busy
         ]
         count = min(len(movable), MAX_SPILLS)
-        count = min(count, self._pool.reserve(count))
+        count = min(count, self.pool.reserve(count))
         for index in movable[:count]:
             source = table.blocks[index]
-            table.blocks[index] = self._pool.spill(source)
+            table.blocks[index] = self.pool.spill(source)
             self._copies.append((source, table.blocks[index]))
             self._unproven.discard(source)
             if self.tiers:

@@ -14,7 +14,9 @@ from kvtide.kv.offload.offloader import Offloader
 from kvtide.kv.offload.popular import Chain, PopularPrefixes
 from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.cost_model import STALL_SECONDS
-from kvtide.kv.table import BlockTable
+from kvtide.kv.places import weigh
+from kvtide.kv.snapshots.layout import SnapshotLayout
+from kvtide.kv.table import BlockTable, CacheOptions, Piece
 
 SETTLE_SECONDS = 0.05  # a shorter lull is only a client on its way with the next request
 SAVE_SECONDS = 10.0
@@ -34,8 +36,11 @@ class Warmer:
     may also take the place of cached blocks that promise less. All of it gives way to the first request.
     """
 
-    def __init__(self, blocks: BlockManager, tiers: Offloader) -> None:
-        self.table: BlockTable | None = None  # being loaded
+    def __init__(self, blocks: BlockManager, tiers: Offloader, snapshots: SnapshotLayout | None = None) -> None:
+        self.table: BlockTable | None = None  # being loaded: a chain's rows, and then the snapshot at its end
+        self._chain = Chain(b"", [])
+        self._snapshots = snapshots
+        self._has_rows = not snapshots or snapshots.has_table
         self._blocks = blocks
         self._tiers = tiers
         self._popular = PopularPrefixes(blocks.model)
@@ -49,13 +54,17 @@ class Warmer:
             if reader.connector.tier.is_durable:
                 reader.workers.submit(partial(self._read_note, reader.connector))
 
-    def remember(self, table: BlockTable, prompt_len: int) -> None:
-        """Learn from a table that has finished, before it is released."""
+    def remember(self, table: BlockTable, prompt_len: int, anchor: int | None = None) -> None:
+        """Learn from a table that has finished, before it is released. It is warmed up to `anchor`, if it has one."""
         keys = table.keys()[: table.num_computed // BLOCK_TOKENS]
+        if anchor is not None:
+            keys, prompt_len = keys[:anchor], anchor * BLOCK_TOKENS
         if not table.options.store or prompt_len < BLOCK_TOKENS:
             return
         now = self._busy_at = self._blocks.clock()
-        if table.is_first_run and (reused := keys if table.is_warming else keys[: blocks_for(table.reused_until)]):
+        if table.is_first_run and (
+            reused := keys if table.is_warming else table.keys()[: blocks_for(table.reused_until)]
+        ):
             self._popular.count(Chain(table.tenant, reused))
             self._save_at = min(self._save_at, now + SAVE_SECONDS)
         for key in keys:  # its earlier turns
@@ -71,6 +80,8 @@ class Warmer:
         if self.table:
             self._blocks.receive()
             self._blocks.release(self.table)
+            if self.table.pieces:
+                self._rate(self._chain)
             self.table = None
 
     def forget(self, tenant: bytes, *, for_good: bool) -> None:
@@ -91,7 +102,10 @@ class Warmer:
             is_stalled = any(connector.cost.is_stalled for connector in self._tiers.connectors)
             if self._tiers.brings_next_block(self.table) and not is_stalled:
                 return now + STALL_SECONDS
+            were_rows = not self.table.pieces
             self.give_way()
+            if were_rows and self._start_snapshot(self._chain):
+                return now
             self._cross_off()
         if now < self._busy_at + SETTLE_SECONDS:
             return self._busy_at + SETTLE_SECONDS
@@ -127,9 +141,11 @@ class Warmer:
 
     def _try_to_start(self, key: bytes, one: _Conversation) -> bool:
         """Nothing is evicted for a conversation until a tier has said that it holds it."""
-        missing = one.chain.keys[len(self._match(one.chain).blocks) :]
+        table = BlockTable.for_warming(one.chain.tenant, one.chain.keys)
+        rows = map(table.piece, range(len(self._match(one.chain).blocks), len(one.chain.keys)))
+        missing = [*(rows if self._has_rows else ()), *self._missing_pieces(one.chain)]
         if one.lookups is None:
-            one.lookups = [reader.has(one.chain.tenant, [missing[0], key]) for reader in self._tiers.readers]
+            one.lookups = [reader.has(one.chain.tenant, missing[:1] + missing[-1:]) for reader in self._tiers.readers]
         if not any(lookup.done() and lookup.result() for lookup in one.lookups):
             return False
         self._blocks.make_room(key, one.chain.tenant, len(missing))
@@ -144,15 +160,37 @@ class Warmer:
 
     def _start(self, chain: Chain) -> bool:
         """Begin to load as much of a chain as the empty blocks can hold."""
-        match = self._match(chain)
-        keys = chain.keys[: len(match.blocks) + self._blocks.num_empty]
-        if len(keys) == len(match.blocks) or not any(
-            connector.reads.allows_calls for connector in self._tiers.connectors
-        ):
+        if not any(connector.reads.allows_calls for connector in self._tiers.connectors):
+            return False
+        match, self._chain = self._match(chain), chain
+        if len(match.blocks) == len(chain.keys) or not self._has_rows:
+            return self._start_snapshot(chain)
+        keys = chain.keys[: len(match.blocks) + max(0, self._blocks.num_empty - len(self._missing_pieces(chain)))]
+        if len(keys) == len(match.blocks) or (self._snapshots and len(keys) < len(chain.keys)):
             return False
         self.table = BlockTable.for_warming(chain.tenant, keys)
         self._blocks.admit(self.table, match._replace(limit=len(self.table.tokens)))
         return True
+
+    def _start_snapshot(self, chain: Chain) -> bool:
+        missing = self._missing_pieces(chain)
+        if not 0 < len(missing) <= self._blocks.num_empty or (
+            self._has_rows and self._blocks.find(chain.keys[-1]) is None
+        ):
+            return False
+        self.table = self._blocks.load(missing, chain.tenant, CacheOptions(), is_warming=True)
+        return True
+
+    def _missing_pieces(self, chain: Chain) -> list[Piece]:
+        pieces = self._snapshots.pieces(chain.keys.__getitem__, len(chain.keys)) if self._snapshots else ()
+        return [piece for piece in pieces if self._blocks.find(piece.key) is None]
+
+    def _rate(self, chain: Chain) -> None:
+        assert self._snapshots
+        boundary, kind = len(chain.keys), self._blocks.policy.history.kinds_of(chain.keys)[-1]
+        keys = [piece.key for piece in self._snapshots.pieces(chain.keys.__getitem__, boundary)]
+        weight = weigh({boundary: "turn"}, {boundary: len(keys)})[boundary]
+        self._blocks.rate(keys, chain.keys[-1] if self._has_rows else b"", kind, weight)
 
     def _read_note(self, connector: Connector) -> None:
         with connector.reads.guard(is_light=True):

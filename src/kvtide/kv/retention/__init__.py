@@ -15,7 +15,8 @@ KEEP_ALL = "none"
 class Policies:
     """What an engine offers. The operator's choice is checked at once."""
 
-    layout: BlockLayout
+    layout: BlockLayout  # of the first group
+    block: BlockLayout | None = None  # of the pool, if that is larger
     trained_length: int
     offered: Mapping[str, Retention | str]  # by name: the policy, or why this model cannot have it
     retention: str | None = None  # the operator's, for requests that name none

@@ -103,13 +103,13 @@ class Packing:
             evidence[np.arange(self.grid.shape[1]) < self.counts[:, None]] = self.gates.reshape(-1, BLOCK_TOKENS)
         return evidence.reshape(len(evidence), -1)
 
-    def locate(self, pages: Ints, blocks: list[int]) -> Longs:
-        """The pool's numbers for these pages. Those beyond the table's blocks get any."""
+    def locate(self, pages: Ints, blocks: Longs) -> Longs:
+        """The pool's numbers for these pages, given that of each block's first. Those beyond the blocks get any."""
         indices, within = np.divmod(pages, len(self.counts))
-        located: Longs = np.array(blocks, np.int64).take(indices, mode="clip") * len(self.counts) + within
+        located: Longs = blocks.take(indices, mode="clip") + within
         return located
 
-    def compact(self, evidence: Floats, blocks: list[int]) -> tuple["Packing", Moves]:
+    def compact(self, evidence: Floats, blocks: Longs) -> tuple["Packing", Moves]:
         """What follows this packing once its table is full, and the moves that pack the first of `blocks` so."""
         schedule = self.schedule
         kept = select(schedule, schedule.policy.score(evidence), self.surplus + schedule.budget)

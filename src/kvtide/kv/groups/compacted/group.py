@@ -51,6 +51,10 @@ class CompactedGroup:
             if rows.load_wait:
                 self._resumer.poll(rows)
 
+    def perform_copies(self) -> None:
+        if copies := self._blocks.take_copies():
+            self._backend.blocks.copy_blocks(copies)
+
     def reserved_blocks(self) -> int:
         """How many must stay free for the runners, beyond one for each.
 
@@ -71,6 +75,9 @@ class CompactedGroup:
     def match(self, rows: CompactedRows, limit: int, sibling: CompactedRows | None) -> Match:
         return Match([], 0) if rows.swapped else self._resumer.match(rows, limit)
 
+    def blocks_needed(self, rows: CompactedRows, match: Match) -> int:
+        return self._blocks.blocks_needed(rows.table, match)
+
     def headroom(self, rows: CompactedRows, match: Match) -> int:
         if rows.passes_boundary:
             return rows.schedule.num_blocks - self._blocks.blocks_needed(rows.table, match)
@@ -80,7 +87,7 @@ class CompactedGroup:
         self._running[rows] = None
         if rows.swapped:
             self._blocks.admit(rows.table, match)
-            self._perform_copies()  # one of the new blocks may still be a copy's source
+            self.perform_copies()  # one of the new blocks may still be a copy's source
             for block, contents in zip(rows.table.blocks, rows.swapped, strict=False):
                 self._backend.blocks.write_block(block, contents)
             self._blocks.advance(rows.table, rows.num_swapped_rows)
@@ -99,6 +106,9 @@ class CompactedGroup:
     def computable(self, rows: CompactedRows) -> int:
         return 0 if rows.load_wait else self._blocks.computable(rows.table)
 
+    def reserve(self, rows: CompactedRows, num_tokens: int) -> bool:
+        return self._blocks.reserve(rows.table, num_tokens)
+
     def advance(self, rows: CompactedRows, num_computed: int, gates: Floats | None) -> None:
         first, stop = rows.table.num_computed, num_computed - rows.table.num_dropped
         if gates is not None and rows.wants_gates:
@@ -110,7 +120,7 @@ class CompactedGroup:
     def release(self, rows: CompactedRows, *, for_good: bool) -> None:
         if rows in self._running:
             del self._running[rows]
-            if for_good:
+            if for_good or (rows.trail and not rows.load_wait):
                 self._resumer.publish(rows)
             elif rows not in self._stuck:
                 self._swap_out(rows)
@@ -134,12 +144,16 @@ class CompactedGroup:
         old, schedule = rows.table, rows.schedule
         if (blocks := self._blocks.make_writable(old, schedule.num_packed)) is None:
             return False
-        self._perform_copies()
-        packing, moves = rows.packing.compact(rows.evidence, blocks + old.blocks[schedule.num_packed :])
+        self.perform_copies()
+        packing, moves = rows.packing.compact(
+            rows.evidence, rows.first_pages(blocks + old.blocks[schedule.num_packed :])
+        )
         self._backend.blocks.move_rows(*moves)
-        rows.is_inexact |= bool(old.lossy_until)
+        rows.was_inexact = rows.is_inexact
         self._blocks.succeed(old, rows.enter(packing), blocks)
-        if schedule.policy.slides and rows.stage % schedule.stages_within(self._policies.trained_length) == 0:
+        # A model with windows or state never passes its trained length.
+        may_pass = schedule.policy.slides and not rows.trail
+        if may_pass and rows.stage % schedule.stages_within(self._policies.trained_length) == 0:
             self._move_first_rows(rows)
         self._resumer.enter_stage(rows)
         self.counts.update(compactions=1, freed=schedule.num_blocks - schedule.num_packed)
@@ -149,8 +163,9 @@ class CompactedGroup:
         """Save a compacted sequence that is about to lose its blocks. Without room, it must compute its rows again."""
         blocks = rows.table.blocks[: blocks_for(rows.table.num_computed)]
         num_swapped = sum(len(other.swapped) for other in self._swapped)
-        if rows.stage and not rows.load_wait and num_swapped + len(blocks) <= self._policies.swap_blocks:
-            self._perform_copies()
+        is_whole = not (rows.load_wait or rows.trail)  # windows and state resume from a snapshot
+        if rows.stage and is_whole and num_swapped + len(blocks) <= self._policies.swap_blocks:
+            self.perform_copies()
             rows.swapped = [self._backend.blocks.read_block(block).copy() for block in blocks]
             rows.num_swapped_rows = rows.table.num_computed
             self._swapped.add(rows)
@@ -162,10 +177,6 @@ class CompactedGroup:
         is_due = rows.table.num_computed == rows.schedule.budget
         return is_due and rows.wants_gates and rows.num_rated < rows.table.reused_until
 
-    def _perform_copies(self) -> None:
-        if copies := self._blocks.take_copies():
-            self._backend.blocks.copy_blocks(copies)
-
     def _move_first_rows(self, rows: CompactedRows) -> None:
         """Put the first rows right before the others: they are about to be further back than any row in training.
 
@@ -173,7 +184,11 @@ class CompactedGroup:
         """
         table, layout = rows.table, self._policies.layout
         heads = layout.num_layers, layout.num_kv_heads
-        pages = rows.packing.locate(rows.packing.grid[:, :1], table.blocks).astype(np.int32).reshape(*heads, 1)
+        pages = (
+            rows.packing.locate(rows.packing.grid[:, :1], rows.first_pages(table.blocks))
+            .astype(np.int32)
+            .reshape(*heads, 1)
+        )
         step = Step(
             tokens=np.array(rows.tokens[:FIRST_ROWS], np.int32),
             positions=np.arange(FIRST_ROWS, dtype=np.int32) + table.num_dropped,

@@ -43,7 +43,8 @@ class Resumer:
             search = rows.search = rows.search or self._search(rows, range(last, reached, -1))
             if self._waits(search.patience()):
                 return False
-            found = [*filter(None, [snapshot]), *search.found()]
+            most = last * rows.schedule.interval  # it may have been begun for a longer prefix
+            found = [one for one in (snapshot, *search.found()) if one and one.packing.num_dropped <= most]
             snapshot = max(found, key=lambda other: other.packing.num_dropped, default=None)
         if snapshot is not rows.snapshot:
             previous = rows.table
@@ -86,7 +87,7 @@ class Resumer:
             if table.is_first_run and table.num_loaded:
                 table.num_loaded[max(table.num_loaded)] += table.num_dropped
             return True
-        if tiers and tiers.brings_next_block(table) and self._waits(self._snapshots.patience(rows.load_wait)):
+        if tiers and tiers.brings_next_block(table) and self._waits(tiers.patience(rows.load_wait)):
             return True
         assert rows.search
         rows.search.answers.clear()

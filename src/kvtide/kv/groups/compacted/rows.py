@@ -40,12 +40,12 @@ class CompactedRows(Allocation):
         self.swapped: list[Halves] = []  # while it is preempted: its blocks' contents,
         self.num_swapped_rows = 0  # and their rows
         self.stages_to_cache: set[int] = set()
-        self.is_inexact = False  # it has read a lossily stored block
+        self.was_inexact = False  # in an earlier stage
         self.snapshot: Snapshot | None = None  # of this stage, if it is cached
         self.search: Search | None = None
         self.load_wait: Wait | None = None  # while the packed blocks come from a tier
         self.num_rated = 0  # of the rows that it found in the cache, those whose gates it knows
-        self._whole = table
+        self._block_pages = (policies.block or policies.layout).num_layers * policies.layout.num_kv_heads
         self._heads = policies.layout.num_layers, policies.layout.num_kv_heads
         namespace = f"{packing_format.VERSION} {schedule.policy.identity} {schedule.budget} {policies.trained_length}"
         self._keys = [derived_key(table.root, namespace.encode())]
@@ -83,6 +83,25 @@ class CompactedRows(Allocation):
             self._evidence = self.packing.new_evidence()
         return self._evidence
 
+    @property
+    def is_inexact(self) -> bool:
+        return self.was_inexact or super().is_inexact
+
+    def key_at(self, index: int) -> bytes:
+        key = super().key_at(index)
+        return key if index < self.schedule.num_blocks else derived_key(key, self._keys[0])
+
+    def last_row_key(self, boundary: int) -> bytes | None:
+        table, count = self.table, boundary - self.table.num_dropped // BLOCK_TOKENS
+        is_here = self.schedule.num_packed * bool(self.stage) <= count <= len(table.tokens) // BLOCK_TOKENS
+        return table.key_at(count - 1) if is_here and not table.is_private else None
+
+    def keep_rows(self, boundary: int) -> None:
+        self.stages_to_cache.add(self.schedule.compactions_before(boundary * BLOCK_TOKENS))
+
+    def first_pages(self, blocks: list[int]) -> Longs:
+        return np.array(blocks, np.int64) * self._block_pages
+
     def key(self, stage: int) -> bytes:
         """Names the policy, and the tokens before a stage."""
         keys, schedule = self._keys, self.schedule
@@ -93,12 +112,12 @@ class CompactedRows(Allocation):
 
     def take_snapshot(self) -> Snapshot:
         key = self.key(self.stage)
-        self.snapshot = Snapshot.of(inexact(key) if self.is_inexact else key, self.packing)
+        self.snapshot = Snapshot.of(inexact(key) if self.was_inexact else key, self.packing)
         return self.snapshot
 
     def begin(self, snapshot: Snapshot | None) -> None:
         """Start from a snapshot, or else from the first token, with a table that has no blocks yet."""
-        self.is_inexact = bool(snapshot and is_inexact(snapshot.key))
+        self.was_inexact = bool(snapshot and is_inexact(snapshot.key))
         is_first_run = self.table.is_first_run
         table = self.enter(snapshot.packing if snapshot else self._dense)
         table.is_first_run, self.snapshot = is_first_run, snapshot
@@ -110,7 +129,7 @@ class CompactedRows(Allocation):
     def enter(self, packing: Packing) -> BlockTable:
         """Take the table of another stage."""
         self.packing, self.snapshot, self._evidence, self._located = packing, None, None, None
-        whole, previous, is_packed = self._whole, self.table, packing.num_dropped > 0
+        whole, previous, is_packed = self.whole, self.table, packing.num_dropped > 0
         self.table = BlockTable(
             [0] * (self.schedule.num_packed * BLOCK_TOKENS * is_packed),
             whole.root,
@@ -137,7 +156,7 @@ class CompactedRows(Allocation):
         if packing.is_dense and not num_observers:
             return None
         if self._located is None or self._located[0] != blocks:
-            pages = packing.locate(packing.grid, blocks).astype(np.int32)
+            pages = packing.locate(packing.grid, self.first_pages(blocks)).astype(np.int32)
             self._located = blocks.copy(), pages.reshape(*self._heads, -1)
         attention = self.evidence.reshape(*self._heads, -1) if num_observers else None
         row_counts = (packing.surplus + rows.stop).reshape(self._heads)

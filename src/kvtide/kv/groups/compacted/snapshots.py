@@ -5,7 +5,6 @@ tokens up to its boundary. The blocks' keys derive from the packing's own bytes,
 differently, and blocks that were packed by one choice of rows must never be read by another.
 """
 
-import math
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -83,15 +82,6 @@ class Snapshots:
             (one.connector, one.call(partial(self._fetch, one.connector, tenant, keys, schedule))) for one in readers
         ]
         return Search(Wait(self._blocks.clock(), stake), answers)
-
-    def patience(self, wait: Wait) -> float:
-        """For how much longer it pays to wait for a snapshot's blocks."""
-        connectors = [reader.connector for reader in self._readers]
-        waits = (
-            wait.patience(connector.cost, True, connector.fetch_blocks * connector.tier.parallelism)
-            for connector in connectors
-        )
-        return max(waits, default=-math.inf)
 
     def _is_whole(self, snapshot: Snapshot) -> bool:
         return all(self._blocks.find(key, exact=True) is not None for key in reversed(snapshot.block_keys))

@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from typing import Literal, get_args
 
 from kvtide.contract.blocks import SavedBlock, Saver
-from kvtide.contract.layout import BlockLayout
+from kvtide.contract.layout import CacheLayout
 from kvtide.kv.codecs import make_codec
 from kvtide.kv.codecs.base import Codec
-from kvtide.kv.keys import encoded_key
+from kvtide.kv.offload.transfers.coding import Coding
 from kvtide.kv.offload.transfers.cost_model import LoadCost
 from kvtide.kv.offload.transfers.traffic import Traffic
 from kvtide.kv.offload.transfers.usage import UsagePoller
+from kvtide.kv.table import Piece
 from kvtide.kv.tiers.base import Key, Tier, TierError, TierRefusedError
 from kvtide.kv.tiers.memory import MemoryTier
 
@@ -89,15 +90,23 @@ class Connector:
     def __init__(
         self,
         tier: Tier,
-        layout: BlockLayout,
+        layout: CacheLayout,
         clock: Callable[[], float],
-        codec: Codec | None = None,
+        codecs: Sequence[Codec] | None = None,
         save: Saver | None = None,
+        joint_codecs: Sequence[Codec] | None = None,
     ) -> None:
-        """With `save` the backend holds the tier's blocks, and no thread here touches their bytes."""
+        """With `save` the backend holds the tier's blocks, and no thread here touches their bytes.
+
+        There is a codec for each group. `joint_codecs` read the records that hold all groups of a block as one.
+        """
         self.tier = tier
         self.layout = layout
-        self.codec = codec or make_codec(tier.codec, layout)
+        codecs = codecs or [make_codec(tier.codec, group.layout) for group in layout.groups]
+        self.codec, self.coding = codecs[0], Coding(layout, codecs)
+        self.codings = [self.coding]  # in the order in which a block is looked for
+        if joint_codecs and tier.is_durable:
+            self.codings.append(Coding(layout, joint_codecs, is_joint=True))
         self.save = save
         self.is_lossy = not self.codec.is_lossless
         self._min_batch = BATCH_BLOCKS if save else self.codec.min_batch
@@ -120,7 +129,15 @@ class Connector:
         return max(self._min_batch, self.cost.batch_size(self.batch_blocks, self.tier.parallelism))
 
     def key(self, tenant: bytes, key: bytes) -> Key:
-        return Key(tenant, encoded_key(key, self.codec.identity))
+        return self.coding.key(tenant, key)
+
+    def contains(self, tenant: bytes, pieces: Sequence[Piece]) -> list[bool]:
+        found = dict.fromkeys(pieces, False)
+        for coding in self.codings:
+            if absent := [piece for piece, is_there in found.items() if not is_there]:
+                keys = [coding.key(tenant, piece.key, piece.part) for piece in absent]
+                found.update(zip(absent, self.tier.contains(keys), strict=True))
+        return [found[piece] for piece in pieces]
 
     def get(self, keys: Sequence[Key], into: Sequence[memoryview]) -> Sequence[memoryview | SavedBlock | None]:
         tier = self.tier

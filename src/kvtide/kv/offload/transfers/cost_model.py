@@ -13,6 +13,7 @@ _GAMBLE = 0.04  # of the time to recompute: what a request may lose by waiting f
 _MIN_PATIENCE = 0.05  # a healthy tier's thread can be kept off a core for this long
 _INSTANT = 0.005
 _BATCH_SECONDS = 0.15
+_STALE_SECONDS = 60.0  # a tier that is passed over is not measured, so it gets another chance
 # Loading needs the cores too, so computing beside a load that takes less than this share of the time only slows it.
 _WORTH_A_RACE = 1 / 3
 
@@ -43,7 +44,7 @@ class LoadCost:
         self.per_block = Estimate()
         self._lock = threading.Lock()
         self._num_jobs = 0
-        self._quiet_since = 0.0
+        self._quiet_since = self._fetched_at = 0.0
 
     @property
     def is_stalled(self) -> bool:
@@ -57,6 +58,11 @@ class LoadCost:
 
     def seconds_for(self, num_blocks: int) -> float:
         return self.latency.seconds + num_blocks * self.per_block.seconds
+
+    def beats(self, num_blocks: int, compute_seconds: float) -> bool:
+        """For blocks that are of use only all together, so that computing cannot race them."""
+        is_stale = self.clock() - self._fetched_at > _STALE_SECONDS
+        return is_stale or self.seconds_for(num_blocks) <= max(compute_seconds, _INSTANT)
 
     def batch_size(self, most: int, parallelism: int) -> int:
         """Nothing of a batch lands before all of it has, so a slow tier gets smaller ones."""
@@ -77,6 +83,7 @@ class LoadCost:
             self._quiet_since = self.clock()
 
     def observe_fetch(self, seconds: float, num_blocks: int, parallelism: int) -> None:
+        self._fetched_at = self.clock()
         streaming = max(seconds - self.latency.seconds, seconds / 4)
         self.per_block.observe(streaming / num_blocks / max(1, min(self._num_jobs, parallelism)))
 

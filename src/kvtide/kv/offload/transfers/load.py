@@ -27,11 +27,12 @@ class Load:
     """
 
     def __init__(self, table: BlockTable, memory: BlockStore, first: int, prefetched: dict[str, int]) -> None:
-        self.keys = table.keys().copy()
+        self.num_blocks = len(table.keys())
+        self.piece = table.piece
         self.tenant = table.tenant
         self.options = table.options
         # Nothing races a warming load, and what it has brought when it must yield is of use only as a prefix.
-        self.is_from_the_back = not table.is_warming
+        self.is_from_the_back = not (table.is_warming or table.pieces)
         self.first = first  # of the blocks that have been asked for
         self.wait: Wait | None = None
         self.allowance = 0  # blocks that it may hold in host memory until the table has room in the pool
@@ -99,7 +100,7 @@ class Load:
 
     def cancel(self) -> None:
         with self._lock:
-            self._forget(len(self.keys))
+            self._forget(self.num_blocks)
             self._prefetched["wasted"] += len(self._early)
             self._early.clear()
             self._parked.clear()

@@ -9,10 +9,12 @@ from typing import TypeVar
 import numpy as np
 
 from kvtide.contract.blocks import SavedBlock
+from kvtide.kv.offload.transfers.coding import Coding
 from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.load import Load, Source
 from kvtide.kv.offload.transfers.workers import Job, Workers
 from kvtide.kv.offload.transfers.writer import Writer
+from kvtide.kv.table import Piece
 from kvtide.kv.tiers import record
 from kvtide.support.executor import resolve
 
@@ -42,7 +44,7 @@ class Reader:
             for writer in above
             if connector.is_lossy
             and not writer.connector.save
-            and writer.connector.codec.identity == connector.codec.identity
+            and writer.connector.coding.identity == connector.coding.identity
         ]
         self._spare_buffers: list[list[memoryview]] = []
 
@@ -66,14 +68,14 @@ class Reader:
         else:
             self._miss(load, indices)
 
-    def has(self, tenant: bytes, keys: Sequence[bytes]) -> Future[bool]:
+    def has(self, tenant: bytes, pieces: Sequence[Piece]) -> Future[bool]:
         """Whether the tier holds all of these blocks."""
         connector, answer = self.connector, Future[bool]()
 
         def look() -> None:
             found = False
             with connector.reads.guard(is_light=True):
-                found = all(connector.tier.contains([connector.key(tenant, key) for key in keys]))
+                found = all(connector.contains(tenant, pieces))
             answer.set_result(found)
 
         if self.is_answering:
@@ -93,7 +95,7 @@ class Reader:
         if connector.reads.allows_calls:
             with connector.reads.guard(is_light=True):
                 start = connector.cost.clock()
-                found = connector.tier.contains([connector.key(load.tenant, load.keys[indices[at]]) for at in sample])
+                found = connector.contains(load.tenant, [load.piece(indices[at]) for at in sample])
                 connector.cost.latency.observe(connector.cost.clock() - start)
                 ends = [*sample[1:], len(indices)]
                 reach = max((end for end, is_there in zip(ends, found, strict=True) if is_there), default=0)
@@ -106,45 +108,43 @@ class Reader:
             load.when_there_is_room(len(batch), partial(self._submit, partial(self._fetch, load, batch)))
 
     def _fetch(self, load: Load, indices: list[int]) -> None:
-        connector, indices = self.connector, load.wanted(indices)
-        if indices and connector.reads.allows_calls:
-            buffers = self._take_buffers()
-            with connector.reads.guard():
-                start = connector.cost.clock()
-                keys = [connector.key(load.tenant, load.keys[index]) for index in indices]
-                with connector.read_traffic.call() as sizes:
-                    records = zip(indices, connector.get(keys, buffers[: len(keys)]), strict=True)
-                    found = {index: data for index, data in records if data is not None}
-                    sizes += map(len, found.values())
-                damaged = self._install(load, found)
-                if found:
-                    connector.cost.observe_fetch(connector.cost.clock() - start, len(found), connector.tier.parallelism)
-                if damaged:
-                    connector.count("damaged", len(damaged))
-                    with connector.writes.guard(is_light=True):  # so that the recomputed block takes its place
-                        connector.tier.delete([keys[indices.index(index)] for index in damaged])
-            self._spare_buffers.append(buffers)
+        connector = self.connector
+        for coding in connector.codings:
+            if (wanted := load.wanted(indices)) and connector.reads.allows_calls:
+                buffers = self._take_buffers()
+                with connector.reads.guard():
+                    self._read(load, {index: load.piece(index) for index in wanted}, coding, buffers)
+                self._spare_buffers.append(buffers)
         self._miss(load, sorted(indices))
 
-    def _install(self, load: Load, records: dict[int, memoryview | SavedBlock]) -> list[int]:
-        """Returns the indices of those that are damaged."""
-        connector, payloads, saved = self.connector, {}, set()
-        for index, data in records.items():
+    def _read(self, load: Load, pieces: dict[int, Piece], coding: Coding, buffers: list[memoryview]) -> None:
+        connector, start = self.connector, self.connector.cost.clock()
+        keys = {index: coding.key(load.tenant, piece.key, piece.part) for index, piece in pieces.items()}
+        with connector.read_traffic.call() as sizes:
+            records = zip(keys, connector.get(list(keys.values()), buffers[: len(keys)]), strict=True)
+            found = {index: data for index, data in records if data is not None}
+            sizes += map(len, found.values())
+        whole, payloads = set(), {}
+        for index, data in found.items():
             if isinstance(data, SavedBlock):
                 load.install(index, data, connector)
-                saved.add(index)
-                continue
-            with suppress(record.RecordError):
-                payloads[index] = record.unpack(
-                    connector.key(load.tenant, load.keys[index]), connector.codec.name, data
-                )
-        blocks = dict(zip(payloads, connector.codec.decode(list(payloads.values()), list(payloads)), strict=True))
-        for index, contents in blocks.items():
+                whole.add(index)
+            else:
+                with suppress(record.RecordError):
+                    payloads[index] = record.unpack(keys[index], coding.name(pieces[index].part), data)
+        blocks = coding.decode(list(payloads.values()), [pieces[index] for index in payloads])
+        for index, contents in zip(payloads, blocks, strict=True):
             if contents is not None:
                 load.install(index, contents, connector)
-                for writer in self._peers if load.options.store else ():
-                    writer.forward(load.tenant, load.keys, index, payloads[index])
-        return [index for index in records if index not in saved and blocks.get(index) is None]
+                whole.add(index)
+                for writer in self._peers if load.options.store and coding is connector.coding else ():
+                    writer.forward(load.tenant, pieces[index], payloads[index])
+        if found:
+            connector.cost.observe_fetch(connector.cost.clock() - start, len(found), connector.tier.parallelism)
+        if damaged := found.keys() - whole:
+            connector.count("damaged", len(damaged))
+            with connector.writes.guard(is_light=True):  # so that the recomputed block takes its place
+                connector.tier.delete([keys[index] for index in damaged])
 
     def _miss(self, load: Load, indices: list[int]) -> None:
         indices = load.wanted(indices)  # those that the step has claimed are counted already
@@ -172,5 +172,5 @@ class Reader:
         try:
             return self._spare_buffers.pop()
         except IndexError:
-            size = record.HEADER_BYTES + self.connector.codec.max_payload_bytes
+            size = record.HEADER_BYTES + max(coding.max_payload_bytes for coding in self.connector.codings)
             return [np.empty(size, np.uint8).data for _ in range(self.connector.batch_blocks)]

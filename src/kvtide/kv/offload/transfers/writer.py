@@ -17,6 +17,7 @@ from kvtide.kv.codecs.base import Block
 from kvtide.kv.keys import KEY_BYTES
 from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.workers import Workers
+from kvtide.kv.table import Piece
 from kvtide.kv.tiers import record
 from kvtide.kv.tiers.base import TENANT_BYTES, Bytes, Item, Key
 from kvtide.support.executor import resolve
@@ -32,9 +33,7 @@ T = TypeVar("T")
 @dataclass(slots=True, eq=False)
 class Write:
     tenant: bytes
-    key: bytes
-    parent: bytes | None
-    depth: int
+    piece: Piece
     uses: int
     block: int | None = None  # while the pool has it
     copy: Block | SavedBlock | None = None  # once it has left the pool
@@ -86,17 +85,17 @@ class Writer:
                 self._is_checking = True
                 self.workers.submit(self._check_health)
 
-    def offer(self, tenant: bytes, keys: Sequence[bytes], index: int, block: int, uses: int) -> None:
-        """Have the tier hold this published block, which is number `index` in the chain of `keys`."""
+    def offer(self, tenant: bytes, piece: Piece, block: int, uses: int) -> None:
+        """Have the tier hold this published block."""
         if block not in self._pending and self._clock() - self._seen_at.get(block, -math.inf) >= RECHECK_SECONDS:
             with self._lock:
-                write = Write(tenant, keys[index], keys[index - 1] if index else None, index, uses, block=block)
+                write = Write(tenant, piece, uses, block=block)
                 if self._enqueue(write):
                     self._pending[block] = write
 
-    def forward(self, tenant: bytes, keys: Sequence[bytes], index: int, payload: Bytes) -> None:
+    def forward(self, tenant: bytes, piece: Piece, payload: Bytes) -> None:
         with self._lock:
-            write = Write(tenant, keys[index], keys[index - 1] if index else None, index, uses=2)
+            write = Write(tenant, piece, uses=2)
             if self._num_copies < self._max_copies and self._enqueue(write):
                 write.payload = bytes(payload)
                 self._num_copies += 1
@@ -118,7 +117,7 @@ class Writer:
                 write.block = None
                 if self._num_copies < self._max_copies:
                     save = self.connector.save
-                    write.copy = save(block) if save else self._memory.read_block(block).copy()
+                    write.copy = save(block, write.piece.part) if save else self._read(block, write.piece.part).copy()
                 if write.copy is not None:
                     self._num_copies += 1
                 else:
@@ -162,7 +161,7 @@ class Writer:
         if connector.writes.allows_calls and (batch or (touches and connector.writes.is_healthy)):
             with connector.writes.guard():
                 for tenant, keys in touches:
-                    connector.tier.touch([connector.key(tenant, key) for key in keys])
+                    connector.tier.touch([coding.key(tenant, key) for coding in connector.codings for key in keys])
                 self._store(batch)
                 is_stored = True
         with self._lock:
@@ -187,7 +186,7 @@ class Writer:
 
     def _store(self, batch: list[Write]) -> None:
         connector = self.connector
-        found = connector.tier.contains([connector.key(write.tenant, write.key) for write in batch]) if batch else []
+        found = connector.tier.contains([connector.key(one.tenant, one.piece.key) for one in batch]) if batch else []
         absent = [write for write, is_there in zip(batch, found, strict=True) if not is_there]
         if items := self._pack(absent):
             self._record_bytes = items[-1].size
@@ -199,15 +198,16 @@ class Writer:
     def _pack(self, writes: list[Write]) -> list[Item]:
         copies = {write: self._copy_out(write, at) for at, write in enumerate(writes)}
         blocks = {write: copy for write, copy in copies.items() if isinstance(copy, np.ndarray)}
-        encoded = self.connector.codec.encode(list(blocks.values()), [write.depth for write in blocks])
+        encoded = self.connector.coding.encode(list(blocks.values()), [write.piece for write in blocks])
         connector, payloads, items = self.connector, dict(zip(blocks, encoded, strict=True)), []
         for write, copy in copies.items():
-            parent = connector.key(write.tenant, write.parent).digest if write.parent else None
-            item = Item(connector.key(write.tenant, write.key), (), write.depth, parent, write.uses)
+            key, part, depth, parent = write.piece
+            parent = parent and connector.key(write.tenant, parent).digest
+            item = Item(connector.key(write.tenant, key), (), depth + (part > 0), parent, write.uses)
             if isinstance(copy, SavedBlock):
                 items.append(item._replace(saved=copy))
             elif (payload := payloads.get(write, write.payload)) is not None:
-                items.append(item._replace(parts=record.pack(item.key, connector.codec.name, payload)))
+                items.append(item._replace(parts=record.pack(item.key, connector.coding.name(part), payload)))
         return items
 
     def _copy_out(self, write: Write, at: int) -> Block | SavedBlock | None:
@@ -216,11 +216,17 @@ class Writer:
             if write.block is None:
                 return write.copy
             if not self.connector.save:
-                np.copyto(copy := self._staging[at], self._memory.read_block(write.block))
-            elif not (copy := self.connector.save(write.block)):
+                contents = self._read(write.block, write.piece.part)
+                np.copyto(copy := self._staging[at, : contents.size].reshape(contents.shape), contents)
+            elif not (copy := self.connector.save(write.block, write.piece.part)):
                 self.connector.count("dropped")
             self._leave_pool(write)
             return copy
+
+    def _read(self, block: int, part: int) -> Block:
+        """What follows a part in its block is left from an earlier use, perhaps another tenant's."""
+        shape = self.connector.layout.shape_of(part)
+        return self._memory.read_block(block).reshape(-1)[: math.prod(shape)].reshape(shape)
 
     def _finish(self, writes: list[Write], is_stored: bool) -> None:
         for write in writes:
@@ -237,4 +243,4 @@ class Writer:
 
     @cached_property
     def _staging(self) -> Block:
-        return np.empty((self.connector.batch_blocks, *self.connector.layout.shape), np.float16)
+        return np.empty((self.connector.batch_blocks, self.connector.layout.block_bytes // 2), np.float16)
