@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack
 
 from kvtide import LLM, SamplingParams
-from kvtide.contract.layout import blocks_for
+from kvtide.kv.snapshots.layout import blocks_for_sequence
 from kvtide.lab.bench.workloads.closed_loop import WORKLOADS
 from kvtide.models.checkpoints import hub
 from kvtide.models.config import ModelConfig
@@ -34,13 +34,14 @@ def report(workload, speeds):
 
 def main(model, quantization, rounds):
     config, draw = ModelConfig.read(hub.locate(model)), random.Random(0)
-    blocks = DEEP.chats * (blocks_for(DEEP.history + DEEP.added + DEEP.output) + 8)
+    own = blocks_for_sequence(config.cache, DEEP.history + DEEP.added + DEEP.output, config.max_positions)
+    blocks = DEEP.chats * (own + 8 * len(config.groups) + 2 * config.cache.state.num_blocks)
 
     def tokens(count):
         return draw.choices(range(300, config.vocab_size), k=count)
 
     with ExitStack() as stack:
-        options = {"quantization": quantization, "kv_cache_memory_bytes": blocks * config.layout.block_bytes}
+        options = {"quantization": quantization, "kv_cache_memory_bytes": blocks * config.cache.block_bytes}
         llms = {name: stack.enter_context(LLM(model, kv_cache_dtype=name, **options)) for name in FORMATS}
         speeds = {name: [] for name in llms}
         histories = [tokens(DEEP.history) for _ in range(DEEP.chats)]

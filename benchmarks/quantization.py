@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from kvtide.backends.cpu.backend import CpuBackend
-from kvtide.contract.layout import blocks_for
-from kvtide.contract.step import DRAW, EDIT, Step
+from kvtide.contract.step import DRAW
+from kvtide.lab.calibrate.prefill import blocks_needed, make_step
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
@@ -26,9 +26,8 @@ CHUNK = 1024
 def logprobs(backend, tokens):
     draws = np.zeros(CHUNK // 2, DRAW)
     draws["token_index"], draws["num_logprobs"] = range(CHUNK // 2, CHUNK), -1
-    rows = range(CHUNK)
-    arrays = (np.array(values, np.int32) for values in (tokens, rows, rows, [CHUNK], [CHUNK], range(blocks_for(CHUNK))))
-    logits = backend.run(Step(*arrays, draws, np.empty(0, EDIT), wants_logits=True)).logits
+    step = make_step(backend.layout, list(tokens), 0, CHUNK)
+    logits = backend.run(step._replace(draws=draws, wants_logits=True)).logits
     logits -= logits.max(axis=1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
@@ -44,8 +43,9 @@ def main():
     tokens = Tokenizer(folder).encode(read_text(args.text)[: args.chunks * CHUNK * 16])
     if len(tokens) < args.chunks * CHUNK:
         parser.error(f"{args.text} has only {len(tokens):,} tokens")
+    num_blocks = blocks_needed(config.cache, CHUNK)
     exact, *quantized = (
-        CpuBackend(config, checkpoint, blocks_for(CHUNK), threads=host.usable_threads(), quantization=quantization)
+        CpuBackend(config, checkpoint, num_blocks, threads=host.usable_threads(), quantization=quantization)
         for quantization in (None, "int8", "int4")
     )
     divergences, agreements = np.zeros((2, len(quantized)))

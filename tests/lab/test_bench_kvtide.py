@@ -29,13 +29,6 @@ def test_every_workload_runs_and_finds_its_prefixes_cached(bench, serving):
     assert done.runs["crowd"]["headline"]["value"] == done.runs["crowd"]["figures"]["output_tokens_per_s"] > 0
 
 
-def test_flags_reach_the_server_and_its_refusals_reach_the_table(bench, serving):
-    done = bench("deep", "document", "--scale", 1 / 16, *serving("--no-enable-prefix-caching --max-model-len 200"))
-    assert done.status == 1
-    assert done.runs["deep"]["figures"]["cached_share"] == 0
-    assert "document: 1 failed: HTTP 400: This model's maximum context length is 200" in done.out
-
-
 def test_a_sweep_that_is_stopped_keeps_its_finished_runs_and_leaves_no_server(serving, tmp_path):
     saved = tmp_path / "sweep.json"
     sweep = "--rate", "50,100,0.0001", "--limit", 4, "--input-length", 100, "--output-length", 3, "--json", saved

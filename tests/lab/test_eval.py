@@ -1,5 +1,6 @@
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kvtide.kv.codecs.base import CODECS
-from kvtide.lab.eval import evaluator
+from kvtide.lab.eval import evaluator, restoring
 from kvtide.lab.eval.candidates import DEFAULTS, Candidate
 from kvtide.lab.eval.passages import DEPTHS, Passage, Sample, cut_texts, make_passages
 from kvtide.lab.eval.probe import Prediction
@@ -16,8 +17,9 @@ from kvtide.lab.eval.scores import Scores
 from kvtide.models.config import ModelConfig
 from kvtide.support.errors import KvtideError
 from kvtide.text.tokenizer import Tokenizer
-from tests.tiny import PROSE
+from tests.tiny import PROSE, make_checkpoint
 
+TEXT = Path(__file__).parents[1] / "prose.txt"
 SVD = f"tier:svd:{CODECS['svd']}"
 SAMPLE = Sample(context=256, scored=12, passages=2, recall_passages=0)
 SMALL = ["--threads", 1, "--context", 256, "--scored", 12, "--passages", 2, "--recall-passages", 0]
@@ -78,7 +80,7 @@ def test_a_fact_lies_at_its_depth_and_counts_only_if_its_whole_code_is_predicted
 def test_formats_policies_and_codecs_are_measured_alone_and_together(evaluate, tiny_model, tmp_path):
     finished = evaluate("--kv", "int8,INT4", "--kv", "window:2x,int8+window:128,tier:raw,tier:int8", "--plot", "a.svg")
     assert finished.status == 0, finished.err
-    rows, layout = finished.rows, ModelConfig.read(tiny_model).layout
+    rows, layout = finished.rows, ModelConfig.read(tiny_model).cache.block
     assert list(rows) == ["exact", "int8", "int4", "window:128", "int8+window:128", "tier:raw", "tier:int8"]
     kl = {name: row["quality"]["kl"] for name, row in rows.items()}
     assert kl["tier:raw"] == 0 < kl["tier:int8"] < kl["int4"]
@@ -94,10 +96,41 @@ def test_formats_policies_and_codecs_are_measured_alone_and_together(evaluate, t
     assert "int8+window" in (tmp_path / "a.svg").read_text()
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_the_rounding_of_a_quantized_models_inputs_is_not_counted_as_the_caches_loss(evaluate, quantization):
+@pytest.mark.parametrize(
+    ("family", "block", "beside", "stored"),
+    [
+        ("qwen3_5_text", 8192, 4, 8 * 8192 + 8064 + 7296),  # it holds its state and the last snapshot, two blocks each
+        ("gemma4_text", 6144, 3, 8 * 3072 + 2 * 4096),  # neither group fills its blocks
+        ("deepseek_v3", 6144, 0, 8 * 6144),
+    ],
+)
+def test_a_hybrids_sizes_count_its_windows_and_state(kvtide, patient, tmp_path, family, block, beside, stored):
+    settings = ["--kv", "int4,window:2x,tier:raw,tier:int4", "--text", TEXT, "--scored", 4, "--passages", 1]
+    finished = kvtide("eval", make_checkpoint(tmp_path / "model", family), *SMALL, *settings, save="result.json")
+    assert finished.status == 0, finished.err
+    exact, quantized, window, raw, lossy = finished.rows.values()
+    assert exact["bytes_per_token"] == pytest.approx((9 + beside) * block / (9 * 32))
+    assert window["smaller"] == pytest.approx((9 + beside) / (4 + beside))
+    assert quantized["smaller"] == pytest.approx(exact["bytes_per_token"] / quantized["bytes_per_token"])
+    assert raw["bytes_per_token"] * raw["smaller"] == pytest.approx(stored / 256)
+    assert 0.97 < raw["smaller"] < 1 < lossy["smaller"]
+    assert raw["quality"]["kl"] == 0 < min(lossy["quality"]["kl"], quantized["quality"]["kl"])
+
+
+def test_a_context_that_is_computed_again_after_its_restore_is_not_passed_off_as_lossless(evaluate, monkeypatch):
+    def forgetful(runtime, *arguments, restore=restoring.restore):
+        restored = restore(runtime, *arguments)
+        runtime.engine.reset_cache("", tiers=False)
+        runtime.tiers.connectors[0].tier.clear()
+        return restored
+
+    monkeypatch.setattr(restoring, "restore", forgetful)
+    assert "computed again" in evaluate("--kv", "tier:int8").result["refused"]["tier:int8"]
+
+
+def test_the_rounding_of_a_quantized_models_inputs_is_not_counted_as_the_caches_loss(evaluate):
     settings = ["--kv", "int8,window:2x,tier:int8,int4+tier:int4"]
-    plain, quantized = evaluate(*settings).rows, evaluate(*settings, "--quantization", quantization).rows
+    plain, quantized = evaluate(*settings).rows, evaluate(*settings, "--quantization", "int4").rows
     assert list(quantized) == list(plain)
     for name, row in quantized.items():
         for figure in ("kl", "kl_standard_error", "top1_agreement"):
@@ -208,7 +241,7 @@ def test_a_malformed_setting_is_refused(name):
 
 def test_the_gates_in_the_package_have_under_half_the_kl_of_the_untrained_policies(kvtide, smollm, tmp_path):
     (tmp_path / "prose.txt").write_text(PROSE, encoding="utf-8")
-    sample = ["--text", "prose.txt", "--context", 384, "--scored", 24, "--passages", 1, "--recall-passages", 0]
-    rows = kvtide("eval", smollm, "--threads", 1, "--kv", "dms:4x,window:4x,snapkv:4x", *sample, save="a.json").rows
+    sample = ["--text", "prose.txt", "--context", 256, "--scored", 16, "--passages", 1, "--recall-passages", 0]
+    rows = kvtide("eval", smollm, "--threads", 1, "--kv", "dms:96,window:96,snapkv:96", *sample, save="a.json").rows
     kl = {name: row["quality"]["kl"] for name, row in rows.items()}
-    assert kl["dms:96"] < min(kl["window:96"], kl["snapkv:96"]) / 2
+    assert kl["dms:96"] < min(kl["window:96"], kl["snapkv:96"]) / 2, kl

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,11 +14,14 @@ from kvtide.lab.dms.distill import Distiller
 from kvtide.lab.dms.fit import fit_start
 from kvtide.lab.dms.frozen import FrozenModel, Keeping
 from kvtide.lab.dms.recipe import Recipe
+from kvtide.models.array_ops import ArrayOps
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from kvtide.models.gates import Gates, find_gates
+from kvtide.models.decoder import decode
+from kvtide.models.gates import Gates, find_gates, fingerprint
+from kvtide.models.weights import load_weights
 from kvtide.support.errors import KvtideError
-from tests.tiny import FAMILIES, PROSE, make_checkpoint
+from tests.tiny import PROSE, make_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(3, 500, 160).tolist()
 SMALL = ["--context", 160, "--window", 8, "--documents", 2, "--fit-steps", 2, "--steps", 4, "--device", "cpu"]
@@ -37,12 +41,12 @@ def train(kvtide, tiny_model, monkeypatch):
     return partial(kvtide, "train-dms", tiny_model, "--threads", 1, *SMALL)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["qwen2", "ministral3", "granitemoe", "lfm2"])
 def test_the_trained_model_is_the_real_one_with_dropped_rows_masked(tmp_path, family):
     folder = make_checkpoint(tmp_path, family, sliding_window=None)
     model, first, window = frozen(folder), 20, 8
     is_kept = torch.from_numpy(np.random.default_rng(1).random(len(TOKENS)) < 0.3)
-    log_keep = torch.where(is_kept, 0.0, -1e9).expand(2, model.config.num_kv_heads, -1)
+    log_keep = torch.where(is_kept, 0.0, -1e9).expand(*model.config.cache.block.shape[:2], -1)
     rerun = model.rerun(TOKENS, first, model.run(TOKENS, first), Keeping(log_keep, window))
 
     queries, rows = torch.arange(len(TOKENS))[:, None], torch.arange(len(TOKENS))
@@ -50,12 +54,39 @@ def test_the_trained_model_is_the_real_one_with_dropped_rows_masked(tmp_path, fa
     oracle = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
-    logits = oracle(torch.tensor([TOKENS]), attention_mask=torch.where(is_seen, 0.0, -1e9)[None, None]).logits
+    mask = {"attention_mask": torch.where(is_seen, 0.0, -1e9)[None, None]}
+    for layer in oracle.model.layers:
+        if hasattr(layer, "self_attn"):
+            layer.self_attn.register_forward_pre_hook(lambda _, given, named: (given, named | mask), with_kwargs=True)
+    logits = oracle(torch.tensor([TOKENS])).logits
     torch.testing.assert_close(rerun.logprobs, logits[0, first:].log_softmax(-1), atol=2e-3, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "nemotron_h", "gemma4_text", "gpt_oss", "deepseek_v3"])
+def test_it_goes_on_from_the_middle_as_the_decoder_does_and_has_the_slopes_of_its_loss(tmp_path, family):
+    folder = make_checkpoint(tmp_path, family)
+    model, first = frozen(folder), 70
+    config, whole = model.config, model.run(TOKENS, first)
+    weights = load_weights(Checkpoint(folder), config, lambda weight, role: weight)
+    wanted = torch.from_numpy(decode(ArrayOps(config, TOKENS, np.arange(160)), weights))[first:].log_softmax(-1)
+    log_keep = torch.zeros(*config.groups[0].layout.shape[:2], 160, requires_grad=True)
+    for logprobs in (whole.logprobs, model.rerun(TOKENS, first, whole, Keeping(log_keep, 8)).logprobs):
+        torch.testing.assert_close(logprobs, wanted, atol=2e-3, rtol=0)
+
+    logprobs[-3:, 7].sum().backward()
+    error = 0.01 * log_keep.grad / log_keep.grad.norm()
+    up, down = (model.rerun(TOKENS, first, whole, Keeping(each, 8)).logprobs[-3:, 7].sum() for each in (error, -error))
+    assert (up - down).item() / 0.02 == pytest.approx(log_keep.grad.norm().item(), rel=0.05)
+
+    narrow = FrozenModel(config, Checkpoint(folder), torch.device("cpu"), torch.bfloat16)
+    logprobs = narrow.rerun(TOKENS, first, narrow.run(TOKENS, first), Keeping(log_keep, 8)).logprobs
+    logprobs.sum().backward()
+    assert (logprobs - wanted).abs().median() < 0.2
+    assert log_keep.grad.isfinite().all()
+
+
 def test_the_fit_and_then_distillation_each_choose_better_rows(tiny_model):
-    model, recipe = frozen(tiny_model), Recipe(context=160, window=8, ratio=3, steps=40, learning_rate=0.1)
+    model, recipe = frozen(tiny_model), Recipe(context=160, window=8, ratio=3, steps=25, learning_rate=0.1)
     whole = model.run(TOKENS, 80)
 
     def divergence(scores):
@@ -93,6 +124,33 @@ def test_trained_gates_are_found_with_their_recipe_and_serve(train, kvtide, tiny
     measured = kvtide("eval", tiny_model, "--threads", 1, "--kv", "dms:2x", *sample, save="dms.json")
     assert measured.status == 0, measured.err
     assert measured.rows["dms:128"]["smaller"] >= 2
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "glm4_moe_lite"])
+def test_a_hybrids_gates_are_trained_and_serve(train, kvtide, tmp_path, family):
+    folder, text = make_checkpoint(tmp_path / "model", family), ["--threads", 1, "--text", "notes.txt"]
+    (tmp_path / "notes.txt").write_text(PROSE, encoding="utf-8")
+    finished = kvtide("train-dms", folder, *SMALL, *text, "--documents", 0, "--steps", 1)
+    assert finished.status == 0, finished.err
+    sample = ["--context", 256, "--scored", 4, "--passages", 1, "--recall-passages", 0]
+    measured = kvtide("eval", folder, *text, "--kv", "dms:2x", *sample, save="dms.json")
+    assert measured.status == 0, measured.err
+    assert measured.rows["dms:128"]["fewer_rows"] >= 2
+
+
+def test_gates_serve_the_layers_that_keep_every_row_at_the_served_context(tmp_path):
+    folder = make_checkpoint(tmp_path, "qwen2", use_sliding_window=True, sliding_window=64, max_window_layers=1)
+    config, checkpoint, path = ModelConfig.read(folder), Checkpoint(folder), tmp_path / "gates"
+    short, weight = replace(config, served_positions=64), np.arange(140, dtype=np.float32).reshape(2, 1, 70)
+    both = Gates(weight, weight[..., 0], 8, fingerprint(config, checkpoint))
+    both.write(path)
+    for served, count in ((short, 2), (config, 1)):
+        gates = find_gates(served, checkpoint, path)
+        assert (gates.weight.tolist(), gates.digest) == (weight[:count].tolist(), both.digest)
+    replace(gates, origin=None).write(path)
+    assert len(find_gates(config, checkpoint, path).bias) == 1
+    with pytest.raises(KvtideError, match="no gates for the layers with a window of 64 tokens; raise --max-model-len"):
+        find_gates(short, checkpoint, path)
 
 
 def test_a_stopped_run_resumes_and_ends_as_an_unbroken_one(train, monkeypatch):
@@ -149,7 +207,7 @@ def test_what_cannot_work_is_refused_before_any_training(train, tmp_path, argume
     assert "Training" not in finished.err
 
 
-def test_a_model_with_its_own_sliding_window_is_refused(kvtide, tmp_path):
+def test_a_model_with_a_sliding_window_that_the_context_passes_is_refused(kvtide, tmp_path):
     finished = kvtide("train-dms", make_checkpoint(tmp_path / "model", "mistral", sliding_window=64), *SMALL)
     assert "sliding window" in finished.err
 

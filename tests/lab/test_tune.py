@@ -11,9 +11,11 @@ from kvtide.runtime import load
 from kvtide.runtime.memory import WORKING_BYTES
 from kvtide.sampling_params import SamplingParams
 from kvtide.settings import ServerSettings
+from kvtide.support.sizes import parse_size
 from tests.tiny import make_checkpoint
 
 CONTEXT, CONCURRENCY = 320, 3
+GOAL = ["--context", CONTEXT, "--concurrency", CONCURRENCY]
 EXACT_BYTES = CONCURRENCY * CONTEXT * 2 * 2 * 2 * 64 * 2
 
 
@@ -28,8 +30,7 @@ def tune(kvtide, model):
 
     def run(share, *arguments):
         memory = Checkpoint(model).nbytes + WORKING_BYTES + int(share * EXACT_BYTES)
-        goal = ["--memory", memory, "--context", CONTEXT, "--concurrency", CONCURRENCY]
-        return kvtide("tune", model, "--threads", 1, "--passages", 1, *goal, *arguments)
+        return kvtide("tune", model, "--threads", 1, "--passages", 1, "--memory", memory, *GOAL, *arguments)
 
     return run
 
@@ -46,12 +47,32 @@ def test_its_config_serves_the_load_within_the_memory(tune, tmp_path, share, dty
     settings = ServerSettings.resolve({"config": "kvtide-tuned.yaml"})
     assert settings.kv_cache_dtype in dtypes
     assert bool(settings.kv_retention) == drops_rows
-    params = partial(SamplingParams, max_tokens=CONTEXT - 100, ignore_eos=True, temperature=0)
+    serves_the_load(settings, share * EXACT_BYTES)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
+def test_a_hybrid_is_given_room_for_its_windows_and_state(kvtide, tmp_path, family):
+    folder = make_checkpoint(tmp_path / "model", family)
+    beside = Checkpoint(folder).nbytes + WORKING_BYTES
+    tune = partial(kvtide, "tune", folder, "--threads", 1, "--passages", 1, *GOAL, "--max-kl", 100, "--memory")
+    needed = parse_size(re.search(r"it needs (.+)\.", tune(2**40).out)[1])
+    for share in (1, 0.45):
+        finished = tune(beside + int(share * needed))
+        settings = ServerSettings.resolve({"config": "kvtide-tuned.yaml"})
+        assert ("The exact cache fits" in finished.out, bool(settings.kv_retention)) == (share == 1, share < 1)
+        serves_the_load(settings, share * needed)
+
+
+def serves_the_load(settings, pool_bytes):
+    params = partial(SamplingParams, max_tokens=50, ignore_eos=True, temperature=0)
     with closing(load(settings)) as runtime:
-        assert runtime.plan.pool_bytes <= share * EXACT_BYTES
-        engine, requests = runtime.engine, [Request([5 + index] * 100, params()) for index in range(CONCURRENCY)]
+        assert runtime.plan.pool_bytes <= pool_bytes
+        engine, requests = (
+            runtime.engine,
+            [Request([5 + index] * (CONTEXT - 50), params()) for index in range(CONCURRENCY)],
+        )
         assert max(engine.stats.running for _ in run_requests(engine, requests)) == CONCURRENCY
-        assert (engine.stats.generated_tokens, engine.stats.preemptions) == (CONCURRENCY * (CONTEXT - 100), 0)
+        assert (engine.stats.generated_tokens, engine.stats.preemptions) == (CONCURRENCY * 50, 0)
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,18 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from kvtide import LLM, SamplingParams
 from kvtide.models import channel_stats
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.support.errors import KvtideError
+from tests.tiny import make_checkpoint
 
 TOKENS = [(index * index + 7 * index) % 500 for index in range(150)]
 
@@ -66,14 +70,48 @@ def test_other_arithmetic_gives_the_same_statistics(tiny_model, tmp_path):
 
 
 def test_weights_that_are_not_finite_are_named(tiny_model, tmp_path):
-    from safetensors.torch import load_file, save_file
-
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     weights = load_file(tiny_model / "model.safetensors")
     weights["model.layers.1.self_attn.k_proj.weight"][0, 0] = float("nan")
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(KvtideError, match="not finite"):
         load(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "weight", "part", "group", "scales", "channel"),
+    [
+        ("gemma4_text", "2.self_attn.q_norm", np.s_[5], 1, "key_scales", 5),  # layer 2 reads the rows of layer 0
+        ("gemma4_text", "2.self_attn.o_proj", np.s_[:, 5::16], 1, "value_scales", 5),
+        ("qwen3_5_text", "1.self_attn.q_norm", np.s_[31], 0, "key_scales", 31),  # RoPE leaves this channel alone
+        ("deepseek_v3", "1.self_attn.kv_b_proj", np.s_[:12, 39], 0, "value_scales", 23),  # what the queries see of it
+        ("deepseek_v3", "1.self_attn.kv_b_proj", np.s_[12:30, 0], 0, "key_scales", 4),  # what the output does
+    ],
+)
+def test_a_channel_that_counts_more_for_any_reader_is_kept_more_finely(
+    tmp_path, family, weight, part, group, scales, channel
+):
+    def sizes(name):
+        stats = channel_stats.load_stats(ModelConfig.read(tmp_path), Checkpoint(tmp_path), name, TOKENS[:60])
+        return np.abs(getattr(stats[group], scales)[-1, 0])
+
+    path = make_checkpoint(tmp_path, family) / "model.safetensors"
+    before, weights = sizes("before"), load_file(path)
+    changed = weights[f"model.layers.{weight}.weight"]
+    changed[part] = changed[part].sign() * 20 * changed.abs().max()
+    save_file(weights, path.with_name("changed"))
+    path.with_name("changed").replace(path)
+    growth = sizes("after") / before
+    assert growth[channel] > 1.5 * np.median(growth)
+
+
+def test_the_file_is_the_same_however_the_context_groups_the_layers(tmp_path, home):
+    config = ModelConfig.read(make_checkpoint(tmp_path, "gpt_oss"))
+    full, sliding = channel_stats.load_stats(config, Checkpoint(tmp_path), "weights", TOKENS)
+    shutil.rmtree(home)
+    (both,) = channel_stats.load_stats(replace(config, served_positions=32), Checkpoint(tmp_path), "weights", TOKENS)
+    assert both.digest == full.digest == sliding.digest
+    assert (both.key_scales == np.concatenate([sliding.key_scales, full.key_scales])).all()
 
 
 def test_a_tier_serves_a_format_its_own_blocks_and_no_others(tiny_model, home, tmp_path, patient, monkeypatch):

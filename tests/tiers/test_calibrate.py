@@ -33,12 +33,17 @@ from kvtide.runtime.codecs import make_codecs, make_joint_codecs, read_calibrati
 from kvtide.support.artifacts import Artifact
 from kvtide.text.tokenizer import Tokenizer
 from tests.backends.harness import load_backend
-from tests.tiny import FAMILIES, PROSE, make_checkpoint
+from tests.tiny import PROSE, make_checkpoint
 
 pytestmark = pytest.mark.usefixtures("patient")
 
 PROMPT = np.random.default_rng(0).integers(3, 500, 5 * 32 + 8).tolist()
 TEXT = Path(__file__).parents[1] / "prose.txt"
+# Between them they have every operation after their first attention layer.
+DIFFERENTIATED = (
+    *("mistral", "ministral3", "granitemoe", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("nemotron_h", "lfm2", "gemma4_text", "gpt_oss", "deepseek_v3"),
+)
 
 
 def calibrate(model, *arguments):
@@ -95,6 +100,17 @@ def test_a_restart_restores_nearly_the_same_answer_unless_it_must_be_exact(
     assert 0 < distance(computed, restored) < 1
     assert restart(tier, exact=True) == (0, computed)
     assert restart(tier.replace("quality=9", "quality=8")) == (0, computed)
+
+
+@pytest.mark.parametrize(
+    ("family", "pool"), [("nemotron_h", "auto"), ("gemma4_text", "int8"), ("glm4_moe_lite", "int8")]
+)
+def test_a_hybrid_is_calibrated_and_restored(tmp_path, family, pool):
+    calibrate(folder := make_checkpoint(tmp_path / "model", family), "--text", TEXT)
+    tier = f"{tmp_path}/kv?codec=svd&quality=9"
+    (_, computed), (num_cached, restored) = (ask(folder, tier, kv_cache_dtype=pool) for _ in range(2))
+    assert num_cached == 160
+    assert 0 < distance(computed, restored) < 1
 
 
 def test_replicas_share_blocks_by_sharing_the_file_and_are_warned_otherwise(tiny_model, tmp_path, calibration, caplog):
@@ -200,7 +216,7 @@ def test_bases_cover_every_page_once_and_stay_narrow(heads, head_dim, hidden):
     assert max(map(len, groups)) * 2 * head_dim <= 4096
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DIFFERENTIATED)
 def test_the_gradients_are_the_slopes_of_the_models_own_logits(tmp_path, monkeypatch, family):
     folder = make_checkpoint(tmp_path, family, **{"sliding_window": 20} if family == "mistral" else {})
     backend, config, rng = load_backend("reference", folder), ModelConfig.read(folder), np.random.default_rng(0)

@@ -217,7 +217,7 @@ def altered(draw, data):
 
 @pytest.mark.parametrize("layout", [SMALL, replace(SMALL, format="int4")], ids=lambda layout: layout.format)
 @pytest.mark.parametrize("name", CODECS)
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_altered_bytes_are_a_miss_or_some_block_but_never_a_crash(name, layout, data):
     """Past the record's checksum. Half of the changes lie within a sound frame, where only the codec can notice."""

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvtide.contract.layout import BLOCK_TOKENS, PageFormat, blocks_for
+from kvtide.kv.snapshots.layout import SnapshotLayout
 from kvtide.lab.eval.candidates import EXACT, FORMATS, POLICIES, Candidate
-from kvtide.lab.eval.evaluator import KEPT_SETTINGS, Evaluator
+from kvtide.lab.eval.evaluator import KEPT_SETTINGS, Evaluator, longest_alike
 from kvtide.lab.eval.passages import Sample
 from kvtide.lab.eval.results import Row
 from kvtide.lab.eval.table import describe, format_kl
@@ -38,9 +39,9 @@ class Tuner:
     """Settings that keep every row come first: a mean KL says little about the one fact that a dropped row held."""
 
     def __init__(self, settings: Settings, goal: Goal) -> None:
-        self._settings, self._goal = settings, goal
+        self._settings, self._goal = settings.model_copy(update={"max_model_len": goal.context}), goal
         folder = hub.locate(settings.model, settings.revision)
-        self._config = ModelConfig.read(folder)
+        self._config = replace(ModelConfig.read(folder), served_positions=goal.context)
         if goal.context > self._config.max_positions:
             raise KvtideError(
                 f"--context is {goal.context:,} but the model's is {self._config.max_positions:,} tokens; lower it"
@@ -64,7 +65,7 @@ class Tuner:
             return self._config_text(EXACT)
         short = [name for name in FORMATS if Candidate(name) not in whole]
         self._reasons += [f"{Candidate(name).name}: needs {format_size(self._whole_bytes(name))}." for name in short]
-        budgets = {name: self._room // self._block_bytes(name) // goal.concurrency * BLOCK_TOKENS for name in short}
+        budgets = {name: self._budget(name) for name in short}
         dropping = [Candidate(name, policy, rows) for name, rows in budgets.items() if rows > 0 for policy in POLICIES]
         if goal.max_kl and (whole or dropping):
             evaluator = Evaluator(self._settings, self._sample(passages, seed), texts, say)
@@ -88,17 +89,30 @@ class Tuner:
         )
 
     def _block_bytes(self, page_format: PageFormat) -> int:
-        return replace(self._config.layout, format=page_format).block_bytes
+        return self._config.cache.in_format(page_format).block_bytes
+
+    def _blocks(self, page_format: PageFormat) -> tuple[int, int]:
+        """That all sequences need: for rows that retention can drop, and for their windows and state."""
+        goal, layout = self._goal, self._config.cache.in_format(page_format)
+        rows = goal.concurrency * blocks_for(goal.context)
+        if not (snapshots := SnapshotLayout.of(layout, goal.context)):
+            return rows, 0
+        spare = (goal.concurrency - 1) * len(layout.groups) + layout.state.num_blocks  # or the last is not admitted
+        return rows * snapshots.has_table, goal.concurrency * snapshots.most_blocks(goal.context) + spare
 
     def _whole_bytes(self, page_format: PageFormat) -> int:
-        return self._goal.concurrency * blocks_for(self._goal.context) * self._block_bytes(page_format)
+        return sum(self._blocks(page_format)) * self._block_bytes(page_format)
+
+    def _budget(self, page_format: PageFormat) -> int:
+        left = self._room // self._block_bytes(page_format) - self._blocks(page_format)[1]
+        return left // self._goal.concurrency * BLOCK_TOKENS
 
     def _sample(self, passages: int | None, seed: int) -> Sample:
         """The end of a sequence of the wanted length, where a budget has dropped the most."""
         length = self._goal.context
         scored = min(Sample.scored, length // 4)
         sample = Sample(context=length - scored - 1, scored=scored, seed=seed)
-        has_room = _LEAST_CONTEXT_FOR_FACTS <= sample.context <= self._config.max_positions - 2 * Sample.scored
+        has_room = _LEAST_CONTEXT_FOR_FACTS <= sample.context <= longest_alike(self._config, length) - 2 * Sample.scored
         count = passages or min(8, max(2, _MEASURED_TOKENS // length))
         return replace(sample, passages=count, recall_passages=int(has_room))
 

@@ -7,14 +7,16 @@ checkpoint's own weights, and a second pass on the quantized ones gives the figu
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from kvtide.contract.layout import BLOCK_TOKENS, PageFormat, blocks_for
+from kvtide.contract.layout import BLOCK_TOKENS, CacheLayout, PageFormat
 from kvtide.contract.step import Floats
 from kvtide.kv.codecs.base import CodecSpec
+from kvtide.kv.snapshots.layout import blocks_for_sequence
 from kvtide.kv.table import CacheOptions
 from kvtide.lab.eval import restoring
 from kvtide.lab.eval.candidates import EXACT, Candidate, memory_tier
@@ -62,9 +64,11 @@ class Evaluator:
     def __init__(self, settings: Settings, sample: Sample, texts: Sequence[Path], say: Callable[[str], None]) -> None:
         self._settings, self._sample, self._texts, self._say = settings, sample, texts, say
         folder = hub.locate(settings.model, settings.revision)
-        self._config = ModelConfig.read(folder)
-        self._block_bytes = self._config.layout.block_bytes
-        passage_bytes = blocks_for(sample.length + _SPARE_TOKENS) * self._block_bytes
+        config = ModelConfig.read(folder)
+        self._context = longest_alike(config, max(settings.max_model_len or config.max_positions, sample.length))
+        self._config = replace(config, served_positions=self._context)
+        # A quantized pool's state takes as many bytes, in more blocks.
+        passage_bytes = max(self._passage_bytes(self._config.cache.in_format(name)) for name in ("float16", "int4"))
         self._wave_size = max(
             1, min(_MOST_IN_A_WAVE, _POOL_BYTES // passage_bytes, sample.passages + sample.recall_passages)
         )
@@ -106,6 +110,11 @@ class Evaluator:
             refused={each.name: self.refused[each] for each in order if each in self.refused},
         )
 
+    def _passage_bytes(self, layout: CacheLayout) -> int:
+        """In the pool, with room for the snapshot that it leaves and for the one that admission keeps free."""
+        num_blocks = blocks_for_sequence(layout, self._sample.length + _SPARE_TOKENS, self._context)
+        return (num_blocks + 2 * layout.state.num_blocks) * layout.block_bytes
+
     def _check_size(self, folder: Path) -> None:
         sample, config = self._sample, self._config
         if sample.length > config.max_positions:
@@ -128,10 +137,10 @@ class Evaluator:
     def _adopt(self, tokenizer: Tokenizer, texts: Sequence[list[int]]) -> None:
         self._passages = make_passages(tokenizer, texts, self._sample)
         longest = max(len(passage.prompt) + len(passage.targets) for passage in self._passages)
-        if longest > self._config.max_positions:
+        if longest > self._context:
             raise KvtideError(
                 f"with its questions a passage has {longest:,} tokens but the model's context is "
-                f"{self._config.max_positions:,}; lower --context, or give --recall-passages 0"
+                f"{self._context:,}; lower --context, or give --recall-passages 0"
             )
 
     def _measure_format(
@@ -160,11 +169,14 @@ class Evaluator:
             runtime.close()
 
     def _load(self, page_format: PageFormat, codecs: Sequence[CodecSpec], quantization: Quantization | None) -> Runtime:
+        stored = restoring.raw_bytes(self._config.cache, self._context, self._sample.length + _SPARE_TOKENS)
+        tier_bytes = max(self._wave_bytes, self._wave_size * stored)
         chosen = {
+            "max_model_len": self._context if self._context < self._config.max_positions else None,
             "quantization": quantization,
             "kv_cache_dtype": "auto" if page_format == "float16" else page_format,
             "kv_cache_memory_bytes": self._wave_bytes,
-            "kv_tier": [memory_tier(codec, self._wave_bytes) for codec in codecs],
+            "kv_tier": [memory_tier(codec, tier_bytes) for codec in codecs],
             "kv_warming": False,
         }
         return load(Settings.model_validate(self._settings.model_dump(include=KEPT_SETTINGS) | chosen))
@@ -205,14 +217,22 @@ class Evaluator:
                     for candidate in (each for each in some if each.codec == codec and each not in self.refused):
                         self._say(f"{candidate.name}: {progress}")
                         with self._refusing([candidate]):
-                            restoring.restore(runtime, wave, options, level, self._costs[candidate])
-                            self._score(runtime, candidate, wave)
+                            restored = restoring.restore(runtime, wave, options, level, self._costs[candidate])
+                            self._score(runtime, candidate, wave, restored=restored)
         if is_last_pass:
             block_bytes = runtime.plan.pool_bytes // runtime.plan.num_blocks
-            self.rows |= {each: self._row(each, block_bytes) for each in group if each not in self.refused}
+            for candidate in (each for each in group if each not in self.refused):  # the exact cache is first
+                self.rows[candidate] = self._row(candidate, block_bytes)
 
-    def _score(self, runtime: Runtime, candidate: Candidate, wave: Sequence[Passage], salt: str = "") -> None:
-        for prediction in predict(runtime.engine, wave, _options(candidate), salt, self._costs[candidate]):
+    def _score(
+        self,
+        runtime: Runtime,
+        candidate: Candidate,
+        wave: Sequence[Passage],
+        salt: str = "",
+        restored: Sequence[int] = (),
+    ) -> None:
+        for prediction in predict(runtime.engine, wave, _options(candidate), salt, self._costs[candidate], restored):
             passage, index, logits = prediction
             if candidate == EXACT and not (passage.facts or runtime.settings.quantization):
                 if not index:
@@ -224,14 +244,15 @@ class Evaluator:
         costs, recompute = self._costs[candidate], self._costs[EXACT].prefill.per_second
         restore = costs.restore.per_second
         if candidate.codec:
-            size = costs.stored_bytes / costs.stored_tokens
+            size, usual = costs.stored_bytes / costs.stored_tokens, costs.raw_bytes / costs.stored_tokens
         else:
             size = costs.blocks / costs.whole_blocks * block_bytes / BLOCK_TOKENS
+            usual = self.rows[EXACT].bytes_per_token if candidate != EXACT else size
         return Row(
             name=candidate.name,
             quality=self._scores[candidate].quality(self._compared[candidate]),
             bytes_per_token=size,
-            smaller=self._block_bytes / BLOCK_TOKENS / size,
+            smaller=usual / size,
             fewer_rows=costs.whole_rows / costs.rows,
             prefill_tokens_per_s=None if candidate.codec else costs.prefill.per_second,
             decode_tokens_per_s=costs.decode.per_second,
@@ -252,6 +273,12 @@ class Evaluator:
             raise error
         self.refused |= dict.fromkeys(candidates, str(error))
         self._say(f"{', '.join(each.name for each in candidates)}: {error}")
+
+
+def longest_alike(config: ModelConfig, context: int) -> int:
+    """The longest context that passes no more windows than this one, so that it groups the layers alike."""
+    windows = (mixer.window or 0 for group in config.groups for mixer in group.mixers)
+    return min([config.max_positions, *(window for window in windows if window >= context)])
 
 
 def _options(candidate: Candidate) -> CacheOptions:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvtide.lab.needles import plant
@@ -43,6 +43,7 @@ class Passage:
     prompt: list[int]  # the context and one more token, so that a tier can supply the whole context
     targets: list[int]  # fed to the engine one by one, as if it had drawn them
     facts: Sequence[Fact] = ()  # with any, only their recall is scored
+    salt: str = ""  # passages of one text must not share blocks, or their bytes and their work would count only once
 
 
 def cut_texts(tokenizer: Tokenizer, tokens: list[int], sample: Sample) -> list[list[int]]:
@@ -54,7 +55,8 @@ def cut_texts(tokenizer: Tokenizer, tokens: list[int], sample: Sample) -> list[l
 def make_passages(tokenizer: Tokenizer, texts: Sequence[list[int]], sample: Sample) -> list[Passage]:
     rng, split = random.Random(sample.seed), sample.context + 1
     plain = [Passage(text[:split], text[split:]) for text in texts[: sample.passages]]
-    return plain + [_quiz(tokenizer, text, sample.context, rng) for text in texts[: sample.recall_passages]]
+    quizzes = [_quiz(tokenizer, text, sample.context, rng) for text in texts[: sample.recall_passages]]
+    return [replace(passage, salt=str(at)) for at, passage in enumerate(plain + quizzes)]
 
 
 def _quiz(tokenizer: Tokenizer, text: list[int], context: int, rng: random.Random) -> Passage:

@@ -12,6 +12,7 @@ from kvtide.engine.request import Request
 from kvtide.kv.table import CacheOptions
 from kvtide.lab.eval.passages import Passage
 from kvtide.sampling_params import SamplingParams
+from kvtide.support.errors import KvtideError
 
 
 class Prediction(NamedTuple):
@@ -43,16 +44,23 @@ class Costs:
         self.blocks = self.whole_blocks = self.whole_rows = 0
         self.rows = 0.0
         self.stored_bytes = self.stored_tokens = 0
+        self.raw_bytes = 0  # of what was stored, as a 16-bit pool holds it
 
 
 def predict(
-    engine: Engine, passages: Sequence[Passage], options: CacheOptions, salt: str, costs: Costs
+    engine: Engine, passages: Sequence[Passage], options: CacheOptions, salt: str, costs: Costs, restored: Sequence[int]
 ) -> Iterator[Prediction]:
-    """Run the passages together. What the caller does between steps is not timed."""
-    requests = {}
+    """Run the passages together. What the caller does between steps is not timed.
+
+    `restored` are the tokens of each that a codec has left in the cache, if it is one that is measured.
+    """
+    requests, least_cached = {}, dict(zip(passages, restored, strict=False))
     for passage in passages:
         params = SamplingParams(max_tokens=len(passage.targets), ignore_eos=True, seed=0)
-        requests[Request(passage.prompt, params, cache_salt=salt, kv_cache=options, forced=passage.targets)] = passage
+        request = Request(
+            passage.prompt, params, cache_salt=salt + passage.salt, kv_cache=options, forced=passage.targets
+        )
+        requests[request] = passage
     try:
         for request in requests:
             engine.add(request)
@@ -67,6 +75,8 @@ def predict(
                     raise delta.error
                 assert delta.prediction
                 passage, place = requests[delta.request], delta.request.trace.output_tokens - 1
+                if not place and delta.cached_tokens < least_cached.get(passage, 0):
+                    raise KvtideError("a restored context was computed again, which hides the codec's loss")
                 if not passage.facts:
                     costs.rows += delta.prediction.mean_rows
                     costs.whole_rows += len(passage.prompt) + place

@@ -1,11 +1,13 @@
 """Takes contexts through a tier's codec: into the tier, out of the pool, and back."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.layout import BLOCK_TOKENS, CacheLayout
 from kvtide.engine.request import Request
+from kvtide.kv.snapshots.layout import SnapshotLayout
 from kvtide.kv.table import CacheOptions
 from kvtide.lab.eval.passages import Passage
 from kvtide.lab.eval.probe import Costs
@@ -15,6 +17,16 @@ from kvtide.sampling_params import SamplingParams
 from kvtide.support.errors import KvtideError
 
 _FOREVER = 1e6
+
+
+def raw_bytes(layout: CacheLayout, context: int, num_tokens: int) -> int:
+    """What a prompt leaves in a tier without a codec: the first group's rows, and its snapshots."""
+    pieces, end = set(), num_tokens // BLOCK_TOKENS
+    if snapshots := SnapshotLayout.of(layout, context):
+        for boundary in (*range(snapshots.interval, end, snapshots.interval), end):
+            pieces |= {(one.part, one.depth) for one in snapshots.pieces(lambda _: b"", boundary) if one.part}
+    rows = num_tokens * layout.groups[0].layout.block_bytes // BLOCK_TOKENS
+    return rows + sum(2 * math.prod(layout.shape_of(part)) for part, _ in pieces)
 
 
 def store(runtime: Runtime, passages: Sequence[Passage], options: CacheOptions) -> None:
@@ -30,26 +42,38 @@ def store(runtime: Runtime, passages: Sequence[Passage], options: CacheOptions) 
             time.sleep(20 * POLL_SECONDS)
 
 
-def restore(runtime: Runtime, passages: Sequence[Passage], options: CacheOptions, level: int, costs: Costs) -> None:
-    """Bring the contexts into the pool from this tier. Those before it are emptied, so go through them in order."""
+def restore(
+    runtime: Runtime, passages: Sequence[Passage], options: CacheOptions, level: int, costs: Costs
+) -> list[int]:
+    """Bring the contexts into the pool from this tier. Returns the tokens that came back of each.
+
+    The tiers before it are emptied, so go through them in order.
+    """
     assert runtime.tiers
     for connector in runtime.tiers.connectors[:level]:
         connector.tier.clear()
     costs.stored_bytes += runtime.tiers.connectors[level].tier.usage().num_bytes
     runtime.engine.reset_cache("", tiers=False)
+    restored, snapshots = [], runtime.engine.cache.snapshots
     for passage in passages:
         start = time.perf_counter()
         num_cached = _read(runtime, passage, options)
         context = len(passage.prompt) - 1
         costs.restore.add(context, time.perf_counter() - start)
         costs.stored_tokens += num_cached
+        costs.raw_bytes += raw_bytes(runtime.model_config.cache, runtime.plan.max_model_len, num_cached)
+        restored.append(num_cached)
         # Under retention a lossy tier holds only what comes before the first compaction.
         if num_cached < (1 if options.retention else context - context % BLOCK_TOKENS):
-            raise KvtideError(f"the tier gave back only {num_cached:,} of a context's {context:,} tokens")
+            why = "; it has no snapshot before the first compaction" * bool(options.retention and snapshots)
+            raise KvtideError(f"the tier gave back only {num_cached:,} of a context's {context:,} tokens{why}")
+    return restored
 
 
 def _read(runtime: Runtime, passage: Passage, options: CacheOptions) -> int:
     """Run a prompt to its first token, and return how much of it was cached."""
-    request = Request(passage.prompt, SamplingParams(max_tokens=1, temperature=0), kv_cache=options)
+    request = Request(
+        passage.prompt, SamplingParams(max_tokens=1, temperature=0), cache_salt=passage.salt, kv_cache=options
+    )
     *_, last = run_requests(runtime.engine, [request])
     return last.cached_tokens

@@ -27,8 +27,8 @@ class Row(BaseModel):
     name: str
     quality: Quality
     bytes_per_token: float  # in the tier if there is a codec, and otherwise in the pool
-    smaller: float  # than a 16-bit pool
-    fewer_rows: float
+    smaller: float  # than with 16 bits and every row kept; windows and recurrent state count on both sides
+    fewer_rows: float  # in the layers that retention applies to
     prefill_tokens_per_s: float | None
     decode_tokens_per_s: float | None
     restore_tokens_per_s: float | None
