@@ -1,5 +1,5 @@
 // Prints what the kernels achieve beside what this machine can do. Run it with `make bench-kernels`.
-// usage: kernels [THREADS [HIDDEN INTERMEDIATE HEADS KV_HEADS HEAD_DIM]]
+// usage: kernels [THREADS [HIDDEN INTERMEDIATE HEADS KV_HEADS HEAD_DIM [LATENT]]]
 #include <algorithm>
 #include <chrono>
 #include <cstdio>

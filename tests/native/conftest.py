@@ -1,23 +1,9 @@
 import os
-from functools import partial
 
 import pytest
 
 from kvtide.backends.cpu import _native
 from tests.native import emulation
-
-
-@pytest.fixture(scope="session")
-def builds(tmp_path_factory):
-    folder = tmp_path_factory.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:  # all workers share one build
-        folder = folder.parent
-    started = {
-        isa: emulation.start_build(isa, folder) for isa in emulation.EMULATED if not emulation.missing_package(isa)
-    }
-    yield started
-    for compiler, _ in started.values():
-        compiler.wait()
 
 
 # The first test of an emulated instruction set waits for its compiler.
@@ -32,11 +18,9 @@ def isa(request, monkeypatch):
         if package := emulation.missing_package(name):
             give_up = pytest.fail if os.environ.get("KVTIDE_TEST_REQUIRE_SERVICES") else pytest.skip
             give_up(f"emulating {name} needs the Debian package {package}")
-        compiler, command = request.getfixturevalue("builds")[name]
-        assert compiler.wait() == 0
-        real, piped = _native.Model, partial(emulation.PipedModel, command)
+        real = _native.Model
         monkeypatch.setattr(
-            _native, "Model", lambda isa, *rest, **named: (piped if isa == name else real)(isa, *rest, **named)
+            _native, "Model", lambda isa, *rest: (emulation.PipedModel if isa == name else real)(isa, *rest)
         )
     return name
 

@@ -3,22 +3,17 @@
 import shutil
 import subprocess
 import weakref
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from kvtide.backends.cpu import _native
 
-HERE = Path(__file__).parent
-_SIMDE = ["g++", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-DKVTIDE_EMULATED"]
-_COMPILERS = {
-    "neon": ["aarch64-linux-gnu-g++", "-march=armv8.2-a+dotprod", "-static"],
-    "avx512": _SIMDE,
-    "avx512_vnni": [*_SIMDE, "-DKVTIDE_EMULATED_VNNI"],
-}
+ROOT = Path(__file__).parents[2]
 EMULATED = [
     isa
-    for isa in _COMPILERS
+    for isa in ("neon", "avx512", "avx512_vnni")
     if isa not in _native.supported_isas() and (isa == "neon" or "avx2" in _native.supported_isas())
 ]
 
@@ -31,77 +26,108 @@ def missing_package(isa):
     return next((package for program, package in programs.items() if not shutil.which(program)), None)
 
 
-def start_build(isa, folder):
-    """Return the running compiler, and the command that starts what it builds."""
-    program = folder / isa
-    flags = ["-std=c++20", "-O1", "-ffp-contract=off", "-pthread", "-DKVTIDE_ISA=emulated", f"-I{HERE.parents[1]}/csrc"]
-    once = ["flock", f"{program}.lock", "sh", "-c", 'test -x "$0" || "$@"', program]
-    compiler = subprocess.Popen([*once, *_COMPILERS[isa], *flags, HERE / "driver.cpp", "-o", program])
-    return compiler, ["qemu-aarch64", "-cpu", "neoverse-n1", program] if isa == "neon" else [program]
+@cache
+def build(isa):
+    """Bring the driver up to date, and return the command that starts it. All workers share one build."""
+    program = Path("build/emulated", isa)
+    (ROOT / program.parent).mkdir(parents=True, exist_ok=True)
+    make = ["make", "--silent", "--jobs=2", "--file=tests/native/emulation.mk", program]
+    subprocess.run(["flock", program.with_name("lock"), *make], cwd=ROOT, check=True)
+    return ["qemu-aarch64", "-cpu", "neoverse-n1", ROOT / program] if isa == "neon" else [ROOT / program]
 
 
 class PipedModel:
-    """`_native.Model`, in a process that runs driver.cpp."""
+    """`_native.Model`, in a process that runs driver.cpp. A method that is not spelled out takes no keywords."""
 
-    def __init__(
+    def __init__(self, isa, threads, pool, epsilon):
+        self._process = subprocess.Popen(build(isa), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        weakref.finalize(self, self._process.communicate)
+        self._pool = pool
+        self._call("create", threads, len(pool), pool[0].nbytes, epsilon)
+
+    def __getattr__(self, name):
+        return partial(self._call, name)
+
+    def add_group(
         self,
-        command,
-        isa,
-        threads,
-        pool,
+        layers,
         heads,
-        epsilon,
+        kv_heads,
+        head_dim,
         frequencies,
-        rope_factor,
-        share_pages,
+        rope_factor=1,
         trained_length=2**31 - 1,
         coding=None,
         uses_rope=(),
+        is_latent=False,
+        share_pages=True,
     ):
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        weakref.finalize(self, self._process.communicate)
-        self._pool = pool
-        blocks, layers, kv_heads = pool.shape[:3]
-        *bits, profile, turns = coding or (16, 16, np.empty(0), np.empty(0))
-        sizes = [layers, heads, kv_heads, 2 * len(frequencies), blocks, *bits, trained_length, *uses_rope]
-        self._call(b"n", sizes, [epsilon, rope_factor], frequencies, profile, turns)
+        *bits, profile, turns = coding or (16, 16, None, None)
+        shape, rope = (
+            (layers, heads, kv_heads, head_dim, *bits, is_latent),
+            (frequencies, rope_factor, trained_length, turns),
+        )
+        return self._call("add_group", shape, rope, share_pages, profile, np.array(uses_rope, bool))
 
     def add_matrix(self, rows, source, gated, target, smoothing):
-        inputs = rows.shape[1] // (4 if source == 2 else 2)
-        return self._call(b"m", [source, len(rows), inputs, gated, target], smoothing, (), rows)
+        return self._call("add_matrix", _source(rows, source), gated, target, smoothing)
 
-    def weight_bytes(self):
-        return self._call(b"w", [])
+    def add_table(self, rows, source):
+        return self._call("add_table", _source(rows, source))
 
     def embed(self, matrix, scale=1):
-        return self._call(b"e", [matrix], [scale])
+        return self._call("embed", matrix, scale)
 
-    def linear(self, x, gain, matrix, bias, residual, scale=1):
-        return self._call(b"l", [x, matrix, residual], gain, bias, np.float32(scale))
+    def linear(self, x, gain, matrix, bias, residual, scale=1, activation=(0, 0, 0)):
+        return self._call("linear", x, gain, matrix, bias, residual, scale, activation)
 
-    def experts(self, x, gain, router, gate_ups, downs, top_k, renormalize, residual, scale=1):
-        integers = [x, router, top_k, renormalize, residual]
-        return self._call(b"x", integers, gain, [scale], np.int32(gate_ups), np.int32(downs))
+    def convolve(self, x, places, weights, bias, squash):
+        return self._call("convolve", x, places, weights, bias, squash)
 
-    def attend(self, qkv, layer, window, query_gain, key_gain, scale=None, position_scaling=None):
-        beta, period = position_scaling or (0, 1)
-        scales = np.float32([] if scale is None else [scale])
-        return self._call(b"a", [qkv, layer, window, period], query_gain, key_gain, scales, np.float32(beta))
+    def scan(self, qkv, rates, places, is_delta, sizes, decay, step_bias, skip, step_limits):
+        return self._call("scan", qkv, rates, places, is_delta, sizes, step_limits, decay, step_bias, skip)
 
-    def select(self, x):
-        return self._call(b"s", [x])
+    def experts(self, x, routed_by, router, gate_up, down, activation, routing, choice_bias, gains, residual):
+        mixture = router, gate_up, down, activation, routing, choice_bias, gains
+        return self._call("experts", x, routed_by, mixture, residual)
 
-    def head(self, x, gain, matrix, scale=1):
-        self._call(b"h", [x, matrix], gain, [scale])
+    def attend(
+        self,
+        qkv,
+        layer,
+        window,
+        query_gain,
+        key_gain,
+        scale=None,
+        position_scaling=None,
+        group=0,
+        sinks=None,
+        value_norm=False,
+        has_keys=True,
+        uses_rope=None,
+    ):
+        options = scale, position_scaling or (0, 1), sinks, value_norm, has_keys, uses_rope
+        return self._call("attend", qkv, group, layer, window, query_gain, key_gain, options)
 
-    def quantize_block(self, halves, first_position, block):
-        self._send(b"q", [first_position, block.size], (), (), halves)
+    def head(self, x, gain, matrix, scale=1, cap=None):
+        self._call("head", x, gain, matrix, scale, cap)
+
+    def quantize_block(self, halves, first_position, block, group=0):
+        self._send("quantize_block", group, first_position, halves, block)
         block[:], _ = self._receive(np.uint16), self._receive(np.int32)
 
-    def run(self, *arrays):
-        *step, logits = arrays[:9]
-        self._send(b"r", [logits.size], (), (), self._pool, *step)
-        self._pool.flat, logits[:] = self._receive(np.uint16), self._receive(np.float32)
+    def run(self, *arguments):
+        tokens, positions, slots, token_counts, row_counts, block_tables, draws, edits, logits = arguments[:9]
+        page_lists, masks, gate_logits, further_rows, states = arguments[9:]
+        assert masks is gate_logits is None, "the driver has neither"
+        rows = (slots, row_counts, block_tables), *further_rows
+        step = tokens, positions, token_counts, draws, edits, len(rows), rows, len(page_lists), tuple(page_lists)
+        self._send(
+            "run", self._pool, logits, step, (states.blocks.shape[1], states) if states else (0, None, None, None)
+        )
+        for output in (self._pool, logits, *(lists.attention for lists in page_lists)):
+            output = np.empty(0) if output is None else output
+            output[...] = self._receive(output.dtype).reshape(output.shape)
         tokens, logprobs, *tops, out_of_range, _ = map(self._receive, (np.int32, np.float32) * 2 + (np.int32,) * 2)
         tops = [top.reshape(len(tokens), top.size // max(len(tokens), 1)) for top in tops]
         return tokens, logprobs, *tops, out_of_range.tolist()
@@ -110,14 +136,30 @@ class PipedModel:
         self._send(*arguments)
         return int(self._receive(np.int32)[0])
 
-    def _send(self, letter, integers, first=(), second=(), *others):
-        arrays = (np.array(integers, np.int32), np.array(first, np.float32), np.array(second, np.float32), *others)
-        self._process.stdin.write(
-            letter + b"".join(array.nbytes.to_bytes(8, "little") + array.tobytes() for array in arrays)
-        )
+    def _send(self, *arguments):
+        self._process.stdin.write(_encode(arguments))
         self._process.stdin.flush()
 
     def _receive(self, dtype):
         size = self._process.stdout.read(8)
         assert size, f"the driver died with status {self._process.wait()}"
         return np.frombuffer(self._process.stdout.read(int.from_bytes(size, "little")), dtype)
+
+
+def _source(rows, source):
+    return source, rows, len(rows), rows.shape[1] // (4 if source == 2 else 2)
+
+
+def _encode(argument):
+    """A tuple is its parts, and a list is an array of integers. Other arrays of floats are float32."""
+    if isinstance(argument, tuple):
+        return b"".join(map(_encode, argument))
+    if isinstance(argument, str):
+        data = argument.encode()
+    elif isinstance(argument, np.ndarray):
+        data = (np.float32(argument) if argument.dtype == np.float64 else argument).tobytes()
+    elif isinstance(argument, list):
+        data = np.int32(argument).tobytes()
+    else:
+        data = b"" if argument is None else np.float64(argument).tobytes()
+    return len(data).to_bytes(8, "little") + data

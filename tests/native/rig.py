@@ -1,13 +1,12 @@
 """Native models, whole or of one product."""
 
-from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
 from kvtide.backends.cpu import _native
 from kvtide.backends.cpu.backend import CpuBackend
-from kvtide.backends.cpu.recorder import ABSENT
+from kvtide.backends.cpu.packing import ABSENT
 from kvtide.contract.pages import Pages
 from kvtide.contract.step import StepResult
 from kvtide.models.channel_stats import load_stats
@@ -20,11 +19,27 @@ BFLOAT16, FLOAT16, FLOAT32, INT8, INT4 = range(5)
 
 @cache
 def profiled_pages(folder, name):
+    if name == "float16":
+        return None
     config = ModelConfig.read(folder)
-    profile = (
-        None if name == "float16" else load_stats(config, Checkpoint(folder), str(folder), random_tokens(200, seed=99))
-    )
-    return Pages(replace(config.layout, format=name), profile)
+    stats = load_stats(config, Checkpoint(folder), str(folder), random_tokens(200, seed=99))
+    return [Pages(group.layout, own) for group, own in zip(config.cache.in_format(name).groups, stats, strict=True)]
+
+
+class Spectator(Pages):
+    """Leaves the pool as the kernels wrote it, and notes how far from its keys and values they were."""
+
+    @cached_property
+    def errors(self):
+        return {"kernels": 0, "definition": 0}
+
+    def write(self, pool, addresses, heads, keys, values, positions):
+        own = pool.copy()
+        is_in_range = super().write(own, addresses, heads, keys, values, positions)
+        for name, written in (("kernels", pool), ("definition", own)):
+            errors = np.subtract(self.read(written, addresses, heads), (keys, values))
+            self.errors[name] += np.square(errors).sum(axis=(1, 2))
+        return is_in_range
 
 
 def load_cpu(folder, num_blocks=48, pool="float16", **options):
@@ -38,8 +53,9 @@ def random_tokens(count, seed=0):
 
 def bare_model(isa="portable", threads=2):
     """Two heads of 2 channels, one KV head, one layer, 16 blocks, and nothing recorded."""
-    pool = np.zeros((16, 1, 1, 2, 64), np.uint16)
-    return _native.Model(isa, threads, pool, 2, 0.0, np.ones(1, np.float32), 1.0, True)
+    model = _native.Model(isa, threads, np.zeros((16, 128), np.uint16), 0.0)
+    model.add_group(1, 2, 1, 2, np.ones(1, np.float32))
+    return model
 
 
 def add_matrix(model, matrix, target=FLOAT32, gated=False):
@@ -51,7 +67,8 @@ def add_matrix(model, matrix, target=FLOAT32, gated=False):
 
 
 def run(model, step, logits=ABSENT):
-    *samples, out_of_range = model.run(*step[:6], step.draws.view(np.uint8), step.edits.view(np.uint8), logits)
+    arrays = *step[:6], step.draws.view(np.uint8), step.edits.view(np.uint8), logits
+    *samples, out_of_range = model.run(*arrays, step.page_lists, step.masks, None, step.further_rows, step.states)
     return StepResult(*samples, out_of_range=out_of_range)
 
 

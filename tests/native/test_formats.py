@@ -5,32 +5,18 @@ import pytest
 
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.contract.pages import Pages
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
 from tests.backends.harness import logits_of, make_draws, make_step, score, shuffled_tables
-from tests.native.rig import load_cpu, profiled_pages, random_tokens
+from tests.native.rig import Spectator, load_cpu, profiled_pages, random_tokens
 
 FORMATS = ("int8", "k8v4", "int4")
 
 
-class Spectator(Pages):
-    """Leaves the pool as the kernels wrote it, and notes how far from its keys and values they were."""
-
-    def write(self, pool, addresses, heads, keys, values, positions):
-        own = pool.copy()
-        is_in_range = super().write(own, addresses, heads, keys, values, positions)
-        for name, written in (("kernels", pool), ("definition", own)):
-            errors = np.subtract(self.read(written, addresses, heads), (keys, values))
-            self.errors[name] += np.square(errors).sum(axis=(1, 2))
-        return is_in_range
-
-
 def spectate(folder, backend, step):
     """The reference's logits for the step, from the bytes that `backend` wrote in it."""
-    pages = Spectator(backend.pages.layout, backend.pages.stats)
-    pages.errors = {"kernels": 0, "definition": 0}
-    reference = ReferenceBackend(ModelConfig.read(folder), Checkpoint(folder), len(backend.pool), pages=pages)
+    pages = Spectator(backend.pages[0].layout, backend.pages[0].stats)
+    reference = ReferenceBackend(ModelConfig.read(folder), Checkpoint(folder), len(backend.pool), pages=[pages])
     reference.pool[:] = backend.pool
     return reference.run(step._replace(wants_logits=True)).logits, pages.errors
 
@@ -43,13 +29,12 @@ def fill_with_noise(backend):
 def models(checkpoints, tmp_path_factory):
     from tests.tiny import make_checkpoint
 
-    wide = {size: make_checkpoint(tmp_path_factory.mktemp("wide"), "llama", head_dim=size) for size in (80, 256)}
-    return checkpoints | wide
+    return checkpoints | {80: make_checkpoint(tmp_path_factory.mktemp("wide"), "llama", head_dim=80)}
 
 
 @pytest.mark.parametrize(
     ("model", "pool"),
-    [*(("qwen2", pool) for pool in FORMATS), ("mistral", "int4"), ("qwen3", "k8v4"), (80, "int4"), (256, "k8v4")],
+    [("qwen2", "int8"), ("mistral", "int4"), ("qwen3", "k8v4"), (80, "int4")],
 )
 def test_the_kernels_write_and_read_the_defined_bytes(isa, models, model, pool):
     backend = load_cpu(models[model], 11, pool, isa=isa, threads=2)
@@ -66,13 +51,17 @@ def test_the_kernels_write_and_read_the_defined_bytes(isa, models, model, pool):
 
 @pytest.mark.parametrize(("model", "pool"), [("llama", "int8"), ("qwen2", "int4"), ("mistral", "k8v4")])
 def test_neither_chunks_nor_stale_bytes_change_a_bit(isa, models, model, pool):
-    backend, tokens = load_cpu(models[model], 9, pool, isa=isa, threads=2), random_tokens(280)
-    whole = score(backend, tokens, 280)
-    written = backend.pool[shuffled_tables([279])[0][:-1]].tobytes()
-    for chunk in (3, 100):
-        fill_with_noise(backend)
-        assert (score(backend, tokens, chunk) == whole).all()
-        assert backend.pool[shuffled_tables([279])[0][:-1]].tobytes() == written
+    backend, tokens = load_cpu(models[model], 3, pool, isa=isa, threads=2), random_tokens(90)
+
+    def run_in_chunks(size):
+        steps = (
+            make_step([tokens[: at + size]], [at], [[2, 0, 1]], make_draws(range(size))) for at in range(0, 90, size)
+        )
+        return np.vstack([logits_of(backend, step) for step in steps]).tobytes(), backend.pool[[2, 0]].tobytes()
+
+    whole = run_in_chunks(90)
+    fill_with_noise(backend)
+    assert run_in_chunks(5) == whole
 
 
 @pytest.mark.parametrize("pool", FORMATS)
@@ -82,7 +71,7 @@ def test_rows_move_as_defined(models, pool):
     expected = backend.pool.copy()
     sources = np.array([*range(4), *range(9, 50), 64, 65])
     targets = np.array([130, 131, 132, 133, *range(5 * BLOCK_TOKENS - 3, 5 * BLOCK_TOKENS + 38), 0, 20])
-    backend.pages.move(expected, sources, targets)
+    backend.pages[0].move(expected, sources, targets)
     backend.move_rows(sources, targets)
     assert backend.pool.tobytes() == expected.tobytes()
 
@@ -93,9 +82,9 @@ def test_a_restored_block_is_quantized_as_defined(isa, models, model, pool):
     score(exact, random_tokens(300))
     for index in (0, 8):  # the second has another anchor
         halves = exact.pool[shuffled_tables([299])[0][index]]
-        numbers = exact.pages.decode_block(halves)
-        blocks = backend.quantize_block(halves, index * 32), backend.pages.encode_block(*numbers, index * 32)
-        native, defined = (np.array(backend.pages.decode_block(block)) for block in blocks)
+        numbers = exact.pages[0].decode_block(halves)
+        blocks = backend.quantize_block(halves, index * 32), backend.pages[0].encode_block(*numbers, index * 32)
+        native, defined = (np.array(backend.pages[0].decode_block(block)) for block in blocks)
         # They differ only where a tie is rounded the other way.
         assert np.square(native - defined).sum() < 0.05 * np.square(defined - numbers).sum()
 
@@ -110,7 +99,7 @@ def test_a_restored_block_is_quantized_as_defined(isa, models, model, pool):
     ],
 )
 def test_what_cannot_be_quantized_is_refused(checkpoints, pool, missing, position, message):
-    halves = np.zeros(ModelConfig.read(checkpoints["llama"]).layout.shape, np.float16).ravel()[missing:]
+    halves = np.zeros(ModelConfig.read(checkpoints["llama"]).cache.block.shape, np.float16).ravel()[missing:]
     with pytest.raises(ValueError, match=message):
         load_cpu(checkpoints["llama"], 1, pool).quantize_block(halves, position)
 

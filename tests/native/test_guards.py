@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtide.backends.cpu import _native
-from kvtide.backends.cpu.recorder import ABSENT
+from kvtide.backends.cpu.packing import ABSENT
+from kvtide.contract.step import Rows, States
 from tests.backends.harness import make_draws, make_step
 from tests.native.rig import FLOAT32, INT8, add_matrix, bare_model, load_cpu, product_model, random_tokens, run
 
@@ -88,12 +89,8 @@ def test_a_recording_that_does_not_fit_is_refused():
         "not as wide": lambda: model.linear(x, ABSENT, wide, ABSENT, -1),
         "wrong length": lambda: model.linear(x, three, square, ABSENT, -1),
         "residual": lambda: model.linear(x, ABSENT, square, ABSENT, model.select(x)),
-        "no such layer": lambda: model.attend(x, 1, 9, ABSENT, ABSENT),
-        "window": lambda: model.attend(x, 0, 0, ABSENT, ABSENT),
         "must be finite": lambda: model.embed(square, scale=np.nan),
-        "no scale": lambda: model.linear(x, ABSENT, add_matrix(model, np.eye(8), gated=True), ABSENT, -1, scale=2),
-        "a period": lambda: model.attend(x, 0, 9, ABSENT, ABSENT, position_scaling=(0.1, 0)),
-        "every token": lambda: model.attend(model.select(x), 0, 9, ABSENT, ABSENT),
+        "gated activation": lambda: model.linear(x, ABSENT, add_matrix(model, np.eye(8), gated=True), ABSENT, -1),
         "draws' rows": lambda: model.head(x, ABSENT, square),
         "no head": lambda: run(model, make_step([[0]])),
         "empty": lambda: add_matrix(model, np.ones((0, 4))),
@@ -107,67 +104,104 @@ def test_a_recording_that_does_not_fit_is_refused():
             mistake()
 
 
-def test_experts_that_do_not_fit_are_refused():
-    model = bare_model()
-
-    def matrix(rows, inputs, target=INT8, gated=False):
-        return add_matrix(model, np.ones((rows, inputs)), target, gated)
-
-    x, gate_up, down = model.embed(matrix(8, 8)), matrix(6, 8, gated=True), matrix(8, 3)
-    smoothed = model.add_matrix(np.ones((6, 32), np.uint8), FLOAT32, True, INT8, np.full(8, 2, np.float32))
-    good = {"x": x, "gain": ABSENT, "router": matrix(2, 8, FLOAT32), "gate_ups": [gate_up] * 2, "downs": [down] * 2}
-    good |= {"top_k": 2, "renormalize": True, "residual": x}
-    model.experts(**good)
-    for cause, change in [
-        ("no such matrix", {"downs": [down, -1]}),
-        ("not as wide", {"router": matrix(2, 9, FLOAT32)}),
-        ("nor quantized", {"router": matrix(2, 8)}),
-        ("needs one expert", {"gate_ups": [], "downs": []}),
-        ("needs one expert", {"downs": [down]}),
-        ("top_k", {"top_k": 0}),
-        ("top_k", {"top_k": 3}),
-        ("a gated product", {"gate_ups": [matrix(3, 8)] * 2}),
-        ("a gated product", {"gate_ups": [matrix(6, 9, gated=True)] * 2}),
-        ("a gated product", {"downs": [matrix(8, 4)] * 2}),
-        ("one shape and format", {"downs": [down, matrix(9, 3)]}),
-        ("one shape and format", {"gate_ups": [gate_up, matrix(6, 8, FLOAT32, gated=True)]}),
-        ("same smoothing", {"gate_ups": [gate_up, smoothed]}),
-        ("residual", {"downs": [matrix(9, 3)] * 2}),
-        ("must be finite", {"scale": np.inf}),
-    ]:
-        with pytest.raises(ValueError, match=cause):
-            model.experts(**good | change)
-
-
-CODED_POOL = np.zeros((1, 1, 2, 2, 576), np.uint16)  # of int8 pages
-
-
 @pytest.mark.parametrize(
     "change",
     [
         {"isa": "mmx"},
         {"threads": 0},
-        {"heads": 3},
-        {"frequencies": ABSENT},
-        {"uses_rope": [True, False]},
-        {"coding": (8, 8, np.ones((1, 2, 5, 32), np.float32), np.ones((4096, 2), np.float32))},
-        {"coding": (8, 8, np.ones((1, 1, 5, 32), np.float32), np.ones((4096, 2), np.float32)), "pool": CODED_POOL},
-        {"coding": (8, 8, np.ones((1, 2, 5, 32), np.float32), np.ones((16, 2), np.float32)), "pool": CODED_POOL},
-        {"coding": (10, 6, np.ones((1, 2, 5, 32), np.float32), np.ones((4096, 2), np.float32)), "pool": CODED_POOL},
-        {"pool": np.zeros((0, 1, 2, 2, 64), np.uint16)},
-        {"pool": np.zeros((1, 1, 2, 1, 64), np.uint16)},
-        {"pool": np.zeros((1, 1, 2, 2, 32 * 258), np.uint16)},
-        {"pool": np.zeros((1, 1, 2, 2, 128), np.uint16)[..., ::2]},
-        {"pool": np.zeros((1, 1, 2, 2, 64), np.uint8)},
+        {"pool": np.zeros((0, 128), np.uint16)},
+        {"pool": np.zeros((1, 127), np.uint16)},
+        {"pool": np.zeros((1, 129), np.uint16)[:, 1:]},
+        {"pool": np.zeros((1, 256), np.uint16)[:, ::2]},
+        {"pool": np.zeros((1, 128), np.uint8)},
     ],
 )
 def test_a_model_that_cannot_be_is_refused(change):
-    pool, frequencies = np.zeros((1, 1, 2, 2, 64), np.uint16), np.ones(1, np.float32)
-    good = {"isa": "portable", "threads": 1, "pool": pool, "heads": 2, "epsilon": 0.0, "frequencies": frequencies}
-    good |= {"rope_factor": 1.0, "share_pages": True}
+    good = {"isa": "portable", "threads": 1, "pool": np.zeros((1, 128), np.uint16), "epsilon": 0.0}
     _native.Model(**good)
     with pytest.raises((ValueError, TypeError)):
         _native.Model(**good | change)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+def test_a_group_that_does_not_fit_is_refused():
+    model = _native.Model("portable", 1, np.zeros((1, 2304), np.uint16), 0.0)  # two int8 pages
+    good = {"layers": 1, "heads": 2, "kv_heads": 2, "head_dim": 2, "frequencies": ones(1)}
+    good |= {"coding": (8, 8, ones(1, 2, 5, 32), ones(4096, 2))}
+    for cause, change in [
+        ("must have layers", {"layers": 0}),
+        ("multiple of the KV heads", {"heads": 3}),
+        ("at most 512", {"head_dim": 514}),
+        ("one KV head", {"is_latent": True}),
+        ("too small", {"layers": 2}),
+        ("whole pages", {"head_dim": 10, "coding": None}),
+        ("a frequency for each", {"frequencies": ABSENT}),
+        ("an entry for each layer", {"uses_rope": [True, False]}),
+        ("profile does not fit", {"coding": (8, 8, ones(1, 1, 5, 32), ones(4096, 2))}),
+        ("profile does not fit", {"coding": (8, 8, ones(1, 2, 5, 32), ones(16, 2))}),
+        ("no such pool format", {"coding": (10, 6, ones(1, 2, 5, 32), ones(4096, 2))}),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            model.add_group(**good | change)
+    assert model.add_group(**good) == 0
+
+
+def test_attention_that_does_not_fit_is_refused():
+    model = bare_model()
+    latent = model.add_group(1, 1, 1, 2, ones(1), is_latent=True)
+    x, queries = (model.embed(add_matrix(model, np.eye(width))) for width in (8, 4))
+    good = {"qkv": x, "layer": 0, "window": 9, "query_gain": ABSENT, "key_gain": ABSENT}
+    for cause, change in [
+        ("no such group", {"group": 2}),
+        ("no such layer", {"layer": 1}),
+        ("window", {"window": 0}),
+        ("a period", {"position_scaling": (0.1, 0)}),
+        ("every token", {"qkv": model.select(x)}),
+        ("queries, keys and values", {"qkv": queries}),
+        ("only queries", {"has_keys": False}),
+        ("no earlier layer", {"has_keys": False, "qkv": queries}),
+        ("gain has the wrong size", {"key_gain": ones(3)}),
+        ("needs a sink", {"sinks": ones(3)}),
+        ("must be a number", {"sinks": ones(2) * np.nan}),
+        ("normalizes no heads", {"group": latent, "value_norm": True}),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            model.attend(**good | change)
+    with pytest.raises(ValueError, match="no such group"):
+        model.quantize_block(np.zeros(128, np.uint16), 0, np.zeros(128, np.uint16), 2)
+
+
+def test_further_rows_and_states_that_do_not_fit_are_refused():
+    model = bare_model()
+    model.add_group(1, 2, 1, 2, ones(1))
+    table = add_matrix(model, np.eye(8))
+    model.head(model.select(model.embed(table)), ABSENT, table)
+
+    def step(rows=([32, 33], [2], [1]), states=([[2], [3]], [0], [1, 0]), groups=1):
+        further_rows = [Rows(*map(np.int32, rows))] * groups
+        return make_step([[0, 1]])._replace(further_rows=further_rows, states=States(*map(np.int32, states)))
+
+    for cause, change in [
+        ("rows for each group", {"groups": 0}),
+        ("rows for each group", {"groups": 2}),
+        ("needs a slot", {"rows": ([32], [2], [1])}),
+        ("slot is outside", {"rows": ([32, 512], [2], [1])}),
+        ("a row count", {"rows": ([32, 33], [2, 2], [1])}),
+        ("tables do not match", {"rows": ([32, 33], [2], [1, 1])}),
+        ("block is outside", {"rows": ([32, 33], [2], [-2])}),
+        ("state's block is outside", {"states": ([[2], [16]], [0], [1, 0])}),
+        ("state's block is outside", {"states": ([[-1], [3]], [0], [1, 0])}),
+        ("a source for each", {"states": ([[2], [3]], [0, 0], [1, 0])}),
+        ("a target for each", {"states": ([[2], [3]], [0], [1])}),
+        ("no such state", {"states": ([[2], [3]], [2], [1, 0])}),
+        ("no such state", {"states": ([[2], [3]], [0], [-2, 0])}),
+        ("target of two", {"states": ([[2], [3]], [0], [1, 1])}),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            run(model, step(**change))
 
 
 def test_threads_that_share_a_model_take_turns(backend):

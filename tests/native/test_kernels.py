@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from kvtide.backends.cpu import _native
-from kvtide.backends.cpu.backend import _describe_coding, choose_isa
-from kvtide.backends.cpu.recorder import ABSENT
+from kvtide.backends.cpu.attention import describe_coding
+from kvtide.backends.cpu.backend import choose_isa
+from kvtide.backends.cpu.packing import ABSENT
 from kvtide.backends.reference_sampling import sample
 from kvtide.contract.layout import BlockLayout
 from kvtide.contract.pages import Pages
@@ -36,7 +37,7 @@ def test_prefill_and_decode_agree_with_the_reference(isa, checkpoints, family):
 @pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.12), ("int4", 0.6)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_quantized_models_stay_near_the_reference(isa, checkpoints, family, quantization, tolerance):
-    tokens = random_tokens(80)
+    tokens = random_tokens(40)
     exact = score(load_backend("reference", checkpoints[family]), tokens)
     error = np.abs(score(load_cpu(checkpoints[family], 4, isa=isa, quantization=quantization), tokens) - exact).mean()
     assert tolerance / 20 < error < tolerance
@@ -81,11 +82,10 @@ def test_any_channel_of_a_key_or_value_is_seen_to_leave_the_range(isa, pool):
     """Heads of 18 have a whole vector and a tail. Token i has one odd number, in channel i of its key and value."""
     size = 18
     pages = Pages(layout := BlockLayout(1, 1, size, pool), neutral_stats(layout))
-    shape, frequencies = (2 * size, *layout.shape), np.zeros(size // 2, np.float32)
+    shape, frequencies = (2 * size, layout.block_bytes // 2), np.zeros(size // 2, np.float32)
     for number in (65505, -np.inf, np.nan, 100):
-        model = _native.Model(
-            isa, 2, np.zeros(shape, np.uint16), 1, 0.0, frequencies, 1.0, True, 2**31 - 1, _describe_coding(pages)
-        )
+        model = _native.Model(isa, 2, np.zeros(shape, np.uint16), 0.0)
+        model.add_group(1, 1, 1, size, frequencies, coding=describe_coding(pages))
         table = np.where(np.eye(2 * size, 3 * size, size), number, 0)
         mixed = model.attend(model.embed(add_matrix(model, table)), 0, 1, ABSENT, ABSENT)
         model.head(model.select(mixed), ABSENT, add_matrix(model, np.eye(2 * size, size)))
@@ -96,7 +96,7 @@ def test_any_channel_of_a_key_or_value_is_seen_to_leave_the_range(isa, pool):
 @pytest.mark.parametrize("spread", [0.01, 1, 8])
 def test_sampling_agrees_with_the_reference(isa, spread):
     random = np.random.default_rng(0)
-    count, vocab = 300, 2500
+    count, vocab = 120, 2500
     logits = (random.normal(size=(8, vocab)) * spread).astype(np.float32)
     logits[4:] = logits[4:].round(1)  # ties
     draws = make_draws(

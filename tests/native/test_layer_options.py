@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvtide.backends.cpu import _native
-from kvtide.backends.cpu.recorder import ABSENT
+from kvtide.backends.cpu.packing import ABSENT
 from kvtide.contract.layout import BlockLayout
 from tests.backends.harness import make_draws, make_step
 from tests.native.rig import add_matrix, bare_model, read_rows, run
@@ -36,9 +36,8 @@ class TwoLayers:
             angles = np.outer(np.arange(ANCHORS) * 256 + 128, frequencies)
             coding = (*layout.bits, np.float32(profile), np.float32(np.hstack([np.cos(angles), np.sin(angles)])))
         self.pool = np.zeros((2, *layout.shape), np.uint16)
-        self.model = model = _native.Model(
-            isa, 2, self.pool, 1, 0.0, frequencies, factor, True, 2**31 - 1, coding, uses_rope=uses_rope
-        )
+        self.model = model = _native.Model(isa, 2, self.pool.reshape(2, -1), 0.0)
+        model.add_group(2, 1, 1, HEAD_DIM, frequencies, factor, coding=coding, uses_rope=uses_rope)
         table = add_matrix(model, QKV)
         for layer in range(2):
             mixed = model.attend(model.embed(table), layer, TOKENS, ABSENT, ABSENT, **options)

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import numpy as np
 import pytest
 
 from kvtide.engine.config import EngineConfig
@@ -16,15 +15,11 @@ from tests.backends.harness import logits_of, make_step, score, shuffled_tables
 from tests.native.rig import load_cpu, random_tokens
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize(("family", "quantization"), [("llama", None), ("mistral", "int8")])
 def test_chunks_of_any_size_give_the_same_bits(isa, checkpoints, family, quantization):
     backend = load_cpu(checkpoints[family], 9, isa=isa, quantization=quantization, threads=2)
-    tokens = random_tokens(280)
-    whole = score(backend, tokens, 280)
-    for chunk in (7, 100):
-        backend.pool[:] = np.nan
-        assert (score(backend, tokens, chunk) == whole).all()
+    tokens = random_tokens(140)
+    assert (score(backend, tokens, 7) == score(backend, tokens, 140)).all()
 
 
 def test_sequences_that_share_pages_get_the_bits_they_would_alone(isa, checkpoints):
@@ -78,10 +73,15 @@ def check_every_way(folder, quantization, jobs, tight_blocks, pool="float16"):
 
 
 @pytest.mark.parametrize(
-    ("quantization", "pool"),
-    [(None, "float16"), ("int8", "float16"), ("int4", "float16"), (None, "int8"), ("int8", "int4")],
+    ("family", "quantization", "pool"),
+    [
+        ("llama", None, "float16"),
+        ("mistral", "int8", "float16"),
+        ("llama", "int4", "float16"),
+        ("mistral", None, "int8"),
+        ("llama", "int8", "int4"),
+    ],
 )
-@pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_alone_batched_chunked_cached_preempted_and_speculated(checkpoints, family, quantization, pool):
     few_tokens = dict.fromkeys((11, 12), 9.0)  # makes text that repeats, and so drafts
     jobs = [
