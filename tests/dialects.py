@@ -73,19 +73,61 @@ MISTRAL_ARGS = _MISTRAL.replace(
 )
 TEMPLATES = {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL, "mistral-args": MISTRAL_ARGS, "generic": None}
 
+# As Qwen3.5: it demands a question, opens a reply's reasoning itself, and keeps that only since the last question.
+THINKING = """
+{%- set ns = namespace(question=-1) %}
+{%- for m in messages if m.role == 'user' and not m.content.startswith('<tool_response>') %}
+    {%- set ns.question = m %}
+{%- endfor %}
+{%- if ns.question == -1 %}{{ raise_exception('no question') }}{% endif %}
+{%- for m in messages %}
+    {{- '<|im_start|>' + m.role + '\\n' }}
+    {%- if m.role == 'assistant' and ns.question is none %}
+        {{- '<think>\\n' + m.get('reasoning_content', '') + '\\n</think>\\n\\n' }}
+    {%- elif m is sameas ns.question %}{% set ns.question = none %}
+    {%- endif %}
+    {{- m.content | trim + '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}{% endif %}
+"""
+# As Gemma 3: the system text begins the first question.
+FOLDED = """
+{%- set lead = messages[0].content + '\\n\\n' if messages[0].role == 'system' else '' %}
+{%- for m in messages[1 if lead else 0:] %}
+    {%- if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('roles must alternate') }}{% endif %}
+    {{- '<|im_start|>' + loop.cycle('user', 'model') + '\\n' + lead * loop.first + m.content | trim + '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>model\\n' }}{% endif %}
+"""
+# As Gemma 4: a new reply begins with an empty thought, unless it may think.
+CHANNELS = """
+{%- for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content | trim + '<|im_end|>\\n' }}{% endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\\n' + ('' if enable_thinking else '<|channel>thought\\n<channel|>') }}
+{%- endif %}
+"""
+# As gpt-oss: the model itself says whether it reasons or answers.
+HARMONY = """{# Reasoning, behind <|channel|>analysis<|message|>, is left out. #}
+{%- for m in messages %}
+    {{- '<|start|>' + m.role + '<|channel|>final' * (m.role == 'assistant') + '<|message|>' + m.content + '<|end|>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}<|start|>assistant{% endif %}
+"""
+CHANNEL_TOKENS = ["<|channel>", "<channel|>", "<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
+
 _SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
 _ORDINARY = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 
 
-def with_markers(model, folder):
-    """A copy of a tiny checkpoint, whose last tokens have become the markers of all families."""
+def with_markers(model, folder, special=_SPECIAL):
+    """A copy of a tiny checkpoint, whose last tokens have become the markers of other families."""
     shutil.copytree(model, folder, dirs_exist_ok=True)
     described = json.loads((folder / "tokenizer.json").read_text())
-    bpe, count = described["model"], len(_SPECIAL + _ORDINARY)
+    bpe, count = described["model"], len(special + _ORDINARY)
     bpe["vocab"] = {piece: token for piece, token in bpe["vocab"].items() if token < len(bpe["vocab"]) - count}
     bpe["merges"] = bpe["merges"][:-count]
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
-    tokenizer.add_special_tokens(_SPECIAL)
+    tokenizer.add_special_tokens(special)
     tokenizer.add_tokens(_ORDINARY)
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder

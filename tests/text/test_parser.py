@@ -124,3 +124,24 @@ def test_without_parallel_calls_only_the_first_is_given():
 def test_a_thought_that_the_prompt_opened_or_the_limit_cut_is_reasoning():
     assert read("Hm.\n</think>\nYes", thinking="begun") == ("Hm.", "Yes", [])
     assert read("<think>Hm </thi") == ("Hm </thi", "", [])
+
+
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>Hm.<|end|>", "<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("thought", "reply", "reasoning", "text"),
+    [
+        (formats.GEMMA_THOUGHT, "<|channel>thought\nHm.\n<channel|>Yes", "Hm.", "Yes"),
+        (formats.GEMMA_THOUGHT, "<think>Yes", "", "<think>Yes"),
+        (formats.HARMONY, f"{ANALYSIS}<|start|>assistant{FINAL} Yes", "Hm.", " Yes"),
+        (formats.HARMONY, f"{FINAL}Yes", "", "Yes"),
+        (formats.HARMONY, "<|channel|>final json<|message|>{}", "", "{}"),
+        (formats.HARMONY, f"{ANALYSIS}<|start|>", "Hm.", ""),
+        (formats.HARMONY, f"{ANALYSIS}<|start|>assistant<|channel|>final", "Hm.", ""),
+        (formats.HARMONY, "<|channel|>", "", ""),
+        (formats.HARMONY, "<|channel|>aside<|message|>Yes", "", "<|channel|>aside<|message|>Yes"),
+    ],
+)
+def test_channels_are_reasoning_and_text_whole_or_a_letter_at_a_time(thought, reply, reasoning, text):
+    assert read([reply], thought=thought) == read(reply, thought=thought) == (reasoning, text, [])

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.guide import Grammar
 from kvtide.engine.request import Delta, Request
+from kvtide.kv.places import Place
 from kvtide.kv.table import CacheOptions
 from kvtide.runtime.loading import Runtime
 from kvtide.sampling_params import SamplingParams
 from kvtide.support.errors import InvalidRequestError
+from kvtide.text.chat.boundaries import BoundaryFinder
 from kvtide.text.chat.conversation import Chat, assistant_message
 from kvtide.text.chat.dialect import Dialect
-from kvtide.text.chat.formats import END_THINK, THINK
 from kvtide.text.chat.parser import Answer, Expectation, ReplyParser, assemble
 from kvtide.text.grammar.source import Constraint, GrammarWriter
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from kvtide.text.grammar.matchers import Matchers
 
 _PLAIN = Expectation(thinking="never")
+_PLACES: tuple[Place, ...] = ("system", "message", "turn", "turn")  # of each of the Boundaries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,12 +67,14 @@ class Intake:
         self._tokenizer = runtime.tokenizer
         self._engine = runtime.engine
         self._caches_prefixes = runtime.settings.enable_prefix_caching
+        needs_places = self._caches_prefixes and runtime.engine.cache.needs_places
+        self._boundaries = BoundaryFinder(self._tokenizer, self.dialect) if needs_places else None
 
     def completion(self, prompt: str | list[int], options: Options, add_special_tokens: bool = True) -> Request:
         if isinstance(prompt, str):
             limit = self._engine.context_length(options.kv_cache)
             prompt = self._tokenizer.encode(prompt, add_special_tokens, context_length=limit)
-        return self._request(prompt, options, True, frozenset())
+        return self._request(prompt, options, None, True, frozenset())
 
     def completion_constraint(self, options: Options) -> Constraint | None:
         return self._constraint(options, _PLAIN, None)
@@ -80,18 +84,24 @@ class Intake:
         prompt = self._tokenizer.encode_rendered(text, self._engine.context_length(options.kv_cache))
         expected = self.dialect.expect(chat, text)
         is_forced = options.params.structured_outputs or chat.choice.mode == "required"
-        if is_forced and not self.dialect.can_think:
+        if is_forced and not self.dialect.thought_format:
             expected = replace(expected, thinking="never")
         if banned := self.dialect.banned_tokens(chat):
             biases = {**options.params.logit_bias, **dict.fromkeys(banned, -100)}
             options = replace(options, params=replace(options.params, logit_bias=biases))
         shown = expected.calls.markers if expected.calls else frozenset()
         if expected.thinking != "never":
-            shown |= {THINK, END_THINK}
+            shown |= expected.thought.markers
         # A grammar counts the space that a SentencePiece tokenizer would take off the front.
         is_verbatim = chat.continue_final_message or bool(options.params.structured_outputs)
-        request = self._request(prompt, options, is_verbatim, shown)
+        request = self._request(prompt, options, chat, is_verbatim, shown)
         return Turn(request, self._constraint(options, expected, chat), chat, expected)
+
+    def make_warming(self, request: Request) -> None:
+        """What is warmed is often a document, to which later requests add their questions in the same message."""
+        request.is_warming = True
+        if self._boundaries and (end := self._boundaries.end_of_text(request.prompt)):
+            request.places = [*request.places, (end, "system")]
 
     def compile(self, constraint: Constraint) -> Future[Grammar]:
         return self._matchers.compile(constraint)  # type: ignore[return-value]  # Future is invariant
@@ -118,6 +128,8 @@ class Intake:
             next_turn = Request(prompt, params, request.priority, request.cache_salt, request.tenant)
             next_turn.kv_cache, next_turn.leaves_text = request.kv_cache, request.leaves_text
             next_turn.trace.is_ours = True
+            if self._boundaries:
+                next_turn.places = [(len(prompt), "turn")]
             next_turn.is_warming = not answer.calls  # results are sure to come back, but a further question is not
             self._engine.prepare(next_turn)
         except InvalidRequestError:
@@ -141,9 +153,14 @@ class Intake:
         config = self._engine.config
         return Matchers(self._tokenizer.folder, config.vocab_size, config.eos_token_ids)
 
-    def _request(self, prompt: list[int], options: Options, continues_prompt: bool, shown: frozenset[str]) -> Request:
+    def _request(
+        self, prompt: list[int], options: Options, chat: Chat | None, continues_prompt: bool, shown: frozenset[str]
+    ) -> Request:
         request = Request(prompt, options.params, options.priority, options.cache_salt, options.tenant)
         request.kv_cache, request.leaves_text = options.kv_cache, options.leaves_text
+        if self._boundaries:
+            found = self._boundaries.find(prompt, chat)
+            request.places = sorted((at, place) for at, place in zip(found, _PLACES, strict=True) if at)
         self._engine.prepare(request)
         request.new_text_stream = self._tokenizer.stream_factory(
             prompt,

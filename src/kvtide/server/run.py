@@ -16,6 +16,7 @@ import uvloop
 from starlette.types import ASGIApp
 
 from kvtide.runtime import Runtime
+from kvtide.runtime.intake import Intake
 from kvtide.server.app import create_app
 from kvtide.server.bridge import Bridge
 from kvtide.server.http.protocol import BoundedProtocol
@@ -150,7 +151,8 @@ class Server(Listener):
     def __init__(self, runtime: Runtime, settings: ServerSettings) -> None:
         self._death: EngineDeadError | None = None
         self.bridge = Bridge(runtime.engine, settings.max_request_logprobs, self._on_death)
-        super().__init__(create_app(Service(runtime, settings, self.bridge)), self.bridge.fail)
+        service = Service(runtime, settings, self.bridge, Intake(runtime))
+        super().__init__(create_app(service), self.bridge.fail)
 
     async def run_on(self, sock: socket.socket) -> None:
         try:

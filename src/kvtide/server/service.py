@@ -52,14 +52,11 @@ class Service:
     runtime: Runtime
     settings: ServerSettings
     bridge: Bridge
+    intake: Intake
 
     @cached_property
     def journal(self) -> Journal:
         return Journal(self.settings.request_log)
-
-    @cached_property
-    def intake(self) -> Intake:
-        return Intake(self.runtime)
 
     @cached_property
     def _inline_turns(self) -> defaultdict[str, asyncio.Lock]:

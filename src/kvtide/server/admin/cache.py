@@ -104,7 +104,7 @@ def _translate_one_prompt(service: Service, body: dict[str, Any], tenant: str) -
 def _translate_warming(service: Service, body: dict[str, Any], tenant: str) -> Job:
     requests = _translate_prompts(service, body, tenant)
     for request in requests:
-        request.is_warming = True
+        service.intake.make_warming(request)
     return Job(requests, _WarmingWire(), streamed=False)
 
 

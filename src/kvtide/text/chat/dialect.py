@@ -14,7 +14,7 @@ from typing import Any
 from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat import formats
 from kvtide.text.chat.conversation import Call, Chat, Tool, assistant_message, tool_message
-from kvtide.text.chat.formats import END_THINK, GENERIC, GRANITE, LLAMA3, THINK, CallFormat
+from kvtide.text.chat.formats import GENERIC, GRANITE, LLAMA3, THINK, THOUGHT_FORMATS, CallFormat, ThoughtFormat
 from kvtide.text.chat.parser import Expectation, Thinking
 from kvtide.text.quoting import Quoter
 from kvtide.text.template import Message
@@ -55,8 +55,10 @@ class Dialect:
         return formats.recognize(text, _LEAD.name, "depth") if str(_LEAD.description) in text else GENERIC
 
     @cached_property
-    def can_think(self) -> bool:
-        return self._tokenizer.template is not None and THINK in self._tokenizer.template.source
+    def thought_format(self) -> ThoughtFormat | None:
+        """None if the template knows no reasoning."""
+        source = self._tokenizer.template.source if self._tokenizer.template else ""
+        return next((form for form in THOUGHT_FORMATS if form.opener in source), None)
 
     def render(self, chat: Chat) -> str:
         """For `Tokenizer.encode_rendered`: the control tokens that the conversation quotes are marked in it."""
@@ -93,15 +95,15 @@ class Dialect:
         return [] if opener is None else [opener]
 
     def expect(self, chat: Chat, prompt: str) -> Expectation:
-        ending = prompt[-64:].rstrip()
+        ending, thought = prompt[-64:].rstrip(), self.thought_format or THINK
         thinking: Thinking = "maybe"
-        if chat.continue_final_message or ending.endswith(END_THINK):
+        if chat.continue_final_message or ending.endswith(thought.closer):
             thinking = "never"
-        elif ending.endswith(THINK) and self.can_think:
+        elif ending.endswith(thought.opener) and self.thought_format:
             thinking = "begun"
         names = frozenset(tool.name for tool in chat.callable_tools)
         calls = self.call_format if names else None
-        return Expectation(thinking=thinking, calls=calls, names=names, parallel=chat.choice.parallel)
+        return Expectation(thinking=thinking, thought=thought, calls=calls, names=names, parallel=chat.choice.parallel)
 
     def _quoted(self, message: Message) -> Message:
         role, quoters = message["role"], self._quoters
@@ -123,7 +125,7 @@ class Dialect:
         turns = [{"role": role, "content": "Hi"} for role in ("system", *_PLAIN_ROLES)]
         plain = self._try(turns) + self._try(turns[1:])
         sources = "".join(template.source for template in (tokenizer.template, tokenizer.tool_template) if template)
-        thinking = {THINK, END_THINK}
+        thinking = THINK.markers
         controls = {*tokenizer.special_ids, *({token for token in markup if token in plain} - thinking)}
         of_people = Quoter(controls)
         return {
@@ -152,6 +154,8 @@ class Dialect:
 
     def _with_known_roles(self, messages: list[Message]) -> list[Message]:
         """A system message stays where it is: moved to the front, each new one would change the whole prompt."""
+        if messages and not self._takes_system_alone and all(message["role"] == "system" for message in messages):
+            messages = [*messages, {"role": "user", "content": ""}]
         roles = [message["role"] for message in messages]
         if roles[:1] == ["system"] and not self._takes_system:
             roles[0] = "user"
@@ -170,6 +174,11 @@ class Dialect:
     @cached_property
     def _takes_system(self) -> bool:
         return self._keeps("system", "user") or not self._keeps(*_PLAIN_ROLES)
+
+    @cached_property
+    def _takes_system_alone(self) -> bool:
+        """That is how a system prompt is warmed. Some templates demand a question, or write it only within one."""
+        return self._keeps("system") or not self._keeps("system", "user")
 
     @cached_property
     def _takes_any_order(self) -> bool:

@@ -1,9 +1,30 @@
-"""The ways in which models write a tool call."""
+"""The ways in which models write their reasoning and their tool calls."""
 
 import re
 from dataclasses import dataclass, replace
 
-THINK, END_THINK = "<think>", "</think>"
+
+@dataclass(frozen=True)
+class ThoughtFormat:
+    """Reasoning lies between `opener` and `closer`, at the start of a reply."""
+
+    opener: str
+    closer: str
+    bridge: str = ""  # follows the closer
+    answer_head: tuple[str, str] = ("", "")  # comes before the answer; the model may put a format's name in between
+
+    @property
+    def markers(self) -> frozenset[str]:
+        """The texts that may be special tokens."""
+        return frozenset(re.findall("<[^<>]+>", "".join((self.opener, self.closer, self.bridge, *self.answer_head))))
+
+
+THINK = ThoughtFormat("<think>", "</think>")
+GEMMA_THOUGHT = ThoughtFormat("<|channel>thought", "<channel|>")
+HARMONY = ThoughtFormat(
+    "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", ("<|channel|>final", "<|message|>")
+)
+THOUGHT_FORMATS = (THINK, GEMMA_THOUGHT, HARMONY)
 
 
 @dataclass(frozen=True, kw_only=True)

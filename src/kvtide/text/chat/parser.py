@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeVar
 import orjson
 
 from kvtide.text.chat.conversation import Call
-from kvtide.text.chat.formats import END_THINK, THINK, CallFormat
+from kvtide.text.chat.formats import THINK, CallFormat, ThoughtFormat
 
 T = TypeVar("T")
 _Reading = Generator[None, None, T]  # yields whenever it needs more of the reply
@@ -30,6 +30,7 @@ class Expectation:
     """What a reply to one request may hold."""
 
     thinking: Thinking = "maybe"
+    thought: ThoughtFormat = THINK
     calls: CallFormat | None = None
     names: frozenset[str] = frozenset()  # JSON without an opener is a call only if it names one of these
     parallel: bool = True  # if not, calls after the first are dropped
@@ -83,14 +84,9 @@ class ReplyParser:
         return pieces
 
     def _reply(self) -> _Reading[None]:
-        thinking, calls = self._expected.thinking, self._expected.calls
-        if thinking == "begun" or (thinking == "maybe" and (yield from self._accept(THINK))):
-            yield from self._space()
-            self._taken.clear()
-            yield from self._give_until(END_THINK, "reasoning")
-            yield from self._space()
-            self._taken.clear()
-        if calls:
+        if self._expected.thinking != "never":
+            yield from self._thought(self._expected.thought)
+        if calls := self._expected.calls:
             if calls.is_bare:
                 yield from self._calls(calls, is_announced=False)
             elif calls.first_opener and (yield from self._accept(calls.first_opener)):
@@ -100,6 +96,23 @@ class ReplyParser:
         text = "".join(self._taken) + self._rest
         if not (self.num_calls and text.isspace()):
             self._give("text", text)
+
+    def _thought(self, form: ThoughtFormat) -> _Reading[None]:
+        """Read all that comes before the answer."""
+        if self._expected.thinking == "begun" or (yield from self._accept(form.opener)):
+            yield from self._space()
+            self._taken.clear()
+            yield from self._give_until(form.closer, "reasoning")
+            yield from self._accept(form.bridge)
+            self._taken.clear()
+        first, last = form.answer_head
+        if first and (yield from self._accept(first)):
+            while last not in self._rest and not self._ended:
+                yield
+            self._rest = self._rest.split(last, 1)[-1]
+            self._taken.clear()
+        elif first and self._ended and any(tag.startswith(self._rest) for tag in (form.opener, form.bridge, first)):
+            self._rest = ""  # the token limit has cut a tag off
 
     def _calls(self, form: CallFormat, is_announced: bool) -> _Reading[None]:
         """Read the calls that follow an opener. What is left in `_taken` is text."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kvtide.sampling_params import StructuredOutputsParams
 from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat.conversation import Chat, Tool
-from kvtide.text.chat.formats import END_THINK, THINK, CallFormat
+from kvtide.text.chat.formats import CallFormat
 from kvtide.text.chat.parser import Expectation
 
 MAX_CHARS = 2**20
@@ -61,8 +61,11 @@ class GrammarWriter:
     def _thought(self) -> str:
         if self._expected.thinking == "never":
             return ""
-        rest = f"{self._text_through('thought', _ANYTHING, END_THINK)} /\\n{{0,2}}/"
-        return rest if self._expected.thinking == "begun" else f"({self._literal(THINK)} {rest})?"
+        form = self._expected.thought
+        rest = self._text_through("thought", _ANYTHING, form.closer)
+        rest += " " + (self._literal(form.bridge) or r"/\n{0,2}/")
+        thought = rest if self._expected.thinking == "begun" else f"({self._literal(form.opener)} {rest})?"
+        return f"{thought} {self._literal(''.join(form.answer_head))}"
 
     def _structure(self, structure: StructuredOutputsParams, field: str) -> str:
         if structure.choice is not None:
@@ -87,7 +90,8 @@ class GrammarWriter:
     def _text_or_calls(self, chat: Chat, form: CallFormat) -> str:
         """Free text, until the model begins a call."""
         calls = self._calls(chat, form, form.before.removeprefix(form.opener))
-        other_beginnings = [THINK] * (self._expected.thinking == "maybe") + [r"\s*\{"] * form.is_bare
+        other_beginnings = [re.escape(self._expected.thought.opener)] * (self._expected.thinking == "maybe")
+        other_beginnings += [r"\s*\{"] * form.is_bare
         other_beginnings += [rf"\s*{form.first_opener}"] * bool(form.first_opener)
         self._rules.append(" & ".join([f"TEXT: {_ANYTHING}", *(f"~/{start}(?s:.*)/" for start in other_beginnings)]))
         opening = self._literal(form.opener) if form.is_bare else self._text_through("opening", "TEXT", form.opener)
@@ -102,7 +106,7 @@ class GrammarWriter:
         return name
 
     def _literal(self, text: str) -> str:
-        markers = {THINK, END_THINK, *(self._expected.calls.markers if self._expected.calls else ())}
+        markers = {*self._expected.thought.markers, *(self._expected.calls.markers if self._expected.calls else ())}
         special = markers & self._special_ids.keys()
         parts = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
         return " ".join(

@@ -14,7 +14,6 @@ from kvtide.server.apis.responses.fields import ResponsesFields
 from kvtide.server.bridge import Generation
 from kvtide.server.http.errors import Problem
 from kvtide.support.errors import InvalidRequestError
-from kvtide.text.chat.formats import END_THINK
 from kvtide.text.tokenizer import Tokenizer
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
@@ -115,10 +114,10 @@ class ResponsesWire(BlockWire):
     def _count_reasoning(self) -> int:
         if self.blocks[0].kind != "reasoning":
             return 0
-        ending = b""
+        ending, closer = b"", self._turn.expected.thought.closer.encode()
         for count, token in enumerate(self.tokens, 1):
-            ending = ending[-len(END_THINK) :] + self._tokenizer.token_bytes(token)
-            if END_THINK.encode() in ending:
+            ending = ending[-len(closer) :] + self._tokenizer.token_bytes(token)
+            if closer in ending:
                 return count
         return len(self.tokens)
 
