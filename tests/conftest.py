@@ -1,10 +1,13 @@
+import compileall
 import gc
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+import kvtide
 from kvtide.kv.offload.transfers import cost_model
 from kvtide.models.checkpoints.hub import locate
 from kvtide.settings import ServerSettings
@@ -20,6 +23,12 @@ if _IS_SEEDED:  # Hypothesis also draws the literals of whichever modules earlie
 
 # These go first, so that no worker is left alone with one at the end. They have few tests, by which xdist would judge.
 _SLOW = ("tests/gpu/", "tests/cluster/", "tests/native/", "tests/backends/", "tests/lab/", "tests/server/dashboard/")
+
+
+def pytest_configure(config):
+    """Where the shell forbids bytecode files, each process that a test starts would compile kvtide anew."""
+    if sys.dont_write_bytecode and not hasattr(config, "workerinput"):
+        compileall.compile_dir(kvtide.__path__[0], quiet=2)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -56,6 +65,15 @@ def tiny_model(tmp_path_factory):
     from tests.tiny import make_checkpoint  # torch takes seconds to import, and many tests need no model
 
     return make_checkpoint(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def hybrid_models(tmp_path_factory):
+    """As `tiny_model`: one with recurrent state, and one with windows of 45 tokens. Both have full layers too."""
+    from tests.tiny import make_checkpoint
+
+    families = {"delta_net": "qwen3_5_text", "windowed": "gemma3_text"}
+    return {kind: make_checkpoint(tmp_path_factory.mktemp(kind), family) for kind, family in families.items()}
 
 
 @pytest.fixture(scope="session")

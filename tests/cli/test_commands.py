@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 from kvtide import LLM, SamplingParams, __version__
 from kvtide.cli.main import main
 from kvtide.cli.options import repeat_lists
+from kvtide.models.config import ModelConfig
 from kvtide.server import run
 from kvtide.settings import ServerSettings, flag
 from kvtide.support import host
@@ -99,6 +100,21 @@ def test_serve_takes_flags_variables_and_a_file_and_prints_its_plan(kvtide, serv
     assert re.search(r"Weights +[\d.]+ KiB", errors)
     assert re.search(r"KV pool +80\.0 KiB, 320 tokens", errors)
     assert re.search(r"Context +1,000 tokens, of which the pool holds 320", errors)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows"),
+    [
+        ("delta_net", ["State +SIZE a sequence", "Snapshots +SIZE each"]),
+        ("windowed", ["Window rows +up to SIZE a sequence", "Snapshots +up to SIZE each"]),
+    ],
+)
+def test_a_hybrids_plan_has_each_kind_and_the_tokens_that_fit_beside_them(kvtide, served, hybrid_models, kind, rows):
+    size = 20 * ModelConfig.read(hybrid_models[kind]).cache.block_bytes
+    _, _, errors = kvtide("serve", hybrid_models[kind], "--port=0", "--kv-cache-memory-bytes", size)
+    held = (20 - {"delta_net": 2 * 2, "windowed": 2 * 3}[kind]) * 32
+    for row in ("KV pool +SIZE, 20 blocks", "Full rows +SIZE a token", *rows, f"of which the pool holds {held}"):
+        assert re.search(row.replace("SIZE", r"[\d.]+ \w*B"), errors), errors
 
 
 def edit_config(**fields):

@@ -33,10 +33,12 @@ def promtool(*arguments, given=None):
 
 
 @pytest.fixture(scope="module")
-def exposition(tiny_model, tmp_path_factory):
+def exposition(hybrid_models, tmp_path_factory):
     overflow = tmp_path_factory.mktemp("overflow")
     tiers, name = ["memory://?size=1MiB&codec=int8"], 'a "model"\\\n<b>'
-    with serving(tiny_model, kv_tier=tiers, kv_overflow=str(overflow), served_model_name=[name]) as server:
+    with serving(
+        hybrid_models["delta_net"], kv_tier=tiers, kv_overflow=str(overflow), served_model_name=[name]
+    ) as server:
         server.fetch(COMPLETIONS, {"prompt": [7] * 100})
         wait_until(lambda: {b"kvtide_tier_bytes{", b"kvtide_tier_compression_ratio{"} <= samples(server))
         return server.fetch("/metrics").data.decode()

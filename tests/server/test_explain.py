@@ -15,7 +15,8 @@ pytestmark = pytest.mark.usefixtures("patient")
 
 @pytest.fixture(autouse=True)
 def wait_for_each_tier(monkeypatch):
-    monkeypatch.setattr("kvtide.server.admin.explain._TIER_SECONDS", 60)
+    for module in ("explain", "locate"):
+        monkeypatch.setattr(f"kvtide.server.admin.{module}.TIER_SECONDS", 60)
 
 
 def explain(server, prompt=DOCUMENT, key="a", **body):

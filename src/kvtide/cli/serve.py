@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from kvtide import __version__
 from kvtide.cli.options import takes_settings
-from kvtide.kv.table import CacheOptions
 from kvtide.settings import ServerSettings
 from kvtide.support.sizes import format_size
 
@@ -35,6 +34,9 @@ def _print_plan(runtime: "Runtime") -> None:
     from rich.console import Console
     from rich.table import Table
 
+    from kvtide.kv.table import CacheOptions
+    from kvtide.telemetry.block_kinds import describe_costs, pool_capacity
+
     plan, settings = runtime.plan, runtime.settings
     context = f"{plan.max_model_len:,} tokens"
     if retention := runtime.engine.cache.policies.schedule(CacheOptions()):
@@ -49,7 +51,9 @@ def _print_plan(runtime: "Runtime") -> None:
     table.add_row(f"kvtide {__version__}", settings.model)
     table.add_row("Weights", ", ".join(filter(None, (format_size(plan.weight_bytes), settings.quantization))))
     place = "resident only once used" if settings.device in (None, "cpu") else f"on {settings.device}"
-    table.add_row("KV pool", f"{format_size(plan.pool_bytes)}, {plan.pool_tokens:,} tokens, {place}")
+    table.add_row("KV pool", f"{format_size(plan.pool_bytes)}, {pool_capacity(runtime.engine.cache)}, {place}")
+    for kind, cost in describe_costs(runtime.engine.cache, plan.max_model_len):
+        table.add_row(f"  {kind}", cost)
     if num_blocks := runtime.engine.cache.blocks.overflow_blocks:
         size = format_size(num_blocks * plan.pool_bytes // plan.num_blocks)
         table.add_row(

@@ -15,6 +15,7 @@ from starlette.types import Message
 
 from kvtide.cluster.wire import Answer, Call, Head, Part
 from kvtide.runtime import load
+from kvtide.runtime.intake import Intake
 from kvtide.server.app import create_routes
 from kvtide.server.bridge import Bridge
 from kvtide.server.run import calm_collector, say
@@ -22,6 +23,7 @@ from kvtide.server.service import Service
 from kvtide.settings import ServerSettings
 from kvtide.support import host
 from kvtide.support.errors import EngineDeadError, KvtideError
+from kvtide.telemetry.block_kinds import pool_capacity
 
 logger = logging.getLogger(__name__)
 REFUSAL = "kvtide cannot start: "  # Serve reports a failed start only as a traceback's text
@@ -39,12 +41,12 @@ class Replica:
         except KvtideError as error:
             raise RuntimeError(REFUSAL + str(error)) from None
         self._bridge = Bridge(self._runtime.engine, settings.max_request_logprobs, self._on_death)
-        self._app = create_routes(Service(self._runtime, settings, self._bridge))
+        self._app = create_routes(Service(self._runtime, settings, self._bridge, Intake(self._runtime)))
         self._running: set[asyncio.Task[None]] = set()
         self._receipts: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         calm_collector()
         place = f"process {os.getpid()} on {socket.gethostname()}"
-        say(f"Replica {_rank()} is {place}, with a pool of {self._runtime.plan.pool_tokens:,} tokens")
+        say(f"Replica {_rank()} is {place}, with a pool of {pool_capacity(self._runtime.engine.cache)}")
 
     async def stream(self, call: Call) -> AsyncIterator[Part]:
         """Ray takes parts as fast as they come, so a slow client is felt only through the receipts."""

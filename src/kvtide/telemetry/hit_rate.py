@@ -4,6 +4,8 @@ The policy in effect gives each kind of block a time to live. A life table of th
 such time earns and how much room it takes, and the best mix for a given room follows greedily. That is a little better
 than the policy does, so both ends are measured, the hit rate that was seen and the one that an endless pool would have
 had, and the model only says how far from one to the other each size gets.
+
+The history has only rows. Where a prompt also needs a snapshot, the rows get that much less of the room.
 """
 
 from collections import deque
@@ -40,6 +42,8 @@ class _Totals(NamedTuple):
     found_tokens: int = 0
     known_tokens: int = 0  # found, or held once
     held_blocks: int = 0  # by others, summed over the requests
+    row_blocks: int = 0  # of the prompts
+    kept_blocks: int = 0  # that it takes to resume them
 
 
 class HitRateEstimator:
@@ -55,8 +59,12 @@ class HitRateEstimator:
     def count(self, keys: Sequence[bytes], asked: int, found: int, held_blocks: int) -> None:
         """A prompt of `asked` tokens, whose blocks are not released yet, had `found` of them in the pool."""
         known = min(found + self._history.count_known(keys[found // BLOCK_TOKENS :]) * BLOCK_TOKENS, asked - 1)
+        self.count_resumable(known, asked, found, held_blocks, asked // BLOCK_TOKENS)
+
+    def count_resumable(self, known: int, asked: int, found: int, held_blocks: int, kept_blocks: int) -> None:
+        """As `count`, given the tokens that an endless pool would have had, and the blocks that a return needs."""
         releases = self._history.num_releases
-        counts = 1, asked, found, max(found, known), held_blocks
+        counts = 1, asked, found, max(found, known), held_blocks, asked // BLOCK_TOKENS, kept_blocks
         self._totals = _Totals(releases, *map(add, self._totals[1:], counts))
         if releases - self._checkpoints[-1].releases >= self._history.capacity // _NUM_CHECKPOINTS:
             self._checkpoints.append(self._totals)
@@ -72,12 +80,15 @@ class HitRateEstimator:
 
     def _estimate(self, start: _Totals, totals: _Totals) -> HitRates:
         history = self._history
-        _, requests, asked, found, known, held = (now - then for now, then in zip(totals, start, strict=True))
+        _, requests, asked, found, known, held, rows, kept = (
+            now - then for now, then in zip(totals, start, strict=True)
+        )
         rate = found / asked
         waits, stride = history.waits(_MAX_SAMPLES)
         if not waits.has_returned.any():
             return HitRates(requests, rate, dict.fromkeys(FACTORS, rate))
         rooms = np.array([max(0, factor * self._num_blocks - held / requests) for factor in (1, *FACTORS)])
+        rooms = rooms * max(1, rows) / max(1, kept)
         is_whole = history.num_releases <= history.capacity
         if is_whole:
             rooms = _mean_fill(waits, stride, rooms)

@@ -15,6 +15,7 @@ from kvtide.kv.tiers.base import tenant_id
 from kvtide.sampling_params import SamplingParams
 from kvtide.telemetry.hit_rate import HitRateEstimator
 from kvtide.telemetry.prompt_history import PromptHistory
+from kvtide.telemetry.snapshot_history import SnapshotHistory
 from kvtide.telemetry.stats import Phase, Stats, Trace
 from kvtide.telemetry.timeline import Timeline
 
@@ -37,6 +38,9 @@ class Meter:
         self.stats = Stats(cache.blocks.num_blocks)
         self.hit_rates = HitRateEstimator(cache.blocks.policy.history, cache.blocks.num_blocks)
         self.prompt_history = PromptHistory(cache.blocks.policy.history)
+        self._snapshots = SnapshotHistory(cache.blocks.policy.history.capacity)
+        if not cache.snapshots:
+            del self.stats.misses["no_snapshot"]
         self.tokens_per_second = math.inf  # in the last step that had more than a few
         self._timeline: Timeline | None = None
         self._began = self._now = 0.0
@@ -54,6 +58,10 @@ class Meter:
     def close(self) -> None:
         if self._timeline:
             self._timeline.close()
+
+    def resumable(self, table: BlockTable, prompt_len: int) -> int | None:
+        """See Comparison. Any thread may ask."""
+        return self._snapshots.furthest(table.keys(), prompt_len) if self._cache.snapshots else None
 
     def set_gauges(self, running: int, waiting: int) -> None:
         stats = self.stats
@@ -78,7 +86,8 @@ class Meter:
             trace.load_seconds += now - self._loading_since
         self._loading, self._loading_since = [], now
         for request, kv, num_tokens in running:
-            if not num_tokens and tiers and request.trace.first_token_at is None and tiers.is_loading(kv.table):
+            is_idle = not num_tokens and request.trace.first_token_at is None
+            if is_idle and tiers and (kv.is_resuming or tiers.is_loading(kv.table)):
                 self._loading.append(request.trace)
             if num_tokens and request.trace.started_at is None:
                 self._count_start(request, kv, now)
@@ -116,14 +125,15 @@ class Meter:
         stats.tier_tokens.update(trace.tier_tokens)
         self._remember(request, table, length)
         if comparison := trace.comparison:
-            trace.miss = comparison.miss(length, table.num_reused)
-            trace.public_miss = comparison.for_sender(request.cache_salt).miss(length, table.num_reused)
-            stats.recomputed_after_eviction += comparison.num_lost(length, table.num_reused)
+            self._snapshots.add(table.keys(), trace.boundaries)
+            outcome = length, table.num_reused, trace.resumable
+            trace.miss = comparison.miss(*outcome)
+            trace.public_miss = comparison.for_sender(request.cache_salt).miss(*outcome)
+            stats.recomputed_after_eviction += comparison.num_lost(*outcome)
             if trace.public_miss:  # anyone may read the metrics
                 stats.misses[trace.public_miss] += 1
         if stats is self.stats and self._blocks.prefix_caching:
-            held_by_others = max(0, stats.held_blocks - len(table.blocks))
-            self.hit_rates.count([] if table.num_dropped else table.keys(), length, trace.pool_tokens, held_by_others)
+            self._count_for_advice(trace, table, length)
 
     def count_tokens(self, request: Request, count: int, num_drafted: int, last_at: float | None) -> float:
         """That one sample has drawn in this step. Returns their time."""
@@ -146,6 +156,8 @@ class Meter:
         stats.finished[reason] += 1
         if index == 0:
             self._remember(request, kv.table, len(kv.tokens) - 1)  # the last was never computed
+        if kv.trail and self._blocks.prefix_caching and not kv.table.num_dropped:
+            self._snapshots.add(kv.table.keys(), [kv.num_computed // BLOCK_TOKENS])
         if is_last:
             request.trace.finished_at = self._now
             stats.end_to_end.observe(self._now - request.arrival_time)
@@ -165,6 +177,15 @@ class Meter:
             )
             self._laps.clear()
 
+    def _count_for_advice(self, trace: Trace, table: BlockTable, length: int) -> None:
+        held_by_others = max(0, self.stats.held_blocks - len(table.blocks) - self._blocks.blocks_beside(length))
+        if not (layout := self._cache.snapshots):
+            self.hit_rates.count([] if table.num_dropped else table.keys(), length, trace.pool_tokens, held_by_others)
+            return
+        num_rows = length // BLOCK_TOKENS
+        kept = num_rows * layout.has_table + layout.size(num_rows)
+        self.hit_rates.count_resumable(trace.resumable or 0, length, trace.pool_tokens, held_by_others, kept)
+
     def _remember(self, request: Request, table: BlockTable, num_tokens: int) -> None:
         if self._blocks.prefix_caching and request.leaves_text and table.options.store and not table.num_dropped:
             self.prompt_history.remember(table, num_tokens)
@@ -175,6 +196,8 @@ class Meter:
         # Prompt logprobs pass the cache by, and a compacted prompt is cached only at a few of its boundaries.
         if self._blocks.prefix_caching and request.params.prompt_logprobs is None and kv.has_whole_prompt:
             request.trace.comparison = self.prompt_history.compare(kv.table, kv.prompt_len)
+            request.trace.resumable = self.resumable(kv.table, kv.prompt_len)
+            request.trace.boundaries = list(kv.trail.places) if kv.trail else ()
 
     def _stats_of(self, request: Request) -> Stats:
         """Warming is nobody's wait and nobody's miss, so its figures are thrown away."""

@@ -14,7 +14,7 @@ from kvtide.kv.eviction.reuse import ReuseHistory
 from kvtide.kv.keys import KEY_BYTES
 from kvtide.kv.table import BlockTable
 
-Cause = Literal["never_seen", "evicted", "changed"]
+Cause = Literal["never_seen", "evicted", "changed", "no_snapshot"]
 
 MAX_TOKENS = 2**21  # for each tenant, at four bytes each
 MAX_SEQUENCES = 4096
@@ -27,6 +27,7 @@ class Comparison(NamedTuple):
     """How a prompt compares with the earlier ones of its namespace.
 
     It tells how far a guess matches, and so lets whoever shares the namespace read them a token at a time.
+    Its methods take `resumable` for a model that needs snapshots: the tokens up to the furthest that there has been.
     """
 
     num_seen: int  # of its first tokens
@@ -37,21 +38,25 @@ class Comparison(NamedTuple):
         """Without a salt the earlier prompts may be other clients', so only what hits on whole blocks tell anyway."""
         return self if salt else Comparison(self.num_seen // BLOCK_TOKENS * BLOCK_TOKENS)
 
-    def num_lost(self, prompt_len: int, num_found: int) -> int:
+    def num_lost(self, prompt_len: int, num_found: int, resumable: int | None = None) -> int:
         """The tokens that would have been found too, had nothing been evicted."""
-        return max(0, _findable(self.num_seen, prompt_len) - num_found)
+        return max(0, (_findable(self.num_seen, prompt_len) if resumable is None else resumable) - num_found)
 
-    def cause(self, prompt_len: int, num_found: int) -> Cause | None:
+    def cause(self, prompt_len: int, num_found: int, resumable: int | None = None) -> Cause | None:
         """Of the first token that was not found. None if all was found that ever can be."""
-        if num_found >= _findable(prompt_len, prompt_len):
+        most = _findable(prompt_len - (resumable is not None), prompt_len)
+        if num_found >= most:
             return None
-        if self.num_lost(prompt_len, num_found):
+        if self.num_lost(prompt_len, num_found, resumable):
             return "evicted"
+        # A snapshot may well lie a block before the place where a next turn departs.
+        if _findable(self.num_seen, prompt_len) >= min(most, num_found + 2 * BLOCK_TOKENS):
+            return "no_snapshot"
         return "changed" if self.is_changed else "never_seen"
 
-    def miss(self, prompt_len: int, num_found: int) -> Cause | None:
+    def miss(self, prompt_len: int, num_found: int, resumable: int | None = None) -> Cause | None:
         """As `cause`, but new text behind a hit is no miss: a next turn and a further question have that."""
-        cause = self.cause(prompt_len, num_found)
+        cause = self.cause(prompt_len, num_found, resumable)
         return None if cause == "never_seen" and num_found else cause
 
 

@@ -1,6 +1,7 @@
 """What the engine reports about itself. Only the engine's thread writes; any thread may read."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -24,6 +25,8 @@ class Trace:
     pool_tokens: int = 0  # of the prompt
     tier_tokens: dict[int, int] = field(default_factory=dict)  # by level
     comparison: Comparison | None = None  # as of its first step
+    resumable: int | None = None  # likewise; see Comparison
+    boundaries: Collection[int] = ()  # in blocks: where it is to leave snapshots
     miss: Cause | None = None  # why the rest of the prompt was not cached
     public_miss: Cause | None = None  # likewise, as far as its sender may know
     output_tokens: int = 0

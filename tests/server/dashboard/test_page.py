@@ -51,7 +51,23 @@ def test_the_second_turn_of_a_chat_hits_and_all_that_users_wrote_stays_text(page
         assert page.locator("main img, main script, .turn > p *, #model *, .name *").count() == 0
         assert page.complaints == []
         assert all(url.startswith(f"{server.url}/") for url in page.fetched)
-        expect(page.get_by_label("Replica")).to_be_hidden()
+        for absent in (page.get_by_label("Replica"), page.locator("#snapshots"), page.get_by_text("no snapshot")):
+            expect(absent).to_be_hidden()
+
+
+def test_a_hybrids_page_shows_each_kind_and_a_miss_for_want_of_a_snapshot(page, hybrid_models):
+    with serving(hybrid_models["delta_net"]) as server:
+        for question in (7, 8, 9):
+            server.complete([5] * 170 + [question] * 70)
+        page.goto(server.url)
+        expect(page.locator("#kinds > span")).to_have_text(["Full rows", "State", "State snapshots"])
+        expect(page.locator("#kinds > small").last).to_have_text(re.compile(r"0 B live · [\d.]+ KiB cached"))
+        expect(page.locator("#snapshots")).to_contain_text("1 resumed from")
+        expect(page.locator("#pool-size")).not_to_contain_text("tokens")
+        expect(page.locator("#rows .tag")).to_have_text(["hit", "no snapshot", "new text"])
+        page.get_by_role("radio", name="no snapshot").check()
+        expect(page.locator("#rows tr")).to_have_count(1)
+        assert page.complaints == []
 
 
 def test_it_fits_a_phone_and_follows_the_theme_by_keyboard(page, server):

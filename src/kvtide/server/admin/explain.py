@@ -1,4 +1,4 @@
-"""Where a prompt's blocks lie, and why the others are missing. Nothing is loaded, touched or counted."""
+"""What a prompt would find in the cache, and why it would not find the rest."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -9,25 +9,29 @@ from typing import Any
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.request import Request
 from kvtide.kv.keys import encoded_key, root_key
-from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.table import BlockTable
 from kvtide.kv.tiers.base import Key, TierError, tenant_id
 from kvtide.runtime import Runtime
 from kvtide.runtime.formats import FormatList
+from kvtide.server.admin.locate import MISSING, POOL, TIER_SECONDS, Locator
 
-POOL, MISSING = "pool", "missing"
-_TIER_SECONDS = 5.0
 _QUOTED_TOKENS = 12
 _REASONS = {
     None: "All that can be cached is. Only full blocks of 32 tokens are kept, and the last token is always computed.",
     "never_seen": "From token {at:,} on, this text has not been sent lately with this API key and cache_salt.",
     "evicted": "The text at token {at:,} was cached and has been evicted or reset. "
     "Raise --kv-cache-memory-bytes, or add a --kv-tier.",
+    "no_snapshot": "The text is known up to token {at:,}, but this model's windows or state can be resumed only from a "
+    "snapshot, and there is none after token {found:,}. This request would leave one at the last block of that text.",
     "changed": "An earlier prompt was like this one, but differed at token {at:,}, and nothing after a change can be "
     "reused. Move what varies to the end of the prompt.",
     "other_format": "The text at token {at:,} is in {stored}. Blocks are found only in the format that they were "
     "stored in: go back to that setting, or let them be computed once more.",
 }
+_SNAPSHOT_EVICTED = (
+    "The rows from token {at:,} on are cached, but the snapshot that they need has been evicted or lost. "
+    "Raise --kv-cache-memory-bytes, or add a --kv-tier."
+)
 _BY_BLOCKS = (
     "The block that begins at token {at:,} is new, or has changed. To find the very token, add the earlier request's "
     "body as `previous`, or send your requests with a cache_salt."
@@ -35,42 +39,43 @@ _BY_BLOCKS = (
 
 
 async def explain(runtime: Runtime, request: Request, previous: Request | None) -> dict[str, Any]:
-    cache, prompt, table = runtime.engine.cache.blocks, request.prompt, runtime.engine.prepare(request).table
-    match = cache.match(table, len(prompt) - 1)
-    places = [POOL] * len(match.blocks) + [MISSING] * (len(table.keys()) - len(match.blocks))
-    connectors = {
-        f"tier{level}": connector for level, connector in enumerate(cache.tiers.connectors if cache.tiers else ())
-    }
-    unreachable = []
-    for place, connector in connectors.items():
-        if not (table.options.exact and connector.is_lossy) and not await _look_in(connector, place, table, places):
-            unreachable.append(place)
-
+    engine, prompt, table = runtime.engine, request.prompt, runtime.engine.prepare(request).table
+    locator = Locator(engine.cache, table)
+    places, unreachable = await locator.locate(), locator.unreachable
     spans = _spans(places, len(prompt))
-    tokens = dict.fromkeys((POOL, *connectors, MISSING), 0)
+    tokens = dict.fromkeys((POOL, *locator.tiers, MISSING), 0)
     for span in spans:
         tokens[span["place"]] += span["end"] - span["start"]
     first_gap: int = next(span["start"] for span in spans if span["place"] == MISSING)
-    comparison = await asyncio.to_thread(runtime.engine.meter.prompt_history.compare, table, len(prompt))
-    comparison = comparison.for_sender(request.cache_salt)
-    cause: str | None = comparison.cause(len(prompt), first_gap)
+    comparison = await asyncio.to_thread(engine.meter.prompt_history.compare, table, len(prompt))
+    comparison, row_tokens = comparison.for_sender(request.cache_salt), locator.num_rows * BLOCK_TOKENS
+    comparison = comparison._replace(num_seen=max(comparison.num_seen, row_tokens))  # tiers outlive the history
+    resumable = engine.meter.resumable(table, len(prompt))
+    cause: str | None = comparison.cause(len(prompt), first_gap, resumable)
     at = first_gap if cause == "evicted" else max(first_gap, comparison.num_seen)
+    pairs = enumerate(zip(prompt, previous.prompt if previous else (), strict=False))
+    change = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
     if previous and cause in ("never_seen", "changed"):
-        pairs = enumerate(zip(prompt, previous.prompt, strict=False))
-        change = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
         cause, at = ("never_seen", first_gap) if change is None else ("changed", change)
+    elif cause == "no_snapshot":
+        at = max(at, change or 0)
     reachable = {level: formats for level, formats in runtime.formats.items() if f"tier{level}" not in unreachable}
-    if stored := cause and await _find_other_format(reachable, request, first_gap):
+    if stored := cause and row_tokens <= first_gap and await _find_other_format(reachable, request, first_gap):
         cause, at = "other_format", first_gap
-    is_blind = cause == "never_seen" and not (previous or request.cache_salt)
+    reason = _REASONS[cause]
+    if cause == "never_seen" and not (previous or request.cache_salt):
+        reason = _BY_BLOCKS
+    elif cause == "evicted" and row_tokens >= (resumable or len(prompt)):
+        reason = _SNAPSHOT_EVICTED
     return {
         "prompt_tokens": len(prompt),
         "cached_tokens": len(prompt) - tokens[MISSING],
+        **({"row_tokens": row_tokens} if engine.cache.snapshots else {}),
         "tokens": tokens,
         "spans": spans,
         "cause": cause,
         "departure": cause and _quote(runtime, prompt, at),
-        "explanation": (_BY_BLOCKS if is_blind else _REASONS[cause]).format(at=at, stored=stored),
+        "explanation": reason.format(at=at, found=first_gap, stored=stored),
         "unreachable": unreachable,
     }
 
@@ -88,29 +93,8 @@ async def _find_other_format(tiers: Mapping[int, FormatList], request: Request, 
         return None
 
     with suppress(TimeoutError, TierError):
-        return await asyncio.wait_for(asyncio.to_thread(find), _TIER_SECONDS)
+        return await asyncio.wait_for(asyncio.to_thread(find), TIER_SECONDS)
     return None
-
-
-async def _look_in(connector: Connector, place: str, table: BlockTable, places: list[str]) -> bool:
-    """Mark the missing blocks that the tier has. False if it gives no answer."""
-    wanted = [index for index, found in enumerate(places) if found == MISSING]
-    if not wanted:
-        return True
-    if connector.cost.is_stalled or not connector.reads.allows_calls:
-        return False
-    keys = table.keys()
-    lookup = asyncio.to_thread(
-        lambda: connector.tier.contains([connector.key(table.tenant, keys[index]) for index in wanted])
-    )
-    try:
-        answers = await asyncio.wait_for(lookup, _TIER_SECONDS)
-    except (TimeoutError, TierError):
-        return False
-    for index, is_there in zip(wanted, answers, strict=True):
-        if is_there:
-            places[index] = place
-    return True
 
 
 def _spans(places: Sequence[str], prompt_len: int) -> list[dict[str, Any]]:

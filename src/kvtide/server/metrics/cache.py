@@ -12,6 +12,7 @@ from kvtide.kv.offload.overflow import OverflowManager
 from kvtide.kv.tiers.base import Usage
 from kvtide.server.metrics.families import buckets, split
 from kvtide.server.metrics.report import compression_ratio, wasted_slots
+from kvtide.telemetry.block_kinds import count_kinds, count_snapshots
 from kvtide.telemetry.block_states import block_states, count_states
 
 _TIER = ["level", "tier"]  # two tiers may have one name, with different codecs
@@ -28,6 +29,8 @@ _TIER_GAUGES = {
 def cache_metrics(engine: Engine, usages: Sequence[Usage | None]) -> Iterator[Metric]:
     yield from _pool_gauges(engine)
     yield from _pool_counters(engine)
+    if engine.cache.snapshots:
+        yield from _kinds(engine)
     if tiers := engine.cache.blocks.tiers:
         yield from _tier_gauges(tiers, usages)
         yield from _tier_counters(tiers)
@@ -78,6 +81,16 @@ def _pool_counters(engine: Engine) -> Iterator[Metric]:
         yield split(Counter, f"kvtide_{name}", text, label, counts)
     yield Counter("kvtide_recomputed_blocks", "Computed again soon after eviction.", cache.thrash.num_recomputed)
     yield Counter("kvtide_compactions", "Times that a sequence dropped rows and was packed.", compacted["compactions"])
+
+
+def _kinds(engine: Engine) -> Iterator[Metric]:
+    sizes = Gauge("kvtide_pool_bytes", "The pool's blocks in use, by what they hold.", labels=["kind", "state"])
+    for kind, counts in count_kinds(engine.cache).items():
+        for state, count in zip(("live", "cached"), counts, strict=True):
+            sizes.add_metric([kind, state], count * engine.cache.layout.block_bytes)
+    yield sizes
+    events = count_snapshots(engine.cache).items()
+    yield split(Counter, "kvtide_snapshots", "Snapshots of windows and state, by event.", "event", events)
 
 
 def _tier_gauges(tiers: Offloader, usages: Sequence[Usage | None]) -> Iterator[Metric]:

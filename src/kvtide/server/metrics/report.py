@@ -11,6 +11,7 @@ from kvtide.kv.offload.transfers.connector import Connector, Outcome
 from kvtide.kv.offload.transfers.writer import Writer
 from kvtide.kv.tiers.base import Usage
 from kvtide.server.service import Service
+from kvtide.telemetry.block_kinds import count_kinds, count_snapshots
 from kvtide.telemetry.hit_rate import HitRates
 
 USAGE_SECONDS = 2.0
@@ -31,6 +32,7 @@ async def report_cache(service: Service, patience: float = USAGE_SECONDS) -> dic
     report = {**_describe_pool(service), "tiers": reports}
     if has_several_tenants(service):  # these count every tenant's hits and misses
         del report["warming"], report["advice"], report["pool"]["recomputed"], report["pool"]["wasted_slots"]
+        report.pop("snapshots", None)
         for tier in reports:
             for name in _TIER_TRAFFIC:
                 del tier[name]
@@ -55,7 +57,11 @@ async def tier_usages(service: Service, patience: float = USAGE_SECONDS) -> list
 
 
 def wasted_slots(engine: Engine) -> int:
-    return sum(sequence.kv.table.wasted_slots for sequence in engine.scheduler.running.copy())
+    """A token that has a slot in each of several groups counts once."""
+    running = engine.scheduler.running.copy()
+    if engine.cache.snapshots and not engine.cache.snapshots.has_table:
+        return sum(-len(sequence.tokens) % BLOCK_TOKENS for sequence in running)
+    return sum(sequence.kv.table.wasted_slots for sequence in running)
 
 
 def compression_ratio(connector: Connector) -> float | None:
@@ -68,9 +74,10 @@ def compression_ratio(connector: Connector) -> float | None:
 def _describe_pool(service: Service) -> dict[str, Any]:
     engine = service.runtime.engine
     stats, cache = engine.stats, engine.cache.blocks
+    kinds = {kind: count._asdict() for kind, count in count_kinds(engine.cache).items()}
     return {
         "block_tokens": BLOCK_TOKENS,
-        "block_bytes": service.runtime.pages.layout.block_bytes,
+        "block_bytes": engine.cache.layout.block_bytes,
         "pool": {
             "blocks": stats.num_blocks,
             "held": stats.held_blocks,
@@ -79,6 +86,7 @@ def _describe_pool(service: Service) -> dict[str, Any]:
             "recomputed": cache.thrash.num_recomputed,
             "thrashing": cache.thrash.is_thrashing,
         },
+        **({"kinds": kinds, "snapshots": count_snapshots(engine.cache)} if kinds else {}),
         "warming": dict(cache.warmed),
         "compute_seconds_per_block": cache.tiers.compute_per_block.measured if cache.tiers else None,
         "advice": _describe_advice(engine.meter.hit_rates.estimate()),

@@ -3,7 +3,7 @@
 import { Refusal, apiKey, call, replicaOf, setting } from "./api.js";
 import { showCharts } from "./charts.js";
 import { startChat } from "./chat.js";
-import { showAdvice, showPool } from "./pool.js";
+import { showAdvice, showKinds, showPool } from "./pool.js";
 import { showRequests, startRequests, wanted } from "./requests.js";
 import { showTiers } from "./tiers.js";
 import { bold, byId, element, fill, onResize } from "./view.js";
@@ -54,7 +54,7 @@ async function poll() {
 function draw() {
   if (!latest) return;
   fill(byId("model"), latest.model);
-  for (const show of [showCharts, showPool, showAdvice, showTiers, showRequests]) show(latest);
+  for (const show of [showCharts, showPool, showKinds, showAdvice, showTiers, showRequests]) show(latest);
 }
 
 function warnings({ pool, tiers }) {

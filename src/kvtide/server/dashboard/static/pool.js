@@ -11,14 +11,16 @@ const LABELS = {
   cached: "Cached",
   free: "Free",
 };
+const KINDS = { full: "Full rows", window: "Window rows", state: "State", snapshot: "State snapshots" };
+const EVENTS = { taken: "taken", resumed: "resumed from", loaded: "from tiers", missed: "missed", absent: "absent" };
 const WORTHWHILE = 0.03; // of hit rate; the estimate is no finer than this
 
 let drawn = { look: "", cells: "" };
 
-export function showPool({ pool, map, block_bytes, block_tokens, several_tenants }) {
+export function showPool({ pool, map, kinds, block_bytes, block_tokens, several_tenants }) {
   const facts = [
     bytes(pool.blocks * block_bytes),
-    `${count(pool.blocks)} blocks of ${block_tokens} tokens`,
+    `${count(pool.blocks)} blocks of ${kinds ? bytes(block_bytes) : `${block_tokens} tokens`}`,
     !several_tenants && `${count(pool.wasted_slots)} slots wasted`,
     map.blocks_per_cell > 1 && `a cell for every ${count(map.blocks_per_cell)} blocks`,
     several_tenants && "totals of all API keys",
@@ -36,6 +38,20 @@ export function showPool({ pool, map, block_bytes, block_tokens, several_tenants
   }
   drawChanges(canvas, map.cells);
   drawn.cells = map.cells;
+}
+
+/** Only a model with windows or recurrent state has kinds. */
+export function showKinds({ pool, kinds, snapshots, block_bytes }) {
+  const rows = Object.entries(kinds ?? {}).flatMap(([kind, { held, cached }]) => [
+    element("span", "", KINDS[kind]),
+    bar({ live: held, cached }, pool.blocks),
+    element("small", "", `${bytes(held * block_bytes)} live · ${bytes(cached * block_bytes)} cached`),
+  ]);
+  fill(byId("kinds"), ...rows);
+  const events = Object.entries(snapshots ?? {}).map(([event, n]) => element("li", "", bold(count(n)), ` ${EVENTS[event]}`));
+  fill(byId("snapshots"), element("li", "", "Snapshots"), ...events);
+  byId("kinds").hidden = !kinds;
+  byId("snapshots").hidden = !snapshots;
 }
 
 function drawChanges(canvas, cells) {

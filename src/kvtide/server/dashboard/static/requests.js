@@ -12,6 +12,7 @@ const CAUSES = {
   never_seen: { colour: "queue", label: "new text", meaning: "Nothing like it was cached." },
   changed: { colour: "shared", label: "changed", meaning: "Known text behind an edit, such as a time stamp." },
   evicted: { colour: "tier", label: "evicted", meaning: "It was cached once. More memory would keep it." },
+  no_snapshot: { colour: "live", label: "no snapshot", meaning: "Known text, with no snapshot to resume from. It left one." },
   error: { colour: "computed", label: "error", meaning: "It was refused, or it failed." },
 };
 // The server tells a remote viewer of a change only under a salt, since the earlier prompt may be somebody else's.
@@ -56,8 +57,12 @@ export function showRequests(snapshot) {
   const { requests, requests_hidden, more_requests, is_local, running, waiting, cause, replica } = snapshot;
   const causes = causesFor(is_local);
   fill(byId("load"), bold(count(running)), " running · ", bold(count(waiting)), " waiting");
-  for (const radio of byId("causes").elements) fill(radio.nextSibling, causes[radio.value]?.label ?? "all");
-  fill(byId("meanings"), ...Object.values(causes).map((one) => element("li", "", tag(one), ` ${one.meaning}`)));
+  const isPossible = (one) => one !== CAUSES.no_snapshot || "kinds" in snapshot;
+  for (const radio of byId("causes").elements) {
+    fill(radio.nextSibling, causes[radio.value]?.label ?? "all");
+    radio.parentElement.hidden = !isPossible(causes[radio.value]);
+  }
+  fill(byId("meanings"), ...Object.values(causes).filter(isPossible).map((one) => element("li", "", tag(one), ` ${one.meaning}`)));
   byId("causes").hidden = byId("meanings").hidden = Boolean(requests_hidden);
   byId("older").hidden = !more_requests || requests.length >= MAX_ROWS;
   fill(byId("no-rows"), requests.length ? "" : whyEmpty(requests_hidden, causes[cause]));
