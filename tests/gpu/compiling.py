@@ -1,12 +1,13 @@
 """Compiles, for a GPU that is not here, the kernels that real launches ask for. Prints what came of each, as JSON.
 
-Run as `python -m tests.gpu.compiling sm_80 sm_90`, in a process of its own: it replaces Triton's driver. The tensors
-have shapes but no contents, so any step that made the host wait for a value would fail here too.
+Run as `python -m tests.gpu.compiling sm_90,latent,int4`, in a process of its own: it replaces Triton's driver. The
+tensors have shapes but no contents, so any step that made the host wait for a value would fail here too.
 """
 
 import json
 import re
 import sys
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -21,12 +22,30 @@ from kvtide.backends.torch.blocks.pool import Pool
 from kvtide.backends.torch.devices.base import Device, InlineStream
 from kvtide.backends.torch.model import Extras, Model
 from kvtide.backends.torch.sampling import sample
-from kvtide.contract.step import EDIT, Masks, PageLists
+from kvtide.contract.step import EDIT, Masks, PageLists, States
+from kvtide.models.layers import ExpertsSpec, LatentSpec, LayerSpec, RecurrenceSpec, RopeSpec
 from kvtide.models.weights import load_weights
-from tests.gpu.check.rig import FORMATS, LLAMA_8B, RandomCheckpoint, make_pages, make_step, vary
+from tests.gpu.check.rig import LLAMA_8B, RandomCheckpoint, make_pages, make_step, vary
 
-CONFIG = vary(LLAMA_8B, num_layers=2, windows=(None, 1), qk_norm=True)
-NARROW = vary(CONFIG, head_dim=32)  # the quantized formats take three times as long to compile for wide heads
+CONFIG = vary(LLAMA_8B, num_layers=1, vocab_size=320, qk_norm=True)
+_LATENT = {"latent": LatentSpec(512, 64, 128, 128, 1536), "score_scale": 0.1, "rope": RopeSpec(partial=(32, 64))}
+_EXPERTS = ExpertsSpec(128, 8, 768, True, (("router", "gate_ups", "downs"),))
+_GROUPED = replace(_EXPERTS, count=512, sigmoid_scores=True, expert_groups=(8, 4), own_norms=True, activation="relu2")
+_CLAMPED = replace(_EXPERTS, activation="clamped_swiglu", clamp=(1.702, 7), expert_bias=True)
+_OTHER_LAYERS = (
+    LayerSpec(RecurrenceSpec("delta_net", 4, 32, 128, 16, 128), _EXPERTS),
+    LayerSpec(RecurrenceSpec("mamba2", 4, 64, 64, 8, 128, convolution_bias=True), _GROUPED),
+    LayerSpec(RecurrenceSpec("short_convolution", 3, 1, 4096, 0, 0), _CLAMPED),
+)
+# At the sizes of published models, but for the first: the quantized formats compile three times as fast for it.
+MODELS = {
+    "narrow": vary(CONFIG, head_dim=32),
+    "128": CONFIG,
+    "hybrid": replace(CONFIG, layers=vary(CONFIG, sinks=True).layers + _OTHER_LAYERS),
+    "256": vary(CONFIG, num_heads=16, num_kv_heads=2, head_dim=256),
+    "512": vary(CONFIG, num_heads=16, num_kv_heads=1, head_dim=512),
+    "latent": vary(CONFIG, num_heads=128, num_kv_heads=1, head_dim=288, qk_norm=False, **_LATENT),
+}
 
 
 class AbsentDriver:
@@ -66,29 +85,28 @@ def launch_everything(config, page_format):
         RandomCheckpoint(is_hollow=True), config, lambda x, _: torch.empty(x.shape, dtype=torch.bfloat16, device="meta")
     )
     model = Model(config, weights, device, make_pages(config, page_format))
-    pool = Pool(device, model.heads, 100, 0)
+    pool = Pool(device, model.layout, model.heads[0], 100, 0)
     step = make_step(
         [np.zeros(3000)] * 3, [2999, 2900, 2999], [range(100)] * 3, temperature=1, top_p=0.9, num_logprobs=2
     )
-    heads = (config.num_layers, config.num_kv_heads)
+    heads = model.pages[0].layout.shape[:2]
     step.draws["num_edits"][0] = 1
     step = step._replace(
         page_lists=[PageLists(2, np.zeros((*heads, 1), np.int32), np.ones(heads, np.int32), 1)],
+        states=States(
+            np.zeros((1, model.layout.state.num_blocks), np.int32), *(np.zeros(n, np.int32) for n in (3, 102))
+        ),
         edits=np.zeros(1, EDIT),
         masks=Masks(np.zeros(1, np.int32), np.zeros((1, config.vocab_size // 32), np.int32)),
     )
-    batch = make_batch(step, model.tiling)
+    batch = make_batch(step, model.tilings)
     extras = Extras(observed=torch.empty(512, device="meta"))
     batch = unpack(device.compute.upload(pack(batch)), batch)
     sample(model.forward(batch, pool.pages, batch.owners.new_empty(3), extras), weights.head, step, device)
     pool.move_rows(np.arange(3), np.arange(3, 6))
     for bits in (None, 8, 4) if page_format == "float16" else (None,):
-        pool.save_block(BlockBuffer(device, model.heads.shape, 1, bits=bits), 0).restore(1)
+        pool.save_block(BlockBuffer(device, model.layout, 1, bits=bits), 0, 0).restore(1)
         pool.drain()
-    if page_format == "float16":  # as Qwen3-30B-A3B's
-        new = weights.head.new_empty
-        x, routing = new((3, 2048)), kernels.route(new((3, 128)).float(), batch.owners[:3], 8, True)
-        kernels.experts(x, routing, new((128, 1536, 2048)), new((128, 2048, 768)), x, 1)
 
 
 def narrow_fillers(ttgir):
@@ -98,23 +116,25 @@ def narrow_fillers(ttgir):
     return sorted({constants.get(name, name) for name in names})
 
 
-def main(architectures, formats=FORMATS, config=None):
+def main(cases):
+    """Each is an architecture, a model and a format, with commas between. Only the kernels named next, if any are."""
     driver, run, compiled = AbsentDriver(), JITFunction.run, {}
 
     def compile_only(function, *args, grid, warmup, **options):
-        kernel = run(function, *args, grid=grid, warmup=True, **options)
-        compiled.setdefault(kernel.hash, (driver.capability, page_format, kernel))
+        if not names or function.__name__ in names:
+            kernel = run(function, *args, grid=grid, warmup=True, **options)
+            compiled.setdefault((case, kernel.hash), kernel)
 
     triton.runtime.driver.set_active(driver)
     JITFunction.run = compile_only
-    for architecture in architectures:
+    for case in cases:
+        architecture, model, page_format, *names = case.split(",")
         driver.capability = int(architecture.removeprefix("sm_"))
-        for page_format in formats:
-            launch_everything(config or (CONFIG if page_format == "float16" else NARROW), page_format)
+        launch_everything(MODELS[model], page_format)
     return [
         {
             "target": re.search(r"\.target (sm_\d+)", kernel.asm["ptx"])[1],
-            "format": page_format,
+            "case": case,
             "name": kernel.name,
             "binary_bytes": len(kernel.asm["cubin"]),
             "shared_bytes": kernel.metadata.shared,
@@ -126,7 +146,7 @@ def main(architectures, formats=FORMATS, config=None):
                 set(re.findall(r"mov\.u\d+ %\w+, (0x\w+);\s+(?=mov\.u|@%p\d+ ld\.)", kernel.asm["ptx"]))
             ),
         }
-        for _, page_format, kernel in compiled.values()
+        for (case, _), kernel in compiled.items()
     ]
 
 

@@ -44,6 +44,8 @@ def test_it_runs_with_only_torch_and_numpy_and_says_what_it_skips(tmp_path):
     for line in (
         "This is not a GPU",
         "ok       attention, int4, 8B heads",
+        "ok       the delta rule in bfloat16, published size",
+        "ok       a model with a latent, k8v4",
         "ok       the order of copies and computations",
         "skipped  the conformance suite in tests/backends, for want of pytest, transformers",
         "measured decode attention, k8v4, 2 x 300 rows",

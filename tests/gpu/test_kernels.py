@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from kvtide.backends.torch.batch import PART, Tiling, make_batch, pad_batch
+from kvtide.contract.step import NO_BLOCK
+from tests.gpu.check.experts import ROUTERS
 from tests.gpu.check.rig import FORMATS, make_step
 
 pytest.importorskip("triton")
@@ -17,20 +19,42 @@ pytestmark = pytest.mark.timeout(1200)
 
 ROOT = Path(__file__).parents[2]
 INTERPRETED = [
-    *(f"{kernel}, {each}, odd heads" for kernel in ("attention", "the range", "row moves") for each in FORMATS),
-    *(f"{kernel}, {each}, 8B heads" for kernel in ("attention", "row moves") for each in ("float16", "int4")),
+    *(f"{kernel}, {each}, odd heads" for kernel in ("attention", "row moves") for each in FORMATS),
+    *(f"the range, {each}, odd heads" for each in ("float16", "int4")),
+    "the range, k8v4, 8B heads",
+    "attention, int4, 8B heads",
+    "attention, float16, 512-wide heads",
+    "row moves, int4, 8B heads",
+    *(f"attention, {each}, odd latent heads" for each in ("float16", "k8v4")),
     *(f"attention's options, {each}, odd heads" for each in ("float16", "int4")),
     "experts in float32, renormalized",
     "experts in float16, not renormalized",
+    "experts in float32, with GELU",
+    "experts in float32, clamped, with biases",
+    "experts in float32, without a gate, with biases",
     "experts in any batch, from a graph",
     "experts for damaged logits",
-    "the range, k8v4, 8B heads",
-    "squeezing to 8 bits, odd heads",
-    "squeezing to 4 bits, odd heads",
+    *(f"routing, {kind}" for kind in ROUTERS),
+    *(f"a convolution in float32, {taps} taps" for taps in (2, 4)),
+    *(f"{kind} in float32, odd" for kind in ("the delta rule", "Mamba-2")),
+    *(f"squeezing to {bits} bits, odd heads" for bits in (8, 4)),
     "copies to and from host memory",
-    "decoding from graphs, a step ahead",
     "a sequence out of range, in graphs and a step ahead",
+    "a model with state, float16",
+    "a model with windows, int8",
 ]
+_OF_PAGES = {"_store", "_attend", "_merge", "_observe", "_move", "_copy"}
+_OF_ALL = _OF_PAGES | {"_convert", "_route", "_group", "_multiply", "_combine", "_convolve", "_scan"}
+# Every kernel for both architectures, each format for one, and the wide heads where they take the most shared memory.
+COMPILED = {
+    "sm_80,hybrid,float16": _OF_ALL,
+    "sm_90,hybrid,float16": _OF_ALL,
+    "sm_80,narrow,k8v4": _OF_PAGES,
+    "sm_90,narrow,int4": _OF_PAGES,
+    "sm_90,256,float16,_attend": {"_attend"},
+    "sm_90,512,int8,_attend": {"_attend"},
+    "sm_80,latent,int4,_attend": {"_attend"},
+}
 INTERPRET = """
 import json, sys
 from tests.gpu.check.checking import run_check
@@ -67,7 +91,7 @@ def failures(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    return run_python(tmp_path_factory.mktemp("triton"), "-m", "tests.gpu.compiling", "sm_80", "sm_90")
+    return run_python(tmp_path_factory.mktemp("triton"), "-m", "tests.gpu.compiling", *COMPILED)
 
 
 @pytest.mark.parametrize("name", INTERPRETED)
@@ -75,19 +99,14 @@ def test_the_interpreted_kernels_match_the_reference(failures, name):
     assert failures[name] is None, failures[name]
 
 
-@pytest.mark.parametrize("page_format", FORMATS)
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-def test_every_kernel_compiles_ahead_of_time(compiled, target, page_format):
-    kernels = [each for each in compiled if (each["target"], each["format"]) == (target, page_format)]
-    expected = {"_store", "_attend", "_merge", "_observe", "_move"}
-    expected |= (
-        {"_copy", "_convert", "_route", "_group", "_multiply", "_combine"} if page_format == "float16" else set()
-    )
-    assert {each["name"] for each in kernels} >= expected
+@pytest.mark.parametrize("case", COMPILED)
+def test_every_kernel_compiles_ahead_of_time(compiled, case):
+    kernels = [each for each in compiled if each["case"] == case and case.startswith(each["target"])]
+    assert {each["name"] for each in kernels} == COMPILED[case]
     for kernel in kernels:
         assert kernel["binary_bytes"] > 1000 and kernel["shared_bytes"] <= LEAST_SHARED_BYTES, kernel
         assert kernel["has_tensor_cores"] == (kernel["name"] in ("_attend", "_observe", "_multiply")), kernel
-        assert kernel["has_wide_loads"] or kernel["name"] not in ("_attend", "_copy", "_multiply"), kernel
+        assert kernel["has_wide_loads"] or kernel["name"] not in ("_attend", "_copy", "_multiply", "_scan"), kernel
 
 
 def test_no_masked_load_of_narrow_numbers_has_a_filler_but_zero(compiled):
@@ -114,10 +133,19 @@ def test_an_assembler_that_the_environment_names_is_taken_only_if_it_is_new_enou
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_decoding_batch_fits_its_graph_and_no_part_is_much_longer_than_its_share(seed):
-    random, tiling = np.random.default_rng(seed), Tiling(short_tokens=4, long_tokens=32, parts_wanted=132)
+    random, num_tiles = np.random.default_rng(seed), 1 + seed % 3
+    tilings = [Tiling(gqa_size=16 * num_tiles - 3, short_tile=16, long_tile=64, parts_wanted=132)]
     lengths = np.exp(random.uniform(0, 11, random.integers(1, 65))).astype(int)
     step = make_step([np.zeros(length) for length in lengths], lengths - 1, [range(2000)] * len(lengths))
-    parts = pad_batch(make_batch(step, tiling), len(lengths), tiling).short_parts.view(PART)
+    parts = pad_batch(make_batch(step, tilings), len(lengths), tilings).groups[0].short_parts.view(PART)
+    assert (parts["num_parts"][132:] <= 1).all()  # only so many have room for their results
     parts = parts[parts["num_parts"] > 0]
-    assert np.bincount(parts["sequence"]).tolist() == parts["num_parts"][parts["index"] == 0].tolist()
-    assert (lengths[parts["sequence"]] / parts["num_parts"]).max() <= 2 * max(256, lengths.sum() / 132) + 2
+    assert np.allclose(np.bincount(parts["sequence"], 1 / parts["num_parts"]), [num_tiles] * len(lengths))
+    assert (lengths[parts["sequence"]] / parts["num_parts"]).max() <= 2 * max(256, num_tiles * lengths.sum() / 132) + 2
+
+
+def test_a_window_costs_its_own_blocks_and_parts_however_long_the_context():
+    step = make_step([np.zeros(32_001)], [32_000], [[NO_BLOCK] * 980 + [*range(21)]])
+    batch = make_batch(step, [Tiling(4, 16, 64, 132, window=513)])
+    assert batch.tables.tolist() == [*range(4, 21)]
+    assert len(batch.groups[0].short_parts.view(PART)) == 2

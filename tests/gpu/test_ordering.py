@@ -7,6 +7,7 @@ import pytest
 
 from kvtide.backends.torch import portable
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
+from kvtide.contract.step import NO_BLOCK
 from tests.gpu.check import hybrids, steps
 from tests.gpu.check.rig import TINY, make_step
 from tests.gpu.check.steps import Pair, random_tokens
@@ -127,3 +128,27 @@ def test_a_token_of_a_draw_that_the_last_step_lacks_is_refused():
         with pytest.raises(ValueError, match="no such draw"):
             pair.submit([[0]], [0], [[0]], drawn=[1])
         pair.run([[1]], [0], [[0]])
+
+
+@pytest.mark.parametrize(
+    ("block", "message"), [(NO_BLOCK, "a block that it lacks"), (hybrids.NUM_BLOCKS, "only the first")]
+)
+@pytest.mark.parametrize("part", ["window", "state"])
+def test_a_step_that_would_reach_outside_the_pool_is_refused(part, block, message):
+    twins = hybrids.Twins(LateDevice(), hybrids.EVERYTHING, overflow_blocks=1)
+    step = twins.step({twins.driver.start(): [1, 2]})
+    (step.states.blocks if part == "state" else step.further_rows[0].block_tables)[0] = block
+    with pytest.raises(ValueError, match=message):
+        twins.backend.submit(step)
+
+
+def test_blocks_behind_a_window_make_a_step_wait_for_nothing(log):
+    twins = hybrids.Twins(LateDevice(["copies"]), hybrids.MODELS["windows"])
+    pool, sequence = twins.backend.blocks, twins.driver.start()
+    twins.run({sequence: random_tokens(70)})
+    step = twins.step({sequence: [1]})
+    assert NO_BLOCK in step.further_rows[0].block_tables
+    twins.spoil([pool.num_blocks - 1])  # which is where an index of -1 would look
+    log.clear()
+    twins.backend.submit(step).result()
+    assert set(log) == {"attend"}

@@ -9,13 +9,17 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 
 from kvtide.backends.torch import sizing
 from kvtide.backends.torch.backend import TorchBackend
 from kvtide.backends.torch.devices import opening, probe
 from kvtide.backends.torch.devices.monitor import GpuMonitor
+from kvtide.backends.torch.model import choose_dtype
 from kvtide.engine.request import Request
 from kvtide.kv.offload.offloader import Offloader
+from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.config import ModelConfig
 from kvtide.runtime import load
 from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
@@ -23,7 +27,7 @@ from kvtide.support.errors import KvtideError
 from tests.backends.harness import load_backend, score
 from tests.gpu.late import LateDevice, LateStream
 from tests.kv.rig import ManualWorkers
-from tests.tiny import VOCAB_SIZE
+from tests.tiny import VOCAB_SIZE, make_checkpoint
 
 BLOCK_BYTES = 8192  # of the tiny model
 MIB = 2**20
@@ -64,7 +68,9 @@ def start(model, **settings):
 
 def on_gpu(model, num_blocks=64, **settings):
     defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 128}
-    return start(model, kv_cache_memory_bytes=num_blocks * BLOCK_BYTES, **defaults | settings)
+    return start(
+        model, kv_cache_memory_bytes=num_blocks * ModelConfig.read(model).cache.block_bytes, **defaults | settings
+    )
 
 
 def prompt(length, seed=0):
@@ -216,6 +222,37 @@ def test_a_full_memory_tier_reuses_its_slots(tiny_model, gpu, patient):
 def test_a_sequence_outgrows_the_pool_into_host_memory(tiny_model, gpu):
     with on_gpu(tiny_model, num_blocks=4, kv_overflow="memory") as runtime:
         assert_true_to(tiny_model, generate(runtime, prompt(300), prompt(10), max_tokens=40))
+
+
+@pytest.fixture(scope="module", params=["qwen3_5_text", "gemma4_text"])
+def hybrid(request, tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("hybrid"), request.param)
+
+
+@pytest.mark.parametrize(("codec", "tolerance"), [("", 0.02), ("&device=cuda&codec=int8", 0.3)])
+def test_a_hybrid_decodes_from_graphs_and_resumes_from_a_tier_that_the_backend_keeps(
+    hybrid, gpu, ahead, patient, codec, tolerance
+):
+    with on_gpu(hybrid, kv_tier=["memory://?size=1MiB" + codec], kv_warming=False) as runtime:
+        outputs = generate(runtime, prompt(90), max_tokens=12)
+        runtime.engine.reset_cache("", tiers=False)
+        outputs += generate(runtime, prompt(90), n=2)
+        assert len(ahead) >= 8 and runtime.engine.backend.steps["graph"] >= 12
+    assert [cached for _, _, cached in outputs] == [0, 64, 64]
+    assert_true_to(hybrid, outputs, tolerance)
+
+
+def test_a_hybrid_outgrows_the_pool_but_needs_room_for_its_windows_and_state(hybrid, gpu):
+    with on_gpu(hybrid, num_blocks=14, kv_overflow="memory", max_num_batched_tokens=64) as runtime:
+        assert_true_to(hybrid, generate(runtime, prompt(480)))
+    with pytest.raises(KvtideError, match=r"one sequence's .* needs"):
+        on_gpu(hybrid, num_blocks=1)
+
+
+def test_auto_keeps_only_float16_weights_as_they_are(tmp_path, gpu):
+    for stored, chosen in (("float16", torch.float16), ("float32", torch.bfloat16)):
+        save_file({"any": np.zeros(9, stored), "name": np.zeros(2, np.float32)}, tmp_path / "model.safetensors")
+        assert choose_dtype("auto", Checkpoint(tmp_path), gpu) == chosen
 
 
 def test_the_pool_takes_the_share_of_the_gpu_that_a_step_and_the_tiers_leave(tiny_model, gpu):

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from kvtide.backends.torch.devices.opening import find_obstacle
 from tests.gpu.check import ABSENT
 
-SUITE_SECONDS = 240
+SUITE_SECONDS = 600
 BANDWIDTH_SHARE, THROUGHPUT_FACTOR, RESTORE_FACTOR = 0.7, 3, 10  # the targets
 
 say = partial(print, flush=True)

@@ -11,7 +11,7 @@ import torch
 from tests.gpu.check import experts, hybrids, kernels, recurrences, steps
 from tests.gpu.check.rig import open_any_device
 
-_MAX_PROCESSES = 4  # each takes about 1 GiB of the GPU
+_MAX_PROCESSES = 8  # each takes about 1 GiB of the GPU
 
 
 def run_checks(device_name):

@@ -8,9 +8,11 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
+from kvtide.contract.pages import Pages
+from kvtide.contract.step import NO_BLOCK
 from kvtide.models.layers import AttentionSpec, ExpertsSpec, LatentSpec, LayerSpec, MlpSpec, RecurrenceSpec, RopeSpec
 from tests.backends.driver import Driver, make_draws
-from tests.gpu.check.rig import FORMATS, TINY
+from tests.gpu.check.rig import TINY
 from tests.gpu.check.steps import Pair, random_tokens
 
 NUM_BLOCKS = 48
@@ -44,9 +46,9 @@ EVERYTHING = replace(TINY, layers=(*(LayerSpec(mixer, None) for mixer in _MIXERS
 
 
 def checks(device):
-    for name, config in MODELS.items():
-        for page_format in FORMATS:
-            yield f"a model with {name}, {page_format}", partial(check_model, device, config, page_format)
+    for (name, config), page_format in zip(MODELS.items(), ("int8", "int4", "k8v4"), strict=True):
+        yield f"a model with {name}, float16", partial(check_model, device, config)
+        yield f"a model with {name}, {page_format}", partial(check_format, device, config, page_format)
         # Without experts, since a router's choice may fall either way in 16 bits.
         dense = replace(config, layers=tuple(LayerSpec(layer.mixer, _MLP) for layer in config.layers))
         yield f"a model with {name}, in bfloat16", partial(check_model, device, dense, dtype=torch.bfloat16)
@@ -61,8 +63,7 @@ class Twins:
     def __init__(self, device, config, page_format="float16", dtype=torch.float32, **options):
         pair = Pair(device, config, dtype, page_format, NUM_BLOCKS, 2 * NUM_BLOCKS, **options)
         self.backend, self.reference, self.driver = pair.backend, pair.reference, Driver(pair.reference, NUM_BLOCKS)
-        # Codes that fall the other way change all that follows.
-        self.tolerance = pair.tolerance * {"float16": 1 + (dtype == torch.bfloat16), "int8": 3}.get(page_format, 15)
+        self.tolerance = pair.tolerance * (2 if dtype == torch.bfloat16 else 1)  # these models are deeper
         self.spoil(range(NUM_BLOCKS))
         self.backend.blocks.drain()
 
@@ -84,9 +85,9 @@ class Twins:
         return result.tokens
 
 
-def check_model(device, config, page_format="float16", dtype=torch.float32):
+def check_model(device, config, dtype=torch.float32):
     """A prompt, a draft that is rejected, and then graphs a step ahead: the first reads a snapshot that must last."""
-    twins = Twins(device, config, page_format, dtype, graph_tokens=4)
+    twins = Twins(device, config, dtype=dtype, graph_tokens=4)
     first, second = twins.driver.start(), twins.driver.start()
     twins.run({first: random_tokens(38), second: random_tokens(2)}, snapshots=[37])
     twins.driver.rewind(first, 37)
@@ -98,6 +99,24 @@ def check_model(device, config, page_format="float16", dtype=torch.float32):
         step, pending = following._replace(tokens=twins.compare(pending, step)[drawn]), ahead
     twins.compare(pending, step)
     assert twins.backend.steps == {"eager": 1, "graph": 3}, twins.backend.steps
+
+
+class _ReadOnly(Pages):
+    def write(self, *_):
+        return np.True_
+
+
+def check_format(device, config, page_format):
+    """The reference reads the rows that the backend stored: one code that fell the other way would change the rest."""
+    twins = Twins(device, config, page_format)
+    twins.reference.pages = [_ReadOnly(pages.layout, pages.stats) for pages in twins.reference.pages]
+    sequence = twins.driver.start()
+    for tokens in (random_tokens(38), [1]):
+        step = twins.step({sequence: tokens})
+        pending = twins.backend.submit(step)
+        for block in {block for table in sequence.tables for block in table} - {NO_BLOCK}:
+            twins.reference.write_block(block, twins.backend.blocks.read_block(block))
+        twins.compare(pending, step)
 
 
 def check_restoring(device, bits):

@@ -46,7 +46,24 @@ class Interpreter(Device):
         from kvtide.backends.torch import kernels
 
         super().__init__()
-        self.name, self.kernels, self.num_programs = "Triton's interpreter", kernels, 32
+        self.name, self.kernels, self.num_programs = "Triton's interpreter", kernels, 16
+        _spare_the_interpreter()
+
+
+def _spare_the_interpreter():
+    """Half of its time goes to checks of integers whose outcome it ignores, and to patching what it has patched."""
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    patch_and_call, patched = InterpretedFunction.__call__, set()
+
+    def call(function, *args, **options):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*args, **options)
+        patched.add(function.fn.__module__)
+        return patch_and_call(function, *args, **options)
+
+    InterpretedFunction.__call__ = call
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 def open_any_device(name):

@@ -63,6 +63,8 @@ class TorchBackend:
     def submit(self, step: Step) -> PendingStep:
         if step.wants_gates and not self.model.gates:
             raise ValueError("no gates are loaded")
+        if self.layout.state_arrays and not step.states:
+            raise ValueError("the model has recurrent state, but the step has none")
         if step.drawn is not None and not (self._last and step.drawn.max() < len(self._last.step.draws)):
             raise ValueError("the last step has no such draw")
         uses, is_far = self._blocks_of(step)

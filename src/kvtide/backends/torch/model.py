@@ -163,8 +163,9 @@ class _Ops:
         rope = Rope(*self._turns[group], query_gain, key_gain, model.config.norm_eps)
         site = Site(model.heads[group], self._pool, group, layer, attention.spec, self._out_of_range, sinks)
         extras = Extras() if group else self._extras
+        observed = extras.observed if attention.spec.keys_from is None else None
         with extras.around_layer(layer):
-            mixed: Tensor = self._kernels.attend(qkv, rope, self._batch, site, extras.observed)
+            mixed: Tensor = self._kernels.attend(qkv, rope, self._batch, site, observed)
         return mixed
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:

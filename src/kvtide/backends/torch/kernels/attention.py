@@ -37,7 +37,6 @@ FLOOR = tl.constexpr(-1e30)  # where running maxima start: -inf would make NaN o
 FINE_RUN = tl.constexpr(16)  # the rows that are read apart, since the first of them have fine codes
 MERGED_PARTS = tl.constexpr(16)  # at a time
 _RUN_NUMBERS = 2**13  # of the keys that a step of the softmax takes, and of the values
-_OBSERVING_PROGRAMS = 64  # for each head of each sequence
 
 
 def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: Tensor | None) -> Tensor:
@@ -73,7 +72,7 @@ def attend_stored(
             sinks = sinks - scale * queries.centre_weights[:, :, 1:].sum(dim=(2, 3))
         of_rows, totals = totals, torch.logaddexp2(totals, sinks)
     if observed is not None:
-        grid = _OBSERVING_PROGRAMS, shape.num_kv_heads, len(batch.observers)
+        grid = triton.cdiv(tiling.parts_wanted, len(batch.observers)), shape.num_kv_heads, len(batch.observers)
         constants = shape, MIN_TILE, min(rows, PAGE_ROWS.value)
         _observe[grid](*common, batch.observers, totals, observed, *constants, num_stages=1)
     if stats:
@@ -277,4 +276,4 @@ def _observe(
             ages = tl.where(is_live, num_old + tokens, -1)[:, None] - rows[None, :]
             logs = scores * scale - tl.load(totals + queries, mask=is_live, other=0.0)[:, None]
             sums += tl.sum(tl.exp2(tl.where((ages >= 0) & (ages < window), logs, -float("inf"))), axis=0)
-        tl.atomic_add(observed + first_observed * PAGE_ROWS + rows, sums)  # several layers may read these keys
+        tl.store(observed + first_observed * PAGE_ROWS + rows, sums)

@@ -17,7 +17,7 @@ from kvtide.contract.step import Ints, Longs
 def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: Tensor | None) -> Tensor:
     """Turn the queries and keys, store the keys and values, and return a row for each token.
 
-    `observed` gains, for each page of each sequence with observers, the attention that they gave to its rows.
+    `observed` gets, for each page of each sequence with observers, the attention that they gave to its rows.
     """
     shape, spec, group = site.heads.shape, site.spec, batch.groups[site.group]
     all_heads, num_halves = qkv.float().unflatten(1, (-1, shape.head_dim)), shape.num_heads * shape.halves
@@ -62,7 +62,7 @@ def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: 
             width = int(sequence["width"]) * BLOCK_TOKENS
             start = int(sequence["first_observed"]) * BLOCK_TOKENS + int(heads[0]) * width
             sums = weights[:, :, -sequence["num_observers"] :].sum(dim=(1, 2))
-            observed[start : start + len(heads) * width].view(len(heads), width)[:, rows] += sums
+            observed[start : start + len(heads) * width].view(len(heads), width)[:, rows] = sums
     return mixed.flatten(1).to(qkv.dtype)
 
 
