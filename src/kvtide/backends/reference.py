@@ -137,7 +137,7 @@ class _NumpyOps(ArrayOps):
             sinks = None if attention.sinks is None else attention.sinks[group]
             weights = attention_weights(queries[head.tokens, group].swapaxes(0, 1), stored_keys, spec.window, sinks)
             mixed[head.tokens, group] = (weights @ stored_values).swapaxes(0, 1)
-            if head.attention is not None:
+            if head.attention is not None and spec.keys_from is None:
                 for observed in weights[:, -head.num_observers :].sum(axis=0):
                     head.attention[: len(observed)] += observed
         return mixed.reshape(len(mixed), spec.num_heads * spec.query_dim)

@@ -101,8 +101,8 @@ def _feed_forward(ops: Ops[X, M], stream: X, gain: Floats, part: Mlp[M] | Mixtur
     if isinstance(part, Mlp):
         return ops.mlp(x, part, residual)
     if part.shared and part.gains:
-        inputs = (ops.norm(stream, own) for own in (part.gains.routed_input, part.gains.router_input))
-        routed = ops.norm(ops.experts(next(inputs), next(inputs), part.experts, None), part.gains.routed_output)
+        own, routed_by = ops.norm(stream, part.gains.routed_input), ops.norm(stream, part.gains.router_input)
+        routed = ops.norm(ops.experts(own, routed_by, part.experts, None), part.gains.routed_output)
         both = ops.add(ops.norm(ops.mlp(x, part.shared, None), part.gains.shared_output), routed)
         return both if residual is None else ops.add(residual, both)
     if part.shared and part.shared_gate:

@@ -149,7 +149,7 @@ class LayerSpec:
     feed_forward: MlpSpec | ExpertsSpec | None
     residual_scale: float = 1.0  # of what each of the two adds to the stream
     post_norms: bool = composed(False)  # each of the two is normalized before it is added
-    stream_scale: bool = composed(False)  # a stored number multiplies the stream at the layer's end
+    stream_scale: bool = composed(False)  # with post_norms: a stored number multiplies the stream at the layer's end
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     gain_offset: float = composed(0.0)  # added to the stored gain of each norm, but for those in a recurrence
-    # Each layer ends by adding a gated input of this size, which comes from a second embedding of the token.
+    # With post_norms: each layer ends by adding a gated input of this size, from a second embedding of the token.
     per_layer_size: int = composed(0)
     names: WeightNames = field(default=WeightNames(), compare=False)
     served_positions: int | None = field(default=None, compare=False)  # if fewer than `max_positions`; no option

@@ -35,7 +35,10 @@ def model(fields: Fields, layer: Callable[[int], LayerSpec], **options: Any) -> 
     rope = read_scaling(fields)
     stretched = rope.kind in ("linear", "yarn")  # a llama3 config states its scaled context
     max_positions = rope.original_positions * rope.factor if stretched else fields.count("max_position_embeddings")
-    usual = {"norm_eps": fields.number("rms_norm_eps", 1e-6), "tied_embeddings": fields.flag("tie_word_embeddings")}
+    usual: dict[str, Any] = {
+        "norm_eps": fields.number("rms_norm_eps", 1e-6),
+        "tied_embeddings": fields.flag("tie_word_embeddings"),
+    }
     return ModelSpec(
         vocab_size=fields.count("vocab_size"),
         hidden_size=fields.count("hidden_size"),
