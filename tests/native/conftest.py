@@ -5,7 +5,6 @@ import pytest
 from kvtide.backends.cpu import _native
 from tests.native import emulation
 
-
 # The first test of an emulated instruction set waits for its compiler.
 _EMULATED = [pytest.param(name, marks=pytest.mark.timeout(1800)) for name in emulation.EMULATED]
 

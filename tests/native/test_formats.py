@@ -7,7 +7,7 @@ from kvtide.backends.reference import ReferenceBackend
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
-from tests.backends.harness import logits_of, make_draws, make_step, score, shuffled_tables
+from tests.backends.harness import logits_of, make_draws, make_step, score
 from tests.native.rig import Spectator, load_cpu, profiled_pages, random_tokens
 
 FORMATS = ("int8", "k8v4", "int4")
@@ -79,9 +79,9 @@ def test_rows_move_as_defined(models, pool):
 @pytest.mark.parametrize(("model", "pool"), [("llama", "int8"), ("qwen3", "k8v4"), ("mistral", "int4"), (80, "int4")])
 def test_a_restored_block_is_quantized_as_defined(isa, models, model, pool):
     exact, backend = load_cpu(models[model], 10), load_cpu(models[model], 1, pool, isa=isa)
-    score(exact, random_tokens(300))
+    exact.run(make_step([random_tokens(288)], tables=[range(9)]))
     for index in (0, 8):  # the second has another anchor
-        halves = exact.pool[shuffled_tables([299])[0][index]]
+        halves = exact.pool[index]
         numbers = exact.pages[0].decode_block(halves)
         blocks = backend.quantize_block(halves, index * 32), backend.pages[0].encode_block(*numbers, index * 32)
         native, defined = (np.array(backend.pages[0].decode_block(block)) for block in blocks)

@@ -37,7 +37,7 @@ def test_prefill_and_decode_agree_with_the_reference(isa, checkpoints, family):
 @pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.12), ("int4", 0.6)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_quantized_models_stay_near_the_reference(isa, checkpoints, family, quantization, tolerance):
-    tokens = random_tokens(40)
+    tokens = random_tokens(80)
     exact = score(load_backend("reference", checkpoints[family]), tokens)
     error = np.abs(score(load_cpu(checkpoints[family], 4, isa=isa, quantization=quantization), tokens) - exact).mean()
     assert tolerance / 20 < error < tolerance

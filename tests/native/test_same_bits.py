@@ -93,7 +93,8 @@ def test_alone_batched_chunked_cached_preempted_and_speculated(checkpoints, fami
         )
         for index in range(4)
     ]
-    check_every_way(checkpoints[family], quantization, jobs, tight_blocks=18, pool=pool)
+    tight_blocks = 10 if family == "mistral" else 18  # a window frees what lies behind it
+    check_every_way(checkpoints[family], quantization, jobs, tight_blocks, pool=pool)
 
 
 def test_the_same_holds_for_a_real_model(smollm):
