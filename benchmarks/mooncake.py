@@ -39,6 +39,9 @@ class Lru:
     def remove(self, block: int) -> None:
         del self._blocks[block]
 
+    def forget(self, key: bytes) -> None:
+        """It knows no keys."""
+
     def evict(self, num_blocks: int, tenant: str) -> list[int]:
         return [self._blocks.popitem(last=False)[0] for _ in range(num_blocks)]
 

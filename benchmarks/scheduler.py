@@ -10,7 +10,7 @@ import time
 import numpy as np
 
 from kvtide.backends.base import HostPool
-from kvtide.contract.layout import blocks_for
+from kvtide.contract.layout import BlockLayout, CacheLayout, GroupLayout, blocks_for
 from kvtide.contract.step import Step, StepResult
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
@@ -24,7 +24,7 @@ PROMPT_TOKENS, STEPS, VOCAB_SIZE = 128, 128, 50_000
 
 class InstantBackend(HostPool):
     def __init__(self) -> None:
-        pass
+        self.layout = CacheLayout((GroupLayout(BlockLayout(1, 1, 2)),))
 
     def run(self, step: Step) -> StepResult:
         tokens = step.tokens[step.draws["token_index"]]

@@ -25,7 +25,8 @@ NAMES = ("window", "snapkv", "dms")
 
 def write_gates(folder, path):
     config, rng = ModelConfig.read(folder), np.random.default_rng(0)
-    weight = rng.normal(size=(config.num_layers, config.num_kv_heads, config.hidden_size)) / config.hidden_size**0.5
+    group = config.groups[0]
+    weight = rng.normal(size=(group.num_layers, group.num_kv_heads, config.hidden_size)) / config.hidden_size**0.5
     bias = np.linspace(-1, 1, weight[..., 0].size).reshape(weight.shape[:2])
     Gates(weight, bias, NUM_RECENT, fingerprint(config, Checkpoint(folder))).write(path)
     return path

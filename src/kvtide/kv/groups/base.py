@@ -59,6 +59,11 @@ class Allocation:
         """Of its table's last block at a boundary, if others can find that."""
         return self.table.key_at(boundary - 1)
 
+    @property
+    def last_whole(self) -> int:
+        """If it drops rows, the last boundary at which it can resume with all of them."""
+        return 0
+
     def keep_rows(self, boundary: int) -> None:
         """Others will want to resume at this boundary."""
 

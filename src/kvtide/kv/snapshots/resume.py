@@ -205,7 +205,10 @@ class Resumer:
         num_rows = max([start.num_rows, *(answer.num_rows for answer in answers if allocation.is_dense)])
         self.counts["absent"] += num_rows > start.boundary + 1 and allocation.table.is_first_run
         departure = max(num_rows, self._blocks.policy.history.count_known(allocation.whole.keys()))
-        places = choose_places(start.given, allocation.prompt_len, start.boundary, departure, self.layout.interval)
+        given = list(start.given)
+        if self._blocks.tiers and self._blocks.tiers.is_lossy:  # such a tier takes no packed rows
+            given.append((allocation.last_whole * BLOCK_TOKENS, "interval"))
+        places = choose_places(given, allocation.prompt_len, start.boundary, departure, self.layout.interval)
         for boundary, place in places.items():
             if place != "interval":
                 allocation.keep_rows(boundary)

@@ -42,9 +42,8 @@ class Trail:
 
     @property
     def anchor(self) -> int:
-        """The last snapshot that every sequel can use, whatever its template does to the reply."""
-        within = [at for at, place in self._kept.items() if place != "reply"]
-        return next((at for at in within if self._kept[at] == "turn"), max(within, default=0))
+        """While it runs: the snapshot that the next turn can use, whatever its template does to the reply."""
+        return max(self._kept, key=lambda at: (self._kept[at] == "turn", at), default=0)
 
     def blocks_to_start(self, boundary: int) -> int:
         return sum(group.blocks_to_start(boundary, len(self._allocation.tokens)) for group in self._groups)
@@ -101,8 +100,8 @@ class Trail:
             group.advance(num_computed, len(self._allocation.tokens))
         if num_computed // BLOCK_TOKENS > first:
             passed = range(first + 1, num_computed // BLOCK_TOKENS + 1)
-            if [boundary for boundary in passed if boundary in self.places and self._take(boundary)]:
-                self._rate(self._kinds())
+            if count := sum(self._take(boundary) for boundary in passed if boundary in self.places):
+                self._rate(self._kinds(), list(self._kept)[-count - 1 :])  # the one before them is the last no more
             for group in self._groups:
                 group.trim()
 
@@ -115,7 +114,7 @@ class Trail:
         kinds = self._kinds()
         allocation.group.release(allocation, for_good=for_good)
         self._note_parents()  # a table that drops rows may only now have published them
-        self._rate(kinds)
+        self._rate(kinds, self._kept)
         for group in self._groups:
             group.release()
         self.places, self._kept, self._parents, self._fresh, self.num_computed = {}, {}, {}, set(), 0
@@ -172,9 +171,9 @@ class Trail:
         kinds = self._blocks.policy.history.kinds_of(keys)
         return {boundary: kinds[boundary - 1] for boundary in self._kept}
 
-    def _rate(self, kinds: Mapping[int, int]) -> None:
+    def _rate(self, kinds: Mapping[int, int], boundaries: Iterable[int]) -> None:
         places: dict[int, Place] = {at: "system" if is_shared(kinds[at]) else one for at, one in self._kept.items()}
         weights = weigh(places, {at: self._layout.size(at) for at in places})
-        for boundary in sorted(weights, key=weights.__getitem__):  # where windows overlap, the best one counts
+        for boundary in sorted(boundaries, key=weights.__getitem__):  # where windows overlap, the best one counts
             keys = [piece.key for piece in self.finder.pieces(boundary)]
             self._blocks.rate(keys, self._parents.get(boundary, b""), kinds[boundary], weights[boundary])

@@ -96,6 +96,10 @@ class CompactedRows(Allocation):
         is_here = self.schedule.num_packed * bool(self.stage) <= count <= len(table.tokens) // BLOCK_TOKENS
         return table.key_at(count - 1) if is_here and not table.is_private else None
 
+    @property
+    def last_whole(self) -> int:
+        return self.schedule.num_blocks - 1
+
     def keep_rows(self, boundary: int) -> None:
         self.stages_to_cache.add(self.schedule.compactions_before(boundary * BLOCK_TOKENS))
 
