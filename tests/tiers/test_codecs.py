@@ -201,6 +201,16 @@ def test_a_calibration_serves_a_block_with_only_some_layers_of_its_bases(layers)
     assert 16 * len(payload) / layout.block_bytes < 0.7
 
 
+def test_the_order_of_a_calibrations_bases_changes_no_block():
+    model = model_of()
+    block, rates = model.block(40), np.outer(np.arange(6) > 0, model.frequencies)  # the first page has no RoPE
+    first, second = (
+        round_trip(make_codec(CodecSpec("svd"), SMALL, rates, replace(model.calibration, bases=bases)), [block], [40])
+        for bases in (model.calibration.bases, model.calibration.bases[1:] + model.calibration.bases[:1])
+    )
+    assert model.error(*first, *second) < 0.01 < model.error(block, *first)
+
+
 def test_another_calibration_means_other_keys():
     assert model_of().codec("svd").identity != model_of(key_bias=400).codec("svd").identity
 

@@ -6,13 +6,10 @@ After RoPE a key channel swings with its token's position. Before it, the channe
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.step import Floats
 from kvtide.kv.codecs.halves import Bits, narrow, sides, widen
-
-Which = slice | NDArray[np.int64]
 
 _CHUNK_NUMBERS = 2**17  # so that temporaries stay in the processor's cache
 
@@ -33,7 +30,7 @@ class Channels:
         step = max(1, _CHUNK_NUMBERS // (4 * self._cos[0].size))
         return (slice(start, min(start + step, num_pages)) for start in range(0, num_pages, step))
 
-    def read(self, bits: Bits, pages: Which) -> Floats:
+    def read(self, bits: Bits, pages: slice) -> Floats:
         """`pages` says which of a block's these are."""
         gathered = np.empty((bits.shape[1], 2, self._head_dim, len(bits), BLOCK_TOKENS), np.int16)
         gathered[:, 0], gathered[:, 1] = (side.transpose(1, 3, 0, 2) for side in sides(bits))
@@ -41,7 +38,7 @@ class Channels:
         self.turn_back(numbers[:, 0], pages)
         return numbers
 
-    def write(self, numbers: Floats, bits: Bits, pages: Which) -> None:
+    def write(self, numbers: Floats, bits: Bits, pages: slice) -> None:
         """Overwrites `numbers`."""
         first, second = np.split(numbers[:, 0], 2, axis=1)
         self._turn(first, second, pages)
@@ -49,12 +46,12 @@ class Channels:
         keys, values = (side.transpose(1, 3, 0, 2) for side in sides(bits))
         keys[:], values[:] = gathered[:, 0], gathered[:, 1]
 
-    def turn_back(self, keys: Floats, pages: Which) -> None:
+    def turn_back(self, keys: Floats, pages: slice) -> None:
         """Undo RoPE in [pages, head_dim, tokens]."""
         first, second = np.split(keys, 2, axis=1)
         self._turn(second, first, pages)
 
-    def _turn(self, first: Floats, second: Floats, pages: Which) -> None:
+    def _turn(self, first: Floats, second: Floats, pages: slice) -> None:
         rope = self._rope_of_page[pages] if len(self._cos) > 1 else 0  # one table is not copied for each page
         cos, sin = self._cos[rope], self._sin[rope]
         crossed = first * sin

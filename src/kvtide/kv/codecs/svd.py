@@ -29,7 +29,7 @@ _COMPONENTS_PER_TABLE = 512
 
 
 class _Transform(NamedTuple):
-    pages: NDArray[np.int64]
+    pages: slice  # in the order of the bases
     means: Floats  # [pages, 2, head_dim, 1]
     squared_weights: Floats  # likewise, in steps
     basis: Floats  # what one step of each component adds to the channels; one matrix serves both ways
@@ -49,11 +49,14 @@ class SvdCodec(FramedCodec[_Body]):
         self._transforms = list(_transforms(calibration.at(quality), float(calibration.steps[quality - 1])))
         self._rank = sum(len(transform.places) for transform in self._transforms)
         self._most_missed = _MOST_MISSED * sum(transform.means.size for transform in self._transforms)
+        order = np.concatenate([basis.pages for basis in calibration.bases])
+        self._order = order if (np.diff(order) < 0).any() else None  # of the block's pages, if bases interleave
+        frequencies = np.broadcast_to(frequencies, (len(order), layout.head_dim // 2))[order]
         identity = f"svd.{VERSION} quality {quality} {calibration.digest}"
         super().__init__(layout, frequencies, identity, entropy.max_integer_bytes(self._rank * (BLOCK_TOKENS + 1)))
 
     def _encode(self, bits: Bits, channels: Channels, is_exact: Marks) -> list[list[Octets]]:
-        components, energy = self._project(bits, channels)
+        components, energy = self._project(bits if self._order is None else bits[:, self._order], channels)
         missed = energy - np.einsum("ct,ct->t", components, components)
         is_exact |= ((missed > self._most_missed) | (energy > _MOST_ENERGY)).reshape(is_exact.shape)
         bodies = []
@@ -92,19 +95,22 @@ class SvdCodec(FramedCodec[_Body]):
             components = deviations[places].astype(np.float32)
             components += block_means[places, :, None]
             numbers = (basis.T @ components.reshape(len(places), num_tokens)).reshape(*means.shape[:3], num_tokens)
-            for chunk in channels.chunks(len(pages)):
+            for chunk in channels.chunks(len(numbers)):
+                own = slice(pages.start + chunk.start, pages.start + chunk.stop)
                 numbers[chunk] += means[chunk]
-                written = np.empty((len(bits), len(pages[chunk]), *bits.shape[2:]), np.int16)
-                channels.write(numbers[chunk], written, pages[chunk])
-                bits[:, pages[chunk]] = written
+                channels.write(numbers[chunk], bits[:, own], own)
+        if self._order is not None:
+            bits[:, self._order] = bits.copy()
 
 
 def _transforms(bases: Sequence[Basis], step: float) -> Iterator[_Transform]:
     places = np.argsort(np.argsort(-np.concatenate([basis.variances for basis in bases]), kind="stable"))
     ends = np.cumsum([len(basis.variances) for basis in bases])
+    start = 0
     for (pages, means, weights, vectors, _), own in zip(bases, np.split(places, ends[:-1]), strict=True):
         scaled = widen(vectors.astype(np.float16, copy=False).view(np.int16))
         scaled *= step / weights.reshape(-1)
         squared = np.square(weights.astype(np.float32)[..., None] / step)
+        run = slice(start, start := start + len(pages))
         # Restoring multiplies by its transpose.
-        yield _Transform(pages, means.astype(np.float32)[..., None], squared, np.asfortranarray(scaled), own)
+        yield _Transform(run, means.astype(np.float32)[..., None], squared, np.asfortranarray(scaled), own)

@@ -154,7 +154,8 @@ class _Tape(ArrayOps):
             """[KV heads, 2, rows, head_dim]. Like the weights it is made again, because all would take gigabytes."""
             return np.concatenate([cached, np.transpose([keys, values], (2, 0, 1, 3))], axis=2)
 
-        mixed = super().mix(queries, *all_rows().transpose(1, 2, 0, 3), attention)
+        all_keys, all_values = all_rows().transpose(1, 2, 0, 3)
+        mixed = super().mix(queries, all_keys, all_values, attention)
 
         def backward(g: Array) -> list[Array]:
             rows = all_rows()

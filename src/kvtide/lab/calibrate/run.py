@@ -104,11 +104,12 @@ class Calibrator:
             for array in state:
                 np.save(states, array)
 
+        probes: list[_Probe] = []
         with closing(load(settings)) as runtime:
             if text is None:
                 self._say(f"The model writes {num_tokens:,} tokens")
                 text = write_text(runtime, num_tokens)
-            opening, probes = runtime.tokenizer.encode(""), []
+            opening = runtime.tokenizer.encode("")
             for start in range(0, len(text) - 2 * BLOCK_TOKENS + 1, length):
                 self._say(f"Reading: {start:,} of {len(text):,} tokens")
                 tokens = (opening + text[start : start + length])[:length]
@@ -141,4 +142,4 @@ class Calibrator:
                 gradients = found.reshape(-1, *found.shape[2:]).swapaxes(2, 3)
                 Channels(group.frequencies, range(len(blocks))).turn_back(gradients[:, 0], slice(None))
                 total += np.square(gradients[..., FIRST_ROWS:]).sum(axis=-1)
-        return [total / sum(len(probe.following) for probe in probes) for total in sums]
+        return [total / np.float32(sum(len(probe.following) for probe in probes)) for total in sums]

@@ -157,7 +157,7 @@ class _TorchOps(ArrayOps):
         return functional.linear(x, linear.matrix, None if linear.bias is None else self.constant(linear.bias).to(x))
 
     def linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
-        return torch.einsum("thi,hoi->tho", x.to(matrices).unflatten(1, (len(matrices), -1)), matrices).flatten(1)
+        return torch.einsum("thi,hoi->tho", x.to(matrices).reshape(len(x), len(matrices), -1), matrices).flatten(1)
 
     def scale(self, x: Tensor, factor: Array) -> Tensor:
         return x * (self.constant(factor).to(x) if isinstance(factor, np.ndarray) else factor)

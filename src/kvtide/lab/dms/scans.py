@@ -17,8 +17,8 @@ _CHUNK = 64
 def scan_in_chunks(qkv: Tensor, rates: Tensor, scan: Scan, state: Tensor) -> tuple[Tensor, Tensor]:
     """The results, and the state after the last token. All are float32."""
     heads, size = scan.num_heads, scan.num_key_heads * scan.key_dim
-    both = qkv[:, : 2 * size].unflatten(1, (2, scan.num_key_heads, -1))
-    values = qkv[:, 2 * size :].unflatten(1, (heads, -1)).transpose(0, 1)  # [heads, tokens, value_dim]
+    both = qkv[:, : 2 * size].reshape(-1, 2, scan.num_key_heads, scan.key_dim)
+    values = qkv[:, 2 * size :].reshape(-1, heads, scan.value_dim).transpose(0, 1)  # [heads, tokens, value_dim]
     steps = functional.softplus(rates[:, :heads] + rates.new_tensor(scan.step_bias)).clamp(*scan.step_limits)
     strengths = rates[:, heads:].sigmoid() if scan.is_delta else steps
     if scan.is_delta:
