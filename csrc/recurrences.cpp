@@ -34,7 +34,8 @@ StripPlaces Recurrences::place(std::span<const int32_t> places, int heads, int r
 
 void Recurrences::plan(const Step& step) {
   if (state_blocks_ == 0) return;
-  require(step.states.width >= size_t(state_blocks_), "the step must name all blocks of the recurrent state");
+  require(step.tokens.empty() || step.states.width >= size_t(state_blocks_),
+          "the step must name all blocks of the recurrent state");
   step_ = &step;
   first_tokens_.resize(step.token_counts.size());
   std::exclusive_scan(step.token_counts.begin(), step.token_counts.end(), first_tokens_.begin(), size_t(0));
