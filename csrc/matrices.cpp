@@ -13,11 +13,19 @@ constexpr int kMinChunkRows = 48;       // with fewer, reading the weights again
 constexpr int kMinParallelGroups = 64;  // staging fewer takes less time than handing them to another core
 constexpr int kStagingRows = 8;         // of a task: their staged groups fill whole cache lines
 constexpr int kStreamingRows = 3;       // reading a panel from memory takes about as long as multiplying this many rows
-constexpr size_t kTaskCost = 1 << 20;   // in bytes of weights times rows
+constexpr size_t kStreamedTaskBytes = 512 << 10;  // a stream starts slowly, so it should run through several panels
+constexpr size_t kTaskCost = 1 << 20;             // in bytes of weights times rows
 
 void check(const Source& source, size_t rows, size_t inputs) {
   require(rows >= 1 && rows <= kMaxWidth && inputs >= 1 && inputs <= kMaxWidth, "a matrix is empty or too large");
   require(source.format <= Format::kFloat32, "a checkpoint's matrix must hold floats");
+}
+
+// Cuts each thread's share into equal tasks.
+int streamed_task_panels(const Matrix& matrix, int threads) {
+  const int share = ceil_div(matrix.panels, threads);
+  const int tasks = int(ceil_div(share * matrix.panel_bytes, kStreamedTaskBytes));
+  return std::min(share, round_up(ceil_div(share, tasks), kStreams));
 }
 
 }  // namespace
@@ -106,7 +114,7 @@ void Matrices::multiply(Product product) {
   };
   threads_.run(ceil_div(product.rows, kStagingRows), stage, size_t(product.rows) * matrix.groups >= kMinParallelGroups);
 
-  const int task_panels = std::min(blocking.streams, ceil_div(matrix.panels, threads_.size()));
+  const int task_panels = blocking.streams > 1 ? streamed_task_panels(matrix, threads_.size()) : 1;
   const int tasks = ceil_div(matrix.panels, task_panels);
   threads_.run(blocking.chunks * tasks, [&](int task, int) {
     const int chunk = task / tasks, first = task % tasks * task_panels;
