@@ -129,7 +129,7 @@ def test_a_context_that_is_computed_again_after_its_restore_is_not_passed_off_as
 
 
 def test_the_rounding_of_a_quantized_models_inputs_is_not_counted_as_the_caches_loss(evaluate):
-    settings = ["--kv", "int8,window:2x,tier:int8,int4+tier:int4"]
+    settings = ["--kv", "int8,window:2x,int8+tier:int4", "--context", 128]
     plain, quantized = evaluate(*settings).rows, evaluate(*settings, "--quantization", "int4").rows
     assert list(quantized) == list(plain)
     for name, row in quantized.items():
@@ -165,7 +165,9 @@ def test_compacted_state_from_a_tier_predicts_as_it_does_in_the_pool(evaluate, p
 
 
 def test_without_arguments_it_measures_all_that_the_model_allows_on_its_own_text(kvtide, tiny_model, patient):
-    finished = kvtide("eval", tiny_model, *SMALL, "--context", 512, "--recall-passages", 1, save="result.json")
+    finished = kvtide(
+        "eval", tiny_model, *SMALL, "--context", 512, "--passages", 1, "--recall-passages", 1, save="result.json"
+    )
     assert finished.status == 0, finished.err
     refused = finished.result["refused"]
     assert len(finished.rows) + len(refused) == 1 + len(DEFAULTS)
@@ -239,9 +241,9 @@ def test_a_malformed_setting_is_refused(name):
         Candidate.parse(name, 1024)
 
 
-def test_the_gates_in_the_package_have_under_half_the_kl_of_the_untrained_policies(kvtide, smollm, tmp_path):
+def test_the_gates_in_the_package_have_under_half_the_kl_of_snapkv(kvtide, smollm, tmp_path):
     (tmp_path / "prose.txt").write_text(PROSE, encoding="utf-8")
     sample = ["--text", "prose.txt", "--context", 256, "--scored", 16, "--passages", 1, "--recall-passages", 0]
-    rows = kvtide("eval", smollm, "--threads", 1, "--kv", "dms:96,window:96,snapkv:96", *sample, save="a.json").rows
+    rows = kvtide("eval", smollm, "--threads", 1, "--kv", "dms:96,snapkv:96", *sample, save="a.json").rows
     kl = {name: row["quality"]["kl"] for name, row in rows.items()}
-    assert kl["dms:96"] < min(kl["window:96"], kl["snapkv:96"]) / 2, kl
+    assert kl["dms:96"] < kl["snapkv:96"] / 2

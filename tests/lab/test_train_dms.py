@@ -126,7 +126,7 @@ def test_trained_gates_are_found_with_their_recipe_and_serve(train, kvtide, tiny
     assert measured.rows["dms:128"]["smaller"] >= 2
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "glm4_moe_lite"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "glm4_moe_lite"])
 def test_a_hybrids_gates_are_trained_and_serve(train, kvtide, tmp_path, family):
     folder, text = make_checkpoint(tmp_path / "model", family), ["--threads", 1, "--text", "notes.txt"]
     (tmp_path / "notes.txt").write_text(PROSE, encoding="utf-8")

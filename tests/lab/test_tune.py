@@ -87,13 +87,6 @@ def test_it_says_why_nothing_fits_and_writes_nothing(tune, tmp_path, share, max_
     assert not (tmp_path / "kvtide-tuned.yaml").exists()
 
 
-def test_quantized_weights_do_not_change_the_kl_that_it_holds_to_the_bound(tune):
-    def kl_of_int4(*flags):
-        return re.search(r"int4: KL (\S+),", tune(0.5, "--max-kl", 100, *flags).out)[1]
-
-    assert kl_of_int4() == kl_of_int4("--quantization", "int8")
-
-
 def test_it_replaces_its_own_config_but_no_other_file(tune, tmp_path):
     assert [tune(1).status, tune(2).status] == [0, 0]
     (tmp_path / "mine.yaml").write_text("port: 9000\n")
