@@ -16,8 +16,8 @@ from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.devices.opening import open_device
 from kvtide.backends.torch.model import Model, choose_dtype, read_weights
-from kvtide.contract.layout import blocks_for
-from kvtide.contract.step import DRAW, EDIT, Step
+from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.step import DRAW, EDIT, Rows, States, Step
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.safetensors import Checkpoint
 from kvtide.models.config import ModelConfig
@@ -26,14 +26,22 @@ from kvtide.support.files import read_text
 from kvtide.text.tokenizer import Tokenizer
 
 CONTEXT, CHUNK = 768, 1024
+GROUP_BLOCKS = blocks_for(CHUNK)  # each group has a run of the pool, and the state follows them
 
 
 def run(backend, tokens, start, end):
     """The logprobs after each token, unless they are context."""
-    rows, draws = range(start, end), np.zeros(end - start if start else 0, DRAW)
-    draws["token_index"], draws["num_logprobs"] = range(len(draws)), -1
-    arrays = tokens[start:end], rows, rows, [len(rows)], [end], range(blocks_for(end))
-    step = Step(*(np.array(values, np.int32) for values in arrays), draws, np.empty(0, EDIT), wants_logits=bool(start))
+    layout, rows = backend.layout, np.arange(start, end, dtype=np.int32)
+    draws, targets = np.zeros(len(rows) if start else 0, DRAW), np.full_like(rows, -1)
+    draws["token_index"], draws["num_logprobs"], targets[-1] = range(len(draws)), -1, -1 if start else 0
+    *firsts, last = range(0, GROUP_BLOCKS * len(layout.groups) + 1, GROUP_BLOCKS)
+    table = np.arange(blocks_for(end), dtype=np.int32)
+    first, *further = (Rows(rows + at * BLOCK_TOKENS, np.int32([end]), table + at) for at in firsts)
+    states = States(np.int32([range(last, last + layout.state.num_blocks)]), np.int32([0 if start else -1]), targets)
+    step = Step(
+        np.int32(tokens[start:end]), rows, first.slots, np.int32([len(rows)]), *first[1:], draws, np.empty(0, EDIT)
+    )
+    step = step._replace(wants_logits=bool(start), further_rows=further, states=states if layout.state_arrays else None)
     logits = backend.submit(step).result().logits
     return torch.from_numpy(logits).double().log_softmax(dim=1) if start else None
 
@@ -46,7 +54,10 @@ def main():
     parser.add_argument("--chunks", type=int, default=2)
     options = parser.parse_args()
     folder, device = hub.locate(options.model), open_device(options.device)
-    config, checkpoint, num_blocks = ModelConfig.read(folder), Checkpoint(folder), blocks_for(CHUNK)
+    config, checkpoint = ModelConfig.read(folder), Checkpoint(folder)
+    num_groups, state = len(config.groups), config.cache.state
+    parts = [*np.repeat(range(num_groups), GROUP_BLOCKS), *range(num_groups, num_groups + state.num_blocks)]
+    num_blocks = len(parts)
     tokens = Tokenizer(folder, None).encode(read_text(options.text)[: 10 * CHUNK * options.chunks])
     if len(tokens) < CHUNK * options.chunks:
         parser.error(f"the text has only {len(tokens):,} tokens; lower --chunks")
@@ -60,15 +71,15 @@ def main():
             run(each, chunk, 0, CONTEXT)
         expected, kept = run(native, chunk, CONTEXT, CHUNK), {}
         for name, bits in (("torch", None), ("torch, codec=int8", 8), ("torch, codec=int4", 4)):
-            buffer = BlockBuffer(device, backend.layout, num_blocks, is_on_device=True, bits=bits)
-            kept[name] = [backend.blocks.save_block(buffer, block, 0) for block in range(blocks_for(CONTEXT))]
+            buffer = BlockBuffer(device, backend.layout, 4 * num_blocks, is_on_device=True, bits=bits)
+            kept[name] = [backend.blocks.save_block(buffer, block, part) for block, part in enumerate(parts)]
         for name, copies in kept.items():
             for block, copy in enumerate(copies):
                 copy.restore(block)
             divergence = (expected.exp() * (expected - run(backend, chunk, CONTEXT, CHUNK))).sum(dim=1)
             divergences.setdefault((name, len(copies[0])), []).append(divergence)
-    for (name, block_bytes), parts in divergences.items():
-        values = torch.cat(parts)
+    for (name, block_bytes), chunks in divergences.items():
+        values = torch.cat(chunks)
         print(f"{name:18} mean {values.mean():.2e}  max {values.max():.2e}  {block_bytes:,} bytes a block")
 
 

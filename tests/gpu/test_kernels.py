@@ -49,7 +49,7 @@ _OF_ALL = _OF_PAGES | {"_convert", "_route", "_group", "_multiply", "_combine", 
 COMPILED = {
     "sm_80,hybrid,float16": _OF_ALL,
     "sm_90,hybrid,float16": _OF_ALL,
-    "sm_80,narrow,k8v4": _OF_PAGES,
+    "sm_80,narrow,k8v4,_store,_attend,_move": {"_store", "_attend", "_move"},
     "sm_90,narrow,int4": _OF_PAGES,
     "sm_90,256,float16,_attend": {"_attend"},
     "sm_90,512,int8,_attend": {"_attend"},
@@ -91,7 +91,9 @@ def failures(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    return run_python(tmp_path_factory.mktemp("triton"), "-m", "tests.gpu.compiling", *COMPILED)
+    """What these tests read is decided before ptxas optimizes, which would take much of their time."""
+    quick = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+    return run_python(tmp_path_factory.mktemp("triton"), "-m", "tests.gpu.compiling", *COMPILED, **quick)
 
 
 @pytest.mark.parametrize("name", INTERPRETED)

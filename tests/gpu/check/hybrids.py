@@ -132,6 +132,7 @@ def check_restoring(device, bits):
     state = [pool.read_block(block).tobytes() for block in sequence.state]
     assert sum(map(len, saved.values())) == (16 - len(buffer.vacant)) * buffer.slot_bytes
     twins.spoil(parts)
+    assert np.isnan(pool.read_block(sequence.state[0])).all()  # which hurries the copy stream
     for block, copy in saved.items():
         copy.restore(block)
     twins.compare(pending, step)

@@ -67,7 +67,7 @@ class Tiling:
 
 
 def make_batch(step: Step, tilings: Sequence[Tiling]) -> Batch[Ints]:
-    counts, groups, tables = step.token_counts, [], list[Ints]()
+    counts, groups, tables = step.token_counts, list[GroupBatch[Ints]](), list[Ints]()
     for rows, tiling in zip(rows_of(step), tilings, strict=True):
         sequences = np.zeros(len(counts), SEQUENCE)
         sequences["first_token"], sequences["num_tokens"] = starts_of(counts), counts

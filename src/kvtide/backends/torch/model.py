@@ -143,7 +143,7 @@ class _Ops:
         return residual if bias is None else residual.add_(bias, alpha=linear.scale)
 
     def linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
-        return (x.unflatten(1, (len(matrices), -1)).transpose(0, 1) @ matrices.mT).transpose(0, 1).flatten(1)
+        return (x.view(len(x), len(matrices), -1).transpose(0, 1) @ matrices.mT).transpose(0, 1).flatten(1)
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         return x[:, start:stop]

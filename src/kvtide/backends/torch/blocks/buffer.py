@@ -80,7 +80,7 @@ class BlockBuffer:
         copy = partial(kernels.expand, head_dim=form.head_dim, bits=self._bits) if form.head_dim else kernels.copy
 
         def part(rows: Tensor) -> Tensor:
-            return rows.unflatten(1, (form.num_layers, -1))[:, layer]
+            return rows.view(len(rows), form.num_layers, -1)[:, layer]
 
         return [partial(copy, part(kept), own, part(wide), blocks) for wide, kept, own in pieces]
 

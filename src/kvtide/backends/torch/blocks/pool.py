@@ -216,7 +216,7 @@ class Pool:
         return batches
 
     def layer_of(self, blocks: Tensor, layer: int) -> Tensor:
-        return blocks.unflatten(1, (self.layout.block.num_layers, -1))[:, layer]
+        return blocks.view(len(blocks), self.layout.block.num_layers, -1)[:, layer]
 
     @contextmanager
     def _await_layer(self, last: int, layer: int) -> Iterator[None]:
