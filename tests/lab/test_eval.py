@@ -105,16 +105,26 @@ def test_formats_policies_and_codecs_are_measured_alone_and_together(evaluate, t
     ],
 )
 def test_a_hybrids_sizes_count_its_windows_and_state(kvtide, patient, tmp_path, family, block, beside, stored):
-    settings = ["--kv", "int4,window:2x,tier:raw,tier:int4", "--text", TEXT, "--scored", 4, "--passages", 1]
+    settings = [
+        "--kv",
+        "int4,window:2x,tier:raw,tier:int4,window:2x+tier:int4",
+        "--text",
+        TEXT,
+        "--scored",
+        4,
+        "--passages",
+        1,
+    ]
     finished = kvtide("eval", make_checkpoint(tmp_path / "model", family), *SMALL, *settings, save="result.json")
     assert finished.status == 0, finished.err
-    exact, quantized, window, raw, lossy = finished.rows.values()
+    exact, quantized, window, raw, lossy, both = finished.rows.values()
     assert exact["bytes_per_token"] == pytest.approx((9 + beside) * block / (9 * 32))
     assert window["smaller"] == pytest.approx((9 + beside) / (4 + beside))
     assert quantized["smaller"] == pytest.approx(exact["bytes_per_token"] / quantized["bytes_per_token"])
     assert raw["bytes_per_token"] * raw["smaller"] == pytest.approx(stored / 256)
     assert 0.97 < raw["smaller"] < 1 < lossy["smaller"]
     assert raw["quality"]["kl"] == 0 < min(lossy["quality"]["kl"], quantized["quality"]["kl"])
+    assert both["smaller"] > 1
 
 
 def test_a_context_that_is_computed_again_after_its_restore_is_not_passed_off_as_lossless(evaluate, monkeypatch):

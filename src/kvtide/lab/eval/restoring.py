@@ -54,7 +54,7 @@ def restore(
         connector.tier.clear()
     costs.stored_bytes += runtime.tiers.connectors[level].tier.usage().num_bytes
     runtime.engine.reset_cache("", tiers=False)
-    restored, snapshots = [], runtime.engine.cache.snapshots
+    restored = []
     for passage in passages:
         start = time.perf_counter()
         num_cached = _read(runtime, passage, options)
@@ -65,8 +65,7 @@ def restore(
         restored.append(num_cached)
         # Under retention a lossy tier holds only what comes before the first compaction.
         if num_cached < (1 if options.retention else context - context % BLOCK_TOKENS):
-            why = "; it has no snapshot before the first compaction" * bool(options.retention and snapshots)
-            raise KvtideError(f"the tier gave back only {num_cached:,} of a context's {context:,} tokens{why}")
+            raise KvtideError(f"the tier gave back only {num_cached:,} of a context's {context:,} tokens")
     return restored
 
 
