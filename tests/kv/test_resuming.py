@@ -3,8 +3,8 @@
 import pytest
 
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.kv.places import choose_places, weigh
 from kvtide.kv.pool import BlockKind
+from kvtide.kv.snapshots.places import choose_places, weigh
 from kvtide.kv.table import CacheOptions
 from kvtide.kv.tiers.base import Item
 from kvtide.support.errors import InvalidRequestError

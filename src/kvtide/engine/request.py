@@ -9,7 +9,7 @@ from kvtide.contract.step import Floats
 from kvtide.engine.guide import Grammar
 from kvtide.engine.logprobs import Logprobs
 from kvtide.engine.sampler import LogitEdits
-from kvtide.kv.places import Place
+from kvtide.kv.snapshots.places import Place
 from kvtide.kv.table import BlockTable, CacheOptions
 from kvtide.sampling_params import SamplingParams
 from kvtide.support.errors import KvtideError

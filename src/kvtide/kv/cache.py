@@ -16,10 +16,10 @@ from kvtide.kv.groups.compacted.rows import CompactedRows
 from kvtide.kv.groups.full import FullGroup
 from kvtide.kv.groups.tableless import TablelessGroup
 from kvtide.kv.offload.warming import Warmer
-from kvtide.kv.places import Place
+from kvtide.kv.resuming.resumer import Resumer
 from kvtide.kv.retention import NO_POLICIES, Policies
 from kvtide.kv.snapshots.layout import SnapshotLayout
-from kvtide.kv.snapshots.resume import Resumer
+from kvtide.kv.snapshots.places import Place
 from kvtide.kv.table import BlockTable, CacheOptions
 from kvtide.kv.tiers.base import tenant_id
 

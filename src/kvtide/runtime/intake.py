@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.guide import Grammar
 from kvtide.engine.request import Delta, Request
-from kvtide.kv.places import Place
+from kvtide.kv.snapshots.places import Place
 from kvtide.kv.table import CacheOptions
 from kvtide.runtime.loading import Runtime
 from kvtide.sampling_params import SamplingParams

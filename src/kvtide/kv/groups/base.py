@@ -8,7 +8,7 @@ from kvtide.kv.blocks import Match
 from kvtide.kv.table import BlockTable
 
 if TYPE_CHECKING:  # it builds on allocations
-    from kvtide.kv.snapshots.trail import Trail
+    from kvtide.kv.resuming.trail import Trail
 
 
 class Allocation:

@@ -14,8 +14,8 @@ from kvtide.kv.offload.offloader import Offloader
 from kvtide.kv.offload.popular import Chain, PopularPrefixes
 from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.cost_model import STALL_SECONDS
-from kvtide.kv.places import weigh
 from kvtide.kv.snapshots.layout import SnapshotLayout
+from kvtide.kv.snapshots.places import weigh
 from kvtide.kv.table import BlockTable, CacheOptions, Piece
 
 SETTLE_SECONDS = 0.05  # a shorter lull is only a client on its way with the next request

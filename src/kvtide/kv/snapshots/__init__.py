@@ -1,1 +1,1 @@
-"""Windows and recurrent state cannot be cut back, so a sequence that has them resumes only where they were kept."""
+"""What a snapshot consists of, where one is taken, and what it is worth."""

@@ -11,7 +11,7 @@ from kvtide.kv.cache import KVCache
 from kvtide.kv.groups.base import Allocation
 from kvtide.kv.groups.full import FullGroup
 from kvtide.kv.offload.transfers.connector import Connector
-from kvtide.kv.snapshots.search import Finder
+from kvtide.kv.resuming.search import Finder
 from kvtide.kv.table import BlockTable
 from kvtide.kv.tiers.base import TierError
 
@@ -49,7 +49,7 @@ class Locator:
         return places
 
     async def _find_snapshot(self, num_pooled: int) -> list[str]:
-        """As in the request log, a tier gets the credit for all that the pool's own furthest snapshot does not spare."""
+        """As in the request log, a tier gets the credit for all that lies beyond the pool's furthest snapshot."""
         layout, blocks = self._cache.snapshots, self._cache.blocks
         assert layout
         finder = Finder(layout, blocks, Allocation(FullGroup(blocks), self._table))

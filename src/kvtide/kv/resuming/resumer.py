@@ -13,10 +13,10 @@ from kvtide.kv.blocks import WAIT, BlockManager, Match
 from kvtide.kv.groups.base import Allocation
 from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.cost_model import Wait
-from kvtide.kv.places import Place, choose_places
+from kvtide.kv.resuming.search import Stored
+from kvtide.kv.resuming.trail import Trail
 from kvtide.kv.snapshots.layout import SnapshotLayout
-from kvtide.kv.snapshots.search import Stored
-from kvtide.kv.snapshots.trail import Trail
+from kvtide.kv.snapshots.places import Place, choose_places
 from kvtide.kv.table import BlockTable, Piece
 
 

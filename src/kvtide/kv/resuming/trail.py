@@ -11,10 +11,10 @@ from kvtide.kv.groups.bounded import BoundedGroup
 from kvtide.kv.groups.state import StateBlocks
 from kvtide.kv.groups.window import WindowRows
 from kvtide.kv.keys import inexact, is_inexact
-from kvtide.kv.places import Place, weigh
 from kvtide.kv.pool import BlockKind
+from kvtide.kv.resuming.search import Finder
 from kvtide.kv.snapshots.layout import SnapshotLayout
-from kvtide.kv.snapshots.search import Finder
+from kvtide.kv.snapshots.places import Place, weigh
 from kvtide.kv.table import Piece
 
 
