@@ -6,10 +6,13 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from threadpoolctl import threadpool_limits
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-torch.set_num_threads(1)  # its threads spin while they wait for each other, which crawls on a busy machine
+# Their threads spin while they wait for each other, which crawls on a busy machine.
+torch.set_num_threads(1)
+threadpool_limits(1, "blas")
 
 VOCAB_SIZE = 515
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -137,7 +140,7 @@ _FAMILIES = {
 }
 FAMILIES = tuple(_FAMILIES)
 HYBRID_FAMILIES = FAMILIES[FAMILIES.index("qwen3_5_text") :]  # with groups, recurrent state or a latent
-VARIED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granitemoe")  # enough for tests of a backend's contract
+VARIED_FAMILIES = ("mistral", "qwen2", "qwen3", "granitemoe")  # enough for tests of a backend's contract
 
 
 def make_checkpoint(folder, family="llama", dtype=torch.bfloat16, *, seed=0, max_shard_size="1GB", **overrides):

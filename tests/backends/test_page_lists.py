@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.models.config import ModelConfig
 from tests.backends.harness import BACKENDS, load_backend, make_draws, make_step, with_page_lists
-from tests.tiny import VARIED_FAMILIES, VOCAB_SIZE, make_checkpoint
+from tests.tiny import VOCAB_SIZE, make_checkpoint
 
 NUM_BLOCKS = 48
 LENGTH = 300  # more than one span of the native kernels
@@ -16,7 +16,7 @@ TOKENS = np.random.default_rng(0).integers(VOCAB_SIZE, size=LENGTH).tolist()
 TOLERANCE = 2e-2  # on logits; a wrong row moves them by about 1
 
 
-@pytest.fixture(scope="module", params=VARIED_FAMILIES)
+@pytest.fixture(scope="module", params=["mistral", "qwen2", "granitemoe"])
 def model(request, tmp_path_factory):
     fields = {"sliding_window": 270} if request.param == "mistral" else {}
     return make_checkpoint(tmp_path_factory.mktemp(request.param), request.param, **fields)

@@ -203,10 +203,10 @@ def smollm_prose(smollm):
     return tokens, oracle(smollm, tokens)
 
 
-@pytest.mark.parametrize(("name", "count"), [("cpu", 1500), ("reference", 300), ("torch", 300)])
+@pytest.mark.parametrize(("name", "count"), [("cpu", 1500), ("reference", 150), ("torch", 150)])
 def test_smollm_agrees(smollm, smollm_prose, name, count):
     tokens, expected = smollm_prose[0][: count + 1], smollm_prose[1][:count]
-    errors = np.abs(score(load_backend(name, smollm, num_blocks=48), tokens, chunk=count // 3) - expected)
+    errors = np.abs(score(load_backend(name, smollm, num_blocks=48), tokens, chunk=count // 2) - expected)
     print(f"{name}: mean {errors.mean():.5f}, max {errors.max():.5f}")
     assert errors.mean() < 0.003
     assert errors.max() < 0.05

@@ -6,7 +6,6 @@ The `gguf` package's reader builds arrays for every token, which takes many seco
 import math
 import mmap
 import os
-import re
 import struct
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,59 +15,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvtide.models.checkpoints import ggml
 from kvtide.models.checkpoints.damage import LFS_POINTER, fetch_again
+from kvtide.models.checkpoints.gguf.names import part_names
 from kvtide.support.errors import KvtideError
-
-# By number: the name, and a block's values and bytes.
-TENSOR_TYPES = {
-    0: ("F32", 1, 4),
-    1: ("F16", 1, 2),
-    2: ("Q4_0", 32, 18),
-    3: ("Q4_1", 32, 20),
-    6: ("Q5_0", 32, 22),
-    7: ("Q5_1", 32, 24),
-    8: ("Q8_0", 32, 34),
-    10: ("Q2_K", 256, 84),
-    11: ("Q3_K", 256, 110),
-    12: ("Q4_K", 256, 144),
-    13: ("Q5_K", 256, 176),
-    14: ("Q6_K", 256, 210),
-    16: ("IQ2_XXS", 256, 66),
-    17: ("IQ2_XS", 256, 74),
-    18: ("IQ3_XXS", 256, 98),
-    19: ("IQ1_S", 256, 50),
-    20: ("IQ4_NL", 32, 18),
-    21: ("IQ3_S", 256, 110),
-    22: ("IQ2_S", 256, 82),
-    23: ("IQ4_XS", 256, 136),
-    24: ("I8", 1, 1),
-    25: ("I16", 1, 2),
-    26: ("I32", 1, 4),
-    27: ("I64", 1, 8),
-    28: ("F64", 1, 8),
-    29: ("IQ1_M", 256, 56),
-    30: ("BF16", 1, 2),
-    34: ("TQ1_0", 256, 54),
-    35: ("TQ2_0", 256, 66),
-    39: ("MXFP4", 32, 17),
-    40: ("NVFP4", 64, 36),
-    41: ("Q1_0", 128, 18),
-    42: ("Q2_0", 64, 18),
-    43: ("F8_E4M3", 1, 1),
-}
-OTHER_QUANTIZATION = "choose another quantization of the model, such as Q4_K_M or Q8_0"
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 
 
 class StoredTensor(NamedTuple):
     path: Path
     offset: int
     nbytes: int
-    type: str
+    type: ggml.GgmlType
     shape: tuple[int, ...]  # the slowest axis first, as in NumPy
 
 
@@ -115,18 +76,6 @@ def is_gguf(path: Path) -> bool:
     return path.is_file()
 
 
-def part_names(name: str) -> list[str]:
-    """Of all the files of the model that has a file of this name."""
-    if not (match := _PART.fullmatch(name)) or not 0 < int(match[2]) <= int(match[3]):
-        return [name]
-    return [f"{match[1]}-{number:05}-of-{match[3]}{match[4]}" for number in range(1, int(match[3]) + 1)]
-
-
-def without_part(name: str) -> str:
-    """The name without its ending and its part's number."""
-    return match[1] if (match := _PART.fullmatch(name)) else re.sub(r"(?i)\.gguf$", "", name)
-
-
 def read_gguf(path: Path) -> GgufFile:
     """`path` is any of the parts."""
     paths = tuple(map(path.with_name, part_names(path.name)))
@@ -137,6 +86,14 @@ def read_gguf(path: Path) -> GgufFile:
         raise KvtideError(f"{error.filename} is missing; put all of the model's parts in one folder") from error
     except OSError as error:
         raise KvtideError(f"cannot read {error.filename or path}: {error.strerror}; check its permissions") from error
+
+
+def read_header(name: str, start: bytes) -> GgufFile | None:
+    """Of a file that is elsewhere, if these first bytes hold all of it."""
+    try:
+        return _Parser(Path(name), start).parse() if start.startswith(b"GGUF") else None
+    except EOFError:
+        return None
 
 
 @lru_cache(maxsize=2)  # a start asks for the config, the tokenizer and the weights; `_states` tells of a change
@@ -168,7 +125,16 @@ def _read_part(path: Path) -> GgufFile:
                 raise KvtideError(f"{path} is not a GGUF file, despite its name; {fetch_again(path)}")
             raise KvtideError(f"{path} is not a GGUF file; give one, or a folder with config.json and safetensors")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Parser(path, data).parse()
+            try:
+                part, size = _Parser(path, data).parse(), len(data)
+            except EOFError:
+                raise _damaged(path, "its header runs past its end") from None
+    spans = sorted((tensor.offset, tensor.offset + tensor.nbytes) for tensor in part.tensors.values())
+    if any(end > following for (_, end), (following, _) in pairwise(spans)):
+        raise _damaged(path, "its tensors overlap")
+    if spans and spans[-1][1] > size:
+        raise _damaged(path, f"it has {size:,} bytes of {spans[-1][1]:,}")
+    return part
 
 
 def _damaged(path: Path, cause: str) -> KvtideError:
@@ -178,7 +144,7 @@ def _damaged(path: Path, cause: str) -> KvtideError:
 class _Parser:
     """Every count is held against the bytes that are left, before anything is made of it."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap | bytes) -> None:
         self._path, self._data, self._at = path, data, len(b"GGUF")
 
     def parse(self) -> GgufFile:
@@ -199,11 +165,6 @@ class _Parser:
             raise _damaged(self._path, "its alignment is no power of two")
         start = self._at + -self._at % alignment
         tensors = {name: tensor._replace(offset=start + tensor.offset) for name, tensor in tensors.items()}
-        spans = sorted((tensor.offset, tensor.offset + tensor.nbytes) for tensor in tensors.values())
-        if any(end > following for (_, end), (following, _) in pairwise(spans)):
-            raise _damaged(self._path, "its tensors overlap")
-        if spans and spans[-1][1] > len(self._data):
-            raise _damaged(self._path, f"it has {len(self._data):,} bytes of {spans[-1][1]:,}")
         return GgufFile((self._path,), metadata, tensors)
 
     def _tensor(self, name: str) -> StoredTensor:
@@ -211,12 +172,14 @@ class _Parser:
         if (num_axes := self._number("I")) > 4:
             raise _damaged(self._path, f"{name} has {num_axes} axes")
         sizes = [self._number("Q") for _ in range(num_axes)] or [1]
-        if (number := self._number("I")) not in TENSOR_TYPES:
-            raise KvtideError(f"{self._path}: {name} has the unknown tensor type {number}; {OTHER_QUANTIZATION}")
-        kind, block_values, block_bytes = TENSOR_TYPES[number]
-        if sizes[0] % block_values or not all(sizes):
-            raise _damaged(self._path, f"the rows of {name} are not whole blocks of {kind}")
-        nbytes = math.prod(sizes) // block_values * block_bytes
+        if not (kind := ggml.TYPES.get(number := self._number("I"))):
+            raise KvtideError(
+                f"{self._path}: {name} has the tensor type {ggml.NAMES.get(number, number)}, which is not supported; "
+                "choose another quantization of the model, such as Q4_K_M or Q8_0"
+            )
+        if sizes[0] % kind.block or not all(sizes):
+            raise _damaged(self._path, f"the rows of {name} are not whole blocks of {kind.name}")
+        nbytes = math.prod(sizes) // kind.block * kind.block_bytes
         return StoredTensor(self._path, self._number("Q"), nbytes, kind, tuple(reversed(sizes)))
 
     def _value(self) -> Any:
@@ -273,4 +236,4 @@ class _Parser:
 
     def _require(self, nbytes: int) -> None:
         if self._at + nbytes > len(self._data):
-            raise _damaged(self._path, "its header runs past its end")
+            raise EOFError
