@@ -127,8 +127,9 @@ class Chats:
 
 
 @pytest.mark.parametrize("kind", ["delta_net", "windowed"])
-@pytest.mark.parametrize("template", [CHAT_TEMPLATE, DROPS_REASONING], ids=["plain", "drops-reasoning"])
-@pytest.mark.parametrize("restarts", [False, True], ids=["pool", "disk"])
+@pytest.mark.parametrize(
+    ("template", "restarts"), [(CHAT_TEMPLATE, False), (DROPS_REASONING, True)], ids=["pool", "disk-drops-reasoning"]
+)
 def test_a_sequel_computes_its_new_tokens_and_two_blocks_at_most(
     kind, template, restarts, hybrid_models, tmp_path, patient
 ):

@@ -42,7 +42,7 @@ class KVCache:
         self.policies = policies
         self.compacted = CompactedGroup(policies, backend, blocks)
         self.snapshots = SnapshotLayout.of(self.layout, context, blocks.num_blocks)
-        self.resumer = self.snapshots and Resumer(self.snapshots, blocks)
+        self.resumer = Resumer(self.snapshots, blocks) if self.snapshots else None
         self._full = (TablelessGroup if self.snapshots and not self.snapshots.has_table else FullGroup)(blocks)
         self._warmer = Warmer(blocks, blocks.tiers, self.snapshots) if blocks.tiers and warming else None
         self._pool_tokens = self._longest_sequence(context)
@@ -141,7 +141,8 @@ class KVCache:
     def finish(self, allocation: Allocation) -> None:
         """Learn from a sequence that has run to its end, before it is released."""
         if self._warmer and not allocation.table.num_dropped:
-            self._warmer.remember(allocation.table, allocation.prompt_len, allocation.trail and allocation.trail.anchor)
+            anchor = allocation.trail.anchor if allocation.trail else None
+            self._warmer.remember(allocation.table, allocation.prompt_len, anchor)
 
     def release(self, allocation: Allocation, *, for_good: bool) -> None:
         """Take back its blocks. Unless it is for good, it can be admitted again."""
