@@ -7,7 +7,7 @@ import math
 import os
 import random
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import combinations, product
 from pathlib import Path
 
@@ -15,11 +15,18 @@ import pytest
 
 from kvtide import LLM, SamplingParams, StructuredOutputsParams
 from kvtide.cli.main import app
+from kvtide.contract.layout import blocks_for
 from kvtide.engine.core import Engine
+from kvtide.kv.snapshots.layout import blocks_for_sequence
+from kvtide.models.config import ModelConfig
+from kvtide.runtime.intake import Intake
+from kvtide.text.grammar.matchers import Matchers
 from tests.engine.test_masked_reference import write_gates
+from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE
 
 SEED = int(os.environ.get("KVTIDE_TEST_SEED", "0"))
 FEATURES = {
+    "model": [None, "delta_net", "windowed"],
     "format": ["auto", "int8", "k8v4", "int4"],
     "codec": [None, "raw", "int8", "int4", "sparse", "svd"],
     "retention": [None, "window", "snapkv", "dms"],
@@ -54,12 +61,28 @@ def name_of(case):
 
 
 @pytest.fixture(scope="module")
-def fitted(tiny_model, tmp_path_factory):
-    folder, text = tmp_path_factory.mktemp("fitted"), Path(__file__).parent / "prose.txt"
-    write_gates(tiny_model, folder / "gates")
-    arguments = [tiny_model, "--threads=1", "--tokens=640", "--text", text, "--output", folder / "calibration"]
-    app(["calibrate", *map(str, arguments)], standalone_mode=False)
-    return folder
+def models(tiny_model, hybrid_models, tmp_path_factory):
+    """Each one's folder, and another with its gates and its calibration."""
+
+    def fit(model):
+        folder, text = tmp_path_factory.mktemp("fitted"), Path(__file__).parent / "prose.txt"
+        write_gates(model, folder / "gates")
+        arguments = [model, "--threads=1", "--tokens=640", "--text", text, "--output", folder / "calibration"]
+        app(["calibrate", *map(str, arguments)], standalone_mode=False)
+        return model, folder
+
+    return {kind: fit(model) for kind, model in {None: tiny_model, **hybrid_models}.items()}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_grammar_process(tiny_model):
+    """The models have one tokenizer, and a process for each engine would take longer than the rest of its test."""
+    with (
+        closing(Matchers(tiny_model, VOCAB_SIZE, frozenset({EOS_TOKEN_ID}))) as shared,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(Intake, "_matchers", shared)
+        yield
 
 
 class Saboteur:
@@ -81,6 +104,12 @@ class Saboteur:
         monkeypatch.setattr(Engine, "step", checked_step)
 
 
+def small_pool(model):
+    """Six 16-bit blocks for the full rows, which alone can overflow."""
+    layout, num_tokens = ModelConfig.read(model).cache, 1024
+    return (6 + blocks_for_sequence(layout, num_tokens, 2048) - blocks_for(num_tokens)) * layout.block_bytes
+
+
 def must_hit(case):
     if case["restart"]:  # lossy tiers hold no compacted state, and dms computes its first rows again for their gates
         return case["codec"] == "raw" or (case["codec"] and case["retention"] != "dms")
@@ -93,7 +122,8 @@ def answers(results):
 
 @pytest.mark.usefixtures("patient")
 @pytest.mark.parametrize("case", list(cover_all_pairs(random.Random(SEED))), ids=name_of)
-def test_features_work_together(case, tiny_model, fitted, tmp_path, monkeypatch):
+def test_features_work_together(case, models, tmp_path, monkeypatch):
+    model, fitted = models[case["model"]]
     rng = random.Random(f"{SEED} {name_of(case)}")
     saboteur = Saboteur(monkeypatch, random.Random(SEED))
     common = {"threads": 1, "kv_cache_dtype": case["format"], "kv_gates": fitted / "gates"}
@@ -104,7 +134,7 @@ def test_features_work_together(case, tiny_model, fitted, tmp_path, monkeypatch)
         basis = f"&calibration={fitted / 'calibration'}" if case["codec"] == "svd" else ""
         tested["kv_tier"] = f"{tmp_path / 'tier'}?codec={case['codec']}{basis}"
     if case["overflow"]:
-        tested |= {"kv_overflow": tmp_path, "kv_cache_memory_bytes": "48KiB"}  # six 16-bit blocks
+        tested |= {"kv_overflow": tmp_path, "kv_cache_memory_bytes": small_pool(model)}
     is_lossless = case["codec"] in (None, "raw")
     grammar = StructuredOutputsParams(regex=PATTERN) if case["grammar"] else None
     params = SamplingParams(
@@ -122,9 +152,9 @@ def test_features_work_together(case, tiny_model, fitted, tmp_path, monkeypatch)
 
     with ExitStack() as stack:
         plain = stack.enter_context(
-            LLM(tiny_model, **common, enable_prefix_caching=False, max_num_seqs=1, kv_cache_memory_bytes="2MiB")
+            LLM(model, **common, enable_prefix_caching=False, max_num_seqs=1, kv_cache_memory_bytes="2MiB")
         )
-        llm = stack.enter_context(LLM(tiny_model, **tested))
+        llm = stack.enter_context(LLM(model, **tested))
         shared = words(70)
         prompts = [shared + words(length) for length in (1, 58, 150)]
         for is_returning in (False, True):
@@ -142,6 +172,6 @@ def test_features_work_together(case, tiny_model, fitted, tmp_path, monkeypatch)
             prompts = [result.prompt_token_ids + result.outputs[0].token_ids + words(9) for result in results]
             if case["restart"] and not is_returning:
                 llm.close()
-                llm = stack.enter_context(LLM(tiny_model, **tested))
+                llm = stack.enter_context(LLM(model, **tested))
         exact = {"kv_cache": {"exact": True}}
         assert answers(llm.generate(prompts, params, **exact)) == answers(plain.generate(prompts, params, **exact))

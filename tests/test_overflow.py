@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +29,7 @@ PROMPT = random_tokens(500) * 2
 
 @pytest.fixture
 def small_pool(tiny_model, tmp_path):
-    block_bytes = ModelConfig.read(tiny_model).layout.block_bytes
+    block_bytes = ModelConfig.read(tiny_model).cache.block_bytes
     return {"kv_cache_memory_bytes": 7 * block_bytes, "kv_overflow": tmp_path, "threads": 2}
 
 
@@ -57,7 +56,7 @@ def open_files(folder, process="self"):
 def test_a_context_of_four_pools_gives_a_large_pools_logprobs(tiny_model, small_pool, tmp_path, settings):
     with LLM(tiny_model, **{"threads": 1} | settings) as llm:
         [expected] = llm.generate(PROMPT, SAMPLING)
-    layout = replace(ModelConfig.read(tiny_model).layout, format=settings.get("kv_cache_dtype", "float16"))
+    layout = ModelConfig.read(tiny_model).cache.in_format(settings.get("kv_cache_dtype", "float16"))
     small_pool["kv_cache_memory_bytes"] = 7 * layout.block_bytes
     with LLM(tiny_model, **small_pool | settings) as llm:
         [cold], [cached] = llm.generate(PROMPT, SAMPLING), llm.generate(PROMPT, SAMPLING)
@@ -97,7 +96,7 @@ def test_a_long_context_comes_back_from_a_tier_after_a_restart(tiny_model, small
 
 
 def test_blocks_that_have_left_the_page_cache_come_back_the_same(tiny_model, tmp_path):
-    file = OverflowFile(tmp_path, 40, ModelConfig.read(tiny_model).layout.block_bytes)
+    file = OverflowFile(tmp_path, 40, ModelConfig.read(tiny_model).cache.block_bytes)
     backend = load_cpu(tiny_model, 3, overflow=file)
     tables = [[*range(3, 34), 0]]
     file.resize(30)
@@ -158,7 +157,6 @@ def test_a_killed_process_leaves_nothing_behind(tmp_path):
     script = """
 import sys
 from kvtide.backends.overflow_file import OverflowFile
-from tests.backends.harness import logits_of
 file = OverflowFile(sys.argv[1], 8, 5000)
 memory = file.map_behind(5000)
 file.resize(8)

@@ -17,7 +17,7 @@ MIB = 2**20
 def pool_blocks(spare_mib, **settings):
     """For blocks of 1 MiB and a context of 100 blocks."""
     available = 1000 * MIB + WORKING_BYTES + spare_mib * MIB
-    sizes = {"block_bytes": MIB, "max_model_len": 3200, "weight_bytes": 1000 * MIB, "available": available}
+    sizes = {"block_bytes": MIB, "context_blocks": 100, "weight_bytes": 1000 * MIB, "available": available}
     return size_pool(Settings(model="m", **settings), **sizes)
 
 

@@ -26,7 +26,7 @@ def wait_for(find):
     deadline = time.monotonic() + PATIENCE
     while not (found := find()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
+        time.sleep(0.05)
     return found
 
 
@@ -47,8 +47,25 @@ class Cluster:
     def processes(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def command_lines(self):
+        lines = []
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                lines.append(" ".join(process.cmdline()))
+        return lines
+
+    @property
+    def ray_address(self):
+        return re.search(r"--gcs-address=(\S+)", " ".join(self.command_lines()))[1]
+
     def process_of(self, rank):
-        return psutil.Process(int(wait_for(lambda: re.findall(rf"Replica {rank} is process (\d+)", self.log))[-1]))
+        """The log also names the replicas of commands that have joined and left."""
+
+        def find():
+            named = map(int, re.findall(rf"Replica {rank} is process (\d+)", self.log))
+            return [*filter(psutil.pid_exists, named)]
+
+        return psutil.Process(wait_for(find)[0])
 
     def open(self, path, body=None, key=KEY):
         """The response, unread. Closing it hangs up."""
@@ -71,12 +88,12 @@ class Cluster:
 
 
 @contextmanager
-def running(folder, model, *flags):
+def running(folder, model, *flags, **variables):
     (folder / "sitecustomize.py").write_text(_WAIT_FOR_EVERY_LOAD)
     paths = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
     command = [sys.executable, "-m", "kvtide", "serve", model, "--port", "0", "--api-key", KEY, *flags]
     with (folder / "log").open("wb") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"PYTHONPATH": paths})
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables | {"PYTHONPATH": paths})
     try:
         yield Cluster(process, folder / "log")
     finally:

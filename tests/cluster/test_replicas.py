@@ -1,9 +1,11 @@
-"""One cluster of two replicas serves these tests in their order, since the last two end a replica and then all."""
+"""Two replicas of a hybrid serve these tests in their order, since the last two end a replica and then all."""
 
 import ipaddress
 import json
 import re
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack, closing, suppress
 
 import anthropic
@@ -12,6 +14,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
+from kvtide.cluster import loopback
 from kvtide.support import host
 from tests.cluster.rig import KEY, PATIENCE, running, wait_for
 from tests.server.dashboard.browser import reverse_proxy, say, sign_in
@@ -28,10 +31,20 @@ ENDLESS = GREEDY | {"max_tokens": 250_000, "stream": True}  # many minutes of wo
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    model = make_checkpoint(folder / "model", max_position_embeddings=2**18)
+    model = make_checkpoint(folder / "model", "qwen3_5_text", max_position_embeddings=2**18)
     flags = ["--replicas", "2", "--threads", "1", "--served-model-name", "tiny", "--kv-cache-memory-bytes", "80MiB"]
-    with running(folder, model, *flags, "--kv-tier", folder / "tier", "--api-key", BROWSERS_KEY) as started:
+    flags += ["--kv-tier", folder / "tier", "--api-key", BROWSERS_KEY]
+    with running(folder, model, *flags, RAY_OVERRIDE_RESOURCES='{"CPU": 3}') as started:  # one is for those that join
         yield started
+
+
+@pytest.fixture
+def joining(cluster, monkeypatch):
+    """The flags with which another command joins the cluster's Ray, and stays on loopback as that does."""
+    job = {"runtime_env": {"worker_process_setup_hook": loopback.WORKER_HOOK}}
+    for name, value in {**loopback.VARIABLES, "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job)}.items():
+        monkeypatch.setenv(name, value)
+    return ["--ray-address", cluster.ray_address, "--threads", "1"]
 
 
 def rank_of(response):
@@ -134,11 +147,32 @@ def test_a_stream_that_lags_is_paused_in_its_replica_and_goes_on(cluster):
 
     with closing(cluster.open(COMPLETIONS, ENDLESS | {"prompt": "Lag", "n": 32, "logprobs": 20})) as stream:
         counts = [generated()]
-        wait_for(lambda: counts.append(generated()) or counts[-10:] == [counts[-1]] * 10)
+        wait_for(lambda: counts.append(generated()) or counts[-15:] == [counts[-1]] * 15)
         assert cluster.metric("vllm:num_requests_running")[rank_of(stream)] == 32
         assert cluster.metric("vllm:kv_cache_usage_perc")[rank_of(stream)] < 0.2
         wait_for(lambda: stream.read(2**21) and generated() > counts[-1] + 1000)
     wait_for(lambda: cluster.metric("vllm:num_requests_running") == {0: 0, 1: 0})
+
+
+def test_a_joined_cluster_is_left_as_it_was_found(cluster, joining, tiny_model, tmp_path):
+    def actors():
+        return sorted(re.findall(r"ray::(Serve[^.\s]+)", " ".join(cluster.command_lines())))
+
+    before = actors()
+    with running(tmp_path, tiny_model, *joining) as joined:
+        assert joined.fetch(COMPLETIONS, {"prompt": "Hello", "max_tokens": 1}).status == 200
+        assert len(actors()) == len(before) + 1
+        joined.process.send_signal(signal.SIGTERM)
+        assert joined.process.wait(PATIENCE) == 0, joined.log
+    wait_for(lambda: actors() == before)
+    assert cluster.fetch(COMPLETIONS, {"prompt": "Hello", "max_tokens": 1}).status == 200
+
+
+def test_a_replica_that_cannot_start_gives_its_reason_in_one_line(joining, tiny_model):
+    command = [sys.executable, "-m", "kvtide", "serve", tiny_model, *joining, "--port=0", "--max-model-len=9999"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert ended.returncode == 1
+    assert "\nkvtide: --max-model-len is 9,999 but the model's context is 2,048 tokens" in ended.stderr
 
 
 def test_nothing_is_open_beyond_loopback(cluster):
@@ -159,7 +193,7 @@ def test_a_killed_replica_ends_its_streams_and_its_chats_resume_on_the_other(clu
 
     cluster.fetch("/reset_prefix_cache?reset_external=true", {})
     before = cluster.fetch(COMPLETIONS, turn)
-    wait_for(lambda: (num_stored() or 0) >= 10)
+    wait_for(lambda: (num_stored() or 0) >= 10 + 2)  # the rows, and a snapshot of the state
     with closing(cluster.open(COMPLETIONS, ENDLESS | {"prompt": turn["prompt"]})) as stream:
         assert stream.readline()
         assert rank_of(stream) == rank_of(before)

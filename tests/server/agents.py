@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import anthropic
 
-from tests.server.harness import MODEL, PATIENCE
+from tests.server.harness import MODEL, sdk_options
 from tests.tiny import EOS_TOKEN_ID
 
 SCHEMAS = {
@@ -32,7 +32,7 @@ def script(server, text):
 
 
 def anthropic_client(server, key="none"):
-    return anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0, timeout=PATIENCE)
+    return anthropic.Anthropic(base_url=server.url, api_key=key, **sdk_options(anthropic))
 
 
 class Agent:

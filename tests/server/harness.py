@@ -1,5 +1,6 @@
 """A real server on a loopback socket, in a thread of the test's process, with a backend that a test can steer."""
 
+import asyncio
 import http.client
 import json
 import signal
@@ -7,8 +8,10 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import openai
+import uvicorn.server
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -21,6 +24,14 @@ MODEL = "tiny"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 PATIENCE = 60  # seconds; only a failing test waits so long
+
+# uvicorn polls ten times a second as it stops, and always once. The tests stop over a hundred servers.
+uvicorn.server.asyncio = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 25)})
+
+
+def sdk_options(sdk):
+    """There is no TLS here, and reading the system's certificates takes as long as starting a server."""
+    return {"max_retries": 0, "timeout": PATIENCE, "http_client": sdk.DefaultHttpxClient(verify=False)}
 
 
 def wait_until(condition):
@@ -82,7 +93,7 @@ class Running:
         self.address = sock.getsockname()
         self.url = url_of(sock)
         self.ended = ended  # a future: what `run_on` returned or raised
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", **sdk_options(openai))
 
     def complete(self, prompt="The tide", **fields):
         """Through the SDK, greedy and of 8 tokens unless told otherwise."""

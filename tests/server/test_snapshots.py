@@ -146,6 +146,8 @@ def test_explain_the_log_and_the_metrics_tell_a_lost_snapshot_from_one_never_tak
         assert {cause: metrics["kvtide_prompt_misses_total", cause] for cause in causes} == causes
         assert metrics["kvtide_recomputed_tokens_total", "evicted"] == 256 - 160
         assert metrics["kvtide_snapshots_total", "resumed"] == 3
+        asked, found = metrics["vllm:prompt_tokens_total"], metrics["vllm:prefix_cache_hits_total"]
+        assert metrics["kvtide_estimated_hit_rate", "4"] == pytest.approx((found + 256 - 160) / asked)
 
 
 def test_each_kind_is_counted_while_it_is_live_and_once_it_is_cached(model, kind):

@@ -40,8 +40,13 @@ def test_the_format_is_read_from_the_template(server, dialect):
     assert f'"tool_call_format":"{dialect.removesuffix("-args")}"' in server.fetch("/tokenizer_info").data.decode()
 
 
-@pytest.mark.parametrize("kind", AGENTS)
-def test_two_calls_with_reasoning_and_text_read_alike_whole_and_streamed(server, dialect, kind):
+def agent_for(dialect, shift):
+    """Each test meets every dialect and every API, and the three together meet every pair of them."""
+    return AGENTS[(list(TEMPLATES).index(dialect) + shift) % len(AGENTS)]
+
+
+def test_two_calls_with_reasoning_and_text_read_alike_whole_and_streamed(server, dialect):
+    kind = agent_for(dialect, 0)
     for streamed in (False, True):
         agent = kind(server, streamed)
         agent.tell("How deep?")
@@ -70,8 +75,8 @@ def chat(**fields):
     return {"messages": HELLO, "tools": TOOLS} | fields
 
 
-@pytest.mark.parametrize("kind", AGENTS)
-def test_a_random_model_makes_the_calls_that_are_demanded(server, kind):
+def test_a_random_model_makes_the_calls_that_are_demanded(server, dialect):
+    kind = agent_for(dialect, 1)
     for seed, choice in enumerate(["depth", "now", "required"]):
         agent = kind(server, streamed=seed == 0)
         agent.tell("Hi")
@@ -118,9 +123,9 @@ def test_a_botched_call_in_the_history_does_not_end_the_conversation(server):
     assert server.fetch(CHAT, chat(messages=messages, max_tokens=1)).status == 200
 
 
-@pytest.mark.parametrize("kind", AGENTS)
-def test_each_of_ten_turns_computes_only_what_is_new(server, dialect, kind):
+def test_each_of_ten_turns_computes_only_what_is_new(server, dialect):
     """The model spells its calls otherwise than the template, the billing line changes, and reminders are put in."""
+    kind = agent_for(dialect, 2)
     agent, before = kind(server, streamed=kind is ChatAgent), None
     num_finished = sum(server.stats.finished.values())
     agent.tell(f"Sound the ports, {kind.__name__}.")

@@ -91,7 +91,7 @@ def test_the_share_of_an_idle_tenant_lapses(opened, url, monkeypatch):
     tier = opened(url)
     retired = chain("a", 5, tenant="retired")
     tier.put(retired)
-    time.sleep(1.01 - time.time() % 1)  # Redis counts whole seconds
+    time.sleep(1.01 - time.time() % 1 if url.startswith("redis") else 0.01)  # Redis counts whole seconds
     tier.put(singles("b", 20))
     assert not any(held(tier, retired))
 

@@ -43,11 +43,12 @@ def new_blocks_replace_the_lowest_ranked(folder):
 
 def writers_in_turn_keep_the_count_true(folder):
     tiers = [open_tier(str(folder)) for _ in range(3)]
-    for number in range(90):
+    for number in range(45):
         tier, items = tiers[number % 3], chain(number, 4, size=SIZE // 2)
         tier.put(items)
         tier.touch(keys(items))
         assert tier.usage() == usage_of_files(folder)
+    assert tier.usage().num_records < 4 * (45 - 10), "the disk must have been full for many rounds"
 
 
 def a_disk_that_others_filled_is_listed_erased_and_written(folder, loses_index=False):
