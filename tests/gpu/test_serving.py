@@ -258,9 +258,10 @@ def test_auto_keeps_only_float16_weights_as_they_are(tmp_path, gpu):
 def test_the_pool_takes_the_share_of_the_gpu_that_a_step_and_the_tiers_leave(tiny_model, gpu):
     sizes = []
     for settings in ({}, {"gpu_memory_utilization": 0.95}, {"kv_tier": ["memory://?device=cuda&size=8MiB"]}):
-        with start(tiny_model, max_num_seqs=1, dtype="float32", **settings) as runtime:
+        short = {"max_num_batched_tokens": 16} if settings else {}  # each start runs its largest step
+        with start(tiny_model, max_num_seqs=1, dtype="float32", **settings | short) as runtime:
             sizes.append(runtime.plan.pool_bytes / MIB)
-            assert runtime.settings.max_num_batched_tokens == 2048
+            assert runtime.settings.max_num_batched_tokens == (16 if short else 2048)
     usual = 540 - sizing.RESERVED_BYTES / MIB - 1
     assert sizes == pytest.approx([usual, usual + 30, usual - 8], abs=0.5)
 
