@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from kvtide.models.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE
 from kvtide.models.config import ModelConfig
 from kvtide.support.errors import KvtideError
 from tests.backends.harness import load_backend, score
@@ -124,21 +125,22 @@ def mxfp4(tmp_path):
         packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         wide[name] = convert_moe_packed_tensors(blocks, scales)
     save_file(wide, tmp_path / SINGLE_FILE)
+    edit_config(tmp_path, lambda fields: fields | {"quantization_config": {"quant_method": "mxfp4"}})
     return packed
 
 
-def test_mxfp4_experts_are_widened_exactly_and_counted_at_that_size(tmp_path, mxfp4):
-    expected = observe(tmp_path)
-    edit_config(tmp_path, lambda fields: fields | {"quantization_config": {"quant_method": "mxfp4"}})
+def test_mxfp4_experts_are_read_exactly_and_counted_as_stored(tmp_path, mxfp4):
+    _, *expected = observe(tmp_path)
     save_file(mxfp4, tmp_path / SINGLE_FILE)
-    assert observe(tmp_path) == expected
+    assert observe(tmp_path) == (sum(x.nbytes for x in mxfp4.values()), *expected)
 
 
 @pytest.mark.parametrize(
-    ("scales", "message"), [(None, "has no MXFP4 scales"), (torch.ones(5, 64, 2, dtype=torch.uint8), "does not match")]
+    ("scales", "message"),
+    [(None, "blocks comes without"), (torch.ones(5, 64, 2, dtype=torch.uint8), "scales has shape")],
 )
 def test_mxfp4_blocks_without_their_scales_are_refused_by_name(tmp_path, mxfp4, scales, message):
     name = "model.layers.1.mlp.experts.down_proj_scales"
     save_file({key: x for key, x in (mxfp4 | {name: scales}).items() if x is not None}, tmp_path / SINGLE_FILE)
-    with pytest.raises(KvtideError, match=f"down_proj_blocks {message}"):
+    with pytest.raises(KvtideError, match=f"down_proj_{message}"):
         Checkpoint(tmp_path)

@@ -14,7 +14,7 @@ from kvtide.contract.pages import Halves, Pages
 from kvtide.contract.state import STRIP_CHANNELS
 from kvtide.contract.step import NO_BLOCK, Floats, Longs, PageLists, Rows, Step, StepResult
 from kvtide.models.array_ops import FEATURES, Advance, ArrayOps, attention_weights
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode

@@ -3,10 +3,7 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-
-from xxhash import xxh3_128
+from collections.abc import Sequence
 
 KEY_BYTES = 16
 KEY_VERSION = "1"  # raise it whenever the same model and tokens come to mean other bytes in a block
@@ -43,16 +40,6 @@ def inexact(key: bytes) -> bytes:
 
 def is_inexact(key: bytes | None) -> bool:
     return key is not None and len(key) > KEY_BYTES
-
-
-def digest_files(paths: Iterable[Path]) -> str:
-    """Of every byte, at several GB/s and without the GIL: a name, a size or a sample would miss a fine-tune."""
-    state, buffer = xxh3_128(), memoryview(bytearray(2**20))
-    for path in paths:
-        with path.open("rb", buffering=0) as file:
-            while size := file.readinto(buffer):
-                state.update(buffer[:size])
-    return state.hexdigest()
 
 
 def _digest(data: bytes, person: bytes = b"") -> bytes:

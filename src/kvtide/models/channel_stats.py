@@ -18,7 +18,7 @@ from kvtide.contract.layout import FIRST_ROWS
 from kvtide.contract.pages import ANCHOR_TOKENS, ChannelStats
 from kvtide.contract.step import Floats
 from kvtide.models.array_ops import FEATURES, ArrayOps
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode

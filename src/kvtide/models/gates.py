@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from kvtide.contract.step import Floats
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.groups import AttentionGroup
 from kvtide.support.artifacts import Artifact, default_path

@@ -15,9 +15,8 @@ from kvtide.kv.codecs.base import Block, Codec, CodecSpec
 from kvtide.kv.codecs.calibration import KIND, Calibration
 from kvtide.kv.codecs.joint import JointCodec
 from kvtide.kv.codecs.requantized import Requantized
-from kvtide.kv.keys import digest_files
 from kvtide.kv.tiers.base import Tier
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.groups import AttentionGroup
 from kvtide.models.rope import page_frequencies
@@ -35,7 +34,7 @@ def model_digest(config: ModelConfig, checkpoint: Checkpoint) -> str:
     """Whom a calibration is for. It holds however the weights and the pool are quantized."""
     identity = config.identity()
     rope = [identity[name] for name in ("rope", "no_rope") if name in identity]
-    return xxh3_128_hexdigest(json.dumps([digest_files(checkpoint.files), *rope]).encode())
+    return xxh3_128_hexdigest(json.dumps([checkpoint.digest(), *rope]).encode())
 
 
 def page_numbers(config: ModelConfig, group: AttentionGroup) -> list[int]:

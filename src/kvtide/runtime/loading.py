@@ -17,14 +17,13 @@ from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
 from kvtide.kv.blocks import BlockManager
 from kvtide.kv.cache import KVCache
-from kvtide.kv.keys import digest_files
 from kvtide.kv.offload.offloader import Offloader
 from kvtide.kv.offload.overflow import OverflowManager
 from kvtide.kv.tiers import open_tier
 from kvtide.kv.tiers.base import Tier
 from kvtide.models.channel_stats import TEXT, load_stats
 from kvtide.models.checkpoints import hub
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime.backend import BackendConfig, LoadedBackend, choose_backend, prepare_host_backend
 from kvtide.runtime.codecs import basis_bytes, make_codecs, make_joint_codecs, read_calibrations
@@ -82,6 +81,11 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
     max_model_len = context_length(settings, config)
     config = replace(config, served_positions=max_model_len)
     checkpoint = Checkpoint(folder)
+    if settings.quantization and checkpoint.is_quantized:
+        raise KvtideError(
+            f"{settings.model} is quantized already, and --quantization {settings.quantization} would round its "
+            "weights a second time; leave it out"
+        )
     policies, gates = offer_policies(settings, config, checkpoint)
     layout = config.cache.in_format("float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype)
     calibrations = read_calibrations(tiers, settings.model, config, checkpoint)
@@ -100,7 +104,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
     tokenizer = Tokenizer(folder, settings.chat_template)
     with ThreadPoolExecutor(1) as hasher:  # beside the loading, which brings the same bytes into the page cache
         needs_digest = layout.block.is_quantized or any(tier.is_durable for tier in tiers)
-        digest = hasher.submit(digest_files, checkpoint.files if needs_digest else [])
+        digest = hasher.submit(checkpoint.digest if needs_digest else str)
         stats = []
         if layout.block.is_quantized:
             stats = load_stats(config, checkpoint, digest.result(), tokenizer.encode(TEXT))

@@ -6,7 +6,7 @@ from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, CacheLayout, block
 from kvtide.kv.snapshots.layout import SnapshotLayout
 from kvtide.kv.tiers.base import Tier
 from kvtide.kv.tiers.memory import MemoryTier
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.settings import Settings
 from kvtide.support import host
 from kvtide.support.errors import KvtideError

@@ -8,7 +8,7 @@ from kvtide.kv.retention.dms import DMS
 from kvtide.kv.retention.snapkv import SnapKV
 from kvtide.kv.retention.window import Window
 from kvtide.kv.snapshots.layout import SnapshotLayout
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.gates import Gates, find_gates
 from kvtide.settings import Settings

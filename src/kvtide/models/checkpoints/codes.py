@@ -37,14 +37,14 @@ class Scheme:
         codes = np.arange(2**self.bits, dtype=np.uint8)
         if self.levels in ("e2m1", "e4m3"):
             small = ml_dtypes.float4_e2m1fn if self.levels == "e2m1" else ml_dtypes.float8_e4m3fn
-            return codes.view(small).astype(np.float32)
+            return np.array(codes.view(small), np.float32)
         return np.array(_IQ4_LEVELS if self.levels == "iq4" else codes, np.float32)
 
     def row_bytes(self, columns: int) -> int:
         """With the codes packed, and a byte for each factor and zero."""
         groups, spans, terms = -(-columns // self.group), -(-columns // self.span), 1 + self.has_offsets
         small = groups * (self.has_zeros + self.has_factors * terms)
-        return -(-columns * self.bits // 8) + small + spans * terms * np.dtype(self.scale_type).itemsize
+        return -(-columns * self.bits // 8) + small + spans * terms * int(np.dtype(self.scale_type).itemsize)
 
 
 MXFP4 = Scheme(4, 32, 32, "float8_e8m0fnu", "e2m1")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvtide.contract.step import Floats
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.layers import AttentionSpec, MlpSpec, RecurrenceSpec
 from kvtide.models.operands import M

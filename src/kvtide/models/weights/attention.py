@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.models.checkpoints.weight import Weight
+from kvtide.models.checkpoints.weight import Tensor, Weight
 from kvtide.models.layers import AttentionSpec, LatentSpec
 from kvtide.models.operands import Attention, M
 from kvtide.models.weights.parts import LatentAttention
@@ -54,20 +54,28 @@ def read_latent_attention(reader: Reader[M], spec: AttentionSpec, latent: Latent
 
     # Below, a row is its turning channels and then the latent. `row` is the order in which the cache has them.
     row = np.concatenate([_paired(spec.head_dim, turning), np.arange(spec.head_dim, 2 * spec.head_dim)])
-    up = reader.weight({"kv_b_proj": heads * (plain + latent.value_dim)}, rank).values.reshape(heads, -1, rank)
-    absorb = np.zeros((heads, turning + rank, plain + turning), up.dtype)
-    absorb[:, np.arange(turning), plain + halves] = 1
-    absorb[:, turning:, :plain] = up[:, :plain].swapaxes(1, 2)
-    expand = np.zeros((heads, latent.value_dim, turning + rank), up.dtype)
-    expand[..., turning:] = up[:, plain:]
+    up = reader.weight({"kv_b_proj": heads * (plain + latent.value_dim)}, rank).regroup(heads, -1)
+    dtype = up.float_type
+
+    def absorb() -> Tensor:
+        matrices = np.zeros((heads, turning + rank, plain + turning), dtype)
+        matrices[:, np.arange(turning), plain + halves] = 1
+        matrices[:, turning:, :plain] = up.floats(dtype, np.s_[:, :plain]).swapaxes(1, 2)
+        return matrices
+
+    def expand() -> Tensor:
+        return np.pad(up.floats(dtype, np.s_[:, plain:]), ((0, 0), (0, 0), (turning, 0)))
+
+    absorbing = Weight.computed(f"{reader.prefix}absorb", (heads, turning + rank, plain + turning), dtype, absorb)
+    expanding = Weight.computed(f"{reader.prefix}expand", (heads, latent.value_dim, turning + rank), dtype, expand)
     return LatentAttention(
         latent,
         attention,
         reader.gain("kv_a_layernorm", rank),
         reader.gain("q_a_layernorm", latent.query_rank) if latent.query_rank else None,
         reader.linear({"q_b_proj": query_size}, columns=latent.query_rank) if latent.query_rank else None,
-        reader.pack(Weight.of(absorb).take(row), "exact"),
-        reader.pack(Weight.of(np.take(expand, row, axis=2)), "exact"),
+        reader.pack(absorbing.take(row).holding(), "exact"),
+        reader.pack(expanding.take_columns(row).holding(), "exact"),
     )
 
 

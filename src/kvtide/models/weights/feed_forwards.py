@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from kvtide.models.checkpoints.weight import Weight
+from kvtide.models.checkpoints.weight import Tensor, Weight
 from kvtide.models.layers import ExpertsSpec, MlpSpec
 from kvtide.models.operands import Experts, Linear, M, Mlp
 from kvtide.models.weights.parts import BranchGains, Mixture
 from kvtide.models.weights.reader import Reader, runs
+from kvtide.support.errors import KvtideError
 
 
 def read_mlp(reader: Reader[M], spec: MlpSpec) -> Mlp[M]:
@@ -63,6 +64,13 @@ def _stacked(reader: Reader[M], spec: ExpertsSpec, names: list[str], rows: int, 
         return checkpoint.weight(parts, columns).regroup(spec.count, rows)
     if not spec.interleaved:
         return checkpoint.weight({names[0]: spec.count}, rows, columns)
-    if (blocks := f"{names[0]}_blocks") in checkpoint:  # MXFP4, whose rows are outputs
+    if (blocks := f"{names[0]}_blocks") in checkpoint:  # quantized, with rows for outputs
         return checkpoint.weight({blocks: spec.count}, rows, columns)
-    return Weight.of(np.ascontiguousarray(checkpoint.tensor(names[0], (spec.count, columns, rows)).swapaxes(1, 2)))
+    stored = checkpoint.weight({names[0]: spec.count}, columns, rows)
+    if stored.is_quantized:
+        raise KvtideError(f"{checkpoint.path}: {names[0]} is quantized along its outputs; use the model in MXFP4")
+
+    def transposed() -> Tensor:
+        return np.ascontiguousarray(stored.values.swapaxes(1, 2))
+
+    return Weight.computed(f"{names[0]}.T", (spec.count, rows, columns), stored.float_type, transposed).holding()

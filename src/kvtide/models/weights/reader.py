@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtide.contract.step import Floats
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.operands import Linear, M, Role
 from kvtide.models.spec import ModelSpec
 
-Pack = Callable[[Weight, Role], M]  # it may keep the weight's arrays
+Pack = Callable[[Weight, Role], M]
 Order = NDArray[np.intp]  # rows of a matrix
 
 

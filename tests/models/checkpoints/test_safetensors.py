@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from kvtide.models.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
+from kvtide.models.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE
 from kvtide.support.errors import KvtideError
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -22,7 +23,7 @@ def test_tensors_are_stacked_across_shards_in_their_own_dtype(tmp_path, dtype):
     save_file({"b": B.astype(dtype)}, tmp_path / "2.safetensors")
     write_index(tmp_path, a="1.safetensors", b="2.safetensors")
     checkpoint = Checkpoint(tmp_path)
-    stacked = checkpoint.stack({"b": 1, "a": 2}, (3,))
+    stacked = checkpoint.weight({"b": 1, "a": 2}, 3).values
     assert stacked.dtype == dtype
     assert stacked.tolist() == [*B.tolist(), *A.tolist()]
     assert (checkpoint.num_values, checkpoint.nbytes) == (9, stacked.nbytes)
@@ -33,7 +34,7 @@ def test_tensors_are_stacked_across_shards_in_their_own_dtype(tmp_path, dtype):
     [
         ("absent", (2, 3), "has no weight absent"),
         ("a", (3, 2), r"a has shape \[2, 3\], not \[3, 2\]"),
-        ("packed", (2, 3), "packed has dtype I8; use a bf16, f16 or f32 checkpoint"),
+        ("packed", (2, 3), "packed has dtype I8; use bf16, f16 or f32 weights"),
     ],
 )
 def test_a_weight_that_is_not_as_the_config_says_is_named(tmp_path, name, shape, message):

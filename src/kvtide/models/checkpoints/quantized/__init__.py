@@ -1,0 +1,1 @@
+"""Quantized safetensors, where several tensors together hold one matrix."""
