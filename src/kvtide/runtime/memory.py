@@ -1,12 +1,19 @@
 """How the host's memory is shared between the weights, the pool and the memory tiers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
 
 from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, CacheLayout, blocks_for
 from kvtide.kv.snapshots.layout import SnapshotLayout
 from kvtide.kv.tiers.base import Tier
 from kvtide.kv.tiers.memory import MemoryTier
 from kvtide.models.checkpoints.checkpoint import Checkpoint
+from kvtide.models.checkpoints.weight import Weight
+from kvtide.models.config import ModelConfig
+from kvtide.models.operands import Role
+from kvtide.models.weights import load_weights
 from kvtide.settings import Settings
 from kvtide.support import host
 from kvtide.support.errors import KvtideError
@@ -50,6 +57,19 @@ def expected_weight_bytes(settings: Settings, checkpoint: Checkpoint) -> int:
     if settings.quantization:
         return int(checkpoint.num_values * _QUANTIZED_BYTES[settings.quantization])
     return 4 * checkpoint.num_values if settings.backend == "reference" else checkpoint.nbytes  # it widens to float32
+
+
+def packed_weight_bytes(checkpoint: Checkpoint, config: ModelConfig, size: Callable[[Weight, Role], int]) -> int:
+    """`size` of each matrix that a backend would be given, and the gains and biases beside them."""
+    sizes: list[int] = []
+
+    def vector_bytes(part: object) -> int:
+        if isinstance(part, np.ndarray):
+            return part.nbytes
+        return sum(map(vector_bytes, part)) if isinstance(part, tuple) else 0
+
+    weights = load_weights(checkpoint, config, lambda weight, role: sizes.append(size(weight, role)))
+    return sum(sizes) + vector_bytes(weights)
 
 
 def swap_blocks(layout: BlockLayout, num_blocks: int) -> int:
