@@ -77,6 +77,14 @@ def hybrid_models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """A folder of tiny GGUF files by llama.cpp's converter. tests/models/gguf/convert.py lists them."""
+    from tests.models.gguf.files import unpack
+
+    return unpack(tmp_path_factory.mktemp("converted"))
+
+
+@pytest.fixture(scope="session")
 def smollm():
     return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
 

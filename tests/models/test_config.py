@@ -94,7 +94,6 @@ def test_eos_ids_are_gathered_from_both_files(read, tmp_path):
         ({"rope_theta": float("nan")}, "rope_theta must be a number above 1, but is NaN"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5 is not supported"),
         ({"hidden_act": "gelu"}, 'hidden_act "gelu" is not supported'),
-        ({"quantization_config": {"quant_method": "awq"}}, "use the model's bf16, f16 or f32 checkpoint"),
         ({"hidden_size": "64"}, 'hidden_size must be a whole number of at least 1, but is "64"'),
         ({"num_hidden_layers": 0}, "num_hidden_layers must be a whole number of at least 1, but is 0"),
         ({"num_key_value_heads": 3}, "num_key_value_heads must be a divisor of num_attention_heads (8)"),
@@ -124,16 +123,10 @@ def test_eos_ids_are_gathered_from_both_files(read, tmp_path):
         (GLM | {"scoring_func": "softmax"}, 'scoring_func "softmax" is not supported'),
         (GLM | {"kv_lora_rank": 66}, "kv_lora_rank 66 is not supported"),
         (GLM | {"n_group": 32}, "topk_group must be at most n_group, and enough"),
-        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
         ({"model_type": "granitemoehybrid"}, "layer_types must be a list"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok must be at most the number of exp"),
         ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling must be a number above 0"),
         ({"model_type": "mistral3", "text_config": {"model_type": "gpt2"}}, 'model_type "gpt2" is not supported'),
-        (
-            {"model_type": "mistral3", "text_config": LLAMA, "quantization_config": {"quant_method": "fp8"}},
-            "quantization_config",
-        ),
     ],
 )
 def test_what_cannot_be_run_as_written_is_refused_by_name(read, fields, message):

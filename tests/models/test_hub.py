@@ -16,6 +16,7 @@ from huggingface_hub import constants, hf_hub_download
 from kvtide.models.checkpoints.hub import locate
 from kvtide.models.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, Checkpoint
 from kvtide.support.errors import KvtideError
+from tests.models.gguf.files import rewrite
 from tests.tiny import make_checkpoint
 
 NAME = "acme/tiny"
@@ -254,6 +255,119 @@ def test_a_folder_wins_over_a_hub_name(hub, tmp_path, monkeypatch):
     assert locate(NAME).resolve() == locate(f"~/{NAME}").resolve() == (tmp_path / NAME).resolve()
 
 
-def test_a_file_is_not_a_model(tiny_model):
-    with pytest.raises(KvtideError, match="is a file; give the folder"):
+def test_a_safetensors_file_is_not_a_model(tiny_model):
+    with pytest.raises(KvtideError, match="is not a GGUF file; give one, or a folder"):
         locate(str(tiny_model / "model.safetensors"))
+
+
+GGUF_FILES = (
+    "README.md",
+    "config.json",
+    "Tiny-Q4_K_M.gguf",
+    "Tiny-UD-Q4_K_M.gguf",
+    "Tiny-UD-Q4_K_XL.gguf",
+    "Tiny-Q4_K.gguf",
+    "tiny_q8_0.GGUF",
+    "Tiny-BF16.gguf",
+    "Tiny.F16.gguf",
+    "Tiny-IQ4_XS-imatrix.gguf",
+    "Tiny-imatrix.gguf",
+    "mmproj-Tiny-F16.gguf",
+    "mtp-Tiny-Q8_0.gguf",
+    "Tiny-Q5_0-00001-of-00002.gguf",
+    "Tiny-Q5_0-00002-of-00002.gguf",
+    "Tiny-Q5_0.gguf",
+)
+PARTS = [f"Q6_K/Tiny-Q6_K-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
+
+
+@pytest.fixture
+def gguf_hub(hub, converted, tmp_path):
+    hub.folder = tmp_path / "gguf"
+    (hub.folder / "Q6_K").mkdir(parents=True)
+    for name in GGUF_FILES:
+        shutil.copy(converted / "llama.gguf", hub.folder / name)
+    for name, part in zip(PARTS, sorted(converted.glob("llama-split-*")), strict=True):
+        shutil.copy(part, hub.folder / name)
+    return hub
+
+
+def cached_files(tmp_path):
+    return set(contents(tmp_path / "cache" / "models--acme--tiny" / "snapshots" / COMMIT))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "names"),
+    [
+        ("Q4_K_M", ["Tiny-Q4_K_M.gguf"]),
+        ("ud-q4_k_m", ["Tiny-UD-Q4_K_M.gguf"]),
+        ("Q4_K_XL", ["Tiny-UD-Q4_K_XL.gguf"]),
+        ("Q4_K", ["Tiny-Q4_K.gguf"]),
+        ("Q8_0", ["tiny_q8_0.GGUF"]),
+        ("f16", ["Tiny.F16.gguf"]),
+        ("IQ4_XS", ["Tiny-IQ4_XS-imatrix.gguf"]),
+        ("Q5_0", ["Tiny-Q5_0.gguf"]),
+        ("Tiny-BF16.gguf", ["Tiny-BF16.gguf"]),
+        ("Q6_K", PARTS),
+    ],
+)
+def test_only_the_named_gguf_is_fetched_and_only_once(gguf_hub, tmp_path, capsys, wanted, names):
+    path = locate(f"{NAME}:{wanted}")
+    assert path.as_posix().endswith(f"{COMMIT}/{names[0]}")
+    assert cached_files(tmp_path) == set(names)
+    assert re.findall(rf"Downloading {NAME}: (\S+), [\d.]+ KiB\n", capsys.readouterr().err) == names
+    gguf_hub.requests.clear()
+    assert locate(f"{NAME}:{wanted}") == locate(f"{NAME}:{wanted}", COMMIT) == path
+    assert gguf_hub.requests == []
+
+
+def test_several_gguf_models_or_none_of_the_name_get_the_choices(gguf_hub):
+    locate(f"{NAME}:Q8_0")  # what happens to be cached does not decide
+    choices = "Q6_K, BF16, IQ4_XS, Q4_K, Q4_K_M, Q5_0, UD-Q4_K_M, UD-Q4_K_XL, F16, q8_0"
+    with pytest.raises(KvtideError, match=f"has 10 GGUF models; give {NAME}:NAME with one of {choices}$"):
+        locate(NAME)
+    with pytest.raises(KvtideError, match=f"has no GGUF model named Q2_K; give {NAME}:NAME with one of {choices}$"):
+        locate(f"{NAME}:Q2_K")
+
+
+def test_the_only_gguf_model_needs_no_name_and_a_lost_part_is_fetched_again(gguf_hub):
+    for name in GGUF_FILES:
+        if "mmproj" not in name:
+            (gguf_hub.folder / name).unlink()
+    first = locate(NAME)
+    gguf_hub.requests.clear()
+    assert (locate(NAME), gguf_hub.requests) == (first, [])
+    (last := Checkpoint(first).files[-1]).resolve().unlink()
+    assert (locate(NAME), last.is_file()) == (first, True)
+
+
+def test_safetensors_win_unless_a_gguf_model_is_named(hub, converted):
+    with pytest.raises(KvtideError, match="has no GGUF model; choose one that has, or leave out :Q8_0"):
+        locate(f"{NAME}:Q8_0")
+    shutil.copy(converted / "llama.gguf", hub.folder / "tiny-Q8_0.gguf")
+    assert locate(f"{NAME}:Q8_0").parent == locate(NAME)
+
+
+def test_a_gguf_file_from_another_tool_or_an_earlier_commit_needs_no_network(gguf_hub, tmp_path):
+    download_with_another_tool(["Tiny-Q4_K_M.gguf"])
+    gguf_hub.requests.clear()
+    path = locate(f"{NAME}:Q4_K_M")
+    (path.parents[1] / "later").mkdir()
+    (path.parents[2] / "refs" / "main").write_text("later")
+    assert (locate(f"{NAME}:Q4_K_M"), gguf_hub.requests) == (path, [])
+
+
+def test_a_gguf_model_that_cannot_run_is_refused_before_it_is_fetched(gguf_hub, converted, tmp_path):
+    rewrite(converted / "llama.gguf", gguf_hub.folder / "Tiny-Q4_K.gguf", {"general.architecture": "phi3"})
+    (gguf_hub.folder / PARTS[1]).unlink()
+    gguf_hub.gated = ("Tiny-BF16.gguf",)
+    for wanted, message in {"Q4_K": '"phi3" is not supported', "Q6_K": "lacks the part", "BF16": "is gated"}.items():
+        with pytest.raises(KvtideError, match=message):
+            locate(f"{NAME}:{wanted}")
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_missing_gguf_file_is_not_asked_of_the_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(KvtideError, match=r"there is no file 'tiny\.gguf'"):
+        locate("tiny.gguf")

@@ -15,7 +15,7 @@ from kvtide.lab.eval.results import Row
 from kvtide.lab.eval.table import describe, format_kl
 from kvtide.lab.files import check_output
 from kvtide.models.checkpoints import hub
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime.memory import WORKING_BYTES, expected_weight_bytes
 from kvtide.settings import CONFIG_VERSION, Settings, flag

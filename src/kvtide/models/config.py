@@ -1,12 +1,13 @@
-"""A model's config.json, read as transformers reads it."""
+"""A model's config: its config.json, read as transformers reads it, or what a GGUF file has in its place."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from kvtide.models.families import FAMILIES, WRAPPERS
+from kvtide.models.checkpoints.gguf.config import read_config, read_metadata
+from kvtide.models.checkpoints.gguf.file import is_gguf
+from kvtide.models.families import read_model, text_fields
 from kvtide.models.fields import Fields
-from kvtide.models.layers import AttentionSpec
 from kvtide.models.spec import ModelSpec
 from kvtide.support.errors import KvtideError
 from kvtide.support.files import read_json
@@ -17,31 +18,25 @@ class ModelConfig(ModelSpec):
     eos_token_ids: frozenset[int]
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        path = folder / "config.json"
-        if not path.is_file():
-            raise KvtideError(f"{folder} has no config.json; give a model folder in the Hugging Face format")
-        outer = Fields(read_json(path), path)
-        is_wrapped = outer.choice("model_type", (*FAMILIES, *WRAPPERS)) in WRAPPERS
-        fields = WRAPPERS[outer.get("model_type")](outer) if is_wrapped else outer
-        read_family = FAMILIES[fields.choice("model_type", tuple(FAMILIES))]
-        _check_task(outer, "ForConditionalGeneration" if is_wrapped else "ForCausalLM")
-        _check_task(fields, "ForCausalLM")
-        spec = read_family(fields)
-        if not any(isinstance(layer.mixer, AttentionSpec) for layer in spec.layers):
-            raise KvtideError(f"{path}: the model has no attention layer; use one that has some")
-        return cls(**vars(spec), eos_token_ids=_read_eos([outer, fields], spec.vocab_size))
-
-
-def _check_task(fields: Fields, task: str) -> None:
-    names = fields.get("architectures", [])
-    if not isinstance(names, list) or not all(str(name).endswith(task) for name in names):
-        raise fields.unsupported("architectures", f"use a text generation ({task}) model")
+    def read(cls, model: Path) -> Self:
+        """Of a folder or a GGUF file."""
+        if is_gguf(model):
+            config = read_config(read_metadata(model))
+            sources = [config]
+        else:
+            if not (path := model / "config.json").is_file():
+                raise KvtideError(
+                    f"{model} has no config.json; give a GGUF file, or a folder in the Hugging Face format"
+                )
+            config = Fields(read_json(path), path)
+            sources = [config, text_fields(config)]
+            if (path := model / "generation_config.json").is_file():
+                sources.append(Fields(read_json(path), path))
+        spec = read_model(config)
+        return cls(**vars(spec), eos_token_ids=_read_eos(sources, spec.vocab_size))
 
 
 def _read_eos(sources: list[Fields], vocab_size: int) -> frozenset[int]:
-    if (path := sources[0].path.with_name("generation_config.json")).is_file():
-        sources.append(Fields(read_json(path), path))
     found: set[int] = set()
     for fields in sources:
         value = fields.get("eos_token_id", [])

@@ -21,7 +21,7 @@ from kvtide.lab.calibrate.prefill import blocks_needed, prefill
 from kvtide.lab.calibrate.samples import Samples
 from kvtide.models.array_ops import FEATURES
 from kvtide.models.checkpoints import hub
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.ops import require
 from kvtide.models.rope import page_frequencies

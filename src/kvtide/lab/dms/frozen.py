@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint as recompute
 from kvtide.contract.step import Floats
 from kvtide.lab.dms.scans import scan_in_chunks
 from kvtide.models.array_ops import FEATURES, Array, ArrayOps, Curve, choose_experts
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode

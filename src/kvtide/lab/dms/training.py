@@ -25,7 +25,7 @@ from kvtide.lab.generation import write_documents
 from kvtide.lab.prompts import writing_prompts
 from kvtide.models import gates
 from kvtide.models.checkpoints import hub
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import load
 from kvtide.settings import Settings

@@ -28,7 +28,7 @@ from kvtide.lab.files import read_tokens
 from kvtide.lab.generation import write_documents
 from kvtide.lab.prompts import writing_prompts
 from kvtide.models.checkpoints import hub
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import Runtime, load
 from kvtide.runtime.backend import choose_backend

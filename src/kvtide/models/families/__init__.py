@@ -9,6 +9,10 @@ from kvtide.models.families.gemma import gemma3_text, gemma4_text, gemma4_unifie
 from kvtide.models.families.granite import granite, granitemoe, granitemoehybrid
 from kvtide.models.families.mistral import ministral3, mistral, mixtral
 from kvtide.models.families.qwen import qwen2, qwen3, qwen3_5_moe_text, qwen3_5_text, qwen3_moe, qwen3_next
+from kvtide.models.fields import Fields
+from kvtide.models.layers import AttentionSpec
+from kvtide.models.spec import ModelSpec
+from kvtide.support.errors import KvtideError
 
 FAMILIES = {
     "llama": llama.read,
@@ -43,3 +47,25 @@ WRAPPERS = {
     "qwen3_5": partial(unwrap, text_type="qwen3_5_text", is_tied=False),
     "qwen3_5_moe": partial(unwrap, text_type="qwen3_5_moe_text", is_tied=False),
 }
+
+
+def text_fields(config: Fields) -> Fields:
+    kind = config.choice("model_type", (*FAMILIES, *WRAPPERS))
+    return WRAPPERS[kind](config) if kind in WRAPPERS else config
+
+
+def read_model(config: Fields) -> ModelSpec:
+    fields = text_fields(config)
+    read_family = FAMILIES[fields.choice("model_type", tuple(FAMILIES))]
+    _check_task(config, "ForCausalLM" if fields is config else "ForConditionalGeneration")
+    _check_task(fields, "ForCausalLM")
+    spec = read_family(fields)
+    if not any(isinstance(layer.mixer, AttentionSpec) for layer in spec.layers):
+        raise KvtideError(f"{config.path}: the model has no attention layer; use one that has some")
+    return spec
+
+
+def _check_task(fields: Fields, task: str) -> None:
+    names = fields.get("architectures", [])
+    if not isinstance(names, list) or not all(str(name).endswith(task) for name in names):
+        raise fields.unsupported("architectures", f"use a text generation ({task}) model")

@@ -19,15 +19,12 @@ def unwrap(config: Fields, text_type: str, is_tied: bool) -> Fields:
     text = config.within("text_config").with_defaults(model_type=text_type)
     return text.replacing(
         tie_word_embeddings=config.flag("tie_word_embeddings", is_tied or text.flag("tie_word_embeddings")),
-        quantization_config=config.get("quantization_config", text.get("quantization_config")),
     )
 
 
 def model(fields: Fields, layer: Callable[[int], LayerSpec], **options: Any) -> ModelSpec:
     """`layer` is given each layer's index."""
     fields.choice("hidden_act", ("silu", "swish"), "silu")
-    if fields.get("quantization_config"):
-        raise fields.unsupported("quantization_config", "use the model's bf16, f16 or f32 checkpoint")
     if fields.get("per_layer_config"):
         raise fields.unsupported("per_layer_config", "use a model whose layers all have one shape")
     if not fields.flag("is_causal", True):

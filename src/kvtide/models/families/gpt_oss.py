@@ -22,8 +22,6 @@ def read(config: Fields) -> ModelSpec:
         rope_parameters=_ROPE,
         num_experts_per_tok=4,
     )
-    if fields.table("quantization_config").get("quant_method") == "mxfp4":
-        fields = fields.replacing(quantization_config=None)  # the checkpoint widens it
     count = fields.count("num_experts", fields.count("num_local_experts", 128))  # either name serves
     routed = replace(
         experts(fields, count, fields.count("intermediate_size"), _EXPERTS),

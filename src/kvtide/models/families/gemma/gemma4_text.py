@@ -12,7 +12,8 @@ _ROPES = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
-_EXPERTS = ("router.proj.weight", "experts.gate_up_proj", "experts.down_proj")
+_FUSED = ("router.proj.weight", "experts.gate_up_proj", "experts.down_proj")
+_SEPARATE = ("router.proj.weight", *(f"experts.{{}}.{name}_proj.weight" for name in ("gate", "up", "down")))
 
 
 def read(config: Fields) -> ModelSpec:
@@ -66,5 +67,5 @@ def _attention(fields: Fields, index: int, is_sliding: bool) -> AttentionSpec:
 
 def _experts(fields: Fields, shared: MlpSpec) -> ExpertsSpec:
     count, size = fields.count("num_experts"), fields.count("moe_intermediate_size")
-    routed = experts(fields, count, size, _EXPERTS, top_k_name="top_k_experts")
+    routed = experts(fields, count, size, _FUSED, _SEPARATE, top_k_name="top_k_experts")
     return replace(routed, shared_mlp=shared, activation="geglu", own_norms=True)
