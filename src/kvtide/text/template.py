@@ -20,10 +20,13 @@ Message = Mapping[str, Any]
 _END_MARK = "KVTIDE_MESSAGE_ENDS_HERE "
 
 
-def find_template(folder: Path, config: Mapping[str, Any], override: str | None, name: str = "default") -> str | None:
-    """`override` is a path or the template itself. A checkpoint may have several, each with a name."""
-    if override is not None:
-        return override if "{{" in override or "{%" in override else read_text(Path(override))
+def read_template(given: str) -> str:
+    """`given` is a path or the template itself."""
+    return given if "{{" in given or "{%" in given else read_text(Path(given))
+
+
+def find_template(folder: Path, config: Mapping[str, Any], name: str) -> str | None:
+    """A checkpoint may have several, each with a name."""
     file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
     if (folder / file).exists():
         return read_text(folder / file)

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, pre_tokenizers
 
+from kvtide.models.checkpoints.gguf.file import is_gguf
 from kvtide.support.errors import InvalidRequestError, KvtideError
 from kvtide.support.files import read_json, read_text
+from kvtide.text.gguf import GgufVocabulary
 from kvtide.text.quoting import MARK, QuotedEncoder
+from kvtide.text.sentencepiece import mark_words
 from kvtide.text.spelling import Spelling
 from kvtide.text.stream import StopStrings, TextStream
-from kvtide.text.template import ChatTemplate, Message, find_template
+from kvtide.text.template import ChatTemplate, Message, find_template, read_template
 
 # Prose has about four characters a token. A text with more than this for each token of the context is counted in
 # slices before it is encoded whole. A cut can split a token, so each slice's count is discounted.
@@ -32,26 +34,23 @@ def max_chars(num_tokens: int) -> int:
 
 
 class Tokenizer:
-    """Safe to share between threads. `chat_template` is a path or the template itself."""
+    """Of a folder or a GGUF file. Safe to share between threads. `chat_template` is a path or the template itself."""
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self.folder = folder
-        self._tokenizer = _load(folder / "tokenizer.json")
-        config = _read_optional(folder / "tokenizer_config.json")
-        _mark_words_as_configured(self._tokenizer, config)
-        named = _named_tokens(_read_optional(folder / "special_tokens_map.json")) | _named_tokens(config)
-        _add_listed_tokens(self._tokenizer, config, named.values(), folder)
+        vocabulary = GgufVocabulary(folder) if is_gguf(folder) else _FolderVocabulary(folder)
+        self._tokenizer = vocabulary.build()
+        self.named_tokens = named = vocabulary.named_tokens
         added = self._tokenizer.get_added_tokens_decoder()
-        self.named_tokens = named
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
         self._with_special = Spelling(self._tokenizer)
         self._spellings: dict[frozenset[str], Spelling] = {}  # by the special tokens that they show
-        eos = self._tokenizer.token_to_id(named["eos_token"]) if "eos_token" in named else None
-        self.eos_token_ids: frozenset[int] = frozenset(() if eos is None else (eos,))
-        source = find_template(folder, config, chat_template)
+        ends = map(self._tokenizer.token_to_id, vocabulary.end_tokens)
+        self.eos_token_ids = frozenset(token for token in ends if token is not None)
+        source = vocabulary.template("default") if chat_template is None else read_template(chat_template)
         self.template = None if source is None else ChatTemplate(source, named)
-        source = None if chat_template else find_template(folder, config, None, "tool_use")
+        source = None if chat_template else vocabulary.template("tool_use")
         self.tool_template = None if source is None else ChatTemplate(source, named)
 
     def encode(self, text: str, add_special_tokens: bool = True, *, context_length: int | None = None) -> list[int]:
@@ -179,6 +178,23 @@ class Tokenizer:
         return ids
 
 
+class _FolderVocabulary:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._config = folder, _read_optional(folder / "tokenizer_config.json")
+        older = _read_optional(folder / "special_tokens_map.json")
+        self.named_tokens = _named_tokens(older) | _named_tokens(self._config)
+        self.end_tokens = {text for name, text in self.named_tokens.items() if name == "eos_token"}
+
+    def template(self, name: str) -> str | None:
+        return find_template(self._folder, self._config, name)
+
+    def build(self) -> tokenizers.Tokenizer:
+        tokenizer = _load(self._folder / "tokenizer.json")
+        _mark_words_as_configured(tokenizer, self._config)
+        _add_listed_tokens(tokenizer, self._config, self.named_tokens.values(), self._folder)
+        return tokenizer
+
+
 def _load(path: Path) -> tokenizers.Tokenizer:
     if not path.exists():
         raise KvtideError(f"{path.parent} has no tokenizer.json; save the tokenizer there with transformers")
@@ -199,10 +215,7 @@ def _mark_words_as_configured(tokenizer: tokenizers.Tokenizer, config: Mapping[s
     if not is_llama or not getattr(tokenizer.model, "byte_fallback", False):  # some byte-level ones claim the class
         return
     scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
-    stages = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.normalizer = None
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    tokenizer.decoder = decoders.Sequence(stages if scheme == "never" else [*stages, decoders.Strip(" ", left=1)])
+    mark_words(tokenizer, scheme)
 
 
 def _add_listed_tokens(

@@ -29,6 +29,7 @@ from kvtide.text.grammar.source import Constraint
 
 _NUM_COMPILERS = 2  # for each tenant
 _NUM_CHANNELS = 8  # one for each thread that compiles, and for each of the engine's for masks
+_NO_THREAD_POOLS = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}  # they count against its memory
 _PATIENCE_SECONDS = 60  # llguidance bounds its own work; this is for what it overlooks
 _NUM_TRIES = 3  # the process may have died of another request's grammar
 
@@ -124,7 +125,7 @@ class _Process:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=descriptors,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "TOKENIZERS_PARALLELISM": "false"},
+            env={**os.environ, **_NO_THREAD_POOLS, "PYTHONPATH": os.pathsep.join(sys.path)},
             process_group=0,  # Ctrl-C is for the server, which may yet finish its requests
         )
         self.end = weakref.finalize(self, _end, process)
