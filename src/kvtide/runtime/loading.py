@@ -57,30 +57,31 @@ class Runtime:
             self.gpu.close()
 
 
-def load(settings: Settings, *, memory_share: float = 1) -> Runtime:
+def load(settings: Settings, *, memory_share: float = 1, widened: bool = False) -> Runtime:
     """Whatever can be refused is refused before the weights are read.
 
-    `memory_share` scales the default pool, for an engine that has the machine in common with others.
+    `memory_share` scales the default pool, for an engine that has the machine in common with others. `widened` is as
+    for a Checkpoint.
     """
     if settings.kv_tier and not settings.enable_prefix_caching:
         raise KvtideError("--kv-tier needs prefix caching; leave out either it or --no-enable-prefix-caching")
     with ExitStack() as on_failure:
         tiers = [on_failure.enter_context(closing(open_tier(url))) for url in settings.kv_tier]
         timeline = on_failure.enter_context(closing(Timeline(settings.profile))) if settings.profile else None
-        runtime = _load(settings, tiers, memory_share)
+        runtime = _load(settings, tiers, memory_share, widened)
         if timeline:
             runtime.engine.meter.record_to(timeline)
         on_failure.pop_all()
     return runtime
 
 
-def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime:
+def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: bool) -> Runtime:
     settings = choose_backend(settings, tiers)
     folder = hub.locate(settings.model, settings.revision)
     config = ModelConfig.read(folder)
     max_model_len = context_length(settings, config)
     config = replace(config, served_positions=max_model_len)
-    checkpoint = Checkpoint(folder)
+    checkpoint = Checkpoint(folder, widened=widened)
     if settings.quantization and checkpoint.is_quantized:
         raise KvtideError(
             f"{settings.model} is quantized already, and --quantization {settings.quantization} would round its "
@@ -123,7 +124,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float) -> Runtime
     cache = make_cache(
         num_blocks,
         prefix_caching=settings.enable_prefix_caching,
-        model=_identify(config, digest.result(), backend.weight_format, pages[0].name),
+        model=_identify(config, digest.result(), backend.weight_format + ", widened" * widened, pages[0].name),
         tiers=Offloader(tiers, layout, backend.blocks, block_seconds, codecs=codecs, joint_codecs=joint)
         if tiers
         else None,

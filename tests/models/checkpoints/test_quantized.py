@@ -103,6 +103,14 @@ def test_experts_in_one_fp8_tensor_read_as_separate_ones_do(tmp_path):
     assert score(load_backend("reference", edited(case, tmp_path, edit=fuse)), TOKENS).tolist() == expected.tolist()
 
 
+def test_a_widened_checkpoint_has_only_floats_but_is_the_same_model():
+    packed, wide = (Checkpoint(MADE / "gptq-4-actorder-experts", widened=flag) for flag in (False, True))
+    name = f"{QUERIES}weight"
+    assert (wide.is_quantized, wide.nbytes, wide.digest()) == (False, 2 * packed.num_values, packed.digest())
+    assert np.array_equal(wide.weight({name: 64}, 64).read(), packed.tensor(name, (64, 64)).astype(np.float16))
+    assert np.array_equal(wide.tensor(name, (64, 64)), packed.tensor(name, (64, 64)))  # gates know it by these
+
+
 def group_of(**weights):
     return {"config_groups": {"all": {"weights": weights}}}
 

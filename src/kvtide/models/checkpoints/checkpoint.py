@@ -20,14 +20,17 @@ from kvtide.support.errors import KvtideError
 class Checkpoint:
     """Opening one reads only the headers. No file stays open or mapped, so only what the caller keeps is resident."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, widened: bool = False) -> None:
+        """`widened` shows quantized matrices as float16, for measurements that integer kernels would add noise to."""
+        self.path, self._is_widened = path, widened
         self._method = read_method(path) if path.is_dir() else None
         self._tensors: Mapping[str, Weight | KvtideError]
         self.files, self._tensors = (
             gguf.read_tensors(path) if is_gguf(path) else safetensors.read_tensors(path, self._method)
         )
-        self.weights = {name: weight for name, weight in self._tensors.items() if isinstance(weight, Weight)}
+        self.weights = {
+            name: self._shown(weight) for name, weight in self._tensors.items() if isinstance(weight, Weight)
+        }
         self.nbytes = sum(weight.nbytes for weight in self.weights.values())
         self.num_values = sum(math.prod(weight.shape) for weight in self.weights.values())
         floats = [weight for weight in self.weights.values() if not weight.is_quantized]
@@ -53,7 +56,10 @@ class Checkpoint:
     def weight(self, rows: Mapping[str, int], *row_shape: int) -> Weight:
         """One tensor, or several matrices joined, given as name and number of rows."""
         first, *others = (self._find(name, (count, *row_shape)) for name, count in rows.items())
-        return (Weight.join([first, *others]) if others else first).holding()
+        return self._shown(Weight.join([first, *others]) if others else first).holding()
+
+    def _shown(self, weight: Weight) -> Weight:
+        return weight.widened() if self._is_widened else weight
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Weight:
         weight = self._tensors.get(name)

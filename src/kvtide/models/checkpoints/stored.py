@@ -179,5 +179,20 @@ class Reordered(Stored):
         return found if isinstance(found, Codes) else found.take(self._order, axis=1)
 
 
+class Widened(Stored):
+    """Another's numbers, rounded to float16. It has no name, so that no copy of it is kept."""
+
+    def __init__(self, inner: Stored) -> None:
+        self._inner, self.name, self.scheme = inner, None, "float16"
+        self.num_rows, self.columns, self.row_bytes = inner.num_rows, inner.columns, 2 * inner.columns
+
+    def hold(self) -> object:
+        return self._inner.hold()
+
+    def read(self, rows: Indices) -> Tensor:
+        self._inner.fill(rows, out := np.empty((len(rows), self.columns), np.float16))
+        return out
+
+
 def is_range(rows: Indices) -> bool:
     return bool((rows[1:] - rows[:-1] == 1).all())

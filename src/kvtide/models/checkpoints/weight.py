@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from xxhash import xxh3_128
 
 from kvtide.models.checkpoints.codes import Codes, Scheme
-from kvtide.models.checkpoints.stored import Computed, Indices, Reordered, Stored, Tensor, is_range
+from kvtide.models.checkpoints.stored import Computed, FileFloats, Indices, Reordered, Stored, Tensor, Widened, is_range
 
 __all__ = ["Tensor", "Weight"]
 
@@ -76,6 +76,10 @@ class Weight:
         """All columns, in this order."""
         return self if is_range(order) else Weight([Reordered(part, order) for part in self._parts], self._rows)
 
+    def widened(self) -> "Weight":
+        """With its quantized rows as float16."""
+        return Weight([Widened(part) if isinstance(part.scheme, Scheme) else part for part in self._parts], self._rows)
+
     @property
     def scheme(self) -> Scheme | str:
         """What `read` gives: a scheme or a float type. It is float32 if the rows differ in that or in column order."""
@@ -138,7 +142,7 @@ class Weight:
         chosen, columns = np.asarray(self._rows[rows]), self.shape[-1]
         out = np.empty((chosen.size, columns), dtype)
         for part, own, place in self._reading(chosen.ravel()):
-            is_copy = part.scheme == out.dtype.name and is_range(own)  # which needs no temporaries
+            is_copy = isinstance(part, FileFloats) and part.scheme == out.dtype.name and is_range(own)  # no temporaries
             for some in [slice(None)] if is_copy else _slices(len(own), columns):
                 part.fill(own[some], out[place][some])
         return out.reshape(*chosen.shape, columns)
