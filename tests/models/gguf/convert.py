@@ -26,6 +26,12 @@ GRANITE = {"head_dim": 8, "num_attention_heads": 4, "num_key_value_heads": 2}  #
 LATENT = {"kv_lora_rank": 32, "qk_nope_head_dim": 32}
 LLAMA = {"num_attention_heads": 4}
 MAMBA = {"mamba_head_dim": 16}
+MINISTRAL = YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 0.5}
+WITHOUT_MAMBA = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+GEMMA3 = {"layer_types": ["sliding_attention"] * 5 + ["full_attention"], "query_pre_attn_scalar": 16}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 21}
+NOTHING_SHARED = {"num_kv_shared_layers": 0, "attention_k_eq_v": False, "hidden_size_per_layer_input": 0}
+LATENT_EXPERTS = {"layers_block_type": ["mamba", "moe", "attention"], "moe_latent_size": 20}
 FUSED = {"fuse_qkv": True, "fuse_gate_up_exps": True}
 # name: the family, its config, and the converter's options. Each config has only what GGUF can say.
 CASES = {
@@ -35,7 +41,7 @@ CASES = {
     "llama-fused": ("llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN}, FUSED),
     "mistral": ("mistral", {"sliding_window": None, "rope_parameters": {"rope_type": "linear", "factor": 4.0}}, {}),
     "mixtral": ("mixtral", {}, {}),
-    "ministral3": ("ministral3", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 0.5}}, {}),
+    "ministral3": ("ministral3", {"rope_parameters": MINISTRAL}, {}),
     "smollm3": ("smollm3", {}, {}),
     "qwen2": ("qwen2", {}, {}),
     "qwen3": ("qwen3", {}, {}),
@@ -48,13 +54,13 @@ CASES = {
     "granitemoe": ("granitemoe", GRANITE | {"seed": 1}, {}),  # with the first, two experts nearly tie
     "granite-4": ("granitemoehybrid", GRANITE | {"mamba_n_groups": 2}, {}),
     "granite-4-dense": ("granitemoehybrid", GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0}, {}),
-    "granite-4-rope": ("granitemoehybrid", GRANITE | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}, {}),
-    "gemma3": ("gemma3_text", {"layer_types": ["sliding_attention"] * 5 + ["full_attention"], "query_pre_attn_scalar": 16, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}, {}),
+    "granite-4-rope": ("granitemoehybrid", GRANITE | WITHOUT_MAMBA, {}),
+    "gemma3": ("gemma3_text", GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}, {}),
     "gemma4": ("gemma4_text", {}, {}),
-    "gemma4-experts": ("gemma4_text", {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 21, "num_kv_shared_layers": 0, "attention_k_eq_v": False, "hidden_size_per_layer_input": 0}, {}),
+    "gemma4-experts": ("gemma4_text", GEMMA_EXPERTS | NOTHING_SHARED, {}),
     "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}, {}),
     "nemotron_h": ("nemotron_h", MAMBA | {"layers_block_type": ["mamba", "mlp", "attention", "mlp"]}, {}),
-    "nemotron_h-experts": ("nemotron_h", MAMBA | {"layers_block_type": ["mamba", "moe", "attention"], "moe_latent_size": 20}, {}),
+    "nemotron_h-experts": ("nemotron_h", MAMBA | LATENT_EXPERTS, {}),
     "lfm2": ("lfm2", {}, {}),
     "glm4_moe_lite": ("glm4_moe_lite", LATENT, {}),
     "deepseek_v3": ("deepseek_v3", LATENT | {"rope_parameters": YARN | {"mscale": 0.4, "mscale_all_dim": 0.4}}, {}),

@@ -157,6 +157,8 @@ def _gemma3(metadata: Metadata, common: Config) -> Config:
 def _gemma4(metadata: Metadata, common: Config) -> Config:
     config = _gemma(metadata, common)
     head_dims = {"full_attention": common["head_dim"], "sliding_attention": metadata.count("attention.key_length_swa")}
+    if metadata.get("rope.dimension_count_swa") not in (None, head_dims["sliding_attention"]):
+        raise metadata.unsupported("rope.dimension_count_swa", "use a model that rotates whole heads")
     kinds, num_kv_heads = config["layer_types"], metadata.counts("attention.head_count_kv")
     has_keys, has_values = metadata.layers_with("attn_k.weight"), metadata.layers_with("attn_v.weight")
     return config | {
