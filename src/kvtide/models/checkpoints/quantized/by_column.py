@@ -12,7 +12,7 @@ from kvtide.models.checkpoints.stored import Entry, Indices, Whole
 from kvtide.models.checkpoints.weight import Weight
 
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # of eight rows' codes in a word
-_TILE = 64  # rows that are transposed at once: their cache lines stay at hand
+_TILE = 16  # rows that are transposed at once: their cache lines stay at hand
 
 
 class _ByColumn:
