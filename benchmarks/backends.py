@@ -19,7 +19,7 @@ from kvtide.backends.torch.model import Model, choose_dtype, read_weights
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.step import DRAW, EDIT, Rows, States, Step
 from kvtide.models.checkpoints import hub
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.support import host
 from kvtide.support.files import read_text

@@ -14,7 +14,7 @@ from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.contract.step import DRAW
 from kvtide.lab.calibrate.prefill import blocks_needed, make_step
 from kvtide.models.checkpoints import hub
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.support import host
 from kvtide.support.files import read_text

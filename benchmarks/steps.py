@@ -15,7 +15,7 @@ from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.step import DRAW, EDIT, Step
 from kvtide.models.checkpoints import hub
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.support import host
 

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.runtime import load
 from kvtide.runtime.memory import WORKING_BYTES, size_pool
 from kvtide.settings import Settings

@@ -7,7 +7,7 @@ from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import ChannelStats, Pages
 from kvtide.contract.step import EDIT, PageLists, Step
 from kvtide.models.channel_stats import load_stats
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from tests.backends.driver import Driver, make_draws
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kvtide.backends.cpu import _native
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.contract.step import Masks
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from tests.backends.harness import make_draws, make_step, with_page_lists
 from tests.native.rig import load_cpu, random_tokens

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from kvtide.kv.retention import packing
 from kvtide.kv.table import CacheOptions
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.gates import Gates, fingerprint
 from kvtide.runtime import load

@@ -18,7 +18,7 @@ from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.backends.torch.model import choose_dtype
 from kvtide.engine.request import Request
 from kvtide.kv.offload.offloader import Offloader
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import load
 from kvtide.sampling_params import SamplingParams

@@ -15,7 +15,7 @@ from kvtide.lab.dms.fit import fit_start
 from kvtide.lab.dms.frozen import FrozenModel, Keeping
 from kvtide.lab.dms.recipe import Recipe
 from kvtide.models.array_ops import ArrayOps
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode
 from kvtide.models.gates import Gates, find_gates, fingerprint

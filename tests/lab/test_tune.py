@@ -6,7 +6,7 @@ import pytest
 
 from kvtide.engine.request import Request
 from kvtide.lab.generation import run_requests
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.runtime import load
 from kvtide.runtime.memory import WORKING_BYTES
 from kvtide.sampling_params import SamplingParams

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from kvtide import LLM, SamplingParams
 from kvtide.models import channel_stats
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.support.errors import KvtideError
 from tests.tiny import make_checkpoint

@@ -13,8 +13,9 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.checkpoints.hub import locate
-from kvtide.models.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE, Checkpoint
+from kvtide.models.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE
 from kvtide.support.errors import KvtideError
 from tests.models.gguf.files import rewrite
 from tests.tiny import make_checkpoint

@@ -10,7 +10,7 @@ from kvtide.backends.cpu.packing import ABSENT
 from kvtide.contract.pages import Pages
 from kvtide.contract.step import StepResult
 from kvtide.models.channel_stats import load_stats
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from tests.backends.harness import make_draws, make_step
 

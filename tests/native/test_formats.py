@@ -5,7 +5,7 @@ import pytest
 
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from tests.backends.harness import logits_of, make_draws, make_step, score
 from tests.native.rig import Spectator, load_cpu, profiled_pages, random_tokens

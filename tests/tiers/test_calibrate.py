@@ -25,7 +25,7 @@ from kvtide.lab.calibrate.fitting import split_pages
 from kvtide.lab.calibrate.prefill import prefill
 from kvtide.models.array_ops import ArrayOps
 from kvtide.models.channel_stats import load_stats
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode
 from kvtide.models.weights import load_weights

@@ -15,7 +15,7 @@ from kvtide.contract.pages import Pages
 from kvtide.kv.snapshots.layout import blocks_for_sequence
 from kvtide.kv.tiers.base import Tier
 from kvtide.kv.tiers.memory import MemoryTier
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime.codecs import GroupQuantizer
 from kvtide.runtime.memory import expected_weight_bytes, memory_beside, require_one_sequence, size_overflow, size_pool

@@ -12,7 +12,7 @@ from kvtide.backends.cpu.recorder import FEATURES, Recorder
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.contract.pages import Halves, Pages
 from kvtide.contract.step import Floats, Longs, Step, StepResult
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode

@@ -15,7 +15,7 @@ from kvtide.backends.torch.devices.base import Device
 from kvtide.backends.torch.operands import ExpertWeights, Heads, Rope, ScanVectors, Site, Strips
 from kvtide.contract.pages import Pages
 from kvtide.contract.step import Floats
-from kvtide.models.checkpoints.safetensors import Checkpoint
+from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode
