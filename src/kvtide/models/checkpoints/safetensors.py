@@ -4,7 +4,6 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -97,10 +96,3 @@ def _read_header(path: Path) -> dict[str, Entry]:
         start, end = info["data_offsets"]
         entries[name] = Entry(path, data_start + start, end - start, info["dtype"], tuple(info["shape"]))
     return entries
-
-
-def __getattr__(name: str) -> Any:
-    """Until every caller imports Checkpoint from its own module."""
-    if name != "Checkpoint":
-        raise AttributeError(name)
-    return __import__("kvtide.models.checkpoints.checkpoint", fromlist=[name]).Checkpoint
