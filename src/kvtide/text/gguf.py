@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from enum import IntEnum
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ class _Type(IntEnum):
 
 
 _REMEDY = "use another GGUF file of the model, or its safetensors"
+_BAD_MERGES = "its merges are not pairs of its tokens"
 # By transformers' names, which templates use. "seperator" is the format's spelling.
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
@@ -50,17 +52,19 @@ class GgufVocabulary:
         file = read_gguf(path)
         self._path, self._metadata = file.path, file.metadata
         self._model = self._get("ggml.model", str, "none")
-        if self._model in ("none", "no_vocab") or not self._get("ggml.tokens", Strings, None):
+        stored = self._get("ggml.tokens", Strings, None)
+        if self._model in ("none", "no_vocab") or not stored:
             raise KvtideError(f"{self._path} has no vocabulary; {_REMEDY}")
         if self._model not in ("gpt2", "llama", "gemma4"):
             raise self._unsupported("tokenizer", self._model)
-        self._tokens: list[str] = self._get("ggml.tokens", Strings, None).read()
-        self._types = self._numbers("token_type", _Type.NORMAL)
-        self._space_runs = self._restore_tokens()
+        self._tokens: list[str] = [text or f"[PAD{at}]" for at, text in enumerate(stored.read())]
+        self._types = self._numbers("token_type", _Type.NORMAL).copy()
+        self.padding = self._find_padding()
+        self._space_runs = self._restore_space_runs()
         self._ids = self._number_tokens()
         embedding = file.tensors.get("token_embd.weight")
-        if embedding and (needed := max(self._ids.values(), default=0) + 1) > embedding.shape[0]:
-            raise self._damaged(f"it has {needed:,} tokens, and embeddings for {embedding.shape[0]:,}")
+        if embedding and not self.padding.issuperset(range(embedding.shape[0], len(self._tokens))):
+            raise self._damaged(f"it has {len(self._tokens):,} tokens, and embeddings for {embedding.shape[0]:,}")
         self.named_tokens = {f"{name}_token": text for name, key in _NAMED.items() if (text := self._token(key))}
         self.end_tokens = self._ends()
 
@@ -89,33 +93,33 @@ class GgufVocabulary:
         )
         return tokenizer
 
-    def _restore_tokens(self) -> list[int]:
-        """Undoes what the converter did. Padding becomes empty, and the ids of the runs of spaces are returned."""
-        runs = []
-        for at in np.flatnonzero(self._types != _Type.NORMAL).tolist():
-            text = self._tokens[at]
-            if text == f"[PAD{at}]":  # older files give it any type
-                self._tokens[at] = ""
-            elif self._model != "gpt2" and text and not text.strip(" " + SPACE):
-                self._tokens[at] = SPACE * len(text)
-                runs.append(at)
+    def _find_padding(self) -> frozenset[int]:
+        """The converter's names for ids without a token, which older files give any type.
+
+        They stay in the vocabulary: with a gap in it, the library would give a new token an id that is taken.
+        """
+        padding = [at for at, text in enumerate(self._tokens) if text.startswith("[PAD") and text == f"[PAD{at}]"]
+        self._types[padding] = _Type.UNUSED
+        return frozenset(padding)
+
+    def _restore_space_runs(self) -> list[int]:
+        """The converter writes SentencePiece's user-defined pieces with real spaces."""
+        defined = np.flatnonzero(self._types == _Type.USER_DEFINED).tolist() if self._model != "gpt2" else []
+        runs = [at for at in defined if not self._tokens[at].strip(" " + SPACE)]
+        for at in runs:
+            self._tokens[at] = SPACE * len(self._tokens[at])
         return runs
 
     def _number_tokens(self) -> dict[str, int]:
         ids = dict(zip(self._tokens, range(len(self._tokens)), strict=True))
-        ids.pop("", None)
-        if len(ids) + self._tokens.count("") != len(self._tokens):
-            raise self._damaged(
-                f"the token {Counter(filter(None, self._tokens)).most_common(1)[0][0]!r:.80} is repeated"
-            )
+        if len(ids) < len(self._tokens):
+            raise self._damaged(f"the token {Counter(self._tokens).most_common(1)[0][0]!r:.80} is repeated")
         return ids
 
     def _word_rules(self) -> WordRules:
         name = self._get("ggml.pre", str, "default")
         if name == "default":
-            raise KvtideError(
-                f"{self._path} does not name its pre-tokenizer, as files before May 2024 do not; {_REMEDY}"
-            )
+            raise KvtideError(f"{self._path} does not name its pre-tokenizer; {_REMEDY}")
         if name not in WORD_RULES:
             raise self._unsupported("pre-tokenizer", name)
         return WORD_RULES[name]
@@ -129,9 +133,14 @@ class GgufVocabulary:
         return scheme
 
     def _stored_merges(self) -> list[Any]:
-        if (merges := self._get("ggml.merges", Strings, None)) is None:
+        if (stored := self._get("ggml.merges", Strings, None)) is None:
             raise self._damaged("it has no merges")
-        return [tuple(merge.split(" ")) for merge in merges.read()]
+        merges: list[Any] = stored.read()
+        if _most_bytes(merges) > _most_bytes(self._tokens) + len(" "):  # the library would panic
+            raise self._damaged(_BAD_MERGES)
+        for at, merge in enumerate(merges):  # in place, so that the halves reuse the memory
+            merges[at] = tuple(merge.split(" "))
+        return merges
 
     def _derived_merges(self) -> list[tuple[str, str]]:
         scores = self._numbers("scores", 0).astype(np.float64)
@@ -142,14 +151,13 @@ class GgufVocabulary:
             scores = np.where(is_run, -np.inf, -np.arange(len(scores)))
         # SentencePiece finds user-defined pieces before any other. No added token does that for spaces.
         scores[self._space_runs], merged[self._space_runs] = np.inf, True
-        places = [at for at in np.flatnonzero(merged).tolist() if self._tokens[at]]
-        return derive_merges([self._tokens[at] for at in places], scores[places])
+        return derive_merges(list(compress(self._tokens, merged)), scores[merged])
 
     def _bpe(self, merges: list[Any], **options: Any) -> tokenizers.Tokenizer:
         try:
             return tokenizers.Tokenizer(models.BPE(self._ids, merges, **options))
         except Exception as error:  # the library raises nothing narrower
-            raise self._damaged("its merges are not pairs of its tokens") from error
+            raise self._damaged(_BAD_MERGES) from error
 
     def _added_tokens(self) -> list[tokenizers.AddedToken]:
         def of_type(*types: _Type) -> set[str]:
@@ -162,8 +170,8 @@ class GgufVocabulary:
             special.update(_GEMMA4_CONTROLS)
         if self._model == "llama":
             # A piece like [INST] is user-defined, and no merge makes it. It may show only by its score, or its use.
-            unscored = (self._tokens[at] for at in np.flatnonzero(self._numbers("scores", 0) == 0))
-            plain.update(set(filter(_MARKUP.fullmatch, unscored)) - of_type(_Type.BYTE))
+            unscored = np.flatnonzero((self._numbers("scores", 0) == 0) & (self._types == _Type.NORMAL))
+            plain.update(filter(_MARKUP.fullmatch, map(self._tokens.__getitem__, unscored)))
             plain.update(_MARKUP.findall(self.template("default") or ""))
         texts = sorted(filter(self._ids.__contains__, special | plain), key=self._ids.__getitem__)
         return [tokenizers.AddedToken(text, special=text in special, normalized=False) for text in texts]
@@ -185,7 +193,7 @@ class GgufVocabulary:
     def _token(self, name: str) -> str | None:
         """Files write "none" as an id past the end, which llama.cpp ignores too."""
         at = self._get(f"ggml.{name}_token_id", int, _SENTENCEPIECE_IDS.get(name, -1) if self._model == "llama" else -1)
-        return (self._tokens[at] or None) if 0 <= at < len(self._tokens) else None
+        return self._tokens[at] if 0 <= at < len(self._tokens) and at not in self.padding else None
 
     def _numbers(self, key: str, default: int) -> np.ndarray:
         values: np.ndarray = self._get(f"ggml.{key}", np.ndarray, np.full(len(self._tokens), default, np.int8))
@@ -207,3 +215,7 @@ class GgufVocabulary:
             f"{self._path} has the {what} {name!r:.80}, which is not supported; "
             "use the model's safetensors, which come with a tokenizer.json"
         )
+
+
+def _most_bytes(texts: list[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)

@@ -1,15 +1,12 @@
 """SentencePiece's BPE, in the terms of the tokenizers library."""
 
-from collections.abc import Iterable, Mapping
-from itertools import repeat
-from operator import itemgetter
-
 import numpy as np
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
 SPACE = "▁"
 PREPEND_SCHEMES = ("first", "always", "never")  # a space goes before the text, also after each added token, or nowhere
+_LONGEST_PIECE = 512  # that SentencePiece can learn
 
 
 def mark_words(tokenizer: tokenizers.Tokenizer, prepend_scheme: str) -> None:
@@ -26,19 +23,32 @@ def derive_merges(pieces: list[str], scores: np.ndarray) -> list[tuple[str, str]
 
     Among equal scores the longer halves go first, as in transformers: a run of spaces then grows from its left.
     """
-    texts, places = np.array(pieces, object), dict(zip(pieces, range(len(pieces)), strict=True))
     lengths = np.fromiter(map(len, pieces), np.int32, len(pieces))
-    found = [np.empty((3, 0), np.int32)]
-    for cut in np.unique(lengths).tolist():  # all pieces at once for each, which keeps the loops out of Python
-        whole = np.flatnonzero(lengths > cut)
-        left = _find(places, texts[whole], slice(cut))
-        whole, left = whole[left >= 0], left[left >= 0]
-        right = _find(places, texts[whole], slice(cut, None))
-        found.append(np.array([whole, left, right], np.int32)[:, right >= 0])
-    whole, left, right = np.concatenate(found, axis=1)
-    order = np.lexsort((whole, -lengths[right], -lengths[left], -scores[whole]))
+    letters = np.frombuffer("".join(pieces).encode("utf-32-le"), np.int32)
+    owner = np.repeat(np.arange(len(pieces), dtype=np.int32), lengths)
+    ends = np.cumsum(lengths)
+    up_to = _match_pieces(letters, ends - lengths, lengths, step=1)
+    from_on = _match_pieces(letters, ends - 1, lengths, step=-1)
+    cuts = np.flatnonzero((up_to[:-1] >= 0) & (from_on[1:] >= 0) & (owner[:-1] == owner[1:]))
+    whole, left, right = owner[cuts], up_to[cuts], from_on[cuts + 1]
+    order = np.lexsort((-lengths[right], -lengths[left], -scores[whole]))
+    texts = np.array(pieces, object)
     return list(zip(texts[left[order]], texts[right[order]], strict=True))
 
 
-def _find(places: Mapping[str, int], texts: Iterable[str], part: slice) -> np.ndarray:
-    return np.fromiter(map(places.get, map(itemgetter(part), texts), repeat(-1)), np.int32)
+def _match_pieces(letters: np.ndarray, starts: np.ndarray, lengths: np.ndarray, step: int) -> np.ndarray:
+    """For each letter, the piece that has been spelled on reaching it from its own piece's start, or else -1.
+
+    All pieces walk down a trie together, a level at a time. Looking up each slice in a dict is several times slower.
+    """
+    matches = np.full(len(letters), -1, np.int32)
+    walking, nodes = np.arange(len(starts)), np.zeros(len(starts), np.int64)
+    for depth in range(min(lengths.max(initial=0), _LONGEST_PIECE)):
+        places = starts[walking] + step * depth
+        level, nodes = np.unique(nodes << 32 | letters[places], return_inverse=True)
+        done = lengths[walking] == depth + 1
+        piece_at = np.full(len(level), -1, np.int32)
+        piece_at[nodes[done]] = walking[done]
+        matches[places] = piece_at[nodes]
+        walking, nodes = walking[~done], nodes[~done]
+    return matches

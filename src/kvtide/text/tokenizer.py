@@ -44,7 +44,8 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
-        self._with_special = Spelling(self._tokenizer)
+        self._padding = vocabulary.padding
+        self._with_special = Spelling(self._tokenizer, self._padding)
         self._spellings: dict[frozenset[str], Spelling] = {}  # by the special tokens that they show
         ends = map(self._tokenizer.token_to_id, vocabulary.end_tokens)
         self.eos_token_ids = frozenset(token for token in ends if token is not None)
@@ -146,7 +147,7 @@ class Tokenizer:
             return self._with_special
         if shown not in self._spellings:
             hidden = {token for text, token in self.special_ids.items() if text not in shown}
-            self._spellings[shown] = Spelling(self._tokenizer, hidden)
+            self._spellings[shown] = Spelling(self._tokenizer, hidden | self._padding)
         return self._spellings[shown]
 
     def _encode(self, text: str, add_special_tokens: bool, context_length: int | None, field: str) -> list[int]:
@@ -179,6 +180,8 @@ class Tokenizer:
 
 
 class _FolderVocabulary:
+    padding: frozenset[int] = frozenset()
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._config = folder, _read_optional(folder / "tokenizer_config.json")
         older = _read_optional(folder / "special_tokens_map.json")
