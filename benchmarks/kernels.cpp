@@ -98,31 +98,65 @@ struct Timing {
   bool is_integer;
 };
 
+struct Kind {
+  const char* name;
+  Format format;
+  Scheme scheme = {};
+};
+
+constexpr Kind kKinds[] = {
+    {"bf16", Format::kBfloat16},
+    {"int8", Format::kInt8},
+    {"int4", Format::kInt4},
+    {"Q8_0", Format::kCodes, {8, 32, Levels::kInteger, ScaleType::kFloat16, 128}},
+    {"Q6_K", Format::kCodes, {6, 16, Levels::kInteger, ScaleType::kFloat16, 32, false, true}},
+    {"Q5_0", Format::kCodes, {5, 32, Levels::kInteger, ScaleType::kFloat16, 16}},
+    {"Q4_0", Format::kCodes, {4, 32, Levels::kInteger, ScaleType::kFloat16, 8}},
+    {"Q4_K", Format::kCodes, {4, 32, Levels::kInteger, ScaleType::kFloat16, 0, false, true, true}},
+    {"IQ4_XS", Format::kCodes, {4, 32, Levels::kIq4, ScaleType::kFloat16, 0, false, true}},
+    {"MXFP4", Format::kCodes, {4, 32, Levels::kE2m1, ScaleType::kE8m0}},
+    {"Q2_K", Format::kCodes, {2, 16, Levels::kInteger, ScaleType::kFloat16, 0, false, true, true, true}},
+    {"AWQ", Format::kCodes, {4, 128, Levels::kInteger, ScaleType::kFloat16, 0, true}},
+    {"FP8", Format::kCodes, {8, 128, Levels::kE4m3, ScaleType::kFloat32}},
+};
+
+bool is_integer(const Kind& kind) { return kind.format != Format::kBfloat16 && kind.scheme.levels != Levels::kE4m3; }
+
 // Packs the same random weights again and again, each time into memory of their own.
 struct RandomMatrices : Matrices {
   std::vector<uint16_t> weights;
+  Arena codes;
 
   RandomMatrices(ThreadPool& threads, size_t count) : Matrices(kernels, threads), weights(count) {
     std::mt19937 random;
     for (uint16_t& bits : weights) bits = 0x3c00 | (random() & 0x807f);
   }
 
-  Matrix add(int rows, int inputs, bool gated, Format format) {
+  Matrix add(int rows, int inputs, bool gated, const Kind& kind) {
+    const auto [name, format, scheme] = kind;
+    if (format == Format::kCodes) {
+      const Matrix shape = describe_codes(kernels, scheme, rows, inputs, gated);
+      const size_t size = shape.panels * shape.panel_bytes;
+      const std::span data(codes.allocate(size), size);
+      std::ranges::fill(data, 0x2c);  // a normal number in every type of scale
+      const int number = add_codes(scheme, rows, inputs, gated, {});
+      place(number, data);
+      return at(number);
+    }
     const std::vector<float> ones(format == Format::kBfloat16 ? 0 : inputs, 1);
     return at(pack({Format::kBfloat16, weights.data()}, rows, inputs, gated, format, ones));
   }
 };
 
 // A stack of gated MLPs, with the staging of their inputs.
-void time_products(ThreadPool& threads, std::vector<Timing>& timings, int hidden, int inner, Format format,
-                   const char* name) {
+void time_products(ThreadPool& threads, std::vector<Timing>& timings, int hidden, int inner, const Kind& kind) {
   constexpr int kMaxRows = 256;
   std::mt19937 random;
   RandomMatrices matrices(threads, size_t(2) * hidden * inner);
   int layers = 0;
   for (; matrices.bytes() < kWorkingBytes / 2; ++layers) {
-    matrices.add(2 * inner, hidden, true, format);
-    matrices.add(hidden, inner, false, format);
+    matrices.add(2 * inner, hidden, true, kind);
+    matrices.add(hidden, inner, false, kind);
   }
   Buffer buffer;
   const size_t slot = size_t(kMaxRows) * (std::max(hidden, inner) + kGroup);
@@ -142,26 +176,23 @@ void time_products(ThreadPool& threads, std::vector<Timing>& timings, int hidden
       }
     });
     const double operations = 6.0 * layers * hidden * inner * rows;
-    timings.push_back({"", matrices.bytes() / seconds, operations / seconds, format != Format::kBfloat16});
-    std::snprintf(timings.back().name, sizeof(Timing::name), "%s x %d rows", name, rows);
+    timings.push_back({"", matrices.bytes() / seconds, operations / seconds, is_integer(kind)});
+    std::snprintf(timings.back().name, sizeof(Timing::name), "%s x %d rows", kind.name, rows);
   }
 }
 
 // Layers of granite-3.1-1b-a400m's experts, with their routing. Only the chosen experts' bytes count.
-void time_experts(ThreadPool& threads, std::vector<Timing>& timings, Format format, const char* name) {
+void time_experts(ThreadPool& threads, std::vector<Timing>& timings, const Kind& kind) {
   constexpr int kHidden = 1024, kInner = 512, kExperts = 32, kTopK = 8, kLayers = 8, kMaxRows = 256;
   RandomMatrices matrices(threads, 2 * kHidden * kInner);
   std::vector<ExpertLayer> layers(kLayers);
   for (ExpertLayer& layer : layers) {
-    layer = {{.matrix = matrices.add(kExperts, kHidden, false, Format::kBfloat16), .y_stride = kExperts},
-             {},
-             {},
-             {kTopK, true},
-             1};
+    layer = {
+        {.matrix = matrices.add(kExperts, kHidden, false, kKinds[0]), .y_stride = kExperts}, {}, {}, {kTopK, true}, 1};
     for (int expert = 0; expert < kExperts; ++expert) {
       layer.gate_ups.push_back(
-          {.matrix = matrices.add(2 * kInner, kHidden, true, format), .activation = {Activation::kSwiglu}});
-      layer.downs.push_back({.matrix = matrices.add(kHidden, kInner, false, format)});
+          {.matrix = matrices.add(2 * kInner, kHidden, true, kind), .activation = {Activation::kSwiglu}});
+      layer.downs.push_back({.matrix = matrices.add(kHidden, kInner, false, kind)});
     }
   }
   Buffer buffer;
@@ -180,8 +211,8 @@ void time_experts(ThreadPool& threads, std::vector<Timing>& timings, Format form
     });
     const double bytes = double(matrices.bytes()) * chosen / (kLayers * kExperts);
     const double operations = 6.0 * kLayers * kTopK * kHidden * kInner * rows;
-    timings.push_back({"", bytes / seconds, operations / seconds, format != Format::kBfloat16});
-    std::snprintf(timings.back().name, sizeof(Timing::name), "%s experts x %d rows", name, rows);
+    timings.push_back({"", bytes / seconds, operations / seconds, is_integer(kind)});
+    std::snprintf(timings.back().name, sizeof(Timing::name), "%s experts x %d rows", kind.name, rows);
   }
 }
 
@@ -245,10 +276,9 @@ int main(int count, char** arguments) {
   // A shared machine's speed drifts, so the ceilings are the best of several, taken between the kernels.
   std::vector<Timing> timings;
   Ceilings best(threads);
-  for (const auto& [format, name] :
-       {std::pair{Format::kBfloat16, "bf16"}, {Format::kInt8, "int8"}, {Format::kInt4, "int4"}}) {
-    time_products(threads, timings, hidden, inner, format, name);
-    time_experts(threads, timings, format, name);
+  for (const Kind& kind : kKinds) {
+    time_products(threads, timings, hidden, inner, kind);
+    time_experts(threads, timings, kind);
     const Ceilings now(threads);
     for (auto rate : {&Ceilings::bytes, &Ceilings::float_operations, &Ceilings::integer_operations}) {
       best.*rate = std::max(best.*rate, now.*rate);

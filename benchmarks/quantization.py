@@ -1,11 +1,12 @@
 """What int8 and int4 weights cost: KL divergence from the unquantized model, and bytes.
 
-usage: python benchmarks/quantization.py MODEL TEXT_FILE [--chunks N]
+usage: python benchmarks/quantization.py MODEL TEXT_FILE [--chunks N] [--device cpu|cuda]
 
 As in llama.cpp's llama-perplexity, the text is cut into chunks of 1,024 tokens and each one's second half is scored.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +25,24 @@ CHUNK = 1024
 
 
 def logprobs(backend, tokens):
-    draws = np.zeros(CHUNK // 2, DRAW)
-    draws["token_index"], draws["num_logprobs"] = range(CHUNK // 2, CHUNK), -1
-    step = make_step(backend.layout, list(tokens), 0, CHUNK)
-    logits = backend.run(step._replace(draws=draws, wants_logits=True)).logits
+    """After each token of the second half."""
+    scored = range(len(tokens) // 2, len(tokens))
+    draws = np.zeros(len(scored), DRAW)
+    draws["token_index"], draws["num_logprobs"] = scored, -1
+    step = make_step(backend.layout, list(tokens), 0, len(tokens))
+    logits = backend.submit(step._replace(draws=draws, wants_logits=True)).result().logits
     logits -= logits.max(axis=1, keepdims=True)
     return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+
+def on_torch(config, checkpoint, num_blocks, device_name, quantization):
+    from kvtide.backends.torch.backend import Options, TorchBackend
+    from kvtide.backends.torch.devices.opening import open_device
+    from kvtide.backends.torch.model import Model, choose_dtype, read_weights
+
+    device = open_device(device_name)
+    weights = read_weights(checkpoint, config, device, choose_dtype("auto", checkpoint, device), quantization)
+    return TorchBackend(Model(config, weights, device), num_blocks, Options())
 
 
 def main():
@@ -37,6 +50,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
     parser.add_argument("--chunks", type=int, default=4)
+    parser.add_argument("--device", help="quantize with the torch backend, on this device")
     args = parser.parse_args()
     folder = hub.locate(args.model)
     config, checkpoint = ModelConfig.read(folder), Checkpoint(folder)
@@ -44,10 +58,9 @@ def main():
     if len(tokens) < args.chunks * CHUNK:
         parser.error(f"{args.text} has only {len(tokens):,} tokens")
     num_blocks = blocks_needed(config.cache, CHUNK)
-    exact, *quantized = (
-        CpuBackend(config, checkpoint, num_blocks, threads=host.usable_threads(), quantization=quantization)
-        for quantization in (None, "int8", "int4")
-    )
+    on_cpu = partial(CpuBackend, config, checkpoint, num_blocks, threads=host.usable_threads())
+    make = partial(on_torch, config, checkpoint, num_blocks, args.device) if args.device else on_cpu
+    exact, quantized = on_cpu(), [make(quantization=quantization) for quantization in ("int8", "int4")]
     divergences, agreements = np.zeros((2, len(quantized)))
     for chunk in np.reshape(tokens[: args.chunks * CHUNK], (-1, CHUNK)):
         wanted = logprobs(exact, chunk)

@@ -56,6 +56,7 @@ struct BoundModel : Model {
 
   PoolArray kept_alive;
   std::vector<MatrixArray> tables;
+  std::vector<ByteArray> packed_codes;
 };
 
 void bind_operations(nb::class_<BoundModel>& model_class);

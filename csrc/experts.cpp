@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "require.h"
@@ -59,7 +60,8 @@ void weigh(const ExpertLayer& layer, std::span<const float> logits, std::span<co
 
 void ExpertLayer::check() const {
   const int count = router.matrix.outputs;
-  require(!router.matrix.gated && !router.matrix.smoothing, "a router must be neither gated nor quantized");
+  require(!router.matrix.gated && router.matrix.format <= Format::kFloat32,
+          "a router must be neither gated nor quantized");
   require(gate_ups.size() == size_t(count) && downs.size() == gate_ups.size(),
           "each of the router's outputs needs one expert");
   require(routing.groups >= 1 && count % routing.groups == 0, "the experts must form equal groups");
@@ -70,18 +72,28 @@ void ExpertLayer::check() const {
   require(!down.gated && down.inputs == gate_up.outputs, "an expert is a product, then a plain product of that");
   for (int expert = 1; expert < count; ++expert) {
     const Matrix& own = gate_ups[expert].matrix;
-    require(are_alike(own, gate_up) && are_alike(downs[expert].matrix, down),
-            "a layer's experts must have one shape and format");
-    require(!gate_up.smoothing || std::equal(gate_up.smoothing, gate_up.smoothing + gate_up.inputs, own.smoothing),
+    require(are_alike(own, gate_up) && are_alike(downs[expert].matrix, down), "a layer's experts must have one shape");
+    require(!gate_up.smoothing || !own.smoothing ||
+                std::equal(gate_up.smoothing, gate_up.smoothing + gate_up.inputs, own.smoothing),
             "a layer's experts share their quantized inputs, so they need the same smoothing");
   }
+}
+
+bool ExpertLayer::shares_inputs() const {
+  const auto staging = [](const Matrix& matrix) {
+    const Scheme& own = matrix.scheme;
+    return std::tuple(matrix.format, own.bits, own.group, own.levels, own.zero, own.has_zeros, own.has_offsets);
+  };
+  return std::ranges::all_of(gate_ups, [&](const Product& own) {
+    return !own.matrix.parts && !own.matrix.order && staging(own.matrix) == staging(gate_ups[0].matrix);
+  });
 }
 
 void Experts::run(const ExpertLayer& layer, Rows x, Rows routed_by, const float* residual, float* y, int rows) {
   if (rows == 0) return;
   const int top_k = layer.routing.top_k;
   require(int64_t(rows) * top_k <= INT32_MAX, "a step has too many tokens");
-  group_by_expert(layer, route(layer, x, routed_by, rows));
+  group_by_expert(layer, x, route(layer, x, routed_by, rows));
   matrices_.multiply_all(gate_ups_, sorted_inputs_);
   matrices_.multiply_all(downs_);
   const int width = round_up(layer.downs[0].matrix.outputs, kGroup);
@@ -93,7 +105,7 @@ void Experts::run(const ExpertLayer& layer, Rows x, Rows routed_by, const float*
   });
 }
 
-// Chooses and weighs each row's experts, and stages the row once for all of them. Returns the staged rows.
+// Chooses and weighs each row's experts, and stages the row once for all of them if it can. Returns the staged rows.
 Experts::StagedRows Experts::route(const ExpertLayer& layer, Rows x, Rows routed_by, int rows) {
   Product router = layer.router;
   router.x = routed_by;
@@ -104,7 +116,8 @@ Experts::StagedRows Experts::route(const ExpertLayer& layer, Rows x, Rows routed
   Product input = layer.gate_ups[0];
   input.x = x;
   input.block_rows = 1;
-  const size_t stride = size_t(input.matrix.groups) * kernels_.tiling(input.matrix.format, 1).staged_bytes;
+  const size_t stride =
+      layer.shares_inputs() ? size_t(input.matrix.groups) * kernels_.tiling(input.matrix).staged_bytes : 0;
   input.staged = staged_.reserve<uint8_t>(rows * stride);
   const size_t top_k = layer.routing.top_k;
   chosen_.resize(rows * top_k);
@@ -117,7 +130,7 @@ Experts::StagedRows Experts::route(const ExpertLayer& layer, Rows x, Rows routed
       const std::span chosen(&chosen_[row * top_k], top_k);
       choose(rank(layer, logits, thread), chosen);
       weigh(layer, logits, chosen, &weights_[row * top_k]);
-      kernels_.stage_row(input, row);
+      if (stride) kernels_.stage_row(input, row);
     }
   });
   return {input.staged, stride};
@@ -149,12 +162,14 @@ std::span<const float> Experts::rank(const ExpertLayer& layer, std::span<const f
 }
 
 // A counting sort of the choices, so that each expert's rows are consecutive and form one product.
-void Experts::group_by_expert(const ExpertLayer& layer, StagedRows inputs) {
+void Experts::group_by_expert(const ExpertLayer& layer, Rows x, StagedRows inputs) {
   const size_t inner_stride = round_up(layer.gate_ups[0].matrix.outputs, kGroup);
   // Widths are round numbers: without the extra group, rows would share cache sets.
   const size_t output_stride = round_up(layer.downs[0].matrix.outputs, kGroup) + kGroup;
-  float* inner = activations_.reserve<float>(chosen_.size() * (inner_stride + output_stride));
+  const size_t copy_stride = inputs.stride ? 0 : layer.gate_ups[0].matrix.groups * kGroup;
+  float* inner = activations_.reserve<float>(chosen_.size() * (inner_stride + output_stride + copy_stride));
   float* outputs = inner + chosen_.size() * inner_stride;
+  float* copies = outputs + chosen_.size() * output_stride;
 
   next_places_.assign(layer.gate_ups.size(), 0);
   for (const int expert : chosen_) ++next_places_[expert];
@@ -165,6 +180,7 @@ void Experts::group_by_expert(const ExpertLayer& layer, StagedRows inputs) {
     if (rows == 0) continue;
     Product &gate_up = gate_ups_.emplace_back(layer.gate_ups[expert]), &down = downs_.emplace_back(layer.downs[expert]);
     gate_up.rows = down.rows = rows;
+    gate_up.x = {copies + first * copy_stride, copy_stride};
     gate_up.y = inner + first * inner_stride;
     gate_up.y_stride = inner_stride;
     down.x = {gate_up.y, inner_stride};
@@ -173,11 +189,13 @@ void Experts::group_by_expert(const ExpertLayer& layer, StagedRows inputs) {
     first += rows;
   }
 
-  sorted_inputs_.resize(chosen_.size());
+  sorted_inputs_.resize(inputs.stride ? chosen_.size() : 0);
   outputs_.resize(chosen_.size());
   for (size_t choice = 0; choice < chosen_.size(); ++choice) {
     const int place = next_places_[chosen_[choice]]++;
-    sorted_inputs_[place] = inputs.data + choice / layer.routing.top_k * inputs.stride;
+    const size_t row = choice / layer.routing.top_k;
+    if (inputs.stride) sorted_inputs_[place] = inputs.data + row * inputs.stride;
+    std::copy_n(x.data + row * x.stride, copy_stride, copies + place * copy_stride);
     outputs_[choice] = outputs + place * output_stride;
   }
 }

@@ -17,12 +17,14 @@ struct Routing {
 
 struct ExpertLayer {
   Product router;
-  std::vector<Product> gate_ups, downs;  // all gate_ups have the first's norm
+  std::vector<Product> gate_ups, downs;  // all gate_ups have the same norm
   Routing routing;
   float scale;
   const float *choice_bias = nullptr, *gains = nullptr;  // optional
 
   void check() const;
+  // Whether one staged copy of a row serves every expert.
+  bool shares_inputs() const;
 };
 
 // A row's result depends on no other row and on no thread: products never do, a tie goes to the expert with the lower
@@ -40,12 +42,12 @@ class Experts {
  private:
   struct StagedRows {
     const uint8_t* data;
-    size_t stride;
+    size_t stride;  // 0 if the experts stage their own
   };
 
   StagedRows route(const ExpertLayer& layer, Rows x, Rows routed_by, int rows);
   std::span<const float> rank(const ExpertLayer& layer, std::span<const float> logits, int thread);
-  void group_by_expert(const ExpertLayer& layer, StagedRows inputs);
+  void group_by_expert(const ExpertLayer& layer, Rows x, StagedRows inputs);
 
   const Kernels& kernels_;
   ThreadPool& threads_;
@@ -60,7 +62,7 @@ class Experts {
   std::vector<int> kept_groups_;  // [thread][groups]
 
   std::vector<int> next_places_;               // for each expert, while the choices are sorted
-  std::vector<const uint8_t*> sorted_inputs_;  // the choices' staged rows, by expert
+  std::vector<const uint8_t*> sorted_inputs_;  // the choices' staged rows, by expert, if they share them
   std::vector<Product> gate_ups_, downs_;      // of the experts that have rows
   Buffer logits_, staged_, activations_;
 };

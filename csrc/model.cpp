@@ -46,6 +46,31 @@ int Model::add_table(const Source& source, size_t rows, size_t inputs) {
   return matrices_.borrow(source, rows, inputs);
 }
 
+int Model::add_codes(const Scheme& scheme, size_t rows, size_t inputs, bool gated, std::span<const int32_t> order) {
+  const auto turn = take_turn();
+  return matrices_.add_codes(scheme, rows, inputs, gated, order);
+}
+
+void Model::place_codes(int matrix, std::span<const uint8_t> data) {
+  const auto turn = take_turn();
+  matrices_.place(matrix, data);
+}
+
+int Model::join_matrices(std::span<const int> parts, bool gated) {
+  const auto turn = take_turn();
+  return matrices_.join(parts, gated);
+}
+
+size_t Model::packed_bytes(const Scheme& scheme, size_t rows, size_t inputs, bool gated) {
+  const Matrix matrix = describe_codes(kernels_, scheme, rows, inputs, gated);
+  return matrix.panels * matrix.panel_bytes;
+}
+
+void Model::pack_codes(const Scheme& scheme, size_t inputs, bool gated, const CodeArrays& arrays,
+                       std::span<uint8_t> target) {
+  kvtide::pack_codes(kernels_, scheme, inputs, gated, arrays, target);
+}
+
 size_t Model::weight_bytes() {
   const auto turn = take_turn();
   return matrices_.bytes();

@@ -49,6 +49,13 @@ class Model {
   int add_matrix(const Source& source, size_t rows, size_t inputs, bool gated, Format format, Vector smoothing);
   // One that only `embed` reads. The source must outlive the model.
   int add_table(const Source& source, size_t rows, size_t inputs);
+  // As in Matrices.
+  int add_codes(const Scheme& scheme, size_t rows, size_t inputs, bool gated, std::span<const int32_t> order);
+  void place_codes(int matrix, std::span<const uint8_t> data);
+  int join_matrices(std::span<const int> parts, bool gated);
+  // These two wait for nothing, so many threads can pack at once.
+  size_t packed_bytes(const Scheme& scheme, size_t rows, size_t inputs, bool gated);
+  void pack_codes(const Scheme& scheme, size_t inputs, bool gated, const CodeArrays& arrays, std::span<uint8_t> target);
   size_t weight_bytes();
 
   // The operations of ops.py. Each returns the number of its result. A product's gain normalizes its input first, and a

@@ -11,6 +11,8 @@ using InputTuple = std::tuple<int, FloatArray>;
 using ActivationTuple = std::tuple<int, float, float>;
 using ProjectionTuple = std::tuple<Numbers, AnyFloats, float>;
 using RoutingTuple = std::tuple<int, bool, bool, int, int>;
+using SchemeTuple = std::tuple<int, int, int, int, int, bool, bool, bool, bool>;
+using CodesTuple = std::tuple<ByteArray, ByteArray, ByteArray, ByteArray, ByteArray, ByteArray>;
 
 Format to_format(int code) {
   require(code >= 0 && code <= int(Format::kInt4), "there is no such format");
@@ -48,6 +50,31 @@ int add_matrix(BoundModel& model, const MatrixArray& rows, int source, bool gate
 int add_table(BoundModel& model, const MatrixArray& rows, int source) {
   const size_t inputs = count_inputs(rows, source);
   return model.add_table({Format(source), model.tables.emplace_back(rows).data()}, rows.shape(0), inputs);
+}
+
+Scheme to_scheme(const SchemeTuple& given) {
+  const auto [bits, group, levels, scale_type, zero, has_zeros, has_factors, has_offsets, pairs_factors] = given;
+  return {bits, group, Levels(levels), ScaleType(scale_type), zero, has_zeros, has_factors, has_offsets, pairs_factors};
+}
+
+int add_codes(BoundModel& model, const SchemeTuple& scheme, size_t rows, size_t inputs, bool gated,
+              const IntArray& order) {
+  return model.add_codes(to_scheme(scheme), rows, inputs, gated, copy<int32_t>(order));
+}
+
+size_t packed_bytes(BoundModel& model, const SchemeTuple& scheme, size_t rows, size_t inputs, bool gated) {
+  return model.packed_bytes(to_scheme(scheme), rows, inputs, gated);
+}
+
+void pack_rows(BoundModel& model, const SchemeTuple& scheme, size_t inputs, bool gated, const CodesTuple& codes,
+               const Array<uint8_t>& target) {
+  const CodeArrays arrays =
+      std::apply([](const auto&... own) { return CodeArrays{{own.data(), own.size()}...}; }, codes);
+  without_gil([&] { model.pack_codes(to_scheme(scheme), inputs, gated, arrays, {target.data(), target.size()}); });
+}
+
+void place_codes(BoundModel& model, int matrix, const ByteArray& data) {
+  model.place_codes(matrix, {model.packed_codes.emplace_back(data).data(), data.size()});
 }
 
 int norm(BoundModel& model, int x, const FloatArray& gain, int run, float epsilon) {
@@ -102,6 +129,12 @@ void bind_operations(nb::class_<BoundModel>& model_class) {
   model_class.def("weight_bytes", [](BoundModel& model) { return model.weight_bytes(); })
       .def("add_matrix", add_matrix)
       .def("add_table", add_table)
+      .def("add_codes", add_codes)
+      .def("packed_bytes", packed_bytes)
+      .def("pack_codes", pack_rows, "scheme"_a, "inputs"_a, "gated"_a, "codes"_a, "target"_a.noconvert())
+      .def("place_codes", place_codes)
+      .def("join_matrices",
+           [](BoundModel& model, const Numbers& parts, bool gated) { return model.join_matrices(parts, gated); })
       .def(
           "embed", [](BoundModel& model, int matrix, float scale) { return model.embed(matrix, scale); }, "matrix"_a,
           "scale"_a = 1.0f)

@@ -48,7 +48,7 @@ int Model::define_by_row(ValueShape shape, Write write) {
 int Model::embed(int number, float scale) {
   const auto turn = take_turn();
   const Matrix table = matrices_.table(number);
-  require(!table.gated, "an embedding cannot be gated");
+  require(!table.gated && !table.parts, "an embedding cannot be gated, or have parts");
   const int value = define_by_row({table.inputs, false}, [=, this, scale = checked(scale)](size_t row, float* target) {
     kernels_.unpack_row(table, step_->tokens[row], target);
     for (float& number : std::span(target, table.inputs)) number *= scale;
@@ -95,7 +95,7 @@ int Model::linear_by_head(int x, std::span<const int> matrices) {
   std::vector<Product> products;
   for (const int number : matrices) {
     const Matrix& matrix = matrices_.at(number);
-    require(!matrix.gated && are_alike(matrix, first), "the heads need plain matrices of one shape and format");
+    require(!matrix.gated && are_alike(matrix, first), "the heads need plain matrices of one shape");
     products.push_back({.matrix = matrix, .y_stride = heads * output_stride});
   }
   const auto respace = [&](int value, int width, int from, int to) {
@@ -215,7 +215,8 @@ int Model::experts(Input x, Input routed_by, const Mixture& mixture, int residua
                     describe_products(gate_up.matrices, gate_up.bias, gate_up.scale, activation),
                     describe_products(down.matrices, down.bias, 1, {}), routing, checked(down.scale)};
   layer.check();
-  layer.gate_ups[0].gain = describe_product(x.value, x.gain, gate_up.matrices[0], {}, 1, activation).gain;
+  const float* gain = describe_product(x.value, x.gain, gate_up.matrices[0], {}, 1, activation).gain;
+  for (Product& product : layer.gate_ups) product.gain = gain;
   layer.choice_bias = matrices_.keep(choice_bias, layer.router.matrix.outputs);
   layer.gains = matrices_.keep(gains, layer.router.matrix.outputs);
   const ValueShape shape{layer.downs[0].matrix.outputs, values_.use(x.value).per_draw};

@@ -37,13 +37,15 @@ struct Dense {
   using Staged = FloatGroup;
   static constexpr int kInputBytes = kPanelWidth * sizeof(Stored);
 
-  static Tiling tiling(int groups) { return {size_t(groups) * kGroup * kInputBytes, sizeof(FloatGroup), kTileRows}; }
+  static Tiling tiling(const Matrix& matrix) {
+    return {size_t(matrix.groups) * kGroup * kInputBytes, sizeof(FloatGroup), kTileRows};
+  }
 
   static void pack_panel(const Matrix& matrix, const Source& source, int panel, float*) {
-    constexpr int kStretch = 128;  // inputs at a time: the part of the panel being filled stays in the nearest cache
+    constexpr int kInputs = 128;  // inputs at a time: the part of the panel being filled stays in the nearest cache
     auto* target = reinterpret_cast<Stored*>(panel_at(matrix, panel));
-    for (int first = 0; first < matrix.inputs; first += kStretch) {
-      const int end = min(first + kStretch, matrix.inputs);
+    for (int first = 0; first < matrix.inputs; first += kInputs) {
+      const int end = min(first + kInputs, matrix.inputs);
       for (int column = 0; column < kPanelWidth; ++column) {
         const int row = source_row(matrix, panel, column);
         if (row < 0) continue;

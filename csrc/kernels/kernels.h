@@ -10,11 +10,33 @@ namespace kvtide {
 constexpr int kGroup = 32;  // inputs that share a scale; rows of activations are padded with zeros to a multiple
 constexpr int kLineBytes = 64;
 
-enum class Format { kBfloat16, kFloat16, kFloat32, kInt8, kInt4 };
+enum class Format { kBfloat16, kFloat16, kFloat32, kInt8, kInt4, kCodes, kParts };
+
+constexpr int kStretch = 256;  // inputs whose scales are stored together
+constexpr int kMinScaleGroup = 16;
+
+enum class Levels { kInteger, kIq4, kE2m1, kE4m3 };
+enum class ScaleType { kBfloat16, kFloat16, kFloat32, kE8m0 };
+constexpr int kScaleBytes[] = {2, 2, 4, 1};
+
+// As in codes.py. The group is a power of two up to a stretch. A span is a stretch if there are factors, else a group.
+struct Scheme {
+  int bits, group;
+  Levels levels;
+  ScaleType scale_type;
+  int zero;
+  bool has_zeros, has_factors, has_offsets;
+  bool pairs_factors;  // a factor and an offset factor are below 16, and share a byte
+};
+
+// The arrays of Codes in codes.py, or null.
+struct Codes {
+  const uint8_t *codes, *scales, *factors, *offsets, *offset_factors, *zeros;
+};
 
 // Weights in panels of two vectors' worth of outputs, each panel contiguous along the inputs.
 // A gated matrix has gates in each panel's first vector, and their up projections in the second.
-// One without panels is a table, whose data are still the checkpoint's.
+// One without panels is a table, whose data are still the checkpoint's. One of parts has no data of its own.
 struct Matrix {
   Format format;
   bool gated;
@@ -23,6 +45,10 @@ struct Matrix {
   size_t panel_bytes;
   uint8_t* data;
   const float* smoothing;  // quantized formats: multiplies the inputs and divides the weights; padded with ones
+  Scheme scheme;           // of kCodes
+  const int32_t* order;    // of kCodes, and optional: the input that each column of the codes multiplies
+  const int* parts;        // of kParts: the numbers of plain matrices, which have its rows one after another
+  int num_parts;
 };
 
 // A matrix as the checkpoint has it: [outputs, inputs], all gates before all up projections.
@@ -137,15 +163,18 @@ struct AttentionKernels;
 
 struct Kernels {
   int lanes;
-  Tiling (*tiling)(Format, int groups);
+  Tiling (*tiling)(const Matrix&);
   // Scratch: groups * (kGroup + 1) floats.
   void (*pack_panel)(const Matrix&, const Source&, int panel, float* scratch);
+  void (*pack_codes)(const Matrix&, const Codes&, int panel);
   // Writes one output's weights. It may overwrite the row's padding.
   void (*unpack_row)(const Matrix&, int output, float* target);
   void (*stage_row)(const Product&, int row);
   // Stages a copy of a row that was staged in a block of its own.
   void (*copy_staged)(const Product&, int row, const uint8_t* source);
   void (*multiply)(const Product&, int first_panel, int end_panel, int first_block, int end_block);
+  // Writes a row of a product whose sums are known. They are laid out as the bias is.
+  void (*finish_row)(const Product&, int row, const float* sums);
   // y = the rows' weighted sum, taken in order, + an optional residual. The width is whole groups.
   void (*add_weighted)(const float* const* rows, const float* weights, int count, const float* residual, float* y,
                        int width);

@@ -94,7 +94,7 @@ KVTIDE_INLINE void quantize_inputs(const Read& read, int count, InputGroup* targ
       total += Words(integers);
     }
     total = sum_halves(total);
-    targets->correction = Dot::correction(int16_t(total[0]), int16_t(total[2]));
+    targets->correction = Dot::correction(int16_t(total[0]), int16_t(total[2]), 128);
     targets->step = steps[group];
   }
 }

@@ -19,7 +19,8 @@ struct Quantized {
   static constexpr int kRowsAtOnce = Code::kBits == 8 ? kInt8Rows : 2;
   static constexpr int kStreamAhead = 256;  // bytes; further ahead, prefetches slow several streams down
 
-  static Tiling tiling(int groups) {
+  static Tiling tiling(const Matrix& matrix) {
+    const int groups = matrix.groups;
     return {header_bytes(groups) + size_t(groups) * kGroupBytes, sizeof(InputGroup), kBlockRows, kMaxStreamedRows};
   }
 

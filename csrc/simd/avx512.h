@@ -42,8 +42,12 @@ struct Dot {
   using Weights = Bytes;
   using Sum = Ints;
   using Scale = Floats;
+  using Total = Floats;
+  static constexpr bool kIsShort = false, kIsSigned = false;
 
-  static KVTIDE_INLINE int32_t correction(int32_t first, int32_t second) { return -128 * (first + second); }
+  static KVTIDE_INLINE int32_t correction(int32_t first, int32_t second, int32_t centre) {
+    return -centre * (first + second);
+  }
   static KVTIDE_INLINE Sum start(int32_t correction) { return splat(correction); }
   static KVTIDE_INLINE Weights weights(Bytes stored) { return stored; }
   static KVTIDE_INLINE Sum add(Sum sum, Weights weights, const int8_t* inputs) {
@@ -51,6 +55,7 @@ struct Dot {
   }
   static KVTIDE_INLINE Scale scale(Ints stored) { return __builtin_convertvector(stored, Floats); }
   static KVTIDE_INLINE Floats finish(Sum sum, Scale scale) { return __builtin_convertvector(sum, Floats) * scale; }
+  static KVTIDE_INLINE Total widen(Sum sum, Scale scale) { return finish(sum, scale); }
 };
 
 #else

@@ -34,8 +34,10 @@ struct Dot {
   using Weights = int8x16_t;
   using Sum = int32x4_t;
   using Scale = Floats;
+  using Total = Floats;
+  static constexpr bool kIsShort = false, kIsSigned = true;
 
-  static KVTIDE_INLINE int32_t correction(int32_t, int32_t) { return 0; }
+  static KVTIDE_INLINE int32_t correction(int32_t, int32_t, int32_t) { return 0; }
   static KVTIDE_INLINE Sum start(int32_t) { return vdupq_n_s32(0); }
   static KVTIDE_INLINE Weights weights(Bytes stored) { return Weights(stored ^ 128); }
   static KVTIDE_INLINE Sum add(Sum sum, Weights weights, const int8_t* inputs) {
@@ -43,6 +45,7 @@ struct Dot {
   }
   static KVTIDE_INLINE Scale scale(Ints stored) { return __builtin_convertvector(stored, Floats); }
   static KVTIDE_INLINE Floats finish(Sum sum, Scale scale) { return Floats(vcvtq_f32_s32(sum)) * scale; }
+  static KVTIDE_INLINE Total widen(Sum sum, Scale scale) { return finish(sum, scale); }
 };
 
 // A scalar is 256 * high + low, in two signed bytes with a sum each.

@@ -1,20 +1,11 @@
 // Dot (see portable.h) for x86 without VNNI.
 //
 // vpmaddubsw yields 16-bit sums of two products, and the usual next step widens every one of them. Here they are
-// added up in 16 bits, which saves a third of the instructions. The quantizer (kernels/quantize.h) bounds its values
+// added up in 16 bits, which saves a third of the instructions. The kernels bound their values
 // so that no pair saturates and each finished sum fits; what wraps on the way does no harm.
 #pragma once
 
 namespace kvtide::KVTIDE_ISA {
-
-// Hides a value's origin. Otherwise GCC regroups the sums, and needs more registers than there are.
-template <class Vector>
-KVTIDE_INLINE Vector opaque(Vector x) {
-#ifndef KVTIDE_EMULATED
-  asm volatile("" : "+v"(x));
-#endif
-  return x;
-}
 
 KVTIDE_INLINE Ints add_short_pairs(Ints sum, Ints a, Ints b) { return opaque(sum + multiply_short_pairs(a, b)); }
 
@@ -22,9 +13,11 @@ struct Dot {
   using Weights = Bytes;
   using Sum = uint16_t __attribute__((vector_size(4 * kLanes)));
   using Scale = Ints;
+  using Total = Ints;
+  static constexpr bool kIsShort = true, kIsSigned = false;
 
-  static KVTIDE_INLINE int32_t correction(int32_t first, int32_t second) {
-    return int32_t(uint32_t(-128 * second) << 16 | uint16_t(-128 * first));
+  static KVTIDE_INLINE int32_t correction(int32_t first, int32_t second, int32_t centre) {
+    return int32_t(uint32_t(-centre * second) << 16 | uint16_t(-centre * first));
   }
   static KVTIDE_INLINE Sum start(int32_t correction) { return Sum(splat(correction)); }
   static KVTIDE_INLINE Weights weights(Bytes stored) { return stored; }
@@ -32,8 +25,9 @@ struct Dot {
     return opaque(sum + Sum(multiply_byte_pairs(weights, splat(load<int32_t>(inputs)))));
   }
   static KVTIDE_INLINE Scale scale(Ints stored) { return stored << 16 | stored; }
+  static KVTIDE_INLINE Total widen(Sum sum, Scale scale) { return multiply_short_pairs(Ints(sum), scale); }
   static KVTIDE_INLINE Floats finish(Sum sum, Scale scale) {
-    return __builtin_convertvector(multiply_short_pairs(Ints(sum), scale), Floats);
+    return __builtin_convertvector(widen(sum, scale), Floats);
   }
 };
 

@@ -54,9 +54,12 @@ struct Dot {
   };
   using Sum = Floats;
   using Scale = Floats;
+  using Total = Floats;
+  static constexpr bool kIsShort = false;  // whether a lane has two sums of 16 bits
+  static constexpr bool kIsSigned = true;  // whether `weights` takes the 128 off. If not, `start` can cancel any centre
 
-  // What `start` needs to cancel the weights' 128, given the sum of each half of the group's inputs.
-  static KVTIDE_INLINE int32_t correction(int32_t, int32_t) { return 0; }
+  // What `start` needs to cancel the weights' centre, given the sum of each half of the group's inputs.
+  static KVTIDE_INLINE int32_t correction(int32_t, int32_t, int32_t) { return 0; }
   static KVTIDE_INLINE Sum start(int32_t) { return Sum{}; }
   static KVTIDE_INLINE Weights weights(Bytes stored) {
     Weights weights;
@@ -72,6 +75,8 @@ struct Dot {
   }
   static KVTIDE_INLINE Scale scale(Ints stored) { return __builtin_convertvector(stored, Floats); }
   static KVTIDE_INLINE Floats finish(Sum sum, Scale scale) { return sum * scale; }
+  // As `finish`, in whatever type is cheapest to add up.
+  static KVTIDE_INLINE Total widen(Sum sum, Scale scale) { return finish(sum, scale); }
 };
 
 // Dot products of unsigned codes, four to a lane, with integers of at most kMaxWideScalar that all lanes share.

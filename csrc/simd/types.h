@@ -31,6 +31,15 @@ KVTIDE_INLINE void store(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof vector);
 }
 
+// Hides a value's origin on x86. Otherwise GCC regroups sums until it runs out of registers, and repeats loads.
+template <class Vector>
+KVTIDE_INLINE Vector opaque(Vector x) {
+#if KVTIDE_LANES > 4 && !defined(KVTIDE_EMULATED)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 KVTIDE_INLINE Floats splat(float x) { return x - Floats{}; }  // unlike x + 0, exactly x
 KVTIDE_INLINE Ints splat(int32_t x) { return x - Ints{}; }
 

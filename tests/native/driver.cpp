@@ -87,6 +87,8 @@ Argument read() {
             next};
   } else if constexpr (std::is_same_v<Argument, Scan> || std::is_same_v<Argument, Shape>) {
     return {next, next, next, next, next, next, next};
+  } else if constexpr (std::is_same_v<Argument, Scheme>) {
+    return {next, next, next, next, next, next, next, next, next};
   } else if constexpr (std::is_same_v<Argument, Rope>) {
     return {next, next, next, next};
   } else if constexpr (std::is_same_v<Argument, GroupSettings>) {
@@ -135,6 +137,17 @@ int quantize_block() {
   return 0;
 }
 
+int pack_rows() {
+  const Scheme scheme = read<Scheme>();
+  const int inputs = next, gated = next;
+  const auto bytes = receive<const uint8_t>;
+  const CodeArrays arrays{bytes(), bytes(), bytes(), bytes(), bytes(), bytes()};
+  const auto target = receive<uint8_t>();
+  model->pack_codes(scheme, inputs, gated, arrays, target);
+  send(target);
+  return 0;
+}
+
 int run() {
   std::memcpy(pool.data(), receive<uint8_t>().data(), pool.size());
   const auto logits = receive<float>();
@@ -155,10 +168,15 @@ int run() {
 int main() {
   const std::map<std::string, std::function<int()>> calls{{"create", create},
                                                           {"quantize_block", quantize_block},
+                                                          {"pack_codes", pack_rows},
                                                           {"run", run},
                                                           METHOD(add_group),
                                                           METHOD(add_matrix),
                                                           METHOD(add_table),
+                                                          METHOD(add_codes),
+                                                          METHOD(packed_bytes),
+                                                          METHOD(place_codes),
+                                                          METHOD(join_matrices),
                                                           METHOD(weight_bytes),
                                                           METHOD(embed),
                                                           METHOD(norm),
@@ -178,7 +196,7 @@ int main() {
     const auto letters = receive<char>();
     const std::string name(letters.begin(), letters.end());
     const int answer = calls.at(name)();
-    if (name == "add_table") tables.splice(tables.end(), received);
+    if (name == "add_table" || name == "place_codes") tables.splice(tables.end(), received);
     send(std::span<const int>(&answer, 1));
     std::fflush(stdout);
   }

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import threading
 import weakref
 from functools import cache, partial
 from pathlib import Path
@@ -42,7 +43,7 @@ class PipedModel:
     def __init__(self, isa, threads, pool, epsilon):
         self._process = subprocess.Popen(build(isa), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         weakref.finalize(self, self._process.communicate)
-        self._pool = pool
+        self._pool, self._pipe_lock = pool, threading.Lock()  # codes are packed on other threads
         self._call("create", threads, len(pool), pool[0].nbytes, epsilon)
 
     def __getattr__(self, name):
@@ -74,6 +75,11 @@ class PipedModel:
 
     def add_table(self, rows, source):
         return self._call("add_table", _source(rows, source))
+
+    def pack_codes(self, scheme, inputs, gated, codes, target):
+        with self._pipe_lock:
+            self._send("pack_codes", scheme, inputs, gated, codes, target)
+            target[:], _ = self._receive(np.uint8), self._receive(np.int32)
 
     def embed(self, matrix, scale=1):
         return self._call("embed", matrix, scale)
@@ -133,8 +139,9 @@ class PipedModel:
         return tokens, logprobs, *tops, out_of_range.tolist()
 
     def _call(self, *arguments):
-        self._send(*arguments)
-        return int(self._receive(np.int32)[0])
+        with self._pipe_lock:
+            self._send(*arguments)
+            return int(self._receive(np.int32)[0])
 
     def _send(self, *arguments):
         self._process.stdin.write(_encode(arguments))

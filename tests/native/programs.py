@@ -22,7 +22,7 @@ class Operands:
     """The same random ones for each implementation. Matrices are exact in 16 bits."""
 
     def __init__(self, packer, dtype="float32"):
-        self._random, self._pack, self._dtype = np.random.default_rng(0), packer, dtype
+        self._random, self.pack, self._dtype = np.random.default_rng(0), packer, dtype
 
     def vector(self, *shape, low=-1.0, high=1.0):
         return self._random.uniform(low, high, shape).astype(np.float32)
@@ -31,7 +31,7 @@ class Operands:
         return self.packed(self._random.integers(-100, 101, shape) / 256, role)
 
     def packed(self, numbers, role):
-        return self._pack(Weight.of(np.ascontiguousarray(numbers, self._dtype)), role)
+        return self.pack(Weight.of(np.ascontiguousarray(numbers, self._dtype)), role)
 
     def linear(self, *shape, role="linear", bias=False, scale=1.0):
         return Linear(self.matrix(*shape, role=role), self.vector(*shape[:-1]) if bias else None, scale)

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from kvtide.contract.step import Floats, Ints, Longs, Masks, PageLists, Rows, States
 
 _Activation = tuple[int, float, float]  # kind, alpha, limit
+# Bits, group, levels, the scales' type, zero, has zeros, has factors, has offsets, whether factors form pairs.
+_Scheme = tuple[int, int, int, int, int, bool, bool, bool, bool]
 _Input = tuple[int, Floats]  # a value, and the gain that normalizes it
 _Projection = tuple[Sequence[int], Floats, float]  # matrices, all their biases, a scale
 
@@ -38,6 +40,17 @@ class Model:
     ) -> int: ...
     def add_table(self, rows: NDArray[np.uint8], source: int, /) -> int:
         """A matrix that only `embed` reads. The model keeps the array."""
+    def add_codes(self, scheme: _Scheme, rows: int, inputs: int, gated: bool, order: Ints, /) -> int:
+        """A matrix that can be used once `place_codes` has given it its data."""
+    def packed_bytes(self, scheme: _Scheme, rows: int, inputs: int, gated: bool, /) -> int: ...
+    def pack_codes(
+        self, scheme: _Scheme, inputs: int, gated: bool, codes: tuple[NDArray[np.uint8], ...], target: NDArray[np.uint8]
+    ) -> None:
+        """Packs some rows, given as the flat arrays of `Codes`. Many threads may call it at once."""
+    def place_codes(self, matrix: int, data: NDArray[np.uint8], /) -> None:
+        """The model keeps the array."""
+    def join_matrices(self, parts: Sequence[int], gated: bool, /) -> int:
+        """A matrix that has their rows, one after another."""
     def embed(self, matrix: int, /, scale: float = 1) -> int: ...
     def norm(self, x: int, gain: Floats, run: int, epsilon: float, /) -> int: ...
     def linear(

@@ -1,13 +1,12 @@
 import os
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
 from kvtide.backends.base import HostPool
 from kvtide.backends.cpu import _native
 from kvtide.backends.cpu.attention import add_groups
-from kvtide.backends.cpu.packing import ABSENT, QUANTIZER_VERSION, pack
+from kvtide.backends.cpu.packing import ABSENT, CODES_VERSION, QUANTIZER_VERSION, Packer, pack
 from kvtide.backends.cpu.recorder import FEATURES, Recorder
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.contract.pages import Halves, Pages
@@ -50,6 +49,8 @@ class CpuBackend(HostPool):
         super().__init__(config.cache, pages, num_blocks, overflow)
         self.isa = isa or choose_isa()
         self.weight_format = f"{quantization}.{QUANTIZER_VERSION}" if quantization else "checkpoint"
+        if checkpoint.is_quantized:
+            self.weight_format += f".codes.{CODES_VERSION}"
         self._config = config
         pool = self.pool.view(np.uint16).reshape(len(self.pool), self.layout.block_bytes // 2)
         try:
@@ -60,7 +61,10 @@ class CpuBackend(HostPool):
         except RuntimeError as error:
             raise KvtideError(f"cannot start {threads} threads ({error}); lower --threads") from error
         recorder = Recorder(self._model, config.norm_eps, self.layout.state)
-        decode(recorder, load_weights(checkpoint, config, partial(pack, self._model, quantization)))
+        packer = Packer(self._model, quantization)
+        weights = load_weights(checkpoint, config, packer)
+        packer.finish(threads, lambda: f"{checkpoint.digest()} {self.isa}")
+        decode(recorder, weights)
         self._gate_inputs = recorder.gate_inputs
         self.weight_bytes = self._model.weight_bytes()
 
