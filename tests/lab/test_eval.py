@@ -17,6 +17,7 @@ from kvtide.lab.eval.scores import Scores
 from kvtide.models.config import ModelConfig
 from kvtide.support.errors import KvtideError
 from kvtide.text.tokenizer import Tokenizer
+from tests.models.gguf.files import rewrite
 from tests.tiny import PROSE, make_checkpoint
 
 TEXT = Path(__file__).parents[1] / "prose.txt"
@@ -148,8 +149,22 @@ def test_the_rounding_of_a_quantized_models_inputs_is_not_counted_as_the_caches_
         assert row["quality"]["perplexity"] != plain[name]["quality"]["perplexity"]  # is the served model's
 
 
+def test_a_quantized_file_is_compared_on_floats_if_they_fit(kvtide, converted, tmp_path, monkeypatch):
+    def evaluate(model):
+        return kvtide("eval", model, *SMALL, "--context", 64, "--text", TEXT, "--kv", "int8", save="result.json")
+
+    floats, widened = evaluate(rewrite(converted / "llama.gguf", tmp_path / "f32")), evaluate(converted / "llama.gguf")
+    monkeypatch.setattr(evaluator, "WORKING_BYTES", 2**50)
+    packed = evaluate(converted / "llama.gguf")
+    assert [run.result["compared_on"] for run in (floats, widened, packed)] == ["checkpoint", "widened", "packed"]
+    assert "include the rounding of their inputs" in packed.out
+    floats, widened, packed = (run.rows["int8"]["quality"] for run in (floats, widened, packed))
+    assert widened["kl"] == pytest.approx(floats["kl"], rel=0.1) != packed["kl"]
+    assert widened["perplexity"] == packed["perplexity"] != floats["perplexity"]  # is the served model's
+
+
 def test_unquantized_weights_that_do_not_fit_are_named(evaluate, monkeypatch):
-    monkeypatch.setattr(evaluator, "Checkpoint", lambda _: SimpleNamespace(nbytes=2**50))
+    monkeypatch.setattr(evaluator, "Checkpoint", lambda _: SimpleNamespace(nbytes=2**50, is_quantized=False))
     assert "KL is measured on the unquantized weights" in evaluate("--quantization", "int8").err
 
 

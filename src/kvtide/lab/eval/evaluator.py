@@ -1,15 +1,16 @@
 """Measures candidates against the exact cache, with as few loads and prefills as they allow.
 
 Quantized weights round their inputs to 8 bits. Any change to the cache, however slight, makes those roundings fall
-differently, and that noise can be many times the change. So candidates are compared with the exact cache on the
-checkpoint's own weights, and a second pass on the quantized ones gives the figures that are no comparison.
+differently, and that noise can be many times the change. So candidates are compared with the exact cache on
+floats: the checkpoint's own, or a quantized one's widened. A second pass on the weights as they are served gives the
+figures that are no comparison.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from kvtide.lab.eval import restoring
 from kvtide.lab.eval.candidates import EXACT, Candidate, memory_tier
 from kvtide.lab.eval.passages import Passage, Sample, cut_texts, make_passages
 from kvtide.lab.eval.probe import Costs, predict
-from kvtide.lab.eval.results import Report, Row
+from kvtide.lab.eval.results import ComparedOn, Report, Row
 from kvtide.lab.eval.scores import Scores
 from kvtide.lab.files import read_tokens
 from kvtide.lab.generation import write_documents
@@ -32,7 +33,8 @@ from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import Runtime, load
 from kvtide.runtime.backend import choose_backend
-from kvtide.settings import Quantization, Settings
+from kvtide.runtime.memory import WORKING_BYTES
+from kvtide.settings import Settings
 from kvtide.support import host
 from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import format_size
@@ -58,6 +60,11 @@ KEPT_SETTINGS = {
 }
 
 
+class _Pass(NamedTuple):
+    compares: bool  # with the exact cache
+    is_as_served: bool
+
+
 class Evaluator:
     """The exact cache is measured with the first candidates, and only once."""
 
@@ -73,9 +80,9 @@ class Evaluator:
             1, min(_MOST_IN_A_WAVE, _POOL_BYTES // passage_bytes, sample.passages + sample.recall_passages)
         )
         self._wave_bytes = self._wave_size * passage_bytes
-        self._check_size(folder)
-        if settings.quantization:
-            choose_backend(settings, [])  # which may refuse it, and should before the first pass
+        self._compared_on = self._choose_weights(folder, self._check_size())
+        is_twice = settings.quantization or self._compared_on == "widened"
+        self._passes = [_Pass(True, False), _Pass(False, True)] if is_twice else [_Pass(True, True)]
         self._passages: list[Passage] = []
         if texts:
             tokenizer, needed = Tokenizer(folder), sample.num_texts * sample.length
@@ -95,14 +102,15 @@ class Evaluator:
         """Each ends up in `rows` or in `refused`."""
         new = [each for each in dict.fromkeys((EXACT, *candidates)) if each not in self.rows | self.refused]
         for page_format, group in _grouped(new, lambda candidate: candidate.format):
-            for quantization in dict.fromkeys((None, self._settings.quantization)):
+            for run in self._passes:
                 if group := [each for each in group if each not in self.refused]:
-                    self._measure_format(page_format, group, quantization)
+                    self._measure_format(page_format, group, run)
 
     def report(self, order: Sequence[Candidate]) -> Report:
         return Report(
             model=self._settings.model,
             quantization=self._settings.quantization,
+            compared_on=self._compared_on,
             machine=self._machine,
             text=", ".join(path.name for path in self._texts) or "the model's own writing",
             sample=self._sample,
@@ -115,7 +123,8 @@ class Evaluator:
         num_blocks = blocks_for_sequence(layout, self._sample.length + _SPARE_TOKENS, self._context)
         return (num_blocks + 2 * layout.state.num_blocks) * layout.block_bytes
 
-    def _check_size(self, folder: Path) -> None:
+    def _check_size(self) -> int:
+        """Returns the memory that is left for the weights."""
         sample, config = self._sample, self._config
         if sample.length > config.max_positions:
             raise KvtideError(
@@ -128,11 +137,21 @@ class Evaluator:
                 f"the exact cache and its logits take {format_size(needed)} but {format_size(available)} is "
                 "available; lower --passages or --context"
             )
-        if self._settings.quantization and needed + (weight_bytes := Checkpoint(folder).nbytes) > available:
+        return available - needed
+
+    def _choose_weights(self, path: Path, room: int) -> ComparedOn:
+        settings, checkpoint = self._settings, Checkpoint(path)
+        if settings.quantization or checkpoint.is_quantized:
+            settings = choose_backend(settings, [])  # which may refuse --quantization, and should before the first pass
+        if checkpoint.is_quantized and settings.backend in ("auto", "cpu"):  # the others do not round inputs
+            # Whoever runs such a file often has no room for more, and an upper bound still serves.
+            return "widened" if Checkpoint(path, widened=True).nbytes + WORKING_BYTES < room else "packed"
+        if settings.quantization and (weight_bytes := checkpoint.nbytes) > room:
             raise KvtideError(
                 f"KL is measured on the unquantized weights, which take {format_size(weight_bytes)}, but "
-                f"{format_size(available - needed)} is left for them; free some memory, or measure on a larger machine"
+                f"{format_size(room)} is left for them; free some memory, or measure on a larger machine"
             )
+        return "checkpoint"
 
     def _adopt(self, tokenizer: Tokenizer, texts: Sequence[list[int]]) -> None:
         self._passages = make_passages(tokenizer, texts, self._sample)
@@ -143,13 +162,11 @@ class Evaluator:
                 f"{self._context:,}; lower --context, or give --recall-passages 0"
             )
 
-    def _measure_format(
-        self, page_format: PageFormat, group: list[Candidate], quantization: Quantization | None
-    ) -> None:
+    def _measure_format(self, page_format: PageFormat, group: list[Candidate], run: _Pass) -> None:
         """All codecs share one engine, as its tiers."""
         codecs = list(dict.fromkeys(each.codec for each in group if each.codec))
         try:
-            runtime = self._load(page_format, codecs, quantization)
+            runtime = self._load(page_format, codecs, run)
         except KvtideError as error:
             kinds = list(_grouped(group, lambda candidate: candidate.codec and candidate.codec.name))
             if len(kinds) == 1 and len(codecs) > 1:
@@ -158,28 +175,29 @@ class Evaluator:
                 self._refuse(group, error)
                 return
             for _, some in kinds:  # to find out whose fault it is
-                self._measure_format(page_format, some, quantization)
+                self._measure_format(page_format, some, run)
             return
         try:
             if not self._passages:
                 self._write_passages(runtime)
             self._machine = self._machine or f"{runtime.plan.isa}, threads: {runtime.plan.threads or 'all'}"
-            self._run_waves(runtime, group, codecs)
+            self._run_waves(runtime, group, codecs, run)
         finally:
             runtime.close()
 
-    def _load(self, page_format: PageFormat, codecs: Sequence[CodecSpec], quantization: Quantization | None) -> Runtime:
+    def _load(self, page_format: PageFormat, codecs: Sequence[CodecSpec], run: _Pass) -> Runtime:
         stored = restoring.raw_bytes(self._config.cache, self._context, self._sample.length + _SPARE_TOKENS)
         tier_bytes = max(self._wave_bytes, self._wave_size * stored)
         chosen = {
             "max_model_len": self._context if self._context < self._config.max_positions else None,
-            "quantization": quantization,
+            "quantization": self._settings.quantization if run.is_as_served else None,
             "kv_cache_dtype": "auto" if page_format == "float16" else page_format,
             "kv_cache_memory_bytes": self._wave_bytes,
             "kv_tier": [memory_tier(codec, tier_bytes) for codec in codecs],
             "kv_warming": False,
         }
-        return load(Settings.model_validate(self._settings.model_dump(include=KEPT_SETTINGS) | chosen))
+        settings = Settings.model_validate(self._settings.model_dump(include=KEPT_SETTINGS) | chosen)
+        return load(settings, widened=run.compares and self._compared_on == "widened")
 
     def _write_passages(self, runtime: Runtime) -> None:
         sample, seed = self._sample, _WRITING_SEED + self._sample.seed
@@ -187,21 +205,18 @@ class Evaluator:
         prompts = writing_prompts(runtime, sample.num_texts, seed, shuffle=True)
         self._adopt(runtime.tokenizer, write_documents(runtime, prompts, sample.length, seed))
 
-    def _run_waves(self, runtime: Runtime, group: list[Candidate], codecs: list[CodecSpec]) -> None:
-        engine, quantization = runtime.engine, runtime.settings.quantization
-        is_last_pass = quantization == self._settings.quantization
+    def _run_waves(self, runtime: Runtime, group: list[Candidate], codecs: list[CodecSpec], run: _Pass) -> None:
+        engine = runtime.engine
         for candidate in group:
-            self._scores[candidate], self._costs[candidate] = (
-                Scores({} if quantization else self._exact_logits),
-                Costs(),
-            )
-            if not quantization:
+            self._scores[candidate] = Scores(self._exact_logits if run.compares else {})
+            self._costs[candidate] = Costs()
+            if run.compares:
                 self._compared[candidate] = self._scores[candidate]
-        passages = [each for each in self._passages if is_last_pass or not each.facts]
+        passages = [each for each in self._passages if run.is_as_served or not each.facts]
         for start in range(0, len(passages), self._wave_size):
             wave = passages[start : start + self._wave_size]
             progress = f"passages {start + 1}-{start + len(wave)} of {len(passages)}"
-            progress += f", {quantization} weights" if quantization else ""
+            progress += "" if run.compares else f", {self._settings.quantization or 'quantized'} weights"
             for candidate in group:
                 if not candidate.codec and candidate not in self.refused:
                     self._say(f"{candidate.name}: {progress}")
@@ -219,7 +234,7 @@ class Evaluator:
                         with self._refusing([candidate]):
                             restored = restoring.restore(runtime, wave, options, level, self._costs[candidate])
                             self._score(runtime, candidate, wave, restored=restored)
-        if is_last_pass:
+        if run.is_as_served:
             block_bytes = runtime.plan.pool_bytes // runtime.plan.num_blocks
             for candidate in (each for each in group if each not in self.refused):  # the exact cache is first
                 self.rows[candidate] = self._row(candidate, block_bytes)
@@ -232,9 +247,10 @@ class Evaluator:
         salt: str = "",
         restored: Sequence[int] = (),
     ) -> None:
+        keeps_logits = candidate == EXACT and self._scores[EXACT] is self._compared[EXACT]
         for prediction in predict(runtime.engine, wave, _options(candidate), salt, self._costs[candidate], restored):
             passage, index, logits = prediction
-            if candidate == EXACT and not (passage.facts or runtime.settings.quantization):
+            if keeps_logits and not passage.facts:
                 if not index:
                     self._exact_logits[passage] = np.empty((len(passage.targets), len(logits)), np.float32)
                 self._exact_logits[passage][index] = logits

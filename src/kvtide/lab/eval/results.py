@@ -7,6 +7,8 @@ from pydantic import BaseModel
 from kvtide.lab.eval.passages import Sample
 
 FORMAT_VERSION = 1
+# The weights behind KL and top-1. Those of a quantized file are widened, or else packed, and then round their inputs.
+ComparedOn = Literal["checkpoint", "widened", "packed"]
 
 
 class Recall(BaseModel):
@@ -40,6 +42,7 @@ class Report(BaseModel):
     version: int = FORMAT_VERSION
     model: str
     quantization: str | None
+    compared_on: ComparedOn = "checkpoint"
     machine: str
     text: str
     sample: Sample

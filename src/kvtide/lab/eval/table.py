@@ -4,12 +4,17 @@ from kvtide.lab.bench.table import make_table, number, wide_console
 from kvtide.lab.eval.results import Report, Row
 from kvtide.support.endpoint import printable
 
+_QUANTIZED = {
+    "widened": " (its weights widened to floats for KL and top-1)",
+    "packed": " (no memory to widen its weights: KL and top-1 include the rounding of their inputs)",
+}
+
 
 def describe(report: Report) -> str:
     sample = report.sample
     weights = f" ({report.quantization} weights; unquantized for KL and top-1)" if report.quantization else ""
     return (
-        f"{printable(report.model)}{weights} on {printable(report.text)}\n"
+        f"{printable(report.model)}{_QUANTIZED.get(report.compared_on, weights)} on {printable(report.text)}\n"
         f"{sample.passages} x {sample.scored:,} tokens, each time after a context of {sample.context:,}"
     )
 
