@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvtide.backends.cpu.packing import packed_bytes
 from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, CacheLayout, blocks_for
 from kvtide.kv.snapshots.layout import SnapshotLayout
 from kvtide.kv.tiers.base import Tier
@@ -56,7 +57,11 @@ def memory_beside(tiers: list[Tier]) -> int:
 def expected_weight_bytes(settings: Settings, checkpoint: Checkpoint) -> int:
     if settings.quantization:
         return int(checkpoint.num_values * _QUANTIZED_BYTES[settings.quantization])
-    return 4 * checkpoint.num_values if settings.backend == "reference" else checkpoint.nbytes  # it widens to float32
+    if settings.backend == "reference":
+        return 4 * checkpoint.num_values  # it widens to float32
+    if checkpoint.is_quantized:
+        return packed_weight_bytes(checkpoint, ModelConfig.read(checkpoint.path), packed_bytes)
+    return checkpoint.nbytes
 
 
 def packed_weight_bytes(checkpoint: Checkpoint, config: ModelConfig, size: Callable[[Weight, Role], int]) -> int:
@@ -101,7 +106,8 @@ def size_pool(
     if spare < block_bytes:
         raise KvtideError(
             f"the model needs {format_size(weight_bytes + WORKING_BYTES + block_bytes)} of memory but "
-            f"{format_size(available)} is available; free some, or use a smaller model or --quantization"
+            f"{format_size(available)} is available; free some, or use a smaller model, a file with fewer bits, "
+            "or --quantization for a model in floats"
         )
     asked = settings.kv_cache_memory_bytes
     if asked is None:

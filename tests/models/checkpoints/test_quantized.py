@@ -60,6 +60,12 @@ def test_a_quantized_model_answers_as_its_numbers_do_in_float32(tmp_path, case):
 
 
 @pytest.mark.parametrize("case", CASES)
+def test_the_cpu_kernels_stay_near_the_reference(case):
+    found, expected = (score(load_backend(name, MADE / case), TOKENS) for name in ("cpu", "reference"))
+    assert np.abs(found - expected).mean() < 0.03
+
+
+@pytest.mark.parametrize("case", CASES)
 def test_any_rows_come_as_codes_that_fit_their_scheme(case):
     def check(weight, role):
         rows = np.random.default_rng(0).integers(weight.regroup(-1).shape[0], size=9)
