@@ -6,8 +6,11 @@ tensors have shapes but no contents, so any step that made the host wait for a v
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,11 +23,14 @@ from kvtide.backends.torch.batch import make_batch, pack, unpack
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.blocks.pool import Pool
 from kvtide.backends.torch.devices.base import Device, InlineStream
+from kvtide.backends.torch.kernels.products import multiply_experts
 from kvtide.backends.torch.model import Extras, Model
 from kvtide.backends.torch.sampling import sample
+from kvtide.backends.torch.weights.loading import Packer
 from kvtide.contract.step import EDIT, Masks, PageLists, States
 from kvtide.models.layers import ExpertsSpec, LatentSpec, LayerSpec, RecurrenceSpec, RopeSpec
 from kvtide.models.weights import load_weights
+from tests.gpu.check.packed import random_weight
 from tests.gpu.check.rig import LLAMA_8B, RandomCheckpoint, make_pages, make_step, vary
 
 CONFIG = vary(LLAMA_8B, num_layers=1, vocab_size=320, qk_norm=True)
@@ -75,7 +81,7 @@ class HollowDevice(Device):
     def host_memory(self, num_bytes):
         return torch.empty(num_bytes, dtype=torch.uint8, device="meta")
 
-    def logits(self, hidden, head):
+    def _float_logits(self, hidden, head):
         return torch.mm(hidden, head.T, out_dtype=torch.float32)
 
 
@@ -109,6 +115,28 @@ def launch_everything(config, page_format):
         pool.drain()
 
 
+def launch_packed(scheme, dtype):
+    """Each kernel once, but the dense product for one token and for many."""
+    device, weight = HollowDevice(), random_weight(scheme, 1, 4096).take(np.zeros(4096, int))
+    pack, empty = Packer(device.place, dtype), partial(torch.empty, dtype=dtype, device="meta")
+    matrix, stacked = pack(weight, "linear"), pack(weight.regroup(4, -1), "linear")
+    for count in (1, 512):
+        kernels.multiply(empty(count, 4096), matrix, empty(count, 4096), empty(4096), adds=True)
+    kernels.look_up(matrix, empty(3, dtype=torch.int32))
+    groups, sizes = empty(4, 512, dtype=torch.int32), empty(4, dtype=torch.int32)
+    multiply_experts(empty(512, 4096), stacked, None, groups, sizes, 2)
+
+
+def resources(kernel):
+    """Registers of a thread, and the bytes that it spills."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {"registers": int(registers), "stack_bytes": int(stack)}
+
+
 def narrow_fillers(ttgir):
     """The `other` of each masked load of numbers narrower than a word: a constant, or else the value's name."""
     constants = dict(re.findall(r"(%\w+) = arith\.constant (?:dense<)?([^> ]+)", ttgir))
@@ -117,7 +145,7 @@ def narrow_fillers(ttgir):
 
 
 def main(cases):
-    """Each is an architecture, a model and a format, with commas between. Only the kernels named next, if any are."""
+    """Each is an architecture, then a model and a format or a scheme and a dtype, and then perhaps kernels' names."""
     driver, run, compiled = AbsentDriver(), JITFunction.run, {}
 
     def compile_only(function, *args, grid, warmup, **options):
@@ -130,7 +158,10 @@ def main(cases):
     for case in cases:
         architecture, model, page_format, *names = case.split(",")
         driver.capability = int(architecture.removeprefix("sm_"))
-        launch_everything(MODELS[model], page_format)
+        if model in MODELS:
+            launch_everything(MODELS[model], page_format)
+        else:
+            launch_packed(model, getattr(torch, page_format))
     return [
         {
             "target": re.search(r"\.target (sm_\d+)", kernel.asm["ptx"])[1],
@@ -138,6 +169,7 @@ def main(cases):
             "name": kernel.name,
             "binary_bytes": len(kernel.asm["cubin"]),
             "shared_bytes": kernel.metadata.shared,
+            **resources(kernel),
             "has_tensor_cores": "mma." in kernel.asm["ptx"] or "mma_async" in kernel.asm["ptx"],
             "has_wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg\S* .*0x10", kernel.asm["ptx"])),
             "assemblers": [each.decode() for each in re.findall(rb"release (\d+\.\d+), V", kernel.asm["cubin"])],

@@ -15,9 +15,9 @@ from tests.gpu.check.rig import open_any_device
 class MirroredBackend:
     """`pool` is a copy on the host, which the tests may read and write between calls."""
 
-    def __init__(self, config, checkpoint, num_blocks, pages=None):
+    def __init__(self, config, checkpoint, num_blocks, pages=None, quantization=None):
         device = open_any_device(os.environ.get("KVTIDE_TEST_DEVICE", "cpu"))
-        model = Model(config, read_weights(checkpoint, config, device, torch.float32), device, pages)
+        model = Model(config, read_weights(checkpoint, config, device, torch.float32, quantization), device, pages)
         self._backend = TorchBackend(model, num_blocks, Options(graph_tokens=2))
         self.pool = np.zeros((num_blocks, *model.layout.block.shape), np.float16)
 

@@ -12,6 +12,7 @@ import pytest
 from kvtide.backends.torch.batch import PART, Tiling, make_batch, pad_batch
 from kvtide.contract.step import NO_BLOCK
 from tests.gpu.check.experts import ROUTERS
+from tests.gpu.check.packed import SCHEMES
 from tests.gpu.check.rig import FORMATS, make_step
 
 pytest.importorskip("triton")
@@ -34,6 +35,10 @@ INTERPRETED = [
     "experts in float32, without a gate, with biases",
     "experts in any batch, from a graph",
     "experts for damaged logits",
+    *(f"packed rows, {name}" for name in SCHEMES),
+    "runs of several schemes and orders in float16",
+    "packed experts in float16",
+    "a packed product in any batch, from a graph",
     *(f"routing, {kind}" for kind in ROUTERS),
     *(f"a convolution in float32, {taps} taps" for taps in (2, 4)),
     *(f"{kind} in float32, odd" for kind in ("the delta rule", "Mamba-2")),
@@ -54,7 +59,10 @@ COMPILED = {
     "sm_90,256,float16,_attend": {"_attend"},
     "sm_90,512,int8,_attend": {"_attend"},
     "sm_80,latent,int4,_attend": {"_attend"},
+    "sm_90,Q4_K,bfloat16": {"_multiply_packed", "_add_parts", "_look_up", "_multiply_experts"},
+    "sm_80,Q6_K,bfloat16,_multiply_experts": {"_multiply_experts"},
 }
+PRODUCTS = "_multiply", "_multiply_packed", "_multiply_experts"
 INTERPRET = """
 import json, sys
 from tests.gpu.check.checking import run_check
@@ -107,8 +115,8 @@ def test_every_kernel_compiles_ahead_of_time(compiled, case):
     assert {each["name"] for each in kernels} == COMPILED[case]
     for kernel in kernels:
         assert kernel["binary_bytes"] > 1000 and kernel["shared_bytes"] <= LEAST_SHARED_BYTES, kernel
-        assert kernel["has_tensor_cores"] == (kernel["name"] in ("_attend", "_observe", "_multiply")), kernel
-        assert kernel["has_wide_loads"] or kernel["name"] not in ("_attend", "_copy", "_multiply", "_scan"), kernel
+        assert kernel["has_tensor_cores"] == (kernel["name"] in ("_attend", "_observe", *PRODUCTS)), kernel
+        assert kernel["has_wide_loads"] or kernel["name"] not in ("_attend", "_copy", "_scan", *PRODUCTS), kernel
 
 
 def test_no_masked_load_of_narrow_numbers_has_a_filler_but_zero(compiled):

@@ -249,6 +249,13 @@ def test_a_hybrid_outgrows_the_pool_but_needs_room_for_its_windows_and_state(hyb
         on_gpu(hybrid, num_blocks=1)
 
 
+def test_a_hybrid_is_quantized_at_load_and_decodes_from_graphs(hybrid, gpu):
+    with on_gpu(hybrid, quantization="int8") as runtime:
+        assert_true_to(hybrid, generate(runtime, prompt(20)), 0.2)
+        assert runtime.engine.backend.steps["graph"] >= 3
+        assert runtime.plan.weight_bytes < 2 * Checkpoint(hybrid).num_values
+
+
 def test_auto_keeps_only_float16_weights_as_they_are(tmp_path, gpu):
     for stored, chosen in (("float16", torch.float16), ("float32", torch.bfloat16)):
         save_file({"any": np.zeros(9, stored), "name": np.zeros(2, np.float32)}, tmp_path / "model.safetensors")
@@ -280,7 +287,6 @@ def test_the_pool_takes_the_share_of_the_gpu_that_a_step_and_the_tiers_leave(tin
         ({"kv_tier": ["memory://?device=cuda&codec=svd"]}, "codec must be raw, int8 or int4"),
         ({"kv_tier": ["memory://?device=tpu"]}, "device must be cpu or cuda"),
         ({"kv_tier": ["memory://?device=cuda&codec=int4"], "kv_cache_dtype": "int8"}, "needs a 16-bit pool"),
-        ({"quantization": "int8"}, "on a GPU has no --quantization; leave it out or use --backend cpu"),
         ({"threads": 2}, "on a GPU has no --threads"),
         ({"kv_overflow": "memory", "kv_retention": "window", "kv_budget": 64}, "beside --kv-overflow"),
         ({"backend": "cpu", "device": "cuda"}, "the cpu backend has no --device cuda"),

@@ -87,10 +87,8 @@ def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
     on_cpu = {"gpu_memory_utilization": settings.gpu_memory_utilization, "device": device if is_gpu else None}
     dtype = None if settings.dtype == "auto" else settings.dtype
     if backend == "torch" and is_gpu:
-        lacks = {"quantization": settings.quantization, "threads": settings.threads}
-        _refuse(lacks, "the torch backend on a GPU", "use --backend cpu")
+        _refuse({"threads": settings.threads}, "the torch backend on a GPU", "use --backend cpu")
     elif backend == "torch":
-        _refuse({"quantization": settings.quantization}, "the torch backend", "use --backend cpu")
         _refuse(on_cpu | {"dtype": dtype != "float32" and dtype}, "the torch backend on a CPU", "use --device cuda")
     else:
         _refuse(on_cpu | {"dtype": dtype}, f"the {backend} backend", "use --backend torch")

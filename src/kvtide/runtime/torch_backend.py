@@ -12,12 +12,13 @@ from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.backends.torch.graphs import MAX_TOKENS
 from kvtide.backends.torch.model import Model, choose_dtype, read_weights
 from kvtide.backends.torch.sizing import RESERVED_BYTES, GpuMemoryBudget
+from kvtide.backends.torch.weights.loading import Packer
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Pages
 from kvtide.kv.offload.transfers.connector import IN_FLIGHT_BLOCKS
 from kvtide.kv.tiers.memory import MemoryTier
 from kvtide.runtime.backend import THREAD_FLOPS, BackendConfig, LoadedBackend
-from kvtide.runtime.memory import WORKING_BYTES, blocks_in, memory_beside, size_overflow
+from kvtide.runtime.memory import WORKING_BYTES, blocks_in, memory_beside, packed_weight_bytes, size_overflow
 from kvtide.support import host
 from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import format_size
@@ -59,7 +60,8 @@ class TorchBuilder:
             for level, tier in enumerate(wanted.tiers)
             if device.is_gpu and isinstance(tier, MemoryTier) and (tier.is_on_gpu or tier.codec.name == "raw")
         }
-        weight_bytes = wanted.checkpoint.num_values * self._dtype.itemsize
+        packer = Packer(device.place, self._dtype, settings.quantization)
+        weight_bytes = packed_weight_bytes(wanted.checkpoint, wanted.config, packer.nbytes)
         self._check_overflow()
         asked = settings.kv_cache_memory_bytes
         if not device.is_gpu:
@@ -99,8 +101,9 @@ class TorchBuilder:
         )
 
     def _load(self, pages: Sequence[Pages]) -> Model:
-        config, device = self._wanted.config, self._device
-        return Model(config, read_weights(self._wanted.checkpoint, config, device, self._dtype), device, pages)
+        wanted, device = self._wanted, self._device
+        weights = read_weights(wanted.checkpoint, wanted.config, device, self._dtype, wanted.settings.quantization)
+        return Model(wanted.config, weights, device, pages)
 
     def _addressable_blocks(self) -> int:
         """A row's address is 32 bits."""

@@ -76,7 +76,8 @@ class Run:
             say(f"ok       the conformance suite: {output.splitlines()[-1]}")
 
     def measure_kernels(self):
-        from tests.gpu.check.measure import attention_rate, bandwidths, experts_rate
+        from tests.gpu.check.measure import attention_rate, bandwidths, experts_rate, one_stream
+        from tests.gpu.check.packed import SCHEMES
         from tests.gpu.check.rig import FORMATS
 
         rated, copied = bandwidths(self.device, self.size)
@@ -93,6 +94,9 @@ class Run:
                 report(f"decode attention, {page_format}, {num_sequences} x {num_rows:,} rows", rate)
         for num_tokens in (1, self.size.batch):
             report(f"experts, a batch of {num_tokens}", experts_rate(self.device, self.size, num_tokens))
+        for name in ("Q8_0", "Q4_K"):
+            tokens, num_bytes = one_stream(self.device, self.size, SCHEMES[name])
+            report(f"one stream on {name} weights, {tokens:,.0f} tokens/s", tokens * num_bytes)
 
     def measure_engine(self):
         """Returns the throughput."""

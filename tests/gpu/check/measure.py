@@ -10,7 +10,10 @@ import torch
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.batch import make_batch, pack, unpack
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
+from kvtide.backends.torch.model import Model
 from kvtide.backends.torch.operands import ExpertWeights, Rope, Site
+from kvtide.backends.torch.weights.loading import Packer
+from kvtide.backends.torch.weights.packed import Packed, Run
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import ANCHOR_TOKENS
 from kvtide.engine.config import EngineConfig
@@ -23,8 +26,10 @@ from kvtide.kv.offload.transfers.connector import IN_FLIGHT_BLOCKS
 from kvtide.kv.tiers import open_tier
 from kvtide.models.config import ModelConfig
 from kvtide.models.layers import ExpertsSpec
+from kvtide.models.weights import load_weights
 from kvtide.sampling_params import SamplingParams
-from tests.gpu.check.rig import LLAMA_8B, TINY, make_heads, make_pages, make_step, vary
+from tests.gpu.check.packed import random_weight
+from tests.gpu.check.rig import LLAMA_8B, TINY, RandomCheckpoint, make_heads, make_pages, make_step, vary
 
 _TIMED_LAYERS = 4  # together far larger than any GPU's cache
 
@@ -113,6 +118,28 @@ def experts_rate(device, size, num_tokens):
     chosen = sum(len(kernels.route(logits, owners, spec).choices.unique()) for logits, *_ in layers)
     num_bytes = rounds * chosen * 3 * hidden * width * x.itemsize
     return num_bytes / seconds_of(device, device.capture([mix])[0], size.repeats)
+
+
+def one_stream(device, size, scheme):
+    """New tokens a second through the engine, and the bytes of packed weights that each reads."""
+
+    def draw(weight, role):
+        rows, columns = weight.shape
+        run = Run.empty(scheme, range(rows), columns, [0], False, device.place)
+        first = Packer(device.place, dtype)(random_weight(scheme, 1, columns), role)
+        for array, row in zip(run.arrays, first.runs[0].arrays, strict=True):
+            if array is not None:
+                array.copy_(row)  # the speed does not depend on the numbers
+        run.arrays.scales.mul_(0.01)  # like rows add up, and must not take keys out of range
+        return Packed(weight.shape, dtype, (run,), "checkpoint")
+
+    dtype, total = dtype_for(device), 1 + size.new_tokens
+    model = Model(size.config, load_weights(RandomCheckpoint(is_hollow=True), size.config, draw), device)
+    num_blocks = 1 + blocks_for(total)
+    backend = TorchBackend(model, num_blocks, Options(graph_tokens=1))
+    engine = _engine(backend, BlockManager(num_blocks, prefix_caching=False), total)
+    seconds = seconds_of(device, partial(_generate, engine, prompts_of(size, 1, 1), size.new_tokens), 1)
+    return size.new_tokens / seconds, model.weight_bytes - model.weights.embedding.nbytes
 
 
 def dtype_for(device):

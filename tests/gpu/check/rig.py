@@ -115,11 +115,10 @@ def make_heads(config, pages, device):
     return Heads(config.groups[0], pages, pages.layout.block_bytes, device.place, device.num_programs)
 
 
-def small_model(config, device, dtype=torch.float32, page_format="float16"):
+def small_model(config, device, dtype=torch.float32, page_format="float16", quantization=None):
     """With the weights that the reference backend reads from a RandomCheckpoint."""
-    return Model(
-        config, read_weights(RandomCheckpoint(), config, device, dtype), device, make_pages(config, page_format)
-    )
+    weights = read_weights(RandomCheckpoint(), config, device, dtype, quantization)
+    return Model(config, weights, device, make_pages(config, page_format))
 
 
 def large_model(config, device, dtype):

@@ -37,6 +37,7 @@ def checks(device):
     yield "decoding from graphs, a step ahead", partial(check_decoding, device)
     yield "decoding from the overflow, a step ahead", partial(check_decoding, device, 5)
     yield "decoding a mixture of experts", partial(check_decoding, device, config=MIXTURE)
+    yield "decoding from packed weights", partial(check_packed, device)
     yield "reusing the blocks of a step that is running", partial(check_discarding, device)
     yield "a sequence out of range, in graphs and a step ahead", partial(check_out_of_range, device)
     yield "restoring from host memory", partial(check_restoring, device, None)
@@ -56,9 +57,11 @@ class Pair:
         page_format="float16",
         num_blocks=NUM_BLOCKS,
         most=NUM_BLOCKS,
+        quantization=None,
         **options,
     ):
-        self.backend = TorchBackend(small_model(config, device, dtype, page_format), num_blocks, Options(**options))
+        model = small_model(config, device, dtype, page_format, quantization)
+        self.backend = TorchBackend(model, num_blocks, Options(**options))
         self.reference = ReferenceBackend(config, RandomCheckpoint(), most, pages=make_pages(config, page_format))
         self.tolerance = TOLERANCES[dtype]
 
@@ -97,6 +100,15 @@ def check_exchange(device, page_format):
         for block in table[:2]:
             reader.blocks.write_block(block, writer.blocks.read_block(block))
         pair.run([tokens], [64], [table])
+
+
+def check_packed(device):
+    """In graphs. At eight bits a model stays near the one that it was made of."""
+    pair, tokens = Pair(device, VARIED, graph_tokens=2, quantization="int8"), random_tokens(20)
+    pair.tolerance = 0.15
+    for computed in (0, 20, 21):
+        tokens += pair.run([tokens], [computed], [[0]])
+    assert pair.backend.steps["graph"] == 2
 
 
 def check_sampling(device):

@@ -45,11 +45,9 @@ class PendingStep:
 
 
 class TorchBackend:
-    weight_format = "checkpoint"
-
     def __init__(self, model: Model, num_blocks: int, options: Options) -> None:
         self.model, self.device, self.pages, self.layout = model, model.device, model.pages, model.layout
-        self.weight_bytes = model.weight_bytes
+        self.weight_bytes, self.weight_format = model.weight_bytes, model.weight_format
         self.blocks = Pool(model.device, model.layout, model.heads[0], num_blocks, options.overflow_blocks)
         self.steps = Counter[str]()  # by how they ran: graph or eager
         self._graphs = Graphs(model, self.blocks.pages, options.graph_tokens) if options.graph_tokens else None

@@ -27,7 +27,7 @@ class Graphs:
     def __init__(self, model: Model, pool: Tensor, most_tokens: int) -> None:
         self._model, self._sizes = model, graph_sizes(most_tokens)
         self._batch = torch.zeros(_BATCH_INTEGERS, dtype=torch.int32, device=pool.device)
-        self.output = model.weights.head.new_zeros((self._sizes[-1], model.config.hidden_size))
+        self.output = pool.new_zeros((self._sizes[-1], model.config.hidden_size), dtype=model.dtype)
         self.out_of_range = self._batch.new_zeros(self._sizes[-1])  # for each sequence
         none = np.empty(0, np.int32)
         step = Step(none, none, none, none, none, none, np.empty(0, DRAW), np.empty(0, EDIT))

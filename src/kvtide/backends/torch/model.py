@@ -13,10 +13,12 @@ from kvtide.backends.torch.activations import SQUASHES, activate
 from kvtide.backends.torch.batch import Batch
 from kvtide.backends.torch.devices.base import Device
 from kvtide.backends.torch.operands import ExpertWeights, Heads, Rope, ScanVectors, Site, Strips
+from kvtide.backends.torch.weights.loading import Packer
+from kvtide.backends.torch.weights.packed import Matrix, Packed
 from kvtide.contract.pages import Pages
 from kvtide.contract.step import Floats
 from kvtide.models.checkpoints.checkpoint import Checkpoint
-from kvtide.models.checkpoints.weight import Weight
+from kvtide.models.checkpoints.gguf.file import is_gguf
 from kvtide.models.config import ModelConfig
 from kvtide.models.decoder import decode
 from kvtide.models.operands import Attention, Convolution, Experts, Linear, Mlp, Scan, Squash
@@ -50,30 +52,31 @@ class Extras(NamedTuple):
 
 
 def choose_dtype(name: str, checkpoint: Checkpoint, device: Device) -> torch.dtype:
-    """On a GPU, `auto` keeps float16 weights as they are. Any others get the type that cannot overflow."""
+    """On a GPU, `auto` keeps a float16 model as it is. Any other gets the type that cannot overflow."""
     if name == "auto":
-        name = "float32" if not device.is_gpu else "float16" if checkpoint.dtype == np.float16 else "bfloat16"
+        # A GGUF file's types are its converter's choice, and say nothing of the range that the model needs.
+        is_half = checkpoint.dtype == np.float16 and not is_gguf(checkpoint.path)
+        name = "float32" if not device.is_gpu else "float16" if is_half else "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
 
-def read_weights(checkpoint: Checkpoint, config: ModelConfig, device: Device, dtype: torch.dtype) -> Weights[Tensor]:
-    """The host holds one matrix at a time."""
+def read_weights(
+    checkpoint: Checkpoint, config: ModelConfig, device: Device, dtype: torch.dtype, quantization: str | None = None
+) -> Weights[Matrix]:
+    """The host holds at most one matrix at a time."""
     require(config, FEATURES, "the torch backend")
-
-    def send(weight: Weight, role: str) -> Tensor:
-        stored = torch.from_numpy(weight.values.view(np.uint8)).view(getattr(torch, weight.scheme))
-        return stored.to(device.place).to(dtype)
-
-    return load_weights(checkpoint, config, send)
+    return load_weights(checkpoint, config, Packer(device.place, dtype, quantization))
 
 
 class Model:
     def __init__(
-        self, config: ModelConfig, weights: Weights[Tensor], device: Device, pages: Sequence[Pages] | None = None
+        self, config: ModelConfig, weights: Weights[Matrix], device: Device, pages: Sequence[Pages] | None = None
     ) -> None:
         """Without `pages` the pool is in float16."""
         self.config, self.weights, self.device, place = config, weights, device, device.place
+        self.dtype = weights.head.dtype
+        self.weight_format = weights.head.weight_format if isinstance(weights.head, Packed) else "checkpoint"
         self.pages = pages or [Pages(group.layout) for group in config.groups]
         self.layout = config.cache.in_format(self.pages[0].layout.format)
         self.heads = [
@@ -86,11 +89,11 @@ class Model:
         parts = list(_leaves(weights))
         # The decoder hands gains and biases to the operations as the NumPy arrays that `weights` keeps alive.
         self.vectors = {
-            id(part): torch.from_numpy(part.copy()).to(place, torch.float32 if is_exact else weights.head.dtype)
+            id(part): torch.from_numpy(part.copy()).to(place, torch.float32 if is_exact else self.dtype)
             for part, is_exact in parts
             if isinstance(part, np.ndarray)
         }
-        self.weight_bytes = sum({id(part): part.nbytes for part, _ in parts if isinstance(part, Tensor)}.values())
+        self.weight_bytes = sum({id(part): part.nbytes for part, _ in parts if isinstance(part, Matrix)}.values())
         self._ropes = {}  # groups often share one
         for group in config.groups:
             frequencies, factor = rope_frequencies(group)
@@ -121,7 +124,9 @@ class _Ops:
         self._kernels, self._out_of_range = model.device.kernels, out_of_range
         self._turns = model.turns(batch.positions)
 
-    def embed(self, table: Tensor, scale: float) -> Tensor:
+    def embed(self, table: Matrix, scale: float) -> Tensor:
+        if isinstance(table, Packed):
+            return _scaled(self._kernels.look_up(table, self._batch.tokens), scale)
         return _scaled(table.index_select(0, self._batch.tokens), scale)
 
     def norm(self, x: Tensor, gain: Floats, width: int | None = None, eps: float | None = None) -> Tensor:
@@ -135,14 +140,19 @@ class _Ops:
             weights, biases = self._model.gates
             self._extras.gate_logits.append(functional.linear(x.float(), weights[layer], biases[layer]))
 
-    def linear(self, x: Tensor, linear: Linear[Tensor], residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, linear: Linear[Matrix], residual: Tensor | None = None) -> Tensor:
         bias = self._vector(linear.bias)
+        if isinstance(linear.matrix, Packed):
+            output = x.new_empty((len(x), len(linear.matrix))) if residual is None else _writable(residual, x)
+            self._kernels.multiply(x, linear.matrix, output, bias, linear.scale, residual is not None)
+            return output
         if residual is None:
             return _scaled(functional.linear(x, linear.matrix, bias), linear.scale)
         residual = _writable(residual, x).addmm_(x, linear.matrix.T, alpha=linear.scale)
         return residual if bias is None else residual.add_(bias, alpha=linear.scale)
 
-    def linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
+    def linear_by_head(self, x: Tensor, matrices: Matrix) -> Tensor:
+        assert isinstance(matrices, Tensor)  # they are computed at load, as floats
         return (x.view(len(x), len(matrices), -1).transpose(0, 1) @ matrices.mT).transpose(0, 1).flatten(1)
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
@@ -157,7 +167,7 @@ class _Ops:
     def gate(self, x: Tensor, by: Tensor, squash: Squash) -> Tensor:
         return x * SQUASHES[squash](by)
 
-    def attend(self, qkv: Tensor, attention: Attention[Tensor]) -> Tensor:
+    def attend(self, qkv: Tensor, attention: Attention[Matrix]) -> Tensor:
         model, group, layer = self._model, attention.group, attention.layer
         query_gain, key_gain, sinks = map(self._vector, (attention.query_gain, attention.key_gain, attention.sinks))
         rope = Rope(*self._turns[group], query_gain, key_gain, model.config.norm_eps)
@@ -179,10 +189,10 @@ class _Ops:
         scanned: Tensor = self._kernels.scan(qkv, rates, scan, vectors, self._batch, self._strips(scan.array))
         return scanned
 
-    def mlp(self, x: Tensor, mlp: Mlp[Tensor], residual: Tensor | None) -> Tensor:
+    def mlp(self, x: Tensor, mlp: Mlp[Matrix], residual: Tensor | None) -> Tensor:
         return self.linear(activate(self.linear(x, mlp.gate_up), mlp.spec), mlp.down, residual)
 
-    def experts(self, x: Tensor, routed_by: Tensor, experts: Experts[Tensor], residual: Tensor | None) -> Tensor:
+    def experts(self, x: Tensor, routed_by: Tensor, experts: Experts[Matrix], residual: Tensor | None) -> Tensor:
         spec, router, gate_up, down, choice_bias, gains = experts
         logits, bias = self._model.device.logits(routed_by, router.matrix), self._vector(router.bias)
         logits = _scaled(logits if bias is None else logits.add_(bias), router.scale)
@@ -199,7 +209,7 @@ class _Ops:
     def select(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._batch.chosen)
 
-    def head(self, x: Tensor, matrix: Tensor, scale: float, cap: float | None) -> Tensor:
+    def head(self, x: Tensor, matrix: Matrix, scale: float, cap: float | None) -> Tensor:
         """The sampler applies the matrix and the cap."""
         return x if scale == 1 else x * scale
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvtide.backends.torch.batch import Tiling
+from kvtide.backends.torch.weights.packed import Matrix
 from kvtide.contract.layout import BLOCK_TOKENS, FINE_ROWS, HEADER_BYTES, BlockLayout
 from kvtide.contract.pages import Pages, rotation
 from kvtide.models.groups import AttentionGroup
@@ -169,8 +170,8 @@ class Routing(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    gate_ups: Tensor  # [experts, rows, hidden]: the gate's rows, if there is one, and then up's
-    downs: Tensor  # [experts, hidden, width]
+    gate_ups: Matrix  # [experts, rows, hidden]: the gate's rows, if there is one, and then up's
+    downs: Matrix  # [experts, hidden, width]
     gate_up_biases: Tensor | None = None  # [experts, rows]
     down_biases: Tensor | None = None
     scale: float = 1.0

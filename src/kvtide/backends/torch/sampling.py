@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtide.backends.torch.devices.base import Device
+from kvtide.backends.torch.weights.packed import Matrix
 from kvtide.contract.step import Step
 
 CHUNK_LOGITS = 2**24  # at a time: sorting them takes ten times their size
@@ -25,7 +26,7 @@ class Drawn(NamedTuple):
     logits: Tensor | None
 
 
-def sample(hidden: Tensor, head: Tensor, step: Step, device: Device, cap: float | None = None) -> Drawn:
+def sample(hidden: Tensor, head: Matrix, step: Step, device: Device, cap: float | None = None) -> Drawn:
     """For the compute stream's work. `hidden` has a row for each draw, and there is at least one."""
     draws, size = step.draws, max(1, CHUNK_LOGITS // len(head))
     most_logprobs = int(draws["num_logprobs"].max())

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtide.backends.torch import portable
+from kvtide.backends.torch.weights.packed import Matrix
 
 Work = Callable[[], object]
 
@@ -84,8 +85,15 @@ class Device:
         """For the compute stream's work: a copy on the host, which is whole once that work is done."""
         return tensor.clone()
 
-    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
         """In float32."""
+        if isinstance(head, Tensor):
+            return self._float_logits(hidden, head)
+        logits = hidden.new_empty((len(hidden), len(head)), dtype=torch.float32)
+        self.kernels.multiply(hidden, head, logits)
+        return logits
+
+    def _float_logits(self, hidden: Tensor, head: Tensor) -> Tensor:
         return (hidden @ head.T).float()
 
     def capture(self, works: Sequence[Work]) -> list[Work]:

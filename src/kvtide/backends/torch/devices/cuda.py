@@ -80,7 +80,7 @@ class CudaDevice(Device):
         host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         return host.copy_(tensor, non_blocking=True)
 
-    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+    def _float_logits(self, hidden: Tensor, head: Tensor) -> Tensor:
         # Rounded to bfloat16, logits above 16 would tie when they are within an eighth.
         return hidden @ head.T if head.dtype == torch.float32 else torch.mm(hidden, head.T, out_dtype=torch.float32)
 

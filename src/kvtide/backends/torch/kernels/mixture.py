@@ -12,7 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvtide.backends.torch.activations import activate
+from kvtide.backends.torch.kernels.products import multiply_experts
 from kvtide.backends.torch.operands import ExpertWeights, Routing, power_of_two
+from kvtide.backends.torch.weights.packed import Matrix, Packed
 from kvtide.models.layers import ExpertsSpec
 
 LOWEST = tl.constexpr(-3e38)
@@ -38,16 +41,20 @@ def experts(x: Tensor, routing: Routing, spec: ExpertsSpec, weights: ExpertWeigh
     (num_experts, hidden, width), (num_tokens, top_k) = weights.downs.shape, routing.choices.shape
     groups, sizes = routing.choices.new_empty((num_experts, num_tokens)), routing.choices.new_empty(num_experts)
     _group[(num_experts,)](routing.choices, groups, sizes, num_tokens, top_k)
-    inner, outer = x.new_empty((num_tokens * top_k, width)), x.new_empty((num_tokens * top_k, hidden))
-    common = groups, sizes, num_tokens, *map(float, spec.clamp or (0, 0))
-    for rows, matrices, biases, output, activation in (
-        (x.contiguous(), weights.gate_ups, weights.gate_up_biases, inner, spec.activation),
-        (inner, weights.downs, weights.down_biases, outer, "none"),
-    ):
+
+    def multiply(rows: Tensor, matrices: Matrix, biases: Tensor | None, outputs: int, activation: str) -> Tensor:
+        if isinstance(matrices, Packed):  # the gate's rows and up's may differ in scheme, so no tile holds both
+            output = multiply_experts(rows, matrices, biases, groups, sizes, top_k)
+            return output if activation == "none" else activate(output, spec)
+        output, clamp = x.new_empty((num_tokens * top_k, outputs)), map(float, spec.clamp or (0, 0))
         # The first axis varies fastest. So programs that share weights run together, and the cache serves all but one.
-        grid = triton.cdiv(num_tokens, TILE.value), triton.cdiv(output.shape[1], TILE.value), num_experts
-        constants = rows.shape[1], output.shape[1], _DEPTH_BYTES // x.itemsize, top_k, activation
-        _multiply[grid](rows, matrices, biases, output, *common, *constants, num_stages=3)
+        grid = triton.cdiv(num_tokens, TILE.value), triton.cdiv(outputs, TILE.value), num_experts
+        constants = rows.shape[1], outputs, _DEPTH_BYTES // x.itemsize, top_k, activation
+        _multiply[grid](rows, matrices, biases, output, groups, sizes, num_tokens, *clamp, *constants, num_stages=3)
+        return output
+
+    inner = multiply(x.contiguous(), weights.gate_ups, weights.gate_up_biases, width, spec.activation)
+    outer = multiply(inner, weights.downs, weights.down_biases, hidden, "none")
     grid = num_tokens, triton.cdiv(hidden, RUN.value), 1
     _combine[grid](outer, *routing, residual, float(weights.scale), hidden, top_k)
     return residual

@@ -3,6 +3,19 @@
 from kvtide.backends.torch.portable.attention import attend
 from kvtide.backends.torch.portable.copies import copy, expand, move_rows, squeeze
 from kvtide.backends.torch.portable.mixture import experts, route
+from kvtide.backends.torch.portable.products import look_up, multiply
 from kvtide.backends.torch.portable.recurrence import convolve, scan
 
-__all__ = ["attend", "convolve", "copy", "expand", "experts", "move_rows", "route", "scan", "squeeze"]
+__all__ = [
+    "attend",
+    "convolve",
+    "copy",
+    "expand",
+    "experts",
+    "look_up",
+    "move_rows",
+    "multiply",
+    "route",
+    "scan",
+    "squeeze",
+]

@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from kvtide.backends.torch.activations import activate
 from kvtide.backends.torch.operands import ExpertWeights, Routing
+from kvtide.backends.torch.portable.products import product
+from kvtide.backends.torch.weights.packed import Matrix, Packed
 from kvtide.models.layers import ExpertsSpec
 
 
@@ -39,10 +41,16 @@ def experts(x: Tensor, routing: Routing, spec: ExpertsSpec, weights: ExpertWeigh
     for expert in sorted({*routing.choices.flatten().tolist()} - {-1}):
         tokens, ranks = torch.nonzero(routing.choices == expert, as_tuple=True)
         first, second = (None if x is None else x[expert] for x in (weights.gate_up_biases, weights.down_biases))
-        inner = activate(functional.linear(x[tokens], weights.gate_ups[expert], first), spec)
-        output = functional.linear(inner, weights.downs[expert], second)
+        inner = activate(_linear(x[tokens], weights.gate_ups, expert, first), spec)
+        output = _linear(inner, weights.downs, expert, second)
         outputs[tokens, ranks] = routing.weights[tokens, ranks, None] * output
     return residual.add_(reduce(torch.add, outputs.unbind(1)), alpha=weights.scale)
+
+
+def _linear(x: Tensor, matrices: Matrix, expert: int, bias: Tensor | None) -> Tensor:
+    if isinstance(matrices, Packed):
+        return product(x, matrices, expert, bias).to(x.dtype)
+    return functional.linear(x, matrices[expert], bias)
 
 
 def _best_first(merits: Tensor) -> Tensor:

@@ -1,0 +1,117 @@
+"""A tile of packed weights as float32, in registers. weights/packed.py has the layout."""
+
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from kvtide.backends.torch.weights.packed import STEP_BITS, plane_bits
+from kvtide.models.checkpoints.codes import Scheme
+
+DEPTH = tl.constexpr(STEP_BITS)  # columns of a tile: one step of the narrowest plane
+# The levels plus 128, four to a word.
+_IQ4 = tl.constexpr(tuple((Scheme(4, 1, 1, "float32", "iq4").table + 128).astype(np.uint8).view("<i4").tolist()))
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a kernel is compiled for. The rest of a scheme shows in which arrays there are, and in their types."""
+
+    low_bits: int
+    high_bits: int
+    group: int
+    span: int
+    levels: str
+    zero: int
+
+
+@cache
+def form_of(scheme: Scheme) -> Form:
+    return Form(*plane_bits(scheme), scheme.group, scheme.span, scheme.levels, scheme.zero)
+
+
+@triton.jit
+def unpack(arrays, index, rows, start, num_rows, num_columns, F: tl.constexpr):
+    """[rows, DEPTH] of the expert at `index`, from column `start`. What lies outside the run is some finite number."""
+    at = index, rows, start, num_rows, num_columns
+    weights = _spread(arrays.scales, at, F.span, True)
+    if arrays.low is not None:
+        codes = _plane(arrays.low, at, F.low_bits)
+        if arrays.high is not None:
+            codes |= _plane(arrays.high, at, F.high_bits) << F.low_bits
+        zeros = F.zero if arrays.zeros is None else _spread(arrays.zeros, at, F.group, False)
+        if arrays.offsets is not None:
+            offsets = _spread(arrays.offsets, at, F.span, True)
+        if arrays.factors is not None:
+            factors = _spread(arrays.factors, at, F.group, False)
+            if arrays.offsets is not None:
+                HALF: tl.constexpr = arrays.factors.dtype.element_ty.primitive_bitwidth // 2
+                offsets *= (factors & ((1 << HALF) - 1)).to(tl.float32)
+                factors >>= HALF
+            weights *= factors.to(tl.float32)
+        weights *= _levels(codes, zeros, F.levels, 8 if F.levels == "iq4" else F.low_bits + F.high_bits)
+        if arrays.offsets is not None:
+            weights -= offsets
+    return weights
+
+
+@triton.jit
+def _plane(words, at, BITS: tl.constexpr):
+    index, rows, start, num_rows, num_columns = at
+    WIDTH: tl.constexpr = DEPTH // BITS
+    count, steps = tl.cdiv(num_columns, WIDTH), (tl.arange(0, BITS) + start // WIDTH)[None, :, None]
+    words += index.to(tl.int64) * count * num_rows * 4
+    places = (steps * num_rows + rows[:, None, None]) * 4 + tl.arange(0, 4)[None, None, :]
+    found = tl.load(words + places, mask=(rows < num_rows)[:, None, None] & (steps < count), other=0)
+    # Only through joins and constant shifts does Triton carry the product's layout back to the load.
+    for halving in tl.static_range(5 - (BITS > 1) - (BITS > 2) - (BITS > 4)):
+        found = tl.join(found, found >> (16 >> halving))
+    found = tl.permute(tl.reshape(found, [rows.shape[0], BITS, 4, 16 // BITS, 2]), [0, 1, 3, 2, 4])
+    return tl.reshape(found, [rows.shape[0], DEPTH]) & ((1 << BITS) - 1)
+
+
+@triton.jit
+def _spread(array, at, WIDTH: tl.constexpr, IS_FLOAT: tl.constexpr):
+    """For each weight, the number that it shares with WIDTH columns, as float32 or int32."""
+    index, rows, start, num_rows, num_columns = at
+    SAME: tl.constexpr = min(WIDTH & -WIDTH, DEPTH)  # columns that no edge between two numbers can part
+    count, steps = tl.cdiv(num_columns, WIDTH), ((start + tl.arange(0, DEPTH // SAME) * SAME) // WIDTH)[None, :]
+    array += index.to(tl.int64) * count * num_rows
+    mask = (rows < num_rows)[:, None] & (steps < count)
+    found = tl.load(array + steps * num_rows + rows[:, None], mask=mask, other=0.0)
+    if not IS_FLOAT:
+        found = found.to(tl.int32)
+    elif found.dtype == tl.uint8:  # e8m0, whose least is a subnormal
+        found = tl.maximum(found.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        found = found.to(tl.float32)
+    found = tl.reshape(found, [rows.shape[0], DEPTH // SAME, 1])
+    return tl.reshape(tl.broadcast_to(found, [rows.shape[0], DEPTH // SAME, SAME]), [rows.shape[0], DEPTH])
+
+
+@triton.jit
+def _levels(codes, zeros, KIND: tl.constexpr, BITS: tl.constexpr):
+    """Less the zeros."""
+    # A small float's fields, moved to a float16's places, give its value but for the exponent's bias.
+    if KIND == "e4m3":
+        levels = _as_half((codes & 127) << 7 | (codes & 128) << 8) * 256.0 - zeros
+    elif KIND == "e2m1":
+        levels = _as_half((codes & 7) << 9 | (codes & 8) << 12) * 16384.0 - zeros
+    else:
+        if KIND == "iq4":
+            is_odd = (codes & 4) != 0
+            words = tl.where(codes < 8, tl.where(is_odd, _IQ4[1], _IQ4[0]), tl.where(is_odd, _IQ4[3], _IQ4[2]))
+            codes, zeros = words >> (codes & 3) * 8 & 255, zeros + 128
+        # As the first bits of a fraction it gives 2 ** BITS + code. A conversion would run at an eighth of the speed.
+        levels = (codes << (23 - BITS) | (127 + BITS) << 23).to(tl.float32, bitcast=True) - (zeros + (1 << BITS))
+    return levels
+
+
+@triton.jit
+def _as_half(bits):
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
