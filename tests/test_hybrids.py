@@ -158,6 +158,6 @@ def test_a_pool_without_room_for_one_state_is_refused_with_the_size_that_it_need
     folder = hybrid_models["delta_net"]
     with pytest.raises(KvtideError, match=r"one sequence's state.* needs") as refusal:
         start(folder, kv_cache_memory_bytes="20KiB")
-    size = parse_size(str(refusal.value).split("to ")[-1].split()[0])
+    size = parse_size(str(refusal.value).split("bytes to ")[-1].split()[0])
     with start(folder, kv_cache_memory_bytes=size) as runtime:
         assert len(answer(Client(runtime.engine), question(PROMPT[:5]))[0]) == 40

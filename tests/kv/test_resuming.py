@@ -75,6 +75,31 @@ def test_prompts_that_arrive_together_compute_what_they_share_once(mix):
     assert client.engine.stats.computed_tokens == 192 + 3 * (78 + 14) + 6 * 3
 
 
+@every_mix
+def test_a_full_pool_keeps_the_snapshot_that_queued_requests_wait_for(mix):
+    client = Client(make_engine(30, mix=mix))
+    requests = [ask(text(170) + text(40, seed), 60, places=[(170, "system")]) for seed in range(1, 7)]
+    client.run(*requests)
+    assert [client.cached_tokens(request) for request in requests] == [0] + [160] * 5
+
+
+def test_one_slow_load_costs_one_hit_and_a_slow_tier_is_tried_ever_more_rarely():
+    rig = Rig(stored(text(300), mix="full+state"), mix="full+state")
+
+    def hits(count, seconds):
+        rig.tiers[0].after["get"] = lambda _: setattr(rig, "now", rig.now + seconds)
+        calls = []
+        for _ in range(count):
+            rig.engine.reset_cache("", tiers=False)
+            before, _ = rig.tiers[0].calls["get"], rig.ask(text(300))
+            calls.append(rig.tiers[0].calls["get"] > before)
+        return [at for at, was_read in enumerate(calls) if was_read]
+
+    assert hits(10, seconds=1) == [0, 2, 4, 8]
+    assert rig.engine.cache.resumer.counts["missed"] == 10
+    assert hits(9, seconds=0) == [6, 7, 8]
+
+
 @with_state
 def test_a_long_prompt_can_be_edited_in_the_middle(mix):
     rig = Rig(Store(), mix=mix, num_blocks=400, max_num_batched_tokens=1024)

@@ -55,7 +55,7 @@ class Engine:
     def prepare(self, request: Request) -> Prepared:
         """Refuse a request that could never finish, or else do, once, all the work that grows with its size."""
         if request.prepared is None:
-            validate(request, self.config, *self._limits(request.kv_cache))
+            validate(request, self.config, *self._limits(request.kv_cache), may_drop=self.cache.policies.has_any)
             table = self.cache.blocks.open(request.prompt, request.tenant, request.cache_salt, request.kv_cache)
             if self.cache.blocks.prefix_caching:
                 table.keys()

@@ -8,10 +8,10 @@ from kvtide.engine.request import Request
 from kvtide.support.errors import InvalidRequestError
 
 
-def validate(request: Request, config: EngineConfig, context: int, pool_tokens: int) -> None:
+def validate(request: Request, config: EngineConfig, context: int, pool_tokens: int, *, may_drop: bool) -> None:
     """`context` and `pool_tokens` are the longest sequence that the model and the pool allow this request."""
     params = request.params
-    _check_length(len(request.prompt), params.max_tokens != 0, context, pool_tokens)
+    _check_length(len(request.prompt), params.max_tokens != 0, context, pool_tokens, may_drop)
     _check_tokens("prompt", request.prompt, config.vocab_size)
     _check_tokens("logit_bias", params.bias_arrays[0][-1:], config.vocab_size)
     _check_tokens("stop_token_ids", params.stop_token_array[-1:], config.vocab_size)
@@ -30,7 +30,7 @@ def validate(request: Request, config: EngineConfig, context: int, pool_tokens: 
         raise InvalidRequestError(f"cache_salt must be a string, not {request.cache_salt!r}", "cache_salt")
 
 
-def _check_length(length: int, generates: bool, context: int, pool_tokens: int) -> None:
+def _check_length(length: int, generates: bool, context: int, pool_tokens: int, may_drop: bool) -> None:
     if length == 0:
         raise InvalidRequestError("the prompt is empty; give at least one token", "prompt")
     if length + generates > context:
@@ -41,10 +41,10 @@ def _check_length(length: int, generates: bool, context: int, pool_tokens: int) 
             "context_length_exceeded",
         )
     if length > pool_tokens:
+        retention = ", or set --kv-retention and a --kv-budget that the pool holds" * may_drop
         raise InvalidRequestError(
             f"the pool holds {pool_tokens:,} tokens but this prompt has {length:,}; raise --kv-cache-memory-bytes, "
-            "set --kv-overflow and a large enough --kv-overflow-bytes, or set --kv-retention and a --kv-budget that "
-            "the pool holds",
+            f"or set --kv-overflow and a large enough --kv-overflow-bytes{retention}",
             "prompt",
             "context_length_exceeded",
         )

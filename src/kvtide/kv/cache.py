@@ -99,6 +99,7 @@ class KVCache:
             needed += self.resumer.blocks_needed(allocation, allocation.trail)
         if num_running:
             needed += num_running * len(self.layout.groups) + self.layout.state.num_blocks
+            needed += self.resumer.reserved_blocks() if self.resumer else 0
             needed += allocation.group.headroom(allocation, match) + self.compacted.reserved_blocks()
             if self.blocks.thrash.is_thrashing:  # it must leave as many blocks cached as it evicts
                 needed += blocks_for(len(allocation.table.tokens)) - len(match.blocks)
@@ -112,19 +113,33 @@ class KVCache:
 
     def grow(self, allocation: Allocation) -> bool:
         """Make room for its next token. False if the pool lacks it."""
-        trail = allocation.trail
-        return allocation.is_resuming or ((not trail or trail.grow()) and allocation.group.grow(allocation))
+        if allocation.is_resuming:
+            return True
+        if self.resumer and (trail := allocation.trail):
+            table, in_windows = allocation.table, trail.blocks_to_grow()
+            count = (
+                in_windows + max(0, blocks_for(len(table.tokens)) - len(table.blocks)) * self.resumer.layout.has_table
+            )
+            if (
+                count
+                and len(self.resumer.running) > 1
+                and count + self.resumer.reserved_blocks() > self.blocks.num_free
+            ):
+                return False
+            if in_windows > self.blocks.num_free:
+                return False
+            trail.grow()
+        return allocation.group.grow(allocation)
 
     def reserve(self, allocation: Allocation, num_known: int, num_guessed: int = 0) -> int:
         """Prepare a step of these tokens. Returns for how many there is room: all, or only known ones."""
         trail, count = allocation.trail, num_known + num_guessed
-        if trail and (room := trail.reserve(count)) < count:
+        if trail and (room := trail.reserve(count, self._spare)) < count:
             num_known = count = min(num_known, room)
         if not allocation.group.reserve(allocation, count):
             count = min(num_known, len(allocation.tokens) - allocation.num_computed)
-        if self.resumer and trail:
-            spare = (len(self.resumer.running) - 1) * len(self.layout.groups)
-            trail.plan(min(num_known, count), spare)
+        if trail:
+            trail.plan(min(num_known, count), self._spare)
         return count
 
     def advance(self, allocation: Allocation, num_known: int, num_accepted: int, gates: Floats | None) -> None:
@@ -163,8 +178,8 @@ class KVCache:
     def use_idle_time(self, has_sequences: bool) -> float:
         """No step is due. Returns the seconds until there is more to do, even if no transfer ends."""
         if has_sequences:
-            waiting = filter(None, (self.blocks.tiers, self.compacted, self.resumer))
-            wake_at = min(one.deadline for one in waiting) if self.blocks.tiers else 0
+            own = min(self.compacted.deadline, self.resumer.deadline if self.resumer else math.inf)
+            wake_at = min(self.blocks.tiers.deadline, own) if self.blocks.tiers else 0
         else:
             wake_at = self._warmer.step() if self._warmer else math.inf
         return max(0, wake_at - self.blocks.clock())
@@ -191,6 +206,11 @@ class KVCache:
         groups: list[CacheGroup[Any]] = [self._full, self.compacted]
         for group in groups:
             group.check(*([one for one in some if one.group is group] for some in (running, waiting)))
+
+    def _spare(self) -> int:
+        """The blocks that a runner must leave free when it takes some that it could do without."""
+        assert self.resumer
+        return (len(self.resumer.running) - 1) * len(self.layout.groups) + self.resumer.reserved_blocks()
 
     def _longest_sequence(self, context: int, *, overflows: bool = True) -> int:
         """That fits the pool alone. Only a table can overflow."""

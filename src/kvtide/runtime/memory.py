@@ -130,7 +130,8 @@ def require_one_sequence(layout: CacheLayout, num_blocks: int, max_model_len: in
         what = "state, with one snapshot of it," if snapshots.state_parts else "first block in each group"
         raise KvtideError(
             f"the KV pool has {format_size(num_blocks * size)} but one sequence's {what} needs "
-            f"{format_size(needed * size)}; set --kv-cache-memory-bytes to {mebibytes}MiB or more"
+            f"{format_size(needed * size)}; set --kv-cache-memory-bytes to {mebibytes}MiB or more, and add "
+            f"{format_size(blocks_for(1024) * size * len(layout.groups))} for every 1,024 tokens"
         )
 
 

@@ -3,8 +3,8 @@
 import math
 import time
 from bisect import bisect_left, bisect_right, insort
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from kvtide.kv.eviction.reuse import Forecast, Release, ReuseHistory
 
 CACHED, REUSED = 1, 2  # a block's mark; the latter if its conversation has returned before or its prefix is shared
+_WANTED = 2.0**40  # the weight of a piece from which a queued sequence will start
 
 
 class _Cached(NamedTuple):
@@ -63,6 +64,7 @@ class EvictionPolicy:
         self._num_children: dict[bytes, int] = {}  # cached blocks that follow a key, if there are any
         self._tenants: dict[str, _Tenant] = {}  # those with cached blocks
         self._ratings: dict[bytes, _Rating] = {}  # for as long as the key is in the pool
+        self._wanted: Counter[bytes] = Counter()
         self._order = count()
 
     def __len__(self) -> int:
@@ -70,6 +72,10 @@ class EvictionPolicy:
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._by_block)
+
+    def count_wanted(self, keys: Iterable[bytes]) -> int:
+        """Of these keys, those that are cached and that a queued sequence will start from."""
+        return len({key for key in keys if key in self._wanted and key in self._by_key}) if self._wanted else 0
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """A new request asks for these keys, first block first, whether or not they are still cached."""
@@ -96,16 +102,23 @@ class EvictionPolicy:
         self._tenants.setdefault(tenant, _Tenant()).num_cached += len(keys)
         for block, key in keys.items():
             parent, kind, weight = self._ratings.get(key) or _Rating()
+            weight = _WANTED if key in self._wanted else weight
             self._add(_Cached(Release(now, kind), next(self._order), block, key, parent, tenant, weight, True))
 
     def rate(self, keys: Sequence[bytes], parent: bytes, kind: int, weight: float) -> None:
         """Of a snapshot's pieces, which are one tenant's and in the pool. Those that are cached count as just used."""
         rating = _Rating(parent, kind, 2.0 ** round(math.log2(weight)))  # few weights, so few lists of tails
         self._ratings.update(dict.fromkeys(keys, rating))
-        if cached := [self._by_key[key] for key in keys if key in self._by_key]:
-            for one in cached:
-                self.remove(one.block)
-            self.release_pieces({one.block: one.key for one in cached}, cached[0].tenant)
+        self._relist(keys)
+
+    def want(self, keys: Sequence[bytes], instead_of: Sequence[bytes]) -> None:
+        """A queued sequence will start from these pieces, so they leave last."""
+        self._wanted.update(keys)
+        self._wanted.subtract(instead_of)
+        for key in instead_of:
+            if not self._wanted[key]:
+                del self._wanted[key]
+        self._relist(sorted({*keys} ^ {*instead_of}))
 
     def forget(self, key: bytes) -> None:
         """It has left the pool."""
@@ -170,6 +183,12 @@ class EvictionPolicy:
             blocks.append(parent.block)
             tail = parent
         return blocks
+
+    def _relist(self, keys: Sequence[bytes]) -> None:
+        if cached := [self._by_key[key] for key in keys if key in self._by_key]:
+            for one in cached:
+                self.remove(one.block)
+            self.release_pieces({one.block: one.key for one in cached}, cached[0].tenant)
 
     def _take_pieces(self, tail: _Cached, limit: int) -> list[int]:
         """Remove a piece, and those that rank the same: `limit` at most."""

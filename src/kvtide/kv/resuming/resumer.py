@@ -3,10 +3,11 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.kv.blocks import WAIT, BlockManager, Match
@@ -36,6 +37,7 @@ class _Start:
     in_pool: int = 0  # the furthest boundary that needs no tier
     num_rows: int = 0  # the blocks of rows that could be had, were there a snapshot
     ceiling: int = 2**31  # the tiers have failed it beyond here
+    wanted: list[bytes] = field(default_factory=list)  # the pool's keys of the snapshot at `in_pool`
     search: _Search | None = None
     found: dict[Piece, int] = field(default_factory=dict)  # and held, once it is admitted
     load: BlockTable | None = None  # the other pieces
@@ -54,6 +56,7 @@ class Resumer:
         self.deadline = math.inf  # when a sequence that waits for a tier will stop waiting
         self.running: dict[Allocation, Trail] = {}
         self._blocks = blocks
+        self._reserved: int | None = None  # until something changes it
         self._starts: dict[Allocation, _Start] = {}
 
     def open(self, allocation: Allocation, places: Sequence[tuple[int, Place]]) -> Trail:
@@ -72,9 +75,11 @@ class Resumer:
             num_rows = (dropped + match.num_tokens) // BLOCK_TOKENS
             found = in_pool = trail.finder.in_pool(num_rows)
             if boundary == most:
+                if not allocation.computed_before:  # one that was preempted was to give up its room
+                    self._want(start, map(trail.finder.find, trail.finder.pieces(in_pool)))
+                start.in_pool, start.num_rows = in_pool, num_rows if self.layout.has_table else in_pool
                 if self._waits_for_another(allocation, in_pool, most):
                     return WAIT
-                start.in_pool, start.num_rows = in_pool, num_rows if self.layout.has_table else in_pool
             reach = min(max(num_rows, (dropped + match.limit) // BLOCK_TOKENS), start.ceiling)
             if self._blocks.tiers and reach > in_pool:
                 if (stored := self._in_tiers(allocation, trail, start, reach)) is None:
@@ -97,6 +102,13 @@ class Resumer:
             one is None or not self._blocks.pool.is_held(one) for one in blocks
         )
 
+    def reserved_blocks(self) -> int:
+        """Cached ones that count as held, as a runner's rows do: of its snapshots, those that the queue waits for."""
+        if self._reserved is None:
+            keys = chain.from_iterable(trail.kept_keys for trail in self.running.values())
+            self._reserved = self._blocks.policy.count_wanted(keys)
+        return self._reserved
+
     def admit(self, allocation: Allocation, trail: Trail, match: Match) -> None:
         start, pool, whole = self._starts[allocation], self._blocks.pool, allocation.whole
         pieces = trail.finder.pieces(start.boundary)
@@ -104,6 +116,7 @@ class Resumer:
         for block in (*start.found.values(), *match.blocks):  # before any of them can be evicted for room
             pool.ref(block)
         self._blocks.prove(() if whole.is_warming else start.found.values())
+        self._want(start, ())
         trail.start(start.boundary, self._choose_places(allocation, start))
         if missing := [piece for piece in pieces if piece not in start.found]:
             start.load = self._blocks.load(missing, whole.tenant, whole.options, is_warming=whole.is_warming)
@@ -115,7 +128,7 @@ class Resumer:
 
     def begin_round(self) -> list[Allocation]:
         """Return the runners whose start has not arrived, and will not."""
-        self.deadline = math.inf
+        self.deadline, self._reserved = math.inf, None
         return [allocation for allocation in self.running if allocation.is_resuming and not self._poll(allocation)]
 
     def receive(self) -> None:
@@ -125,7 +138,7 @@ class Resumer:
                 self.deadline = -math.inf
 
     def release(self, allocation: Allocation, *, for_good: bool) -> None:
-        start, is_first_run = self._starts[allocation], allocation.table.is_first_run
+        start, is_first_run, self._reserved = self._starts[allocation], allocation.table.is_first_run, None
         if allocation.is_resuming and not for_good and not self._poll(allocation):
             self.counts["missed"] += 1
             has_gap = not (self._blocks.tiers and self._blocks.tiers.brings_next_block(allocation.table))
@@ -142,6 +155,7 @@ class Resumer:
             if is_first_run:
                 allocation.table.is_first_run, allocation.table.num_reused, allocation.table.num_loaded = True, 0, {}
             allocation.is_resuming = False
+        self._want(start, ())
         self._starts[allocation] = _Start(start.given, ceiling=start.ceiling)
         if for_good:
             del self._starts[allocation]
@@ -155,6 +169,12 @@ class Resumer:
         assert set(self.running) == set(running) and set(self._starts) == {*running, *waiting}, "a sequence is lost"
         for allocation, trail in self.running.items():
             assert allocation.is_resuming or trail.num_computed == allocation.num_computed, "the groups are apart"
+
+    def _want(self, start: _Start, blocks: Iterable[int | None]) -> None:
+        keys = [key for block in blocks if block is not None and (key := self._blocks.pool.key_of(block))]
+        if keys != start.wanted:
+            self._blocks.policy.want(keys, instead_of=start.wanted)
+            start.wanted, self._reserved = keys, None
 
     def _waits_for_another(self, allocation: Allocation, in_pool: int, most: int) -> bool:
         """Have a runner that is about to compute or load more of the same prompt leave a snapshot where they part."""
@@ -187,11 +207,14 @@ class Resumer:
             return None
         for connector, answer in search.answers:
             if connector not in silent:
-                num_rows, boundary = answer.result()
-                count = self.layout.size(boundary) + max(0, boundary - start.num_rows) * self.layout.has_table
-                if boundary <= most and connector.cost.beats(count, self._seconds_for(boundary - start.in_pool)):
+                boundary = answer.result().boundary
+                if boundary <= most and (self._pays(connector, start, boundary) or connector.cost.is_due_a_retry):
                     best = max(best, boundary)
         return best
+
+    def _pays(self, connector: Connector, start: _Start, boundary: int) -> bool:
+        count = self.layout.size(boundary) + max(0, boundary - start.num_rows) * self.layout.has_table
+        return connector.cost.beats(count, self._seconds_for(boundary - start.in_pool))
 
     def _would_not_fit(self, allocation: Allocation, match: Match) -> bool:
         """A table that overflows may find more of its rows in the pool than leaves room for the rest."""
@@ -201,9 +224,16 @@ class Resumer:
     def _choose_places(self, allocation: Allocation, start: _Start) -> dict[int, Place]:
         if not self._blocks.prefix_caching:
             return {}
-        answers = [answer.result() for _, answer in start.search.answers if answer.done()] if start.search else []
-        num_rows = max([start.num_rows, *(answer.num_rows for answer in answers if allocation.is_dense)])
-        self.counts["absent"] += num_rows > start.boundary + 1 and allocation.table.is_first_run
+        asked = start.search.answers if start.search else ()
+        answers = {connector: answer.result() for connector, answer in asked if answer.done()}
+        for connector, (_, boundary) in answers.items():
+            if boundary:
+                connector.cost.count_verdict(self._pays(connector, start, boundary))
+        num_rows = max([start.num_rows, *(answer.num_rows for answer in answers.values() if allocation.is_dense)])
+        if any(answer.boundary > start.boundary for answer in answers.values()):
+            self.counts["missed"] += 1
+        elif num_rows > start.boundary + 1 and allocation.table.is_first_run:
+            self.counts["absent"] += 1
         departure = max(num_rows, self._blocks.policy.history.count_known(allocation.whole.keys()))
         given = list(start.given)
         if self._blocks.tiers and self._blocks.tiers.is_lossy:  # such a tier takes no packed rows

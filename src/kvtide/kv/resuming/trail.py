@@ -1,7 +1,7 @@
 """One running sequence's windows and state, and the snapshots that it leaves behind."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.kv.blocks import BlockManager
@@ -28,6 +28,7 @@ class Trail:
         self.windows = [WindowRows(part, window, self) for part, window in layout.windows.items()]
         self.state = StateBlocks(layout.state_parts, self) if layout.state_parts else None
         self.places: dict[int, Place] = {}  # where it is to leave a snapshot
+        self.kept_keys: list[bytes] = []  # in the pool, of its snapshots' pieces
         self.num_computed = 0
         self._layout, self._blocks, self._allocation, self._counts = layout, blocks, allocation, counts
         self._groups: list[BoundedGroup] = [*self.windows, *filter(None, [self.state])]
@@ -66,32 +67,31 @@ class Trail:
             if self._blocks.tiers and table.is_first_run:
                 self._blocks.tiers.touch(table, [piece.key for piece in snapshot])
 
-    def grow(self) -> bool:
-        counts = [window.blocks_missing(len(self._allocation.tokens)) for window in self.windows]
-        if sum(counts) > self.num_free:
-            return False
-        for window, count in zip(self.windows, counts, strict=True):
-            window.extend(count)
-        return True
+    def blocks_to_grow(self) -> int:
+        return sum(window.blocks_missing(len(self._allocation.tokens)) for window in self.windows)
 
-    def reserve(self, num_tokens: int) -> int:
+    def grow(self) -> None:
+        for window in self.windows:
+            window.extend(window.blocks_missing(len(self._allocation.tokens)))
+
+    def reserve(self, num_tokens: int, spare: Callable[[], int]) -> int:
         """Make room in the windows for up to this many more tokens, and return for how many there is."""
         stop = self.num_computed + num_tokens
         if self.windows and (had := min(len(window.blocks) for window in self.windows)) < blocks_for(stop):
-            count = min(blocks_for(stop), had + self.num_free // len(self.windows))
+            count = min(blocks_for(stop), had + max(0, self.num_free - spare()) // len(self.windows))
             for window in self.windows:
                 window.extend(count - len(window.blocks))
             stop = min(stop, count * BLOCK_TOKENS)
         return stop - self.num_computed
 
-    def plan(self, num_known: int, spare: int) -> None:
+    def plan(self, num_known: int, spare: Callable[[], int]) -> None:
         """The next step computes this many known tokens. Its snapshots must leave `spare` blocks free."""
         first, self._planned = self._planned // BLOCK_TOKENS, max(self._planned, self.num_computed + num_known)
         last = self._planned // BLOCK_TOKENS
         if self.state and last > first and self._blocks.prefix_caching:
             for boundary in range(first + 1, last + 1):
                 if boundary in self.places or boundary == last:
-                    self.state.plan(boundary, spare)
+                    self.state.plan(boundary, spare())
 
     def advance(self, num_computed: int) -> None:
         """The table has come as far."""
@@ -118,6 +118,7 @@ class Trail:
         for group in self._groups:
             group.release()
         self.places, self._kept, self._parents, self._fresh, self.num_computed = {}, {}, {}, set(), 0
+        self.kept_keys = []
 
     # As a Lender.
 
@@ -152,8 +153,9 @@ class Trail:
     def _keep(self, boundary: int, place: Place, uses: int) -> None:
         self._kept[boundary] = place
         self._note_parents()
-        for piece in reversed(self.finder.pieces(boundary)) if self._blocks.tiers else ():
+        for piece in reversed(self.finder.pieces(boundary)):
             if (block := self.finder.find(piece)) is not None:
+                self.kept_keys.append(self._blocks.pool.key_of(block) or piece.key)
                 self._store(piece, block, uses)
 
     def _note_parents(self) -> None:

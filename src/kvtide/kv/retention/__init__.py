@@ -27,6 +27,10 @@ class Policies:
     def __post_init__(self) -> None:
         self._schedule(self.retention, self.budget, "--kv-retention", "--kv-budget")
 
+    @property
+    def has_any(self) -> bool:
+        return not all(isinstance(policy, str) for policy in self.offered.values())
+
     def schedule(self, options: CacheOptions) -> Schedule | None:
         """How a request loses rows, if it does. One that asks for exactness is spared the operator's policy."""
         name = options.retention

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kvtide.models.families.common import attention, experts, model, window
+from kvtide.models.families.common import attention, experts, model, slides
 from kvtide.models.fields import Fields
 from kvtide.models.layers import LayerSpec
 from kvtide.models.spec import ModelSpec
@@ -32,7 +32,7 @@ def read(config: Fields) -> ModelSpec:
     )
 
     def layer(index: int) -> LayerSpec:
-        rows = window(fields, index, by_default=index % 2 == 0)
+        rows = fields.count("sliding_window") if slides(fields, index, by_default=index % 2 == 0) else None
         return LayerSpec(attention(fields, bias=fields.flag("attention_bias", True), window=rows, sinks=True), routed)
 
     return model(fields, layer)

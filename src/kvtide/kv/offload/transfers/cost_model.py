@@ -13,7 +13,7 @@ _GAMBLE = 0.04  # of the time to recompute: what a request may lose by waiting f
 _MIN_PATIENCE = 0.05  # a healthy tier's thread can be kept off a core for this long
 _INSTANT = 0.005
 _BATCH_SECONDS = 0.15
-_STALE_SECONDS = 60.0  # a tier that is passed over is not measured, so it gets another chance
+_MOST_REFUSALS = 64
 # Loading needs the cores too, so computing beside a load that takes less than this share of the time only slows it.
 _WORTH_A_RACE = 1 / 3
 
@@ -24,14 +24,19 @@ class Estimate:
     def __init__(self, guess: float = 0.0) -> None:
         self._guess = guess
         self.measured: float | None = None
+        self._latest = math.inf
         self.fixed: float | None = None  # in place of both
 
     @property
     def seconds(self) -> float:
         return self.fixed or self.measured or self._guess
 
+    @property
+    def at_best(self) -> float:
+        return min(self.seconds, self._latest)
+
     def observe(self, seconds: float) -> None:
-        seconds = max(seconds, 1e-7)
+        seconds = self._latest = max(seconds, 1e-7)
         self.measured = (self.measured or seconds) ** 0.7 * seconds**0.3
 
 
@@ -44,7 +49,8 @@ class LoadCost:
         self.per_block = Estimate()
         self._lock = threading.Lock()
         self._num_jobs = 0
-        self._quiet_since = self._fetched_at = 0.0
+        self._quiet_since = 0.0
+        self._num_refusals = 0
 
     @property
     def is_stalled(self) -> bool:
@@ -61,8 +67,17 @@ class LoadCost:
 
     def beats(self, num_blocks: int, compute_seconds: float) -> bool:
         """For blocks that are of use only all together, so that computing cannot race them."""
-        is_stale = self.clock() - self._fetched_at > _STALE_SECONDS
-        return is_stale or self.seconds_for(num_blocks) <= max(compute_seconds, _INSTANT)
+        return self.latency.at_best + num_blocks * self.per_block.at_best <= max(compute_seconds, _INSTANT)
+
+    def count_verdict(self, was_quicker: bool) -> None:
+        """Of `beats`, once a request has acted on it."""
+        self._num_refusals = 0 if was_quicker else self._num_refusals + 1
+
+    @property
+    def is_due_a_retry(self) -> bool:
+        """A tier that is passed over is not measured. So it is tried again, ever more rarely."""
+        count = self._num_refusals + 1
+        return count > 1 and (count.bit_count() == 1 or count % _MOST_REFUSALS == 0)
 
     def batch_size(self, most: int, parallelism: int) -> int:
         """Nothing of a batch lands before all of it has, so a slow tier gets smaller ones."""
@@ -83,7 +98,6 @@ class LoadCost:
             self._quiet_since = self.clock()
 
     def observe_fetch(self, seconds: float, num_blocks: int, parallelism: int) -> None:
-        self._fetched_at = self.clock()
         streaming = max(seconds - self.latency.seconds, seconds / 4)
         self.per_block.observe(streaming / num_blocks / max(1, min(self._num_jobs, parallelism)))
 
