@@ -171,7 +171,9 @@ def test_unquantized_weights_that_do_not_fit_are_named(evaluate, monkeypatch):
 def test_codecs_that_share_a_load_and_waves_measure_as_they_do_alone(evaluate, monkeypatch):
     alone = evaluate("--kv", "tier:int4:3").rows["tier:int4:3"]
     loads, load = [], evaluator.load
-    monkeypatch.setattr(evaluator, "load", lambda settings: loads.append(settings) or load(settings))
+    monkeypatch.setattr(
+        evaluator, "load", lambda settings, **options: loads.append(settings) or load(settings, **options)
+    )
     monkeypatch.setattr(evaluator, "_MOST_IN_A_WAVE", 1)
     shared = evaluate("--kv", "tier:int8,window:2x,tier:int4:3,tier:raw").rows
     assert len(loads) == 1
@@ -272,3 +274,11 @@ def test_the_gates_in_the_package_have_under_half_the_kl_of_snapkv(kvtide, smoll
     rows = kvtide("eval", smollm, "--threads", 1, "--kv", "dms:96,snapkv:96", *sample, save="a.json").rows
     kl = {name: row["quality"]["kl"] for name, row in rows.items()}
     assert kl["dms:96"] < kl["snapkv:96"] / 2
+
+
+def test_a_calibration_and_gates_made_of_a_quantized_file_serve_it(kvtide, converted, patient):
+    model, text = converted / "qwen3_5.gguf", ["--text", TEXT, "--threads", 1]
+    assert kvtide("calibrate", model, *text, "--tokens", 512).status == 0
+    assert kvtide("train-dms", model, *text, "--documents=0", "--context=160", "--steps=1", "--fit-steps=1").status == 0
+    finished = kvtide("eval", model, *SMALL, *text, "--kv", "tier:svd,dms:2x", save="result.json")
+    assert (len(finished.rows), finished.result["refused"]) == (3, {})

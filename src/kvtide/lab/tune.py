@@ -46,7 +46,9 @@ class Tuner:
             raise KvtideError(
                 f"--context is {goal.context:,} but the model's is {self._config.max_positions:,} tokens; lower it"
             )
-        self._weight_bytes = expected_weight_bytes(settings, Checkpoint(folder))
+        checkpoint = Checkpoint(folder)
+        self._weight_bytes = expected_weight_bytes(settings, checkpoint)
+        self._smaller_weights = "try a smaller file of the model" if checkpoint.is_quantized else "try --quantization"
         self._room = goal.memory - self._weight_bytes - WORKING_BYTES
         self._reasons: list[str] = []
 
@@ -83,7 +85,7 @@ class Tuner:
         for reason in self._reasons:
             say(reason)
         enough = self._whole_bytes("float16") + self._weight_bytes + WORKING_BYTES
-        remedies = "lower --context or --concurrency, raise --max-kl" if self._room > 0 else "try --quantization"
+        remedies = "lower --context or --concurrency, raise --max-kl" if self._room > 0 else self._smaller_weights
         raise KvtideError(
             f"nothing fits; {remedies}, or raise --memory: the exact cache needs {-(-enough // 2**20)}MiB"
         )
