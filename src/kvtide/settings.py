@@ -88,7 +88,7 @@ class Settings(BaseModel):
     )
 
     model: Text
-    """A Hugging Face name or a folder."""
+    """A Hugging Face name (with :Q4_K_M or the like for GGUF), a folder or a GGUF file."""
     revision: Text | None = None
     """The model's branch, tag or commit."""
     chat_template: Text | None = None

@@ -17,6 +17,7 @@ from kvtide.lab.files import check_output
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
+from kvtide.runtime.loading import refuse_requantizing
 from kvtide.runtime.memory import WORKING_BYTES, expected_weight_bytes
 from kvtide.settings import CONFIG_VERSION, Settings, flag
 from kvtide.support.errors import KvtideError
@@ -47,6 +48,7 @@ class Tuner:
                 f"--context is {goal.context:,} but the model's is {self._config.max_positions:,} tokens; lower it"
             )
         checkpoint = Checkpoint(folder)
+        refuse_requantizing(settings, checkpoint)
         self._weight_bytes = expected_weight_bytes(settings, checkpoint)
         self._smaller_weights = "try a smaller file of the model" if checkpoint.is_quantized else "try --quantization"
         self._room = goal.memory - self._weight_bytes - WORKING_BYTES

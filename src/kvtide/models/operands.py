@@ -10,7 +10,7 @@ M = TypeVar("M")
 Squash = Literal["identity", "sigmoid", "silu", "gelu"]  # gelu is always its tanh form
 
 # What a matrix is for, which decides how a backend packs it. The first matrix of an MLP or of experts goes by its
-# activation: it has gate and up rows, unless that is relu2. A router's, or one that is used by head, is never quantized.
+# activation: it has gate and up rows, unless that is relu2. An exact one, such as a router, is never quantized.
 Role = Literal["embedding", "head", "linear", "exact", "swiglu", "geglu", "clamped_swiglu", "relu2"]
 
 

@@ -75,6 +75,14 @@ def load(settings: Settings, *, memory_share: float = 1, widened: bool = False) 
     return runtime
 
 
+def refuse_requantizing(settings: Settings, checkpoint: Checkpoint) -> None:
+    if settings.quantization and checkpoint.is_quantized:
+        raise KvtideError(
+            f"{settings.model} is quantized already, and --quantization {settings.quantization} would round its "
+            "weights a second time; leave it out"
+        )
+
+
 def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: bool) -> Runtime:
     settings = choose_backend(settings, tiers)
     folder = hub.locate(settings.model, settings.revision)
@@ -82,11 +90,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
     max_model_len = context_length(settings, config)
     config = replace(config, served_positions=max_model_len)
     checkpoint = Checkpoint(folder, widened=widened)
-    if settings.quantization and checkpoint.is_quantized:
-        raise KvtideError(
-            f"{settings.model} is quantized already, and --quantization {settings.quantization} would round its "
-            "weights a second time; leave it out"
-        )
+    refuse_requantizing(settings, checkpoint)
     policies, gates = offer_policies(settings, config, checkpoint)
     layout = config.cache.in_format("float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype)
     calibrations = read_calibrations(tiers, settings.model, config, checkpoint)

@@ -33,6 +33,7 @@ from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import Runtime, load
 from kvtide.runtime.backend import choose_backend
+from kvtide.runtime.loading import refuse_requantizing
 from kvtide.runtime.memory import WORKING_BYTES
 from kvtide.settings import Settings
 from kvtide.support import host
@@ -141,6 +142,7 @@ class Evaluator:
 
     def _choose_weights(self, path: Path, room: int) -> ComparedOn:
         settings, checkpoint = self._settings, Checkpoint(path)
+        refuse_requantizing(settings, checkpoint)
         if settings.quantization or checkpoint.is_quantized:
             settings = choose_backend(settings, [])  # which may refuse --quantization, and should before the first pass
         if checkpoint.is_quantized and settings.backend in ("auto", "cpu"):  # the others do not round inputs
