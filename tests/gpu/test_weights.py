@@ -33,7 +33,7 @@ def test_packed_weights_take_what_was_planned_and_within_5_percent_of_the_file(k
     assert stored <= pack(weight, "linear").nbytes == pack.nbytes(weight, "linear") <= 1.05 * stored
 
 
-@pytest.mark.parametrize(("target", "most"), [("int8", 0.006), ("int4", 0.075)])
+@pytest.mark.parametrize(("target", "most"), [("int8", 0.006), ("int4", 0.068)])
 def test_quantizing_loses_little_at_any_size_of_weights_and_in_any_slice(target, most):
     rows = np.random.default_rng(0).standard_normal((1800, 300), np.float32)
     rows *= np.logspace(-9, 6, len(rows), dtype=np.float32)[:, None]

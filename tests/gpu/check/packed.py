@@ -25,6 +25,7 @@ SCHEMES = {
     "Q4_K": _K(4, 32, has_offsets=True),
     "Q6_K": _K(6, 16, zero=32),
     "IQ4_XS": _K(4, 32, levels="iq4"),
+    "int4": _K(4, 16, has_offsets=True),
     "AWQ": Scheme(4, 128, 128, "float16", has_zeros=True),
     "groups of 24": Scheme(3, 24, 24, "float32", has_zeros=True),
     "W8A8": Scheme(8, COLUMNS, COLUMNS, "float32", zero=128),
@@ -52,7 +53,7 @@ class RandomCodes(Stored):
         self.row_bytes, random = scheme.row_bytes(columns), np.random.default_rng([seed, num_rows])
         groups, spans = ((num_rows, -(-columns // width)) for width in (scheme.group, scheme.span))
         codes = random.choice(np.flatnonzero(np.isfinite(scheme.table)), (num_rows, columns)).astype(np.uint8)
-        least, most = (0, 16) if scheme.bits == 2 else (-128, 128)
+        least, most = (0, 16) if scheme.group == 16 and scheme.has_offsets else (-128, 128)
         size = 1 / (np.nanstd(scheme.table) * columns**0.5 * (most if scheme.has_factors else 1))
         scales, offsets = (random.uniform(0.5, 1, (2, *spans)) * size).astype(scheme.scale_type)
         self._codes = Codes(

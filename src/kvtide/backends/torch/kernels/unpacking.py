@@ -90,7 +90,8 @@ def _spread(array, at, WIDTH: tl.constexpr, IS_FLOAT: tl.constexpr):
         found = tl.maximum(found.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
         found = found.to(tl.float32)
-    found = tl.reshape(found, [rows.shape[0], DEPTH // SAME, 1])
+    # Equal, but for the layouts that Triton 3.7 then picks: these keep a tile of float32 out of shared memory.
+    found = tl.reshape(found, [rows.shape[0], DEPTH // SAME, 1]) if SAME > 16 else found[:, :, None]
     return tl.reshape(tl.broadcast_to(found, [rows.shape[0], DEPTH // SAME, SAME]), [rows.shape[0], DEPTH])
 
 

@@ -156,8 +156,8 @@ def plane_bits(scheme: Scheme) -> tuple[int, int]:
 
 
 def _factors_type(scheme: Scheme) -> torch.dtype:
-    """Q2_K's have four bits. A byte for each would make it a fifth larger than its file."""
-    return torch.int8 if not scheme.has_offsets else torch.uint8 if scheme.bits == 2 else torch.int16
+    """Groups of 16 with offsets, as in Q2_K, have factors of four bits. Bytes would add half a bit a weight."""
+    return torch.int8 if not scheme.has_offsets else torch.uint8 if scheme.group == 16 else torch.int16
 
 
 @cache
