@@ -1,12 +1,13 @@
 """Models with windows, recurrent state or a latent, through the whole engine on the cpu backend."""
 
-import os
 import random
 import shutil
 import signal
 import subprocess
 import sys
 from contextlib import closing
+from itertools import takewhile
+from operator import eq
 
 import pytest
 
@@ -120,7 +121,7 @@ class Chats:
     def say(self, *messages, is_checked=True):
         (result,) = self._llm.chat([*messages], SamplingParams(max_tokens=70, logit_bias=self._word))
         prompt, (reply,) = list(result.prompt_token_ids), result.outputs
-        known = max(len(os.path.commonprefix([prompt, earlier])) for earlier in self._seen)
+        known = max(sum(takewhile(bool, map(eq, prompt, earlier))) for earlier in self._seen)
         assert not is_checked or known - result.num_cached_tokens <= 2 * BLOCK_TOKENS < known
         self._seen.append(prompt + list(reply.token_ids))
         return {"role": "assistant", "content": reply.text}
