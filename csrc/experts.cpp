@@ -79,7 +79,7 @@ void ExpertLayer::check() const {
   }
 }
 
-bool ExpertLayer::shares_inputs() const {
+bool ExpertLayer::are_staged_alike() const {
   const auto staging = [](const Matrix& matrix) {
     const Scheme& own = matrix.scheme;
     return std::tuple(matrix.format, own.bits, own.group, own.levels, own.zero, own.has_zeros, own.has_offsets);
@@ -117,7 +117,7 @@ Experts::StagedRows Experts::route(const ExpertLayer& layer, Rows x, Rows routed
   input.x = x;
   input.block_rows = 1;
   const size_t stride =
-      layer.shares_inputs() ? size_t(input.matrix.groups) * kernels_.tiling(input.matrix).staged_bytes : 0;
+      layer.shares_inputs ? size_t(input.matrix.groups) * kernels_.tiling(input.matrix).staged_bytes : 0;
   input.staged = staged_.reserve<uint8_t>(rows * stride);
   const size_t top_k = layer.routing.top_k;
   chosen_.resize(rows * top_k);

@@ -21,10 +21,10 @@ struct ExpertLayer {
   Routing routing;
   float scale;
   const float *choice_bias = nullptr, *gains = nullptr;  // optional
+  bool shares_inputs = true;                             // one staged copy of a row serves every expert
 
   void check() const;
-  // Whether one staged copy of a row serves every expert.
-  bool shares_inputs() const;
+  bool are_staged_alike() const;
 };
 
 // A row's result depends on no other row and on no thread: products never do, a tie goes to the expert with the lower

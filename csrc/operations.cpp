@@ -215,6 +215,7 @@ int Model::experts(Input x, Input routed_by, const Mixture& mixture, int residua
                     describe_products(gate_up.matrices, gate_up.bias, gate_up.scale, activation),
                     describe_products(down.matrices, down.bias, 1, {}), routing, checked(down.scale)};
   layer.check();
+  layer.shares_inputs = layer.are_staged_alike();
   const float* gain = describe_product(x.value, x.gain, gate_up.matrices[0], {}, 1, activation).gain;
   for (Product& product : layer.gate_ups) product.gain = gain;
   layer.choice_bias = matrices_.keep(choice_bias, layer.router.matrix.outputs);

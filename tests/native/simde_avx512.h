@@ -39,6 +39,18 @@ __attribute__((noinline)) inline __m512i emulated_madd_epi16(__m512i a, __m512i 
   return simde_mm512_madd_epi16(a, b);
 }
 
+__attribute__((noinline)) inline __m512i emulated_maddubs_epi16(__m512i a, __m512i b) {
+  return simde_mm512_maddubs_epi16(a, b);
+}
+
+__attribute__((noinline)) inline __m512i emulated_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
+  return simde_mm512_dpbusd_epi32(sum, a, b);
+}
+
+#undef _mm512_maddubs_epi16
+#undef _mm512_dpbusd_epi32
+#define _mm512_maddubs_epi16 emulated_maddubs_epi16
+#define _mm512_dpbusd_epi32 emulated_dpbusd_epi32
 #undef _mm512_madd_epi16
 #undef _mm512_dpwssd_epi32
 #define _mm512_madd_epi16 emulated_madd_epi16

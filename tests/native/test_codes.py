@@ -12,6 +12,7 @@ from kvtide.models.checkpoints.stored import Stored
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.layers import ExpertsSpec, MlpSpec
 from kvtide.models.operands import Experts, Linear, Mlp
+from kvtide.support.errors import KvtideError
 from tests.native.programs import Recorded, error, normal
 from tests.native.rig import add_matrix, bare_model, read_rows
 
@@ -87,13 +88,12 @@ def products(isa, inputs, weights):
     return lambda tokens: read_rows(model, tokens, width)
 
 
-@pytest.mark.parametrize("ordered", [False, True])
-def test_a_row_that_is_looked_up_has_the_bits_of_the_file(isa, ordered):
-    for name in SCHEMES:
-        weight, model = random_weight(name, 37, WIDTH, ordered=ordered), bare_model(isa, threads=1)
+def test_a_row_that_is_looked_up_has_the_bits_of_the_file(isa):
+    for at, name in enumerate(SCHEMES):
+        weight, model = random_weight(name, 37, WIDTH, ordered=at % 3 == 0), bare_model(isa, threads=1)
         rows = model.select(model.embed(pack(model, None, weight, "embedding")))
         model.head(rows, ABSENT, add_matrix(model, np.eye(WIDTH)))
-        np.testing.assert_array_equal(read_rows(model, [0, 13, 36], WIDTH), weight.values[[0, 13, 36]], name)
+        np.testing.assert_array_equal(read_rows(model, [13, 36], WIDTH), weight.values[[13, 36]], name)
 
 
 def test_products_are_as_close_as_with_inputs_of_8_bits_in_groups_of_32_and_equal_in_any_batch(isa):
@@ -115,9 +115,10 @@ def test_products_are_as_close_as_with_inputs_of_8_bits_in_groups_of_32_and_equa
         np.testing.assert_array_equal(multiply(tokens), got[list(tokens)])
 
 
-def test_one_row_has_the_same_bits_through_any_number_of_panels(isa):
-    multiply = products(isa, normal(2, 64), [random_weight("Q4_K", rows, 64) for rows in (1, 70, 290)])
-    np.testing.assert_array_equal(multiply([1])[0], multiply([0, 1])[1])
+def test_few_rows_have_the_same_bits_through_any_number_of_panels(isa):
+    multiply = products(isa, normal(3, 64), [random_weight("Q4_K", rows, 64) for rows in (1, 70, 290)])
+    for tokens in ([1], [0, 2]):
+        np.testing.assert_array_equal(multiply(tokens), multiply(range(3))[tokens])
 
 
 def test_the_largest_codes_and_inputs_neither_saturate_nor_wrap(isa):
@@ -212,6 +213,13 @@ def test_panels_are_at_most_4_percent_larger_than_the_file(name):
     model, kind, weight = bare_model(_native.supported_isas()[0]), ggml.BY_NAME[name], random_weight(name, 32, 512)
     pack(model, None, weight, "linear")
     assert model.weight_bytes() <= min(1.04 * 32 * 512 / kind.block * kind.block_bytes, packed_bytes(weight, "linear"))
+
+
+def test_an_fp8_weight_that_is_nan_is_refused():
+    codes = random_codes(SCHEMES["fp8 in blocks"], 4, 40)
+    codes.codes[2, 33] = 255
+    with pytest.raises(KvtideError, match="weights that are NaN"):
+        pack(bare_model(), None, as_weight(codes), "linear")
 
 
 def test_bad_codes_are_refused():

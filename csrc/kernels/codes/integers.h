@@ -48,7 +48,7 @@ inline void decode_groups(const Scheme& scheme, int centre, const uint8_t* codes
 }
 
 // The products of `Run` inputs are added up before they are widened, and those of `Scaled` before they become floats.
-// A single row reads codes of the `Streamed` bits where they lie. Otherwise they are decoded once for a block of rows.
+// A few rows read codes of the `Streamed` bits where they lie. Otherwise they are decoded once for a block of rows.
 template <int Run, int Scaled, bool Centred, bool Offsets, int... Streamed>
 struct IntegerCodes {
   using Inputs = CodeInputs<Run, Centred, Offsets>;
@@ -56,12 +56,13 @@ struct IntegerCodes {
   static_assert(!Offsets || Run == Scaled);
   static constexpr int kBlockRows = 64;
   static constexpr int kRowsAtOnce = Run < Scaled ? 3 : 4;
-  static constexpr int kStreamAhead = 256;  // bytes
+  static constexpr int kStreamedRows = kMaxStreamedRows ? 2 : 1;  // more run out of registers
+  static constexpr int kStreamAhead = 256;                        // bytes
 
   int centre;  // what the integer products subtract from each decoded byte
 
   static Tiling tiling(const Matrix& matrix) {
-    return {coded_panel_bytes(matrix), sizeof(Staged), kBlockRows, min(kMaxStreamedRows, 1)};
+    return {coded_panel_bytes(matrix), sizeof(Staged), kBlockRows, min(kMaxStreamedRows, kStreamedRows)};
   }
 
   void stage_row(const Product& product, int row) const {
@@ -75,10 +76,12 @@ struct IntegerCodes {
       const int apart =
           kMaxStreamedRows ? (end_panel - first_panel + kStreams - 1) / kStreams : end_panel - first_panel;
       for (int panel = first_panel; panel < first_panel + apart; ++panel) {
-        multiply_streams(product, decoder, panel, apart, (end_panel - panel + apart - 1) / apart);
+        const int streams = (end_panel - panel + apart - 1) / apart;
+        with_rows<kStreamedRows>(product.rows,
+                                 [&]<int Rows>() { multiply_streams<Rows>(product, decoder, panel, apart, streams); });
       }
     };
-    if (product.rows == 1 && with_decoder<Streamed...>(product.matrix.scheme, centre, stream)) return;
+    if (product.rows <= kStreamedRows && with_decoder<Streamed...>(product.matrix.scheme, centre, stream)) return;
     for (int panel = first_panel; panel < end_panel; ++panel) {
       for (int block = first_block; block < end_block; ++block) multiply_block(product, panel, block);
     }
@@ -100,8 +103,8 @@ struct IntegerCodes {
     if constexpr (Offsets) scales.fold_zeros(scheme, header, stretch, centre);
   }
 
-  // One row only waits for memory, and a core fetches several streams faster than one.
-  template <class Decode>
+  // Few rows mostly wait for memory, and a core fetches several streams faster than one.
+  template <int Rows, class Decode>
   __attribute__((noinline)) void multiply_streams(const Product& product, const Decode decoder, int first_panel,
                                                   int panels_apart, int streams) const {
     const Matrix& matrix = product.matrix;
@@ -110,7 +113,7 @@ struct IntegerCodes {
     const int shift = __builtin_ctz(scheme.group);
     const uint8_t* next = panel_at(matrix, first_panel);
     const auto* inputs = reinterpret_cast<const Staged*>(product.staged);
-    Pair sums[kStreams] = {};
+    Pair sums[kStreams][Rows] = {};
     Scales scales[kStreams];
     for (int first = 0; first < matrix.groups; first += kStretchGroups) {
       const int groups = min(kStretchGroups, matrix.groups - first);
@@ -121,23 +124,20 @@ struct IntegerCodes {
         read_scales(scheme, header, own, scales[stream]);
       }
       next += header.bytes;
-      for (int group = 0; group < groups; ++group, ++inputs, next += Decode::kGroupBytes) {
+      for (int group = 0; group < groups; ++group, inputs += Rows, next += Decode::kGroupBytes) {
         const uint8_t* codes = next;
         for (int stream = 0; stream < streams; ++stream, codes += apart) {
           KVTIDE_UNROLL
           for (int at = 0; at < Decode::kGroupBytes; at += kLineBytes) prefetch_near(codes + at + kStreamAhead);
           const auto read = [&]<int Quad>(int vector)
                                 __attribute__((always_inline)) { return decoder.template read<Quad>(codes, vector); };
-          add_rows<1>(read, GroupScales(scales[stream], group, shift), inputs, sums + stream);
+          add_rows<Rows>(read, GroupScales(scales[stream], group, shift), inputs, sums[stream]);
           asm volatile("" ::: "memory");  // or GCC keeps the inputs for the next stream, and runs out of registers
         }
       }
     }
-    const Floats step = splat(reinterpret_cast<const Staged*>(product.staged)->step);
-    for (int stream = 0; stream < streams; ++stream) {
-      const Pair result{sums[stream].first * step, sums[stream].second * step};
-      finish_panel(product, first_panel + stream * panels_apart, 0, 1, &result, {splat(1.0f), splat(1.0f)});
-    }
+    for (int stream = 0; stream < streams; ++stream)
+      finish(product, first_panel + stream * panels_apart, 0, Rows, sums[stream]);
   }
 
   // All rows are multiplied with a group before the next is read, so the staged rows are read in order.
@@ -148,7 +148,7 @@ struct IntegerCodes {
     const auto* staged = reinterpret_cast<const Staged*>(product.staged) + size_t(first_row) * matrix.groups;
     prefetch_outputs(product, panel, first_row, rows);
     Pair sums[kBlockRows];
-    for (int row = 0; row < rows; ++row) sums[row] = Pair{};
+    for (int row = 0; row < rows; ++row) sums[row].first = sums[row].second = Floats{};
     // Each tile prefetches its share of the weights to come. In one burst, the prefetches would stall the arithmetic.
     const int size = stretch_bytes(scheme), tiles = kStretchGroups * ((rows + kRowsAtOnce - 1) / kRowsAtOnce);
     const int lines = (size + tiles * kLineBytes - 1) / (tiles * kLineBytes), step = (size - 1) / (tiles * lines) + 1;
@@ -163,8 +163,12 @@ struct IntegerCodes {
       add_stretch(weights, scales, groups, __builtin_ctz(scheme.group), staged + size_t(first) * product.block_rows,
                   product.block_rows, rows, sums, {stretch + size + 1024, lines, step});
     }
-    for (int row = 0; row < rows; ++row)
-      sums[row] = {sums[row].first * staged[row].step, sums[row].second * staged[row].step};
+    finish(product, panel, first_row, rows, sums);
+  }
+
+  static void finish(const Product& product, int panel, int first_row, int rows, Pair* sums) {
+    const Staged* staged = staged_row<Staged>(product, first_row);
+    for (int row = 0; row < rows; ++row) sums[row].first *= staged[row].step, sums[row].second *= staged[row].step;
     finish_panel(product, panel, first_row, rows, sums, {splat(1.0f), splat(1.0f)});
   }
 

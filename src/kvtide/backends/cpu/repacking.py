@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from kvtide.backends.cpu import _native
 from kvtide.models.checkpoints.codes import Codes, Scheme
 from kvtide.models.checkpoints.weight import Weight
+from kvtide.support.errors import KvtideError
 
 Bytes = NDArray[np.uint8]
 
@@ -103,6 +104,8 @@ def _slices(matrices: CodedMatrices) -> Iterator[tuple[Weight, NDArray[np.intp]]
 def _pack_rows(model: _native.Model, matrices: CodedMatrices, weight: Weight, rows: NDArray[np.intp]) -> Bytes:
     codes, columns, scheme = weight.read(rows), weight.shape[1], matrices.scheme
     assert isinstance(codes, Codes)
+    if scheme.levels == "e4m3" and (codes.codes & 127).max() == 127:  # the kernels would read it as 480
+        raise KvtideError("an FP8 matrix has weights that are NaN; download the model again, or quantize it again")
 
     def flat(array: NDArray[Any] | None, size: int, new_size: int) -> Bytes:
         if array is None:
