@@ -372,3 +372,11 @@ def test_a_missing_gguf_file_is_not_asked_of_the_hub(hub, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(KvtideError, match=r"there is no file 'tiny\.gguf'"):
         locate("tiny.gguf")
+
+
+@pytest.mark.parametrize(("model", "message"), [("absent/tiny.gguf", "there is no file"), ("own:Q8_0", "is a folder")])
+def test_a_slip_in_a_local_path_is_named(tmp_path, monkeypatch, model, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own").mkdir()
+    with pytest.raises(KvtideError, match=message):
+        locate(model)

@@ -43,8 +43,10 @@ def locate(model: str, revision: str | None = None) -> Path:
     if os.path.isfile(path):  # noqa: PTH113
         return read_gguf(path).path
     repository, _, wanted = model.partition(":")
-    if repository.lower().endswith(".gguf") and os.path.isdir(path.parent):  # noqa: PTH112
-        raise KvtideError(f"there is no file {model!r}; check the path")
+    if repository.lower().endswith(".gguf") and not wanted:  # a few repositories have such a name
+        raise KvtideError(f"there is no file {model!r}; check the path, or for a repository add :QUANTIZATION")
+    if wanted and os.path.isdir(repository):  # noqa: PTH112
+        raise KvtideError(f"{repository!r} is a folder, and :{wanted} chooses only on the hub; give the file's path")
     try:
         if not wanted and (folder := _find_cached(repository, revision)):
             return _complete(repository, folder)
