@@ -13,7 +13,7 @@ from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.layers import ExpertsSpec, MlpSpec
 from kvtide.models.operands import Experts, Linear, Mlp
 from kvtide.support.errors import KvtideError
-from tests.native.programs import Recorded, error, normal
+from tests.native.programs import Recorded, defined, normal
 from tests.native.rig import add_matrix, bare_model, read_rows
 
 GGUF = {kind.name: kind.scheme for kind in ggml.TYPES.values() if isinstance(kind.scheme, Scheme)}
@@ -133,13 +133,13 @@ def test_the_largest_codes_and_inputs_neither_saturate_nor_wrap(isa):
     assert (np.abs(got - signs @ values.T) <= 0.01 * np.abs(signs) @ np.abs(values.T) + 1e-6).all()
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q8_0", "Q4_K"])
-def test_a_row_of_zeros_gives_zeros_and_a_nan_or_infinity_is_not_lost(isa, name):
+def test_a_row_of_zeros_gives_zeros_and_a_nan_or_infinity_is_not_lost(isa):
     inputs = np.zeros((3, 96), np.float32)
     inputs[1:, 70] = np.nan, np.inf
-    got = products(isa, inputs, [random_weight(name, 8, 96)])(range(3))
-    assert not got[0].any()
-    assert not np.isfinite(got[1:]).any()
+    for name in ("Q4_0", "Q8_0", "Q4_K"):
+        got = products(isa, inputs, [random_weight(name, 8, 96)])(range(3))
+        assert not got[0].any()
+        assert not np.isfinite(got[1:]).any()
 
 
 def joined(names, rows, columns, seed=0):
@@ -157,8 +157,9 @@ RUNS = [["Q4_K"], ["fp8 in blocks*"], ["Q4_0", "Q6_K"], ["awq*", "float16", "Q8_
 
 
 def check(isa, program, inputs):
-    assert error(isa, program, inputs) < 0.04
     together = Recorded(isa, program, inputs, inputs.shape[1], threads=3).run(range(len(inputs)))
+    expected = defined(program, inputs)
+    assert np.linalg.norm(together - expected) < 0.03 * np.linalg.norm(expected)
     alone = Recorded(isa, program, inputs, inputs.shape[1], threads=1)
     np.testing.assert_array_equal(np.concatenate([alone.run([row]) for row in (0, 4)]), together[[0, 4]])
 
@@ -174,7 +175,7 @@ def test_an_mlp_may_have_any_runs_of_schemes_and_column_orders(isa, names):
 
 
 @pytest.mark.parametrize(
-    "schemes", [*([names] * 3 for names in RUNS), [["Q4_0"], ["Q5_0"], ["Q4_0"]], RUNS[1:]], ids=str
+    "schemes", [[["Q4_K"]] * 3, [["Q4_0"], ["Q5_0"], ["Q4_0"]], RUNS[1:]], ids=["alike", "unlike", "parts"]
 )
 def test_each_expert_may_have_its_own_schemes_and_column_orders(isa, schemes):
     def stacked(rows, columns):

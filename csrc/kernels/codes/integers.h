@@ -57,7 +57,6 @@ struct IntegerCodes {
   static constexpr int kBlockRows = 64;
   static constexpr int kRowsAtOnce = Run < Scaled ? 3 : 4;
   static constexpr int kStreamedRows = kMaxStreamedRows ? 2 : 1;  // more run out of registers
-  static constexpr int kStreamAhead = 256;                        // bytes
 
   int centre;  // what the integer products subtract from each decoded byte
 
@@ -109,12 +108,16 @@ struct IntegerCodes {
                                                   int panels_apart, int streams) const {
     const Matrix& matrix = product.matrix;
     const Scheme scheme = matrix.scheme;
+    constexpr int kStreamAhead = Decode::Stored::kBits < 8 ? 512 : 256;  // bytes, as measured
     const size_t apart = panels_apart * matrix.panel_bytes;
     const int shift = __builtin_ctz(scheme.group);
     const uint8_t* next = panel_at(matrix, first_panel);
     const auto* inputs = reinterpret_cast<const Staged*>(product.staged);
     Pair sums[kStreams][Rows] = {};
     Scales scales[kStreams];
+    for (int stream = 0; stream < streams; ++stream) {
+      for (int at = 0; at < kStreamAhead; at += kLineBytes) prefetch_near(next + stream * apart + at);
+    }
     for (int first = 0; first < matrix.groups; first += kStretchGroups) {
       const int groups = min(kStretchGroups, matrix.groups - first);
       const Header header(scheme, groups);
