@@ -32,7 +32,7 @@ def folder(tmp_path, monkeypatch):
 def start(name="a"):
     """Checks what a start gets, and says whether it had to repack."""
     made = []
-    data = weight_cache.cached(name, SIZE, lambda: made.append(1) or np.split(DATA, [0, 7, 1024, 4000]))
+    data = weight_cache.cached(name, SIZE, lambda: made.append(1) or np.split(DATA, [0, 7, 1024, 4000])).data
     np.testing.assert_array_equal(data, DATA)
     return bool(made)
 
@@ -117,11 +117,25 @@ def test_starts_at_the_same_time_repack_once():
 
 
 def test_a_copy_that_is_deleted_or_replaced_stays_whole_for_those_who_have_it_mapped(folder):
-    data = weight_cache.cached("a", SIZE, lambda: [DATA])
+    copy = weight_cache.cached("a", SIZE, lambda: [DATA])
     (folder / "v1-a.json").unlink()
     weight_cache.cached("a", SIZE, lambda: [~DATA])
     shutil.rmtree(folder)
-    np.testing.assert_array_equal(data, DATA)
+    copy.check()
+    np.testing.assert_array_equal(copy.data, DATA)
+
+
+@pytest.mark.parametrize("damage", [flip, lambda path: os.truncate(path, 100)])
+@pytest.mark.parametrize("is_first_start", [True, False])
+def test_a_copy_that_is_changed_while_in_use_is_refused_unless_only_its_time_changed(folder, damage, is_first_start):
+    assert is_first_start or start()
+    copy, path = weight_cache.cached("a", SIZE, lambda: [DATA]), folder / "v1-a.bin"
+    os.utime(path, (1, 1))
+    copy.check()
+    damage(path)
+    for _ in range(2):
+        with pytest.raises(KvtideError, match=r"v1-a\.bin was changed while in use"):
+            copy.check()
 
 
 def test_a_write_that_fails_half_way_leaves_nothing_and_costs_only_time(folder):

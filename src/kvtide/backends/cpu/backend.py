@@ -63,7 +63,7 @@ class CpuBackend(HostPool):
         recorder = Recorder(self._model, config.norm_eps, self.layout.state)
         packer = Packer(self._model, quantization)
         weights = load_weights(checkpoint, config, packer)
-        packer.finish(threads, lambda: f"{checkpoint.digest()} {self.isa}")
+        self._repacked = packer.finish(threads, lambda: f"{checkpoint.digest()} {self.isa}")
         decode(recorder, weights)
         self._gate_inputs = recorder.gate_inputs
         self.weight_bytes = self._model.weight_bytes()
@@ -81,6 +81,7 @@ class CpuBackend(HostPool):
         if step.wants_gates:
             gate_logits = np.empty((len(step.tokens), *self.pages[0].layout.shape[:2]), np.float32)
         self._follow_overflow()
+        self._check_weights()  # reading a mapped file that was cut short would kill the process
         tokens, logprobs, top_tokens, top_logprobs, out_of_range = self._model.run(
             *step[:6],
             step.draws.view(np.uint8),
@@ -92,6 +93,7 @@ class CpuBackend(HostPool):
             step.further_rows,
             step.states,
         )
+        self._check_weights()  # before anything that the step computed is sent or stored
         return StepResult(tokens, logprobs, top_tokens, top_logprobs, gate_logits, logits, out_of_range)
 
     def move_rows(self, sources: Longs, targets: Longs) -> None:
@@ -103,6 +105,10 @@ class CpuBackend(HostPool):
         block = np.empty(self.pages[group].layout.shape, np.float16)
         self._model.quantize_block(halves.ravel().view(np.uint16), first_position, block.ravel().view(np.uint16), group)
         return block
+
+    def _check_weights(self) -> None:
+        if self._repacked:
+            self._repacked.check()
 
     def _follow_overflow(self) -> None:
         if self.overflow:

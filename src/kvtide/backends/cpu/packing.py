@@ -45,21 +45,23 @@ class Packer:
             return _pack_floats(self._model, None, weight, role)
         return self._model.join_matrices([self(run, "linear") for run in runs], role in _GATED)
 
-    def finish(self, threads: int = 1, origin: Callable[[], str] | None = None) -> None:
+    def finish(self, threads: int = 1, origin: Callable[[], str] | None = None) -> weight_cache.Copy | None:
         """`origin` names the checkpoint and the instruction set. Without it, nothing is cached."""
         waiting, self._waiting = self._waiting, []
         if not waiting:
-            return
+            return None
         size, make = sum(matrices.nbytes for matrices in waiting), partial(repack, self._model, waiting, threads)
         keys = [(matrices.weight.key, matrices.gated) for matrices in waiting]
         if origin and all(key for key, _ in keys):
-            data = weight_cache.cached(xxh3_128_hexdigest(repr((LAYOUT_VERSION, origin(), keys)).encode()), size, make)
+            copy = weight_cache.cached(xxh3_128_hexdigest(repr((LAYOUT_VERSION, origin(), keys)).encode()), size, make)
         else:
-            data = weight_cache.in_memory(size, make)
+            copy = weight_cache.in_memory(size, make)
+        data = copy.data
         for matrices in waiting:
             matrices.place(self._model, data)
             data = data[matrices.nbytes :]
         return_free_memory()
+        return copy
 
 
 def pack(model: _native.Model, quantization: str | None, weight: Weight, role: Role) -> Matrix:

@@ -12,6 +12,7 @@ import mmap
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -36,13 +37,43 @@ SPARE_BYTES = 1 << 30  # of the disk, for everyone else
 _HUGE_PAGE = 2 << 20
 
 
-def cached(name: str, size: int, make: Make) -> Bytes:
+class Copy:
+    """Repacked weights in private memory, which nothing else can change."""
+
+    def __init__(self, mapping: mmap.mmap) -> None:
+        with suppress(AttributeError, OSError):  # not every system has huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.data: Bytes = np.frombuffer(mapping, np.uint8)
+
+    def check(self) -> None:
+        """Raises if the weights are no longer those that were repacked."""
+
+
+class MappedCopy(Copy):
+    """Whoever writes to the file changes the weights under a running model. Seeing that costs one system call."""
+
+    def __init__(self, path: Path, file: BinaryIO, size: int, checksum: str, mtime: int) -> None:
+        super().__init__(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
+        self._path, self._checksum, self._mtime, self._descriptor = path, checksum, mtime, os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def matches_checksum(self) -> bool:
+        return xxh3_128(self.data.data).hexdigest() == self._checksum
+
+    def check(self) -> None:
+        status = os.fstat(self._descriptor)
+        if status.st_size != len(self.data) or (status.st_mtime_ns != self._mtime and not self.matches_checksum()):
+            raise KvtideError(f"{self._path} was changed while in use; start kvtide again, which repacks the weights")
+        self._mtime = status.st_mtime_ns
+
+
+def cached(name: str, size: int, make: Make) -> Copy:
     """The bytes that `make` gives, mapped from the cache. If it cannot have them, they are in private memory."""
     limit = _limit()
     if MIN_BYTES <= size <= limit:
         try:
             path = home() / "weights" / f"v{VERSION}-{name}.bin"
-            return _view(_open(path, size) or _create(path, size, make, limit))
+            return _open(path, size) or _create(path, size, make, limit)
         except (OSError, RuntimeError) as error:  # the last, for a user with no home
             logger.warning(
                 "cannot keep %s of repacked weights (%s); set KVTIDE_HOME to a writable folder with room, "
@@ -53,12 +84,12 @@ def cached(name: str, size: int, make: Make) -> Bytes:
     return in_memory(size, make)
 
 
-def in_memory(size: int, make: Make) -> Bytes:
-    data, at = _view(mmap.mmap(-1, size, mmap.MAP_PRIVATE)), 0
+def in_memory(size: int, make: Make) -> Copy:
+    copy, at = Copy(mmap.mmap(-1, size, mmap.MAP_PRIVATE)), 0
     for piece in make():
-        data[at : at + len(piece)] = piece
+        copy.data[at : at + len(piece)] = piece
         at += len(piece)
-    return data
+    return copy
 
 
 def _limit() -> int:
@@ -69,28 +100,23 @@ def _limit() -> int:
         raise KvtideError(f"KVTIDE_WEIGHT_CACHE_BYTES is {text!r} but {error}") from error
 
 
-def _view(mapping: mmap.mmap) -> Bytes:
-    with suppress(AttributeError, OSError):  # not every system has huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
-
-
-def _open(path: Path, size: int) -> mmap.mmap | None:
+def _open(path: Path, size: int) -> Copy | None:
     """None if the copy is absent or damaged. It is read through only if it may have changed."""
     try:
         note = json.loads(path.with_suffix(".json").read_bytes())
         with path.open("rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size != size:
                 return None
-            identity, mapping = _identity(file), mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+            mtime, identity = os.fstat(file.fileno()).st_mtime_ns, _identity(file)
+            copy = MappedCopy(path, file, size, note["checksum"], mtime)
             is_known = note["identity"] == identity
-            if not is_known and xxh3_128(_view(mapping).data).hexdigest() != note["checksum"]:
+            if not is_known and not copy.matches_checksum():
                 return None
     except (OSError, ValueError, LookupError, TypeError):
         return None
     with suppress(OSError):  # a read-only home still serves what it has
         os.utime(path.with_suffix(".json")) if is_known else _write_note(path, note["checksum"], identity)
-    return mapping
+    return copy
 
 
 def _identity(file: BinaryIO) -> list[int]:
@@ -106,13 +132,13 @@ def _write_note(path: Path, checksum: str, identity: list[int]) -> None:
         draft.replace(path.with_suffix(".json"))
 
 
-def _create(path: Path, size: int, make: Make, limit: int) -> mmap.mmap:
+def _create(path: Path, size: int, make: Make, limit: int) -> Copy:
     """One process writes at a time. The others wait for it, and may then find their copy made."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with (path.parent / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if mapping := _open(path, size):
-            return mapping
+        if copy := _open(path, size):
+            return copy
         _remove(path)
         _make_room(path.parent, limit - size)
         if shutil.disk_usage(path.parent).free < size + SPARE_BYTES:
@@ -128,7 +154,7 @@ def _create(path: Path, size: int, make: Make, limit: int) -> mmap.mmap:
                 os.fsync(file.fileno())
                 draft.replace(path)
                 _write_note(path, checksum.hexdigest(), _identity(file))
-                return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+                return MappedCopy(path, file, size, checksum.hexdigest(), 0)
         finally:
             draft.unlink(missing_ok=True)
 
