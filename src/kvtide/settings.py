@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_origin
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
@@ -93,6 +93,8 @@ class Settings(BaseModel):
     """The model's branch, tag or commit."""
     chat_template: Text | None = None
     """A Jinja template, or a file with one, in place of the model's."""
+    default_chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, as JSON. A request's chat_template_kwargs beat them."""
     quantization: Quantization | None = None
     """Quantize the weights at load. By default they stay as the checkpoint has them."""
     max_model_len: Count | None = None

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import zip_longest
 
@@ -30,6 +30,7 @@ from kvtide.runtime.codecs import basis_bytes, make_codecs, make_joint_codecs, r
 from kvtide.runtime.formats import Format, FormatList
 from kvtide.runtime.memory import MemoryPlan, require_one_sequence, swap_blocks
 from kvtide.runtime.retention import context_length, offer_policies
+from kvtide.runtime.sampling import SamplingDefaults
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
 from kvtide.telemetry.timeline import Timeline
@@ -46,6 +47,7 @@ class Runtime:
     plan: MemoryPlan
     formats: dict[int, FormatList]  # by the level of a tier that outlives the process
     gpu: GpuMonitor | None = None
+    sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
 
     @property
     def tiers(self) -> Offloader | None:
@@ -146,7 +148,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
         max_model_len=max_model_len,
         eos_token_ids=frozenset({*config.eos_token_ids, *tokenizer.eos_token_ids}),
         # A setting reaches the engine by having the name of one of its fields.
-        **settings.model_dump(include={field.name for field in fields(EngineConfig)} - {"max_model_len"}),
+        **settings.model_dump(include={each.name for each in fields(EngineConfig)} - {"max_model_len"}),
     )
     policies = replace(policies, block=layout.block, swap_blocks=swap_blocks(layout.block, num_blocks))
     kv_cache = KVCache(cache, backend, policies, warming=settings.kv_warming, context=max_model_len)
