@@ -6,6 +6,7 @@ import random
 import zlib
 from collections import defaultdict
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, CacheLayout, Group
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Request
+from kvtide.engine.scheduling.costs import StepCosts
 from kvtide.kv.blocks import BlockManager
 from kvtide.kv.cache import KVCache
 from kvtide.kv.retention import NO_POLICIES
@@ -23,6 +25,7 @@ from tests.engine.fake_heads import VOCAB_SIZE, HeadsBackend
 from tests.engine.fake_hybrid import MIXES, HybridBackend
 
 LAYOUT = BlockLayout(num_layers=1, num_kv_heads=1, head_dim=4)
+FREE_ROWS = StepCosts(1e-3, 1e-9, 1e-9, 0, 0)  # under which every step is as full as it may be
 _LEVELS = ((np.arange(256) - 128) / 37).astype(np.float16)
 
 
@@ -88,13 +91,19 @@ def make_cache(blocks, backend, policies, **options):
     return KVCache(blocks, backend, policies, context=4096, **options)
 
 
-def make_engine(num_blocks=64, *, prefix_caching=True, policies=NO_POLICIES, overlaps=False, mix=None, **config):
+def make_engine(
+    num_blocks=64, *, prefix_caching=True, policies=NO_POLICIES, overlaps=False, mix=None, costs=FREE_ROWS, **config
+):
+    """Its policy goes by `costs`, or with None by what it measures."""
     config = EngineConfig(**{"vocab_size": VOCAB_SIZE, "max_model_len": 4096} | config)
     # Eviction and the thrash guard go by time, and a run must be the same however busy the machine is.
     cache = BlockManager(num_blocks, prefix_caching=prefix_caching, clock=itertools.count(0, 1e-4).__next__)
     backend = make_backend(num_blocks, policies, mix)
     backend.overlaps = overlaps and policies is NO_POLICIES
-    return Engine(config, backend, make_cache(cache, backend, policies))
+    engine = Engine(config, backend, make_cache(cache, backend, policies))
+    if costs:
+        engine.scheduler.estimator = SimpleNamespace(costs=costs, observe=lambda work, seconds: None)
+    return engine
 
 
 def text(length, seed=0):

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from kvtide.engine.scheduling.costs import StepCosts
 from kvtide.kv import keys
 from tests.engine.fake import Client, ask, make_engine, text
 
@@ -75,21 +76,15 @@ def test_another_tenant_gets_half_of_each_step(hog):
 
 
 def test_slow_steps_of_bulk_work_shrink_and_most_while_somebody_wants_little():
-    engine = make_engine(256)
-    engine.cache.blocks.clock = lambda: 0.002 * sum(sizes)
+    engine = make_engine(256, costs=StepCosts(0.01, 0.002, 0.002, 0, 0))
     run, sizes = engine.backend.run, []
-
-    def run_slowly(step):
-        sizes.append(len(step.tokens))
-        return run(step)
-
-    engine.backend.run = run_slowly
+    engine.backend.run = lambda step: sizes.append(len(step.tokens)) or run(step)
     client = Client(engine)
     client.add(ask(text(3000)))
     client.step(2)
     client.add(ask(text(4, 1), 2))
     client.step(3)
-    assert sizes == pytest.approx([256, 120, 40 + 4, 40 + 1, 120], abs=3)
+    assert sizes == pytest.approx([120, 120, 40 + 4, 40 + 1, 120], abs=3)
 
 
 def test_a_paused_call_draws_nothing_gives_way_and_goes_on_with_the_same_answer():

@@ -14,6 +14,7 @@ from kvtide.engine.logprobs import Logprobs
 from kvtide.engine.request import Delta, Prediction, Prepared, Request
 from kvtide.engine.sampler import LogitEdits
 from kvtide.engine.scheduling.admission import Scheduler
+from kvtide.engine.scheduling.costs import Work
 from kvtide.engine.scheduling.policy import Chunk
 from kvtide.engine.sequence import Sequence, SequenceGroup
 from kvtide.engine.speculate import PromptLookup
@@ -39,6 +40,7 @@ class Engine:
         self._masker = Masker()
         self._arrivals = itertools.count()
         self._ahead: tuple[Batch, Pending] | None = None  # the next step, if it is under way already
+        self._step_start = 0.0  # by the cache's clock
 
     @property
     def has_work(self) -> bool:
@@ -96,18 +98,22 @@ class Engine:
         deltas: list[Delta] = []
         if self._ahead:
             batch, pending = self._ahead
-        elif chunks := self._schedule(deltas):
+        else:
+            self._step_start = self.cache.blocks.clock()
+            if not (chunks := self._schedule(deltas)):
+                return deltas
             batch = Batch(chunks)
             self.meter.lap("prepare")
             pending = self.backend.submit(batch.step)
-        else:
-            return deltas
         self._ahead = self._submit_next(batch) if self.backend.overlaps else None
         result = pending.result()
         self.meter.count_model(batch.step)
         deltas += self._hand_out(batch, result)
         self._update_gauges()
         self.meter.end_step(batch.step)
+        # A step that was submitted ahead costs the time from the end of the one before it to its own.
+        start, self._step_start = self._step_start, self.cache.blocks.clock()
+        self.scheduler.estimator.observe(Work.of(batch.step), self._step_start - start)
         return deltas
 
     def reset_cache(self, tenant: str, *, tiers: bool) -> tuple[int, list[Future[int]]]:

@@ -1,13 +1,12 @@
 """Turns what the engine does into its stats, each request's trace, and the timeline."""
 
-import math
 import time
 from collections.abc import Iterable
 from functools import partial
 from typing import Protocol
 
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.contract.step import FEW_TOKENS, Step
+from kvtide.contract.step import Step
 from kvtide.kv.cache import KVCache
 from kvtide.kv.groups.base import Allocation
 from kvtide.kv.table import BlockTable
@@ -41,7 +40,6 @@ class Meter:
         self._snapshots = SnapshotHistory(cache.blocks.policy.history.capacity)
         if not cache.snapshots:
             del self.stats.misses["no_snapshot"]
-        self.tokens_per_second = math.inf  # in the last step that had more than a few
         self._timeline: Timeline | None = None
         self._began = self._now = 0.0
         self._lap_clock = 0.0  # by the cache's clock, which a simulation sets
@@ -99,8 +97,6 @@ class Meter:
         count, seconds = len(step.tokens), self._blocks.clock() - self._lap_clock
         self.lap("model")
         self.stats.computed_tokens += count
-        if count >= FEW_TOKENS and seconds > 0:
-            self.tokens_per_second = count / seconds
         # In a step that mostly decodes, the time goes to reading weights and keys, and says little about prefill.
         if self._blocks.tiers and count >= BLOCK_TOKENS + 2 * len(step.draws):
             self._blocks.tiers.compute_per_block.observe(seconds * BLOCK_TOKENS / count)

@@ -5,6 +5,7 @@ pool alone: nothing can deadlock.
 """
 
 from kvtide.engine.config import EngineConfig
+from kvtide.engine.scheduling.costs import CostEstimator
 from kvtide.engine.scheduling.policy import Chunk, Policy
 from kvtide.engine.sequence import Sequence
 from kvtide.engine.shares import Shares
@@ -22,6 +23,7 @@ class Scheduler:
         self._meter = meter
         self._policy = Policy(config.max_num_batched_tokens, config.speculate)
         self._num_seats = min(config.max_num_seqs, config.max_num_batched_tokens)
+        self.estimator = CostEstimator()
         self.shares: Shares[Sequence] = Shares()
         self.running = self.shares.running
         self.is_settled = False  # whether `allocate` would only let the runners grow
@@ -63,7 +65,7 @@ class Scheduler:
     def schedule(self) -> list[Chunk[Sequence]]:
         """Decide what they compute in it."""
         self._cache.end_round()
-        chunks = self._policy.split(self.running, self._meter.tokens_per_second)
+        chunks = self._policy.split(self.running, self.estimator.costs)
         for at, (sequence, num_known, draft) in enumerate(chunks):
             if (count := self._cache.reserve(sequence.kv, num_known, len(draft))) < num_known + len(draft):
                 chunks[at] = Chunk(sequence, count, [])

@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Generic, NamedTuple
 
 from kvtide.contract.step import FEW_TOKENS
+from kvtide.engine.scheduling.costs import StepCosts
 from kvtide.engine.shares import Call, R, Share, Shares, by_rank
 from kvtide.engine.speculate import break_even_odds
 
@@ -94,13 +95,13 @@ class Policy:
                 standings[runner] = runner.call.is_paused, seats[runner.call.share], runner.rank[2]
         return sorted(standings, key=standings.__getitem__, reverse=True)
 
-    def split(self, running: list[R], tokens_per_second: float) -> list[Chunk[R]]:
+    def split(self, running: list[R], costs: StepCosts) -> list[Chunk[R]]:
         """Each tenant has two flows: its bulk work, which is long prompts and calls with many samples, and the rest.
 
         Tenants have equal shares of the step, as a tenant's flows have of its share. What one leaves, others get.
         """
         budget = self.max_tokens
-        turn = max(FEW_TOKENS, int(min(budget, _TURN_SECONDS * tokens_per_second)))
+        turn = max(FEW_TOKENS, int(min(budget, _TURN_SECONDS / costs.prompt_row)))
         flows: defaultdict[tuple[Share[R], bool], list[R]] = defaultdict(list)
         for runner in running:
             if not (call := runner.call).is_paused:
