@@ -132,6 +132,7 @@ def group_of(**weights):
         ("awq", {"group_size": 128, "quant_method": "gptq"}, "scales has shape"),
         ("gptq-3", {"bits": 5}, "bits 5 is not supported"),
         ("gptq-3", {"bits": 4}, "qzeros has shape"),
+        ("gptq-3", {"meta": {"quantizer": ["gptqmodel:1.4.0"]}}, "quantizer .* 3-bit model in the gptq_v2 format"),
         ("gptq-3", {"checkpoint_format": "marlin"}, 'checkpoint_format "marlin" is not supported'),
         ("gptq-3", {"dynamic": {".*up_proj": {"bits": 6}}}, "bits 6 is not supported"),
         ("gptq-2", {"group_size": 128}, "scales has shape"),

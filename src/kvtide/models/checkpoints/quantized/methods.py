@@ -66,7 +66,12 @@ def _gptq(fields: Fields) -> Method:
         *(dynamic.within(key).with_defaults(**fields.values) for key in dynamic.values if dynamic.get(key)),
     ]
     bits = _distinct(_bits(one, "bits", BITS) for one in every)
-    return Gptq(bits, _groups(every, 128), all(one.flag("sym") for one in every), "gptq_v2" not in formats)
+    method = Gptq(bits, _groups(every, 128), all(one.flag("sym") for one in every), "gptq_v2" not in formats)
+    if 3 in bits and method.zeros_less_one and not method.is_symmetric:
+        meta = fields.within("meta")
+        if "gptqmodel" in str(meta.get("quantizer")):  # its releases shift these zero points in different ways
+            raise meta.unsupported("quantizer", "save an asymmetric 3-bit model in the gptq_v2 format")
+    return method
 
 
 def _fp8(fields: Fields) -> Method:
