@@ -19,6 +19,7 @@ _INTEGER_RANGES = {
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, _INT32_MAX),
     "prompt_logprobs": (0, _INT32_MAX),
+    "thinking_token_budget": (-1, math.inf),
 }
 _REAL_RANGES = {
     "temperature": (0, 1e6),
@@ -28,7 +29,7 @@ _REAL_RANGES = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (1e-3, 1e3),
 }
-_OPTIONAL = frozenset({"max_tokens", "seed", "logprobs", "prompt_logprobs"})
+_OPTIONAL = frozenset({"max_tokens", "seed", "logprobs", "prompt_logprobs", "thinking_token_budget"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +76,8 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one
     prompt_logprobs: int | None = None  # likewise for the prompt's tokens
+    logprob_token_ids: Sequence[int] | None = None  # the tokens to report in place of the likeliest
+    thinking_token_budget: int | None = None  # after so many tokens, the reasoning is closed; -1 is no limit
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
@@ -91,6 +94,10 @@ class SamplingParams:
             _check_number("logit_bias", bias, Real, -100, 100)
         for token in self.stop_token_ids:
             _check_number("stop_token_ids", token, Integral, 0, _INT32_MAX)
+        if self.logprob_token_ids is not None:
+            for token in (tokens := tuple(self.logprob_token_ids)):
+                _check_number("logprob_token_ids", token, Integral, 0, _INT32_MAX)
+            object.__setattr__(self, "logprob_token_ids", tuple(dict.fromkeys(map(int, tokens))))
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise InvalidRequestError("stop must hold only non-empty strings", "stop")
@@ -98,6 +105,11 @@ class SamplingParams:
             raise InvalidRequestError(
                 f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})", "min_tokens"
             )
+
+    @property
+    def num_logprobs(self) -> int | None:
+        """How many tokens are reported beside each chosen one, if that is reported at all."""
+        return len(self.logprob_token_ids) if self.logprob_token_ids else self.logprobs
 
     # These are worked out once, however many prompts and samples have these parameters.
 

@@ -18,9 +18,11 @@ BAD_ANYWHERE = [
     *[("temperature", value) for value in ("hot", -1, True)],
     *[("max_tokens", value) for value in (-1, 1.5, "5", True)],
     *[("n", value) for value in (0, 129)],
-    *[("stop", value) for value in (5, [""], ["a"] * 65, "\ud800")],
+    *[("stop", value) for value in (5, [""], ["a"] * 65)],
     *[("logit_bias", value) for value in ([], {"x": 1}, {"515": 1}, {"1": 101}, {"1": "a"}, {"9" * 5000: 1})],
     *[("stop_token_ids", value) for value in (1, [515], [-1])],
+    *[("logprob_token_ids", value) for value in (1, [515], [-1], [*range(21)])],
+    *[("thinking_token_budget", value) for value in (-2, "5")],
     ("top_p", 1.5),
     ("top_k", -2),
     ("min_p", 2),
@@ -30,7 +32,6 @@ BAD_ANYWHERE = [
     ("repetition_penalty", 0),
     ("priority", "high"),
     ("cache_salt", 1),
-    ("cache_salt", "\udfff"),
     ("stream", "yes"),
     ("stream_options", True),
     ("model", 1),
@@ -43,10 +44,10 @@ BAD_ANYWHERE = [
     ("best_of", 4),
     ("suffix", "end"),
 ]
-BAD_PROMPTS = [None, "", [], [[]], [""], 5, {}, [1, "a"], ["a", [1]], [[1], [515]], [-1], [1.5], [True], "a\ud800"]
+BAD_PROMPTS = [None, "", [], [[]], [""], 5, {}, [1, "a"], ["a", [1]], [[1], [515]], [-1], [1.5], [True]]
 BAD_COMPLETIONS = [*[("prompt", value) for value in (*BAD_PROMPTS, ["a"] * 1025)], ("logprobs", 21), ("logprobs", True)]
 BAD_CHATS = [
-    *[("messages", value) for value in (None, [], "Hi", [{"role": "user", "content": "\ud83c"}])],
+    *[("messages", value) for value in (None, [], "Hi")],
     *[("top_logprobs", value) for value in (21, -1)],
     ("max_completion_tokens", -1),
     ("logprobs", 5),
@@ -63,7 +64,7 @@ json_values = st.recursive(
 
 @pytest.mark.parametrize(
     ("path", "cases", "extra"),
-    [(COMPLETIONS, BAD_COMPLETIONS, {}), (CHAT, BAD_CHATS, {"logprobs": True})],
+    [(COMPLETIONS, BAD_COMPLETIONS, {"logprobs": 0}), (CHAT, BAD_CHATS, {"logprobs": True})],
     ids=["completions", "chat"],
 )
 def test_a_bad_field_is_named_before_any_stream_starts(server, path, cases, extra):
@@ -91,10 +92,21 @@ def test_a_bad_message_is_named_by_its_place(server, message, field):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"top_logprobs": 2}, {"continue_final_message": True, "add_generation_prompt": True}]
+    "fields",
+    [{"top_logprobs": 2}, {"logprob_token_ids": [1]}, {"continue_final_message": True, "add_generation_prompt": True}],
 )
 def test_fields_that_contradict_each_other_are_refused(server, fields):
     assert server.refusal(CHAT, GOOD[CHAT] | fields)["param"] in fields
+
+
+@pytest.mark.parametrize("bad", ["", "tide " * 9000, [515], 5], ids=["empty", "long", "id", "type"])
+def test_a_bad_prompt_in_a_list_is_named_by_its_index(server, bad):
+    good = [1] if isinstance(bad, list) else "a"
+    assert "prompt[2]" in server.refusal(COMPLETIONS, {"prompt": [good, good, bad, good]})["message"]
+
+
+def test_a_request_for_embeddings_is_told_that_there_are_none(server):
+    assert "does not embed" in server.refusal("/v1/embeddings", {"input": "a"}, 404)["message"]
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

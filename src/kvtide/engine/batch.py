@@ -56,6 +56,7 @@ class _States:
 
 class Batch:
     """A chunk's draws come in this order: its scored prompt tokens, its next token, and one after each draft.
+    A chunk with `logprob_token_ids` has no drafts, and in their place a draw that reports on each of those.
 
     With `drawn`, each chunk is the token that this draw of the step under way will choose.
     """
@@ -133,6 +134,7 @@ class Batch:
 
     def _draw(self, sequence: Sequence, position: int, offset: int) -> None:
         params, forced = sequence.params, sequence.group.request.forced
+        token = forced[position + 1 - sequence.prompt_len] if forced else sequence.forced_token
         if sequence.guide and sequence.guide.mask is not None:
             self._masks[len(self._draws)] = sequence.guide.mask
         num_edits = 0
@@ -142,8 +144,8 @@ class Batch:
         self._draws.append(
             (
                 offset + position,
-                forced[position + 1 - sequence.prompt_len] if forced else -1,
-                -1 if params.logprobs is None else params.logprobs,
+                -1 if token is None else token,
+                0 if params.logprob_token_ids else -1 if params.logprobs is None else params.logprobs,
                 num_edits,
                 max(params.top_k, 0),
                 params.top_p,
@@ -152,3 +154,5 @@ class Batch:
                 uniform(sequence.seed, position) if params.temperature else 0,
             )
         )
+        if params.logprob_token_ids:
+            self._draws += [(offset + position, asked, 0, 0, 0, 1, 0, 0, 0) for asked in params.logprob_token_ids]

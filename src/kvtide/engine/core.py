@@ -173,7 +173,7 @@ class Engine:
         for sequence in self.scheduler.running:
             goes_on = sequence.num_pending == 1 and len(sequence.tokens) + 1 < sequence.group.max_len
             is_plain = sequence.can_run_ahead and sequence.kv.is_dense and not sequence.lookup
-            if not (goes_on and is_plain and self.cache.reserve(sequence.kv, 2) == 2):
+            if not (goes_on and is_plain and sequence.num_unforced > 1 and self.cache.reserve(sequence.kv, 2) == 2):
                 return None
         following = Batch(batch.chunks, batch.first_draws)
         return following, self.backend.submit(following.step)
@@ -214,12 +214,14 @@ class Engine:
             self.meter.count_prompt(request, group.unfinished[0].kv.table)
         is_first = known_end == sequence.prompt_len
         scores = group.prompt_logprobs if is_first and params.prompt_logprobs is not None else None
-        logprobs = None if params.logprobs is None else Logprobs(params.logprobs)
+        logprobs = None if params.num_logprobs is None else Logprobs(params.num_logprobs)
         delta = Delta(request, sequence.index, [], "", logprobs, scores, group.cached_tokens, None)
         if params.max_tokens == 0:
             delta.finish_reason = "length"
         else:
             self._accept(sequence, draft, result, draw, delta)
+        if reader := sequence.reader:
+            (delta.pieces, delta.reasoning_tokens), delta.stop_string = reader.take(), reader.stop_string
         self.cache.advance(kv, known_end, max(0, len(delta.tokens) - 1), gates)
         if request.forced and result.logits is not None:
             delta.prediction = Prediction(result.logits[draw], self.cache.held_by(kv), kv.mean_rows)
@@ -243,7 +245,7 @@ class Engine:
             token = result.tokens.item(at)
             delta.tokens.append(token)
             if delta.logprobs is not None:
-                delta.logprobs.add(result, at)
+                (delta.logprobs.add_asked if sequence.params.logprob_token_ids else delta.logprobs.add)(result, at)
             text, delta.finish_reason = sequence.append(token)
             delta.text += text
             if delta.finish_reason or token != guess:

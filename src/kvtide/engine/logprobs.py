@@ -11,7 +11,7 @@ from kvtide.contract.step import StepResult
 class TokenLogprobs(NamedTuple):
     token: int
     logprob: float
-    top: list[tuple[int, float]]  # likeliest first
+    top: list[tuple[int, float]]  # likeliest first, or those of logprob_token_ids in their order
 
 
 @dataclass(slots=True)
@@ -25,6 +25,12 @@ class Logprobs:
     def add(self, result: StepResult, draw: int) -> None:
         self._tokens.fromlist([int(result.tokens[draw]), *result.top_tokens[draw, : self.num_top].tolist()])
         self._values.fromlist([float(result.logprobs[draw]), *result.top_logprobs[draw, : self.num_top].tolist()])
+
+    def add_asked(self, result: StepResult, draw: int) -> None:
+        """In place of the likeliest, the tokens that the next draws report on."""
+        row = slice(draw, draw + 1 + self.num_top)
+        self._tokens.fromlist(result.tokens[row].tolist())
+        self._values.fromlist(result.logprobs[row].tolist())
 
     def extend(self, later: Self) -> None:
         self._tokens += later._tokens

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from kvtide.contract.step import Floats
 from kvtide.engine.guide import Grammar
@@ -32,6 +32,24 @@ class TextStream(Protocol):
         """Return the text that was held back."""
 
 
+class Reader(TextStream, Protocol):
+    """A text stream that tells reasoning, text and calls apart, and so can close the reasoning at its budget."""
+
+    @property
+    def stop_string(self) -> str | None: ...
+
+    @property
+    def forced_token(self) -> int | None:
+        """What the next token must be, if it is not free."""
+
+    @property
+    def num_unforced(self) -> int:
+        """How many of the next tokens are free, whatever they turn out to be."""
+
+    def take(self) -> tuple[list[Any], int]:
+        """The pieces of the reply since the last call, and how many of its tokens were reasoning."""
+
+
 @dataclass(frozen=True, slots=True)
 class Prepared:
     """What all samples of a request start from. It grows with the request, so it is made off the engine's thread."""
@@ -48,6 +66,7 @@ class Request:
     cache_salt: str = ""
     tenant: str = ""
     new_text_stream: Callable[[], TextStream] | None = None  # called once a sample; without it, deltas have no text
+    new_reader: Callable[[], Reader] | None = None  # in its place
     arrival_time: float = field(default_factory=time.monotonic)
     kv_cache: CacheOptions = field(default_factory=CacheOptions)
     is_warming: bool = False  # it only fills the cache, and runs while no other request wants to
@@ -83,3 +102,7 @@ class Delta:
     finish_reason: FinishReason | None
     error: KvtideError | None = None  # the whole request has ended in this, and the delta holds nothing else
     prediction: Prediction | None = None
+    # With a reader, `text` is all that the model wrote, and these are what the client gets: each a kind and its text.
+    pieces: list[Any] = field(default_factory=list)
+    reasoning_tokens: int = 0
+    stop_string: str | None = None

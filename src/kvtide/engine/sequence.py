@@ -1,6 +1,7 @@
 """The engine's state for a request and for each of its samples."""
 
 import secrets
+import sys
 from dataclasses import dataclass, field
 
 from kvtide.engine.guide import Guide
@@ -49,7 +50,8 @@ class Sequence:
         self.rank = (*call.rank, group.arrival, index)
         self.seed = splitmix64(secrets.randbits(64) if params.seed is None else params.seed, index)
         self.edits = edits
-        self.text = request.new_text_stream() if request.new_text_stream else None
+        self.reader = request.new_reader() if request.new_reader else None
+        self.text = self.reader or (request.new_text_stream() if request.new_text_stream else None)
         self.guide = Guide(request.grammar) if request.grammar else None
         # Whether it can draw a token before the one ahead of it is known: penalties and masks depend on that one.
         self.can_run_ahead = not (has_penalties(params) or request.grammar or request.forced)
@@ -73,10 +75,22 @@ class Sequence:
             return 0
         return 1 if self.num_pending == 1 else self.kv.group.computable(self.kv)
 
+    @property
+    def forced_token(self) -> int | None:
+        return self.reader.forced_token if self.reader else None
+
+    @property
+    def num_unforced(self) -> int:
+        """How many of the next draws are sure to be free and to follow one another, and so may be planned at once."""
+        if self.params.logprob_token_ids:
+            return 1
+        return self.reader.num_unforced if self.reader else sys.maxsize
+
     def draft(self, limit: int, min_odds: float) -> list[int]:
         if not self.lookup or (self.num_pending > 1 and len(self.tokens) == self.prompt_len):
             return []
-        return self.lookup.draft(min(limit, self.kv.max_draft, self.group.max_len - len(self.tokens) - 1), min_odds)
+        room = min(self.group.max_len - len(self.tokens), self.num_unforced) - 1
+        return self.lookup.draft(min(limit, self.kv.max_draft, room), min_odds)
 
     def append(self, token: int) -> tuple[str, FinishReason | None]:
         """Take a drawn token. Return its text, and the reason if it is the last."""
@@ -93,4 +107,6 @@ class Sequence:
                 return text, "stop"
         if reason and self.text:
             text += self.text.flush()
+            if self.text.stopped:  # a reader learns only now that what it held back is text
+                return text, "stop"
         return text, reason

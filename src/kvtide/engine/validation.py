@@ -15,11 +15,13 @@ def validate(request: Request, config: EngineConfig, context: int, pool_tokens: 
     _check_tokens("prompt", request.prompt, config.vocab_size)
     _check_tokens("logit_bias", params.bias_arrays[0][-1:], config.vocab_size)
     _check_tokens("stop_token_ids", params.stop_token_array[-1:], config.vocab_size)
+    _check_tokens("logprob_token_ids", params.logprob_token_ids or (), config.vocab_size)
     max_logprobs = min(config.max_logprobs, config.vocab_size)
     for field, value, limit, flag in (
         ("n", params.n, config.max_n, "--max-n"),
         ("logprobs", params.logprobs or 0, max_logprobs, "--max-logprobs"),
         ("prompt_logprobs", params.prompt_logprobs or 0, max_logprobs, "--max-logprobs"),
+        ("logprob_token_ids", len(params.logprob_token_ids or ()), max_logprobs, "--max-logprobs"),
         ("stop", len(params.stop), config.max_stop_strings, "--max-stop-strings"),
     ):
         if value > limit:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from numbers import Integral
 from os import PathLike
 from typing import Any, Self, Unpack
@@ -70,7 +71,8 @@ class LLM:
         """As `chat`, piece by piece. Closing or dropping the stream aborts what is unfinished."""
         check_keywords(keywords, ChatKeywords)
         chats = [read_chat(chat, keywords) for chat in as_batch("messages", messages, Mapping)]
-        turns = [*map(self._open_engine().intake.turn, chats, options_for(len(chats), sampling_params, keywords))]
+        new_turn = partial(self._open_engine().intake.turn, checked=True)
+        turns = [*map(new_turn, chats, options_for(len(chats), sampling_params, keywords))]
         self._constrain([turn.request for turn in turns], [turn.constraint for turn in turns])
         return self._answers(turns)
 
@@ -116,5 +118,5 @@ class LLM:
                     if delta.finish_reason and (next_turn := engine.intake.next_turn(turns[index], said.pop(index))):
                         engine.start(next_turn)
                 update = output_of(delta, index, None)
-                readers[index].split(update.outputs[0])
+                readers[index].split(update.outputs[0], delta.pieces)
                 yield update

@@ -10,7 +10,7 @@ from kvtide.engine.logprobs import TokenLogprobs
 from kvtide.engine.request import Delta, FinishReason
 from kvtide.runtime.intake import Turn
 from kvtide.text.chat.conversation import Call, assistant_message
-from kvtide.text.chat.parser import ReplyParser, assemble
+from kvtide.text.chat.parser import Piece, assemble
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,12 +63,10 @@ class TurnReader:
 
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
-        self._parsers = [ReplyParser(turn.expected, checked=True) for _ in range(turn.request.params.n)]
-        self._num_calls = [0] * len(self._parsers)
+        self._num_calls = [0] * turn.request.params.n
 
-    def split(self, output: CompletionOutput) -> None:
+    def split(self, output: CompletionOutput, pieces: list[Piece]) -> None:
         sample = output.index
-        pieces = self._parsers[sample].feed(output.text, output.finish_reason is not None)
         answer = assemble(pieces, lambda number: self._turn.call_id(sample, self._num_calls[sample] + number))
         self._num_calls[sample] += len(answer.calls)
         output.reasoning, output.text = answer.reasoning, answer.text
@@ -78,7 +76,8 @@ class TurnReader:
 
 
 def output_of(delta: Delta, index: int, prompt: str | None) -> RequestOutput:
-    logprobs = None if delta.logprobs is None else [_ranked(entry) for entry in delta.logprobs]
+    read = _unranked if delta.request.params.logprob_token_ids else _ranked
+    logprobs = None if delta.logprobs is None else [read(entry) for entry in delta.logprobs]
     return RequestOutput(
         index=index,
         prompt=prompt,
@@ -92,6 +91,10 @@ def output_of(delta: Delta, index: int, prompt: str | None) -> RequestOutput:
 def _ranked(entry: TokenLogprobs) -> dict[int, Logprob]:
     top = {token: Logprob(logprob, rank) for rank, (token, logprob) in enumerate(entry.top, 1)}
     return {entry.token: Logprob(entry.logprob, None), **top}
+
+
+def _unranked(entry: TokenLogprobs) -> dict[int, Logprob]:
+    return {token: Logprob(logprob, None) for token, logprob in ((entry.token, entry.logprob), *entry.top)}
 
 
 def gather(stream: Stream) -> list[RequestOutput]:

@@ -1,8 +1,9 @@
 """From a prompt or a conversation to a request for the engine. The server and the library share it."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -18,13 +19,18 @@ from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat.boundaries import BoundaryFinder
 from kvtide.text.chat.conversation import Chat, assistant_message
 from kvtide.text.chat.dialect import Dialect
-from kvtide.text.chat.parser import Answer, Expectation, ReplyParser, assemble
+from kvtide.text.chat.parser import Expectation, assemble
 from kvtide.text.grammar.source import Constraint, GrammarWriter
+from kvtide.text.quoting import MARK
+from kvtide.text.reader import ReaderConfig, ReplyReader
+from kvtide.text.stream import StopStrings
+from kvtide.text.unicode import whole_characters
 
 if TYPE_CHECKING:
     from kvtide.text.grammar.matchers import Matchers
 
 _PLAIN = Expectation(thinking="never")
+_TAIL_TOKENS = 32  # of a prompt: enough to see whether it opens the reasoning
 _PLACES: tuple[Place, ...] = ("system", "message", "turn", "turn")  # of each of the Boundaries
 
 
@@ -39,6 +45,7 @@ class Options:
     kv_cache: CacheOptions = field(default_factory=CacheOptions)
     leaves_text: bool = True
     skip_special_tokens: bool = True
+    include_reasoning: bool = True
     structure_field: str = "structured_outputs"  # where the client put params.structured_outputs
 
 
@@ -55,9 +62,6 @@ class Turn:
     def call_id(self, sample: int, number: int) -> str:
         return f"call_{self._stem}{sample:02x}{number:02x}"
 
-    def read(self, text: str, sample: int = 0) -> Answer:
-        return assemble(ReplyParser(self.expected).feed(text, is_last=True), partial(self.call_id, sample))
-
 
 class Intake:
     """Safe to share between threads."""
@@ -66,6 +70,7 @@ class Intake:
         self.dialect = Dialect(runtime.tokenizer)
         self._tokenizer = runtime.tokenizer
         self._engine = runtime.engine
+        self._variables = runtime.settings.default_chat_template_kwargs or {}
         self._caches_prefixes = runtime.settings.enable_prefix_caching
         needs_places = self._caches_prefixes and runtime.engine.cache.needs_places
         self._boundaries = BoundaryFinder(self._tokenizer, self.dialect) if needs_places else None
@@ -74,15 +79,30 @@ class Intake:
         if isinstance(prompt, str):
             limit = self._engine.context_length(options.kv_cache)
             prompt = self._tokenizer.encode(prompt, add_special_tokens, context_length=limit)
-        return self._request(prompt, options, None, True, frozenset())
+        request = self._request(prompt, options, None)
+        request.new_text_stream = new_stream = self._tokenizer.stream_factory(
+            prompt, options.params.stop, continues_prompt=True, skip_special_tokens=options.skip_special_tokens
+        )
+        if options.params.thinking_token_budget is not None and not options.params.structured_outputs:
+            # A completion's text is not taken apart: its reader only keeps the budget.
+            expected = self.dialect.expect(Chat([]), self._tokenizer.decode(prompt[-_TAIL_TOKENS:], False))
+            config = ReaderConfig(new_stream=new_stream, expected=expected, stop=StopStrings((), {}))
+            request.new_reader = partial(ReplyReader, self._with_budget(config, options.params))
+        return request
 
     def completion_constraint(self, options: Options) -> Constraint | None:
         return self._constraint(options, _PLAIN, None)
 
-    def turn(self, chat: Chat, options: Options) -> Turn:
-        text = self.dialect.render(chat)
+    def render(self, chat: Chat) -> str:
+        return whole_characters(self.dialect.render(self._with_default_variables(chat)))
+
+    def turn(self, chat: Chat, options: Options, *, checked: bool = False) -> Turn:
+        """With `checked`, a call is given out only once it is complete and valid."""
+        chat = self._with_default_variables(chat)
+        text = self.render(chat)
         prompt = self._tokenizer.encode_rendered(text, self._engine.context_length(options.kv_cache))
         expected = self.dialect.expect(chat, text)
+        expected, begun = _after_begun_reply(chat, text, expected)
         is_forced = options.params.structured_outputs or chat.choice.mode == "required"
         if is_forced and not self.dialect.thought_format:
             expected = replace(expected, thinking="never")
@@ -94,8 +114,27 @@ class Intake:
             shown |= expected.thought.markers
         # A grammar counts the space that a SentencePiece tokenizer would take off the front.
         is_verbatim = chat.continue_final_message or bool(options.params.structured_outputs)
-        request = self._request(prompt, options, chat, is_verbatim, shown)
-        return Turn(request, self._constraint(options, expected, chat), chat, expected)
+        request = self._request(prompt, options, chat)
+        new_stream = self._tokenizer.stream_factory(
+            prompt,
+            options.params.stop,
+            continues_prompt=is_verbatim,
+            skip_special_tokens=options.skip_special_tokens,
+            shown=shown,
+            scans_text=False,
+        )
+        config = ReaderConfig(
+            new_stream=new_stream,
+            expected=expected,
+            stop=StopStrings(options.params.stop, {}),
+            checked=checked,
+            include_reasoning=options.include_reasoning,
+        )
+        request.new_reader = partial(ReplyReader, self._with_budget(config, options.params))
+        if (constraint := self._constraint(options, expected, chat)) and begun:
+            # Any text may come before a call, though the grammar of one that is required has none.
+            constraint = constraint._replace(begun=begun, may_restart=constraint.field == "tools")
+        return Turn(request, constraint, chat, expected)
 
     def make_warming(self, request: Request) -> None:
         """What is warmed is often a document, to which later requests add their questions in the same message."""
@@ -112,14 +151,15 @@ class Intake:
         The template spells a call in its own way, and may leave reasoning out. To put the model's spelling into the
         next prompt instead would make that prompt, and so its answer, depend on what this server remembers.
         """
-        chat, request, answer = turn.chat, turn.request, turn.read("".join(delta.text for delta in said))
+        chat, request = turn.chat, turn.request
+        answer = assemble((piece for delta in said for piece in delta.pieces), partial(turn.call_id, 0))
         if said[-1].finish_reason != "stop" or (self._engine.stats.waiting and not answer.calls):
             return None
         replies = [message for message in chat.messages if message["role"] == "assistant"]
         comes_back = not replies or any(message.get("reasoning_content") for message in replies)
         reply = assistant_message(answer.text, answer.reasoning if comes_back else None, answer.calls)
         try:
-            sequel = self.dialect.render_sequel(chat, reply)
+            sequel = whole_characters(self.dialect.render_sequel(chat, reply))
             prompt = self._tokenizer.encode_rendered(sequel, self._engine.context_length(request.kv_cache))[:-1]
             del prompt[len(prompt) // BLOCK_TOKENS * BLOCK_TOKENS :]
             if prompt == [*request.prompt, *(token for delta in said for token in delta.tokens)][: len(prompt)]:
@@ -153,22 +193,22 @@ class Intake:
         config = self._engine.config
         return Matchers(self._tokenizer.folder, config.vocab_size, config.eos_token_ids)
 
-    def _request(
-        self, prompt: list[int], options: Options, chat: Chat | None, continues_prompt: bool, shown: frozenset[str]
-    ) -> Request:
+    def _with_default_variables(self, chat: Chat) -> Chat:
+        return replace(chat, variables={**self._variables, **chat.variables}) if self._variables else chat
+
+    def _with_budget(self, config: ReaderConfig, params: SamplingParams) -> ReaderConfig:
+        if params.thinking_token_budget in (None, -1):
+            return config
+        closing = self._tokenizer.encode_exactly(config.expected.thought.closer)
+        return replace(config, budget=params.thinking_token_budget, closing_tokens=closing)
+
+    def _request(self, prompt: list[int], options: Options, chat: Chat | None) -> Request:
         request = Request(prompt, options.params, options.priority, options.cache_salt, options.tenant)
         request.kv_cache, request.leaves_text = options.kv_cache, options.leaves_text
         if self._boundaries:
             found = self._boundaries.find(prompt, chat)
             request.places = sorted((at, place) for at, place in zip(found, _PLACES, strict=True) if at)
         self._engine.prepare(request)
-        request.new_text_stream = self._tokenizer.stream_factory(
-            prompt,
-            options.params.stop,
-            continues_prompt=continues_prompt,
-            skip_special_tokens=options.skip_special_tokens,
-            shown=shown,
-        )
         return request
 
     def _constraint(self, options: Options, expected: Expectation, chat: Chat | None) -> Constraint | None:
@@ -178,3 +218,28 @@ class Intake:
             message = f"min_tokens cannot be met together with {constraint.field}, which decides where the reply ends"
             raise InvalidRequestError(message, "min_tokens")
         return constraint and constraint._replace(tenant=options.tenant, salt=options.cache_salt)
+
+
+@contextmanager
+def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
+    """Has an error say which of several prompts is at fault."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if num_prompts == 1 or error.field not in ("prompt", "prompts", "messages"):
+            raise
+        raise InvalidRequestError(f"{error.field}[{index}]: {error}", error.field, error.code) from error
+
+
+def _after_begun_reply(chat: Chat, prompt: str, expected: Expectation) -> tuple[Expectation, str]:
+    """What is still to come, and the part of the answer that the client has written, as the prompt has it."""
+    if not chat.continue_final_message:
+        return expected, ""
+    begun, thought = whole_characters(chat.messages[-1]["content"]), expected.thought
+    if begun.lstrip().startswith(thought.opener):
+        _, closer, answer = begun.partition(thought.closer)
+        if not closer:
+            return replace(expected, thinking="begun"), ""
+        begun = answer.lstrip()
+    plain = prompt.replace(MARK, "")  # a template may trim a message
+    return expected, next(filter(plain.endswith, (begun, begun.rstrip())), begun.strip())

@@ -43,6 +43,7 @@ class Generation:
         self.prompt_tokens = sum(len(request.prompt) for request in requests)
         self.cached_tokens = 0
         self.output_tokens = 0
+        self.reasoning_tokens = 0
 
     def add(self, delta: Delta) -> None:
         if self._error or delta.error:
@@ -53,12 +54,13 @@ class Generation:
             self._unstarted.remove(delta.request)
             self.cached_tokens += delta.cached_tokens
         self.output_tokens += len(delta.tokens)
+        self.reasoning_tokens += delta.reasoning_tokens
         if not self._untaken or (self._streamed and self._num_entries >= BATCH_ENTRIES):
             self._untaken.append({})
             self._num_entries = 0
             if len(self._untaken) > MAX_BACKLOG:
                 self._pause(True)
-        self._num_entries += len(delta.tokens) * (1 + (delta.request.params.logprobs or 0))
+        self._num_entries += len(delta.tokens) * (1 + (delta.request.params.num_logprobs or 0))
         self._merge(delta)
         if delta.logprobs and self._max_logprobs and self._num_entries > self._max_logprobs:
             self.fail(too_many_logprobs(self._max_logprobs))  # without max_tokens, that was not known ahead
@@ -99,7 +101,11 @@ class Generation:
             return
         earlier.tokens.extend(delta.tokens)
         earlier.text += delta.text
-        earlier.finish_reason = delta.finish_reason
+        for piece in delta.pieces:
+            if earlier.pieces and earlier.pieces[-1].kind == piece.kind != "call":  # a piece a token would be large
+                piece = piece._replace(text=earlier.pieces.pop().text + piece.text)
+            earlier.pieces.append(piece)
+        earlier.finish_reason, earlier.stop_string = delta.finish_reason, delta.stop_string
         if earlier.logprobs is not None and delta.logprobs:
             earlier.logprobs.extend(delta.logprobs)
 

@@ -24,8 +24,8 @@ def within_limits(
         num_tokens += params.n * len(request.prompt)
         if params.prompt_logprobs is not None:
             num_logprobs += params.n * len(request.prompt) * (1 + params.prompt_logprobs)
-        if params.logprobs is not None and not streamed:
-            num_logprobs += params.n * (params.max_tokens or 0) * (1 + params.logprobs)
+        if params.num_logprobs is not None and not streamed:
+            num_logprobs += params.n * (params.max_tokens or 0) * (1 + params.num_logprobs)
         if num_samples == 1:
             continue
         if num_tokens > settings.max_request_tokens:

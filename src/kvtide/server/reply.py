@@ -41,6 +41,9 @@ class Wire(Protocol):
     def events(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
         """Server-sent events for what is new, likewise. This runs for each token."""
 
+    def ping(self) -> bytes:
+        """What shows the client that a silent stream is alive."""
+
     def closing_events(self, generation: Generation) -> bytes: ...
 
     def error_events(self, problem: Problem) -> bytes: ...
@@ -164,7 +167,7 @@ class Reply(Response):
             num_before = self._num_writes
             await asyncio.sleep(PING_SECONDS)
             if self._num_writes == num_before and self._is_between_events:
-                await send({"type": "http.response.body", "body": b": ping\n\n", "more_body": True})
+                await send({"type": "http.response.body", "body": self._job.wire.ping(), "more_body": True})
 
 
 def _next_write(pieces: Iterator[bytes]) -> bytes:

@@ -115,7 +115,7 @@ class Service:
     def count(self, given: str | Chat, field: str, add_special_tokens: bool = False) -> list[int]:
         """Tokenize a text or a chat that will not be run."""
         tokenizer = self.runtime.tokenizer
-        text = given if isinstance(given, str) else self.intake.dialect.render(given)
+        text = given if isinstance(given, str) else self.intake.render(given)
         try:
             if isinstance(given, str):
                 return tokenizer.encode(text, add_special_tokens, context_length=self.max_countable)

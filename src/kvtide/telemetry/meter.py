@@ -150,6 +150,8 @@ class Meter:
         """Of one sample, which still has its blocks."""
         stats = self._stats_of(request)
         stats.finished[reason] += 1
+        stats.prompt_lengths.observe(len(request.prompt))
+        stats.output_lengths.observe(len(kv.tokens) - len(request.prompt))
         if index == 0:
             self._remember(request, kv.table, len(kv.tokens) - 1)  # the last was never computed
         if kv.trail and self._blocks.prefix_caching and not kv.table.num_dropped:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from kvtide.support.histogram import Histogram
+from kvtide.support.histogram import TOKEN_BOUNDS, Histogram
 from kvtide.telemetry.prompt_history import Cause, Comparison
 
 Phase = Literal["schedule", "prepare", "model", "output"]
@@ -54,6 +54,8 @@ class Stats:
     end_to_end: Histogram = field(default_factory=Histogram)
     queue_time: Histogram = field(default_factory=Histogram)
     step_time: Histogram = field(default_factory=Histogram)
+    prompt_lengths: Histogram = field(default_factory=lambda: Histogram(bounds=TOKEN_BOUNDS))
+    output_lengths: Histogram = field(default_factory=lambda: Histogram(bounds=TOKEN_BOUNDS))
     phase_seconds: dict[Phase, float] = field(default_factory=lambda: dict.fromkeys(get_args(Phase), 0.0))
     reclaimed: dict[Reclaim, int] = field(default_factory=lambda: dict.fromkeys(get_args(Reclaim), 0))
     # These three split prompt_tokens. A difference of two counts, read between their updates, could fall.

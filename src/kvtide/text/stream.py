@@ -31,19 +31,50 @@ class StopStrings:
         return len(text)
 
 
+class StopScanner:
+    """Follows one text up to its first stop string. It holds back what may yet become one."""
+
+    __slots__ = ("_held", "_stop", "found")
+
+    def __init__(self, stop: StopStrings) -> None:
+        self._stop = stop
+        self._held = ""
+        self.found: str | None = None
+
+    def push(self, text: str, may_stop: bool) -> str:
+        if not self._held and self._stop.initials.isdisjoint(text):
+            return text
+        text = self._held + text
+        if may_stop and (found := self._stop.find(text, len(self._held))):
+            start, self.found = found
+            self._held = ""
+            return text[:start]
+        length = self._stop.certain_length(text)
+        self._held = text[length:]
+        return text[:length]
+
+    def flush(self) -> str:
+        text, self._held = self._held, ""
+        return text
+
+
 class TextStream:
     """One sample's text. It holds back an unfinished character, and text that may yet become a stop string."""
 
-    __slots__ = ("_drop_space", "_held", "_spelling", "_stop", "_unfinished", "stop_string", "stopped")
+    __slots__ = ("_drop_space", "_scanner", "_spelling", "_stop", "_unfinished", "stop_string", "stopped")
 
     def __init__(self, spelling: Mapping[int, bytes], stop: StopStrings, unfinished: bytes, drop_space: bool) -> None:
         self._spelling = spelling
         self._stop = stop
+        self._scanner = StopScanner(stop)
         self._unfinished = unfinished
         self._drop_space = drop_space
-        self._held = ""
         self.stopped = False
         self.stop_string: str | None = None
+
+    @property
+    def is_between_characters(self) -> bool:
+        return not self._unfinished
 
     def push(self, token: int, may_stop: bool) -> str:
         """Return the text that is now certain. Stop strings count only while `may_stop`."""
@@ -62,21 +93,11 @@ class TextStream:
         data = self._unfinished + data
         text, num_used = utf_8_decode(data, "replace", False)
         self._unfinished = data[num_used:]
-        if self._held or not self._stop.initials.isdisjoint(text):
-            return self._release(self._held + text, may_stop)
+        text = self._scanner.push(text, may_stop)
+        if self._scanner.found:
+            self.stopped, self.stop_string = True, self._scanner.found
         return text
 
     def flush(self) -> str:
         """Return the text that was held back. A character that the last token left unfinished is not text."""
-        text, self._held = self._held, ""
-        return text
-
-    def _release(self, text: str, may_stop: bool) -> str:
-        if may_stop and (found := self._stop.find(text, len(self._held))):
-            start, self.stop_string = found
-            self.stopped = True
-            self._held = ""
-            return text[:start]
-        length = self._stop.certain_length(text)
-        self._held = text[length:]
-        return text[:length]
+        return self._scanner.flush()

@@ -64,6 +64,13 @@ class Tokenizer:
         ids = self._encode(plain, False, context_length, "messages")
         return ids if self._quoted.is_faithful(text, plain, ids) else self._quoted.encode(text)
 
+    def encode_exactly(self, text: str) -> list[int]:
+        """For a text within a reply: without the space that SentencePiece puts before the first word."""
+        ids = self._ids(text, False)
+        if b"".join(map(self.token_bytes, ids)) == text.encode():
+            return ids
+        return self._ids("\n" + text, False)[len(self._ids("\n", False)) :]
+
     def with_special_tokens(self, ids: list[int]) -> list[int]:
         """Between those that `encode` would put around a text, such as BOS."""
         sample = self._tokenizer.encode("a")
@@ -124,10 +131,11 @@ class Tokenizer:
         continues_prompt: bool,
         skip_special_tokens: bool = True,
         shown: frozenset[str] = frozenset(),
+        scans_text: bool = True,
     ) -> Callable[[], TextStream]:
         """With `continues_prompt`, the text joins on to the prompt's; without, it stands alone, as a chat's does.
 
-        The special tokens in `shown` are not skipped.
+        The special tokens in `shown` are not skipped. Without `scans_text`, only a skipped one can be a stop string.
         """
         spelling = self._spelling(skip_special_tokens, shown)
         before = b""
@@ -135,7 +143,8 @@ class Tokenizer:
             # An unfinished character has at most three bytes, so it lies within the last three tokens that have any.
             before = b"".join(reversed([*islice(filter(None, map(spelling.__getitem__, reversed(prompt))), 3)]))
         unfinished = before[utf_8_decode(before, "replace", False)[1] :]
-        stops = StopStrings(stop, {self.special_ids[string]: string for string in stop if string in self.special_ids})
+        tokens = {self.special_ids[string]: string for string in stop if string in self.special_ids}
+        stops = StopStrings(stop if scans_text else (), tokens)
         return partial(TextStream, spelling, stops, unfinished, spelling.drops_first_space and not before)
 
     @cached_property

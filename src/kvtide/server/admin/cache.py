@@ -25,7 +25,7 @@ from kvtide.support.errors import InvalidRequestError
 
 # Whatever a body asks to have generated, warming and explaining need only its prompt.
 _PROMPT_ONLY = {"max_tokens": 0} | dict.fromkeys(
-    ("max_completion_tokens", "min_tokens", "n", "best_of", "echo", "logprobs", "top_logprobs")
+    ("max_completion_tokens", "min_tokens", "n", "best_of", "echo", "logprobs", "top_logprobs", "logprob_token_ids")
 )
 
 

@@ -12,7 +12,6 @@ from kvtide.engine.request import Delta, FinishReason
 from kvtide.runtime.intake import Turn
 from kvtide.server.bridge import Generation
 from kvtide.server.http.errors import named_event
-from kvtide.text.chat.parser import ReplyParser
 
 Event = dict[str, Any]
 
@@ -32,16 +31,15 @@ class Block:
 
 class BlockWire(ABC):
     id_prefix: ClassVar[str]
-    checks_calls: ClassVar[bool]  # whether a call waits until it is known to be valid
 
     def __init__(self, turn: Turn) -> None:
         self.id = f"{self.id_prefix}_{secrets.token_hex(16)}"
         self.blocks: list[Block] = []
         self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None
         self.tokens: list[int] = []
         self.has_begun = False
         self._turn = turn
-        self._parser = ReplyParser(turn.expected, checked=self.checks_calls)
 
     @abstractmethod
     def body(self, generation: Generation) -> dict[str, Any]:
@@ -75,13 +73,16 @@ class BlockWire(ABC):
         self.has_begun = True
         yield self.frames([*beginning, *self._take(deltas[0])])
 
+    def ping(self) -> bytes:
+        return b": ping\n\n"
+
     def closing_events(self, generation: Generation) -> bytes:
         return self.frames([*self.close(self.blocks[-1]), *self.end(generation)])
 
     def _take(self, delta: Delta) -> list[Event]:
         events: list[Event] = []
         self.tokens += delta.tokens
-        for kind, text in self._parser.feed(delta.text, delta.finish_reason is not None):
+        for kind, text in delta.pieces:
             if kind == "call":
                 number = sum(block.kind == "call" for block in self.blocks)
                 events += self._add(Block(len(self.blocks), kind, text, self._turn.call_id(0, number)))
@@ -92,7 +93,7 @@ class BlockWire(ABC):
             events += self.grow(self.blocks[-1], text)
         if delta.finish_reason and not self.blocks:  # clients take a first block for granted
             events += self._add(Block(0, "text"))
-        self.finish_reason = delta.finish_reason
+        self.finish_reason, self.stop_string = delta.finish_reason, delta.stop_string
         return events
 
     def _add(self, block: Block) -> list[Event]:

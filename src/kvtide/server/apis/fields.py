@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
@@ -10,7 +10,9 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 from kvtide.kv.table import CacheOptions
 from kvtide.runtime.intake import Options
 from kvtide.sampling_params import SamplingParams, StructuredOutputsParams
+from kvtide.server.apis.history import mend_history
 from kvtide.server.http.body import MEDIA, Fields
+from kvtide.server.service import Service
 from kvtide.support.errors import InvalidRequestError
 
 MAX_SALT_CHARS = 4096
@@ -27,6 +29,7 @@ Integer = Annotated[int, BeforeValidator(lambda v: int(v) if isinstance(v, float
 _UNSUPPORTED: Harmless = {
     **dict.fromkeys(("functions", "documents", "bad_words", "logits_processors", "lora"), ([],)),
     **dict.fromkeys(("json_schema", "allowed_token_ids", "chat_template", "audio", "web_search_options"), ()),
+    **dict.fromkeys(("moderation", "repetition_detection"), ()),
     **dict.fromkeys(("prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"), ()),
     **dict.fromkeys(("suffix", "grammar"), ("",)),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
@@ -87,7 +90,7 @@ class StructureFields(Fields):
 
 
 class SamplingFields(Fields):
-    """A field reaches the engine by having the name of one of `SamplingParams`, whose default it then has."""
+    """A field reaches the engine by having the name of one of `SamplingParams`; the model gives its default."""
 
     also_unsupported: ClassVar[Harmless] = {}
 
@@ -113,6 +116,7 @@ class SamplingFields(Fields):
     stop: Items[str] = Field(default_factory=list)
     stop_token_ids: Items[Integer] = Field(default_factory=list)
     ignore_eos: bool | None = None
+    thinking_token_budget: Integer | None = None
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -140,8 +144,8 @@ class SamplingFields(Fields):
         if self.structured_outputs:
             yield "structured_outputs", self.structured_outputs.model_dump(by_alias=True)
 
-    def options(self, tenant: str, **own: Any) -> Options:
-        """`own` holds the sampling parameters that each route spells in its own way."""
+    def options(self, service: Service, tenant: str, **own: Any) -> Options:
+        """`own` holds the sampling parameters that each route spells in its own way. None is not given."""
         (field, structure), *others = [*self.structures()] or [("", {})]
         if others:
             raise InvalidRequestError(f"{field} and {others[0][0]} exclude each other; set one of them", field)
@@ -149,9 +153,10 @@ class SamplingFields(Fields):
             own["structured_outputs"] = StructuredOutputsParams(**structure) if field else None
         if len(self.cache_salt) > MAX_SALT_CHARS:
             raise InvalidRequestError(f"cache_salt is limited to {MAX_SALT_CHARS:,} characters", "cache_salt")
+        own = {name: value for name, value in own.items() if value is not None}
         shared = {name: getattr(self, name) for name in _SHARED & self.model_fields_set}
         return Options(
-            params=SamplingParams(**shared | own),
+            params=service.runtime.sampling.params(**shared | own),
             priority=self.priority,
             cache_salt=self.cache_salt,
             tenant=tenant,
@@ -163,6 +168,32 @@ class SamplingFields(Fields):
 
 
 _SHARED = SamplingFields.model_fields.keys() & {field.name for field in fields(SamplingParams)}
+
+
+class TurnFields(SamplingFields):
+    """Of the routes that take a conversation."""
+
+    history_field: ClassVar[str] = "messages"
+
+    chat_template_kwargs: dict[str, Any] | None = None
+    enable_thinking: bool | None = None
+    include_reasoning: bool = True
+
+    @classmethod
+    def read(cls, body: dict[str, Any]) -> Self:
+        if isinstance(history := body.get(cls.history_field), list):
+            mend_history(history)
+        return super().read(body)
+
+    def options(self, service: Service, tenant: str, **own: Any) -> Options:
+        return replace(super().options(service, tenant, **own), include_reasoning=self.include_reasoning)
+
+    def variables(self, is_wanted: bool | None = None, effort: str | None = None) -> dict[str, Any]:
+        """The template's, given what the API's own fields say of thinking. The most direct field wins."""
+        switches = self.enable_thinking, is_wanted, effort and effort != "none"
+        switch = next((one for one in switches if one is not None), None)
+        said = {"enable_thinking": switch, "reasoning_effort": effort}
+        return {name: value for name, value in said.items() if value is not None} | (self.chat_template_kwargs or {})
 
 
 def unsupported(field: str) -> InvalidRequestError:
@@ -182,8 +213,3 @@ def fields_renamed(**names: str) -> Iterator[None]:
         if message.startswith(error.field):
             message = name + message.removeprefix(error.field)
         raise InvalidRequestError(message, name, error.code) from error
-
-
-def thinking_variables(is_wanted: bool | None, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A template's variables. Those that the client names win."""
-    return {**({} if is_wanted is None else {"enable_thinking": is_wanted}), **(given or {})}

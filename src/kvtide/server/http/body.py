@@ -1,9 +1,8 @@
 """From a request's bytes to checked fields. Each limit is applied before the work that it bounds."""
 
 import asyncio
-import json
+import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +24,8 @@ BODY_SECONDS = 120.0  # without a byte
 # As int8: +1 for an opening bracket, -1 for a closing one, 0 for a quote, 2 for a comma.
 _STEPS = bytes.maketrans(b'[{]}",', b"\x01\x01\xff\xff\x00\x02")
 _OTHER_BYTES = bytes(byte for byte in range(256) if byte not in b'[{]}",')
+_HIGH, _LOW = rb"\\ud[89ab][0-9a-f]{2}", rb"\\ud[c-f][0-9a-f]{2}"
+_LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW), re.IGNORECASE)
 
 
 class Fields(BaseModel):
@@ -80,13 +81,10 @@ def parse_object(data: bytes, max_depth: int, max_values: int = 2**20) -> dict[s
         # `curl --data-binary @file` sends a file as it was saved: perhaps with a byte order mark, or as UTF-16.
         data = b"".join([text.encode() for text in webencodings.iter_decode(_slices(data), "utf-8", "strict")[0]])
         _check_shape(data, max_depth, max_values)
-        body = orjson.loads(data)
+        body = _parse(data)
     except UnicodeError as error:
         raise InvalidRequestError("the request body is not text; send JSON as UTF-8") from error
     except orjson.JSONDecodeError as error:
-        if "surrogate" in error.msg and (field := _field_with_surrogate(data)):
-            message = f"{field} is not valid Unicode: it holds a lone surrogate; send whole characters"
-            raise InvalidRequestError(message, field) from error
         raise InvalidRequestError(f"the request body is not valid JSON: {error}") from error
     if not isinstance(body, dict):
         raise InvalidRequestError("the request body must be a JSON object")
@@ -117,12 +115,12 @@ def _check_shape(data: bytes, max_depth: int, max_values: int) -> None:
         raise InvalidRequestError(message, code="request_too_large")
 
 
-def _field_with_surrogate(data: bytes) -> str | None:
-    """orjson refuses a lone surrogate but cannot say where; the standard parser lets it through."""
-    with suppress(ValueError, RecursionError, AttributeError):
-        for name, value in json.loads(data).items():
-            try:
-                json.dumps([name, value], ensure_ascii=False).encode()
-            except UnicodeEncodeError:
-                return str(name.encode(errors="backslashreplace").decode())
-    return None
+def _parse(data: bytes) -> object:
+    """JavaScript cuts strings between the halves of an emoji, and the half then stays in that chat's history."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        if "surrogate" not in error.msg:
+            raise
+    # With escaped backslashes respelled, each backslash that is left begins an escape.
+    return orjson.loads(_LONE_SURROGATE.sub(rb"\\ufffd", data.replace(rb"\\", rb"\u005c")))

@@ -78,11 +78,13 @@ class _EngineCollector(Collector):
 
     def _histograms(self) -> Iterator[Metric]:
         stats = self._stats
-        for name, text, latencies in (
+        for name, text, histogram in (
             ("vllm:time_to_first_token_seconds", "From arrival to the first token.", stats.time_to_first_token),
             ("vllm:inter_token_latency_seconds", "Between a sequence's steps.", stats.inter_token),
             ("vllm:e2e_request_latency_seconds", "From arrival to the last token.", stats.end_to_end),
             ("vllm:request_queue_time_seconds", "From arrival to the first step.", stats.queue_time),
+            ("vllm:request_prompt_tokens", "The prompt of each finished sequence.", stats.prompt_lengths),
+            ("vllm:request_generation_tokens", "The output of each finished sequence.", stats.output_lengths),
             ("kvtide_step_seconds", "Of one step.", stats.step_time),
         ):
-            yield HistogramMetricFamily(name, text, buckets(latencies), latencies.total)
+            yield HistogramMetricFamily(name, text, buckets(histogram), histogram.total)

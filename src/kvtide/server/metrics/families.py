@@ -3,9 +3,7 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from kvtide.support.histogram import LATENCY_BOUNDS, Histogram
-
-_BOUNDS = [*map(str, LATENCY_BOUNDS), "+Inf"]
+from kvtide.support.histogram import Histogram
 
 
 def split(
@@ -22,5 +20,5 @@ def split(
     return family
 
 
-def buckets(latencies: Histogram) -> list[tuple[str, float]]:
-    return list(zip(_BOUNDS, accumulate(latencies.counts.copy()), strict=True))
+def buckets(histogram: Histogram) -> list[tuple[str, float]]:
+    return list(zip([*map(str, histogram.bounds), "+Inf"], accumulate(histogram.counts.copy()), strict=True))

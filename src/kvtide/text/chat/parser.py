@@ -63,6 +63,7 @@ class ReplyParser:
 
     def __init__(self, expected: Expectation, *, checked: bool = False) -> None:
         self.num_calls = 0
+        self.is_reasoning = expected.thinking == "begun"
         self._expected = expected
         self._checked = checked
         self._rest = ""
@@ -100,9 +101,11 @@ class ReplyParser:
     def _thought(self, form: ThoughtFormat) -> _Reading[None]:
         """Read all that comes before the answer."""
         if self._expected.thinking == "begun" or (yield from self._accept(form.opener)):
+            self.is_reasoning = True
             yield from self._space()
             self._taken.clear()
             yield from self._give_until(form.closer, "reasoning")
+            self.is_reasoning = False
             yield from self._accept(form.bridge)
             self._taken.clear()
         first, last = form.answer_head

@@ -27,6 +27,8 @@ class Constraint(NamedTuple):
     # A compiled grammar is kept for these alone: finding it ready would show that another has used it.
     tenant: str = ""
     salt: str = ""
+    begun: str = ""  # the part of the reply that the prompt holds
+    may_restart: bool = False  # if that part does not fit: whether the grammar starts after it, or is refused
 
 
 class GrammarWriter:
@@ -52,7 +54,7 @@ class GrammarWriter:
             return None
         lark = "\n".join([f"start: {self._thought()} ({reply})", *self._rules])
         constraint = Constraint(field, lark, *((structure.regex, structure.grammar) if structure else ()))
-        if sum(len(part or "") for part in constraint) > MAX_CHARS:
+        if sum(len(part or "") for part in constraint[:4]) > MAX_CHARS:
             raise InvalidRequestError(
                 f"{field} makes a grammar of more than {MAX_CHARS:,} characters", field.split()[0]
             )

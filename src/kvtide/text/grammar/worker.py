@@ -15,10 +15,12 @@ from contextlib import suppress
 from functools import lru_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from, regex_to_lark
 
 from kvtide.text.grammar.messages import FAILED, MASK, UNKNOWN
+from kvtide.text.grammar.schemas import loosen_schemas
 from kvtide.text.tokenizer import Tokenizer
 
 _MAX_BYTES = 4 * 2**30
@@ -53,8 +55,8 @@ class _Vocabulary:
 
 class _Worker:
     def __init__(self, folder: Path, vocab_size: int, end_tokens: list[int]) -> None:
-        vocabulary = _Vocabulary(Tokenizer(folder, chat_template="{{ 0 }}"), vocab_size, end_tokens)
-        self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=end_tokens)
+        self._vocabulary = _Vocabulary(Tokenizer(folder, chat_template="{{ 0 }}"), vocab_size, end_tokens)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=end_tokens)
         self._samples: dict[int, LLMatcher] = {}
         self._compiled: defaultdict[str, Callable[..., LLMatcher]] = defaultdict(
             lambda: lru_cache(8)(self._compile)
@@ -67,11 +69,11 @@ class _Worker:
         finally:  # the server has ended, in whatever way
             os._exit(0)
 
-    def _answer(self, ended: list[int], sample: int | None, source: list[str] | None, tokens: list[int]) -> bytes:
+    def _answer(self, ended: list[int], sample: int | None, source: list[Any] | None, tokens: list[int]) -> bytes:
         for other in ended:
             self._samples.pop(other, None)
         try:
-            matcher = self._compiled[source[3]](*source).deep_copy() if source else self._samples.get(sample or 0)
+            matcher = self._open(*source) if source else self._samples.get(sample or 0)
         except (ValueError, RecursionError) as error:
             return FAILED + str(error).encode(errors="replace")
         if matcher is None:
@@ -82,7 +84,24 @@ class _Worker:
         mask = matcher.compute_bitmask()
         return FAILED + matcher.get_error().encode() if matcher.is_error() else MASK + mask
 
-    def _compile(self, lark: str, regex: str | None, grammar: str | None, *_namespace: str) -> LLMatcher:
+    def _open(
+        self, lark: str, regex: str | None, grammar: str | None, tenant: str, salt: str, begun: str, may_restart: bool
+    ) -> LLMatcher:
+        compiled = self._compiled[tenant](lark, regex, grammar, salt)
+        matcher = compiled.deep_copy()
+        if not begun or matcher.consume_tokens(self._vocabulary(begun.encode())):
+            return matcher
+        if not may_restart:
+            raise ValueError("no reply that begins with the last message can meet it; change one or the other")
+        return compiled.deep_copy()
+
+    def _compile(self, lark: str, regex: str | None, grammar: str | None, _salt: str) -> LLMatcher:
+        try:
+            return self._matcher(lark, regex, grammar)
+        except ValueError:
+            return self._matcher(loosen_schemas(lark), regex, grammar)
+
+    def _matcher(self, lark: str, regex: str | None, grammar: str | None) -> LLMatcher:
         grammars = [{"lark_grammar": lark}]
         if regex is not None or grammar is not None:
             inner = grammar_from("grammar", grammar or "") if regex is None else f"start: /{regex_to_lark(regex, 'd')}/"

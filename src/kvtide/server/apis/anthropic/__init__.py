@@ -32,8 +32,10 @@ def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
     fields = MessagesFields.read(body)
     model = service.model_name(fields.model)
     with fields_renamed(stop="stop_sequences", prompt="messages"):
-        options = fields.options(tenant, max_tokens=fields.max_tokens, stop=[*fields.stop, *fields.stop_sequences])
-        turn = service.intake.turn(fields.chat(), options)
+        options = fields.options(
+            service, tenant, max_tokens=fields.max_tokens, stop=[*fields.stop, *fields.stop_sequences]
+        )
+        turn = service.intake.turn(fields.chat(), options, checked=True)
     return Job.of_turn(turn, MessagesWire(turn, model), fields.stream)
 
 

@@ -10,11 +10,10 @@ from kvtide.server.apis.fields import (
     Items,
     Name,
     NoMedia,
-    SamplingFields,
     Schema,
+    TurnFields,
     or_text,
     require,
-    thinking_variables,
 )
 from kvtide.server.http.body import Fields
 from kvtide.text.chat.conversation import Call, Chat, Tool, ToolChoice, assistant_message, tool_message
@@ -120,7 +119,7 @@ class OutputConfig(Fields):
     format: OutputFormat | None = None
 
 
-class CountFields(SamplingFields):
+class CountFields(TurnFields):
     also_unsupported: ClassVar = {"n": (1,), "mcp_servers": ([],), "container": (), "response_format": ()}
 
     messages: Items[InputMessage] = Field(min_length=1)
@@ -128,7 +127,6 @@ class CountFields(SamplingFields):
     tools: Items[MessagesTool] = Field(default_factory=list)
     tool_choice: MessagesToolChoice = Field(default_factory=MessagesToolChoice)
     thinking: Thinking = Field(default_factory=Thinking)
-    chat_template_kwargs: dict[str, Any] | None = None
 
     def chat(self) -> Chat:
         system = "\n".join(block.text for block in self.system)
@@ -140,7 +138,7 @@ class CountFields(SamplingFields):
             messages,
             [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools],
             self.tool_choice.choice(),
-            thinking_variables(self.thinking.type != "disabled", self.chat_template_kwargs),
+            self.variables(self.thinking.type != "disabled"),
             continue_final_message=is_prefilled,
         )
 

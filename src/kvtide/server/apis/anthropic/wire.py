@@ -9,7 +9,6 @@ from kvtide.runtime.intake import Turn
 from kvtide.server.apis.blocks import Block, BlockWire, Event
 from kvtide.server.bridge import Generation
 from kvtide.server.http.errors import Problem
-from kvtide.text.stream import TextStream
 
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -21,15 +20,10 @@ _SIGNATURE = "unsigned"  # clients drop a thought that has none
 
 class MessagesWire(BlockWire):
     id_prefix = "msg"
-    checks_calls = True  # a call's input is an object here, and the SDK raises on one that does not parse
 
     def __init__(self, turn: Turn, model: str) -> None:
         super().__init__(turn)
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
-        stream = turn.request.new_text_stream and turn.request.new_text_stream()
-        assert isinstance(stream, TextStream)
-        self._stream = stream  # of the one sample: it knows which stop string came
-        turn.request.new_text_stream = lambda: stream
 
     def body(self, generation: Generation) -> dict[str, Any]:
         content = [_content(block, block.text) for block in self.blocks]
@@ -68,11 +62,11 @@ class MessagesWire(BlockWire):
     def _stop(self) -> dict[str, str | None]:
         if self.finish_reason == "length":
             reason = "max_tokens"
-        elif self._stream.stop_string:
+        elif self.stop_string:
             reason = "stop_sequence"
         else:
             reason = "tool_use" if any(block.kind == "call" for block in self.blocks) else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": self._stream.stop_string}
+        return {"stop_reason": reason, "stop_sequence": self.stop_string}
 
 
 def _content(block: Block, text: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from kvtide.server.apis.openai import chat, completions
+from kvtide.server.http.errors import Problem
 from kvtide.server.service import Service
 
 
@@ -35,6 +36,11 @@ def routes(service: Service) -> APIRouter:
     @router.post("/chat/completions")
     async def complete_chat(http: Request) -> Response:
         return await service.answer(http, chat.translate)
+
+    @router.post("/embeddings", include_in_schema=False)
+    async def embed() -> Response:
+        message = "this server generates text and does not embed; point the client's embedding model at another server"
+        return Problem(404, message, code="unsupported_endpoint").response()
 
     @router.get("/models")
     async def list_models() -> Response:

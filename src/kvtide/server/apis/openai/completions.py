@@ -9,6 +9,7 @@ from pydantic import field_validator
 
 from kvtide.engine.logprobs import TokenLogprobs
 from kvtide.engine.request import Delta, Request, TextStream
+from kvtide.runtime.intake import Options, naming_prompt
 from kvtide.server.apis.fields import Harmless, Integer
 from kvtide.server.apis.openai.fields import ChoicesFields
 from kvtide.server.apis.openai.wire import OpenAIWire, finite, token_label
@@ -41,7 +42,11 @@ class CompletionFields(ChoicesFields):
             return [given]
         if _is_list_of(str, given) or (isinstance(given, list) and all(_is_list_of(int, one) for one in given)):
             return given
-        raise ValueError("must be a string, a list of strings, a list of token ids, or a list of such lists")
+        advice = "must be a string, a list of strings, a list of token ids, or a list of such lists"
+        if isinstance(given, list):
+            is_alike = (type(one) is type(given[0]) and _is_entry(one) for one in given)
+            advice += f", but prompt[{next(at for at, fits in enumerate(is_alike) if not fits)}] does not fit"
+        raise ValueError(advice)
 
 
 def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
@@ -49,7 +54,13 @@ def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
     model = service.model_name(fields.model)
     scored = fields.logprobs if fields.echo else None
     options = fields.options(
-        tenant, n=fields.n, max_tokens=fields.max_tokens, logprobs=fields.logprobs, prompt_logprobs=scored
+        service,
+        tenant,
+        n=fields.n,
+        max_tokens=fields.max_tokens,
+        logprobs=fields.logprobs,
+        prompt_logprobs=scored,
+        logprob_token_ids=fields.asked_tokens(fields.logprobs is not None),
     )
     tokenizer, config = service.runtime.tokenizer, service.runtime.engine.config
     # Such a batch would not fit an empty queue, so a 429 would have the client retry for ever.
@@ -59,12 +70,17 @@ def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
             f"{config.max_waiting_requests:,} (--max-waiting-requests); send fewer at a time",
             "prompt",
         )
-    requests = (
-        service.intake.completion(one, options, fields.add_special_tokens) for one in while_wanted(fields.prompt)
-    )
+    requests = _requests(service, fields, options)
     prompts = dict(zip(within_limits(requests, service.settings, fields.stream), fields.prompt, strict=True))
     wire = _CompletionWire(fields, model, tokenizer, prompts)
     return Job(list(prompts), wire, fields.stream, service.intake.completion_constraint(options))
+
+
+def _requests(service: Service, fields: CompletionFields, options: Options) -> Iterator[Request]:
+    for index, prompt in enumerate(while_wanted(fields.prompt)):
+        with naming_prompt(index, len(fields.prompt)):
+            request = service.intake.completion(prompt, options, fields.add_special_tokens)
+        yield request
 
 
 @dataclass(slots=True)
@@ -144,6 +160,10 @@ class _CompletionWire(OpenAIWire):
 
     def _label(self, token: int) -> str:
         return token_label(self._tokenizer.token_bytes(token))
+
+
+def _is_entry(given: object) -> bool:
+    return type(given) in (str, int) or _is_list_of(int, given)
 
 
 def _is_list_of(kind: type, given: object) -> bool:

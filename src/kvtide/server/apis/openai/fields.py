@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from kvtide.server.apis.fields import Integer, Items, Name, SamplingFields, Schema, require
 from kvtide.server.http.body import Fields
+from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat.conversation import ToolChoice
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -44,14 +45,15 @@ class Named(Fields):
 
 
 class ToolReference(Fields):
-    """Chats nest the name in `function`, and Responses do not."""
+    """Chats nest the name in `function` or `custom`, and Responses do not."""
 
     function: Named | None = None
+    custom: Named | None = None
     name: str | None = None
 
     @property
     def tool_name(self) -> str | None:
-        return self.function.name if self.function else self.name
+        return named.name if (named := self.function or self.custom) else self.name
 
 
 class AllowedTools(Fields):
@@ -72,7 +74,7 @@ class ToolChoiceFields(ToolReference, AllowedTools):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.type in ("function", "custom") and not self.function:
+        if self.type in ("function", "custom") and not (self.function or self.custom):
             require(self, "name")
         return self
 
@@ -90,12 +92,18 @@ class ChoicesFields(SamplingFields):
     """Of the two routes that answer with `choices`."""
 
     n: Integer = 1
+    logprob_token_ids: Items[Integer] | None = None
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat | None = None
     guided_json: Schema | str | None = None  # vLLM's earlier names for structured_outputs
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
+
+    def asked_tokens(self, has_logprobs: bool) -> list[int] | None:
+        if self.logprob_token_ids and not has_logprobs:
+            raise InvalidRequestError("logprob_token_ids needs logprobs to be set too", "logprob_token_ids")
+        return self.logprob_token_ids
 
     def structures(self) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from super().structures()

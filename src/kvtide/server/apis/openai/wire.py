@@ -17,8 +17,9 @@ from kvtide.server.http.errors import Problem
 _DONE = b"data: [DONE]\n\n"
 _USAGE = (
     b',"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,'
-    b'"prompt_tokens_details":{"cached_tokens":%d}}'
+    b'"prompt_tokens_details":{"cached_tokens":%d}%b}'
 )
+_REASONING = b',"completion_tokens_details":{"reasoning_tokens":%d}'
 _TOKENS_AT_ONCE = 128
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in: JSON has no -inf
 
@@ -29,6 +30,7 @@ class OpenAIWire(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    counts_reasoning: ClassVar[bool] = False
 
     def __init__(self, fields: ChoicesFields, model: str) -> None:
         self.id = f"{self.id_prefix}-{secrets.token_hex(16)}"
@@ -55,22 +57,30 @@ class OpenAIWire(ABC):
         for index in sorted(deltas):
             yield b"," * bool(index)
             yield from self._spell(index, deltas[index])
-        yield b"]%b}" % _usage(generation)
+        yield b"]%b}" % self._usage(generation)
 
     def events(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
-        ending = b"]%b}\n\n" % (_usage(generation) if self._usage_always else self._no_usage)
+        ending = b"]%b}\n\n" % (self._usage(generation) if self._usage_always else self._no_usage)
         for index, delta in deltas.items():
             yield b'data: %b,"choices":[' % self._head
             yield from self._spell(index, delta)
             yield ending
 
+    def ping(self) -> bytes:
+        return b": ping\n\n"
+
     def closing_events(self, generation: Generation) -> bytes:
         if self._usage_at_end:
-            return b'data: %b,"choices":[]%b}\n\n%b' % (self._head, _usage(generation), _DONE)
+            return b'data: %b,"choices":[]%b}\n\n%b' % (self._head, self._usage(generation), _DONE)
         return _DONE
 
     def error_events(self, problem: Problem) -> bytes:
         return problem.last_events("")
+
+    def _usage(self, generation: Generation) -> bytes:
+        prompt, output = generation.prompt_tokens, generation.output_tokens
+        details = _REASONING % generation.reasoning_tokens if self.counts_reasoning else b""
+        return _USAGE % (prompt, output, prompt + output, generation.cached_tokens, details)
 
     def _spell(self, index: int, delta: Delta) -> Iterable[bytes]:
         choice = self.choice(index, delta)
@@ -92,11 +102,6 @@ def _dump_in_pieces(value: object) -> Iterator[bytes]:
         yield b"]"
     else:
         yield orjson.dumps(value)
-
-
-def _usage(generation: Generation) -> bytes:
-    prompt, output = generation.prompt_tokens, generation.output_tokens
-    return _USAGE % (prompt, output, prompt + output, generation.cached_tokens)
 
 
 def finite(logprob: float) -> float:

@@ -14,5 +14,5 @@ def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
     fields = ResponsesFields.read(body)
     model = service.model_name(fields.model)
     with fields_renamed(max_tokens="max_output_tokens", prompt="input", messages="input"):
-        turn = service.intake.turn(fields.chat(), fields.options(tenant, max_tokens=fields.max_output_tokens))
+        turn = service.intake.turn(fields.chat(), fields.options(service, tenant, max_tokens=fields.max_output_tokens))
     return Job.of_turn(turn, ResponsesWire(turn, model, fields, body, service.runtime.tokenizer), fields.stream)

@@ -11,11 +11,10 @@ from kvtide.server.apis.fields import (
     Items,
     Name,
     NoMedia,
-    SamplingFields,
     Schema,
+    TurnFields,
     or_text,
     require,
-    thinking_variables,
 )
 from kvtide.server.apis.openai.fields import Effort, ResponseFormat, ToolChoiceFields
 from kvtide.server.http.body import Fields
@@ -114,7 +113,8 @@ class Reasoning(Fields):
     effort: Effort | None = None
 
 
-class ResponsesFields(SamplingFields):
+class ResponsesFields(TurnFields):
+    history_field: ClassVar = "input"
     also_unsupported: ClassVar = {"n": (1,), "background": (False,), "top_logprobs": (0,), "response_format": ()}
 
     input: Items[InputItem] = Field(min_length=1)
@@ -126,7 +126,6 @@ class ResponsesFields(SamplingFields):
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: Reasoning = Field(default_factory=Reasoning)
     metadata: dict[str, Any] = Field(default_factory=dict)
-    chat_template_kwargs: dict[str, Any] | None = None
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
     @classmethod
@@ -164,7 +163,7 @@ class ResponsesFields(SamplingFields):
             [*system, *_messages(self.input)],
             tools,
             self.tool_choice.choice(parallel) if self.tool_choice else ToolChoice(parallel=parallel),
-            thinking_variables(effort and effort != "none", self.chat_template_kwargs),
+            self.variables(effort=effort),
         )
 
 

@@ -24,7 +24,6 @@ _ECHOED = {"instructions": None, "max_output_tokens": None, "temperature": 1, "t
 
 class ResponsesWire(BlockWire):
     id_prefix = "resp"
-    checks_calls = False
 
     def __init__(
         self, turn: Turn, model: str, fields: ResponsesFields, body: dict[str, Any], tokenizer: Tokenizer

@@ -1,0 +1,112 @@
+"""Takes out of a JSON schema what llguidance cannot compile and the client does not insist on.
+
+llguidance itself is asked about each keyword, so no list here can fall behind it.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from llguidance import LLMatcher
+
+_JSON_RULE = re.compile(r"%json (?=\{)")
+_OPTIONS = "x-guidance"
+_DEFINITIONS = "$defs", "definitions"
+_BY_NAME = {"properties", "patternProperties", "dependentSchemas", *_DEFINITIONS}
+_NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
+_FIRST = "type", "properties", "required", "items"  # of two keywords that clash, these are the ones to keep
+
+Schema = dict[str, Any]
+
+
+def loosen_schemas(lark: str) -> str:
+    """A lenient schema may lose any keyword. Any other loses only a `format`, which JSON Schema calls a note."""
+    parts, end = [], 0
+    for rule in _JSON_RULE.finditer(lark):
+        if rule.start() >= end:
+            with suppress(json.JSONDecodeError):  # it stands within a literal
+                schema, schema_end = json.JSONDecoder().raw_decode(lark, rule.end())
+                if _OPTIONS in schema:
+                    parts += lark[end : rule.end()], json.dumps(_Loosener(schema).loosened())
+                    end = schema_end
+    return "".join(parts) + lark[end:]
+
+
+class _Loosener:
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._options = {_OPTIONS: root[_OPTIONS]}
+
+    def loosened(self) -> Schema:
+        if self._compiles(self._root):
+            return self._root
+        if not self._options[_OPTIONS].get("lenient"):
+            return _rewritten(self._root, self._without_unknown_format)
+        schema = _rewritten(self._root, self._fitted)
+        if self._compiles(schema):
+            return schema
+        # What is left is a clash between a reference and its surroundings.
+        schema = _rewritten(schema, _without_references)
+        return schema if self._compiles(schema) else self._options
+
+    def _without_unknown_format(self, schema: Schema) -> Schema:
+        if "format" in schema and not self._compiles({"type": "string", "format": schema["format"]}):
+            del schema["format"]
+        return schema
+
+    def _fitted(self, schema: Schema) -> Schema:
+        """Its subschemas are fitted already."""
+        if "$ref" in schema and not self._resolves(schema["$ref"]):
+            del schema["$ref"]
+        if self._compiles_alone(schema):
+            return schema
+        kept: Schema = {}
+        for name in sorted(schema, key=lambda name: name not in _FIRST):
+            if self._compiles_alone(kept | {name: schema[name]}):
+                kept[name] = schema[name]
+        if "patternProperties" in schema.keys() - kept.keys():  # or the names that it stood for would be forbidden
+            kept.pop("additionalProperties", None)
+        return kept
+
+    def _resolves(self, reference: object) -> bool:
+        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+            return False
+        target: Any = self._root
+        try:
+            for step in reference.split("/")[1:]:
+                name = unquote(step).replace("~1", "/").replace("~0", "~")
+                target = target[int(name) if isinstance(target, list) else name]
+        except (LookupError, TypeError, ValueError):
+            return False
+        return True
+
+    def _compiles_alone(self, schema: Schema) -> bool:
+        return self._compiles(_rewritten(schema, _without_references))
+
+    def _compiles(self, schema: Schema) -> bool:
+        lark = f"start: %json {json.dumps(schema | self._options)}"
+        return not LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))[0]
+
+
+def _without_references(schema: Schema) -> Schema:
+    return {name: value for name, value in schema.items() if name not in ("$ref", *_DEFINITIONS)}
+
+
+def _rewritten(schema: Schema, rewrite: Callable[[Schema], Schema]) -> Schema:
+    """A copy, with each subschema rewritten before the one that holds it."""
+
+    def visit(value: object) -> object:
+        if isinstance(value, list):
+            return [*map(visit, value)]
+        return _rewritten(value, rewrite) if isinstance(value, dict) else value
+
+    copy = dict(schema)
+    for name, value in schema.items():
+        if name in _BY_NAME and isinstance(value, dict):
+            copy[name] = {key: visit(one) for key, one in value.items()}
+        elif name in _NESTED:
+            copy[name] = visit(value)
+    return rewrite(copy)
