@@ -1,14 +1,19 @@
 """Bench against a real kvtide server, which it starts."""
 
+import asyncio
 import shlex
+import signal
+import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
+import uvloop
 
-from kvtide.lab.bench.launch import describe_server
+from kvtide.lab.bench.launch import describe_server, interrupt
 from kvtide.lab.bench.results import read_result
 from kvtide.lab.bench.workloads.closed_loop import WORKLOADS
 
@@ -39,12 +44,30 @@ def test_a_sweep_that_is_stopped_keeps_its_finished_runs_and_leaves_no_server(se
                 assert process.poll() is None
                 time.sleep(0.05)
             [server] = psutil.Process(process.pid).children()
-        finally:
             process.terminate()
-        assert "100/s" in process.communicate()[0]
+            assert "100/s" in process.communicate(timeout=90)[0]
+        finally:
+            process.kill()
     assert process.returncode != 0
     assert not server.is_running()
     assert [(run.completed, run.figures.cached_share) for run in read_result(saved).runs] == [(4, 0), (4, 0)]
+
+
+def test_a_signal_that_arrives_while_a_reply_is_read_stops_the_run():
+    class Signalled(asyncio.Protocol):
+        def data_received(self, data):
+            interrupt(signal.SIGTERM, None)
+
+    async def run():
+        ours, theirs = socket.socketpair()
+        with theirs:
+            theirs.send(b"a token")
+            transport, _ = await asyncio.get_running_loop().create_connection(Signalled, sock=ours)
+            with closing(transport):
+                await asyncio.sleep(10)
+
+    with pytest.raises(KeyboardInterrupt):
+        uvloop.run(run())
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Run `kvtide serve` for the length of a benchmark."""
 
+import asyncio
 import os
 import re
 import shlex
@@ -28,7 +29,7 @@ def launch_server(arguments: str) -> Iterator[str]:
     command = [sys.executable, "-m", "kvtide", "serve", "--host", "127.0.0.1", "--port", "0", *_split(arguments)]
     with ExitStack() as stack:
         # By default SIGTERM ends Python without unwinding, which would leave the server behind.
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, interrupt))
         # A file, not a pipe: nobody reads during the run, and a full pipe would stall the server.
         log = stack.enter_context(tempfile.NamedTemporaryFile(prefix="kvtide-serve-", suffix=".log"))
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT)
@@ -42,6 +43,15 @@ def launch_server(arguments: str) -> Iterator[str]:
             _check_alive(server, Path(log.name), "stopped during the benchmark")
             raise
         _check_alive(server, Path(log.name), "stopped during the benchmark")
+
+
+def interrupt(number: int, _: object) -> None:
+    """Act as Ctrl-C does. An event loop gets the interrupt between its callbacks, since inside one it can be lost."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        raise KeyboardInterrupt from None
+    loop.call_soon_threadsafe(signal.default_int_handler, number, None)
 
 
 def _split(arguments: str) -> list[str]:
