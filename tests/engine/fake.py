@@ -25,7 +25,7 @@ from tests.engine.fake_heads import VOCAB_SIZE, HeadsBackend
 from tests.engine.fake_hybrid import MIXES, HybridBackend
 
 LAYOUT = BlockLayout(num_layers=1, num_kv_heads=1, head_dim=4)
-FREE_ROWS = StepCosts(1e-3, 1e-9, 1e-9, 0, 0)  # under which every step is as full as it may be
+FREE_ROWS = StepCosts(1e-3, (1e-9,))  # under which every step is as full as it may be
 _LEVELS = ((np.arange(256) - 128) / 37).astype(np.float16)
 
 

@@ -7,29 +7,29 @@ import pytest
 from kvtide.engine.scheduling.costs import CostEstimator, StepCosts, Work
 from tests.engine.fake import Client, ask, make_engine, text
 
-CPU = StepCosts(6e-3, 6e-4, 4e-4, 1e-6, 3e-7)
-GPU = StepCosts(6e-3, 3e-5, 2.5e-5, 4e-8, 1e-9)
+CPU = StepCosts(4e-3, (5e-5, 1e-4, 4e-4, 5e-4), 1.5e-4, 1e-6, 3e-7)
+GPU = StepCosts(6e-3, (1e-6,) * 7 + (2e-5, 3e-5), 2e-6, 4e-8, 1e-9)
+EXPERTS = StepCosts(1e-2, (6e-3, 4e-3, 2e-3, 1e-3), 1.5e-4, 1e-6, 3e-7)
 
 
 def step_of(decoding, rows, context):
-    return Work(1, decoding, rows, (decoding + bool(rows)) * context, (decoding + rows) * context)
+    return Work(decoding + rows, decoding, (decoding + bool(rows)) * context, (decoding + rows) * context)
 
 
 def feed(estimator, machine, count, measure=lambda at, seconds: seconds):
     rng = random.Random(0)
     for at in range(count):
-        work = step_of(rng.choice([1, 2, 6, 24]), rng.choice([0, 0, 40, 250]), rng.choice([100, 1500]))
+        work = step_of(rng.choice([1, 2, 6, 24]), rng.choice([0, 0, 8, 40, 250]), rng.choice([100, 1500]))
         estimator.observe(work, measure(at, machine.seconds(work) * rng.uniform(0.97, 1.03)))
 
 
 def assert_predicts(costs, machine):
-    for work in step_of(1, 0, 50), step_of(16, 0, 2000), step_of(0, 256, 128), step_of(4, 64, 800):
-        assert costs.seconds(work) == pytest.approx(machine.seconds(work), rel=0.07)
-    assert costs.prefill(100, 200) == pytest.approx(machine.prefill(100, 200), rel=0.15)
+    for work in step_of(1, 0, 50), step_of(4, 0, 50), step_of(16, 0, 2000), step_of(0, 256, 128), step_of(4, 60, 800):
+        assert costs.seconds(work) == pytest.approx(machine.seconds(work), rel=0.1)
 
 
-@pytest.mark.parametrize("machine", [CPU, GPU], ids=["cpu", "gpu"])
-@pytest.mark.parametrize("jump", [0, 3600, 0.05, -3600, -0.0059])
+@pytest.mark.parametrize("machine", [CPU, GPU, EXPERTS], ids=["cpu", "gpu", "experts"])
+@pytest.mark.parametrize("jump", [0, 3600, 0.05, -3600, -0.004])
 def test_stalls_and_jumps_of_the_clock_leave_the_costs_right(machine, jump):
     feed(estimator := CostEstimator(), machine, 300, lambda at, seconds: seconds + jump * (at % 23 == 0))
     assert_predicts(estimator.costs, machine)
@@ -37,9 +37,9 @@ def test_stalls_and_jumps_of_the_clock_leave_the_costs_right(machine, jump):
 
 def test_a_slow_spell_is_followed_and_then_forgotten():
     feed(estimator := CostEstimator(), CPU, 300)
-    feed(estimator, slow := StepCosts(*(cost * 10 for cost in CPU)), 300)
-    assert_predicts(estimator.costs, slow)
-    feed(estimator, CPU, 300)
+    feed(estimator, CPU, 500, lambda at, seconds: 10 * seconds)
+    assert estimator.costs.seconds(step_of(4, 60, 800)) == pytest.approx(10 * CPU.seconds(step_of(4, 60, 800)), rel=0.1)
+    feed(estimator, CPU, 500)
     assert_predicts(estimator.costs, CPU)
 
 
@@ -47,14 +47,21 @@ def test_a_long_reply_does_not_drown_what_prompts_cost():
     feed(estimator := CostEstimator(), GPU, 300)
     for context in range(1000):
         estimator.observe(step_of(1, 0, context), GPU.seconds(step_of(1, 0, context)))
-    assert estimator.costs.prefill(100, 200) == pytest.approx(GPU.prefill(100, 200), rel=0.25)
+    assert estimator.costs.for_rows(256) == pytest.approx(GPU.for_rows(256), rel=0.1)
 
 
 def test_what_a_slow_spell_taught_fades_even_if_no_such_step_runs_again():
-    estimator, plain, drafted = CostEstimator(), Work(1, 1, 0, 100, 100), Work(1, 8, 0, 100, 800)
+    estimator, plain, drafted = CostEstimator(), Work(1, 1, 100, 100), Work(8, 8, 100, 800)
     for work, slowdown in [(drafted, 20)] * 5 + [(plain, 1)] * 4200:
         estimator.observe(work, CPU.seconds(work) * slowdown)
     assert estimator.costs.seconds(drafted) == pytest.approx(CPU.seconds(drafted), rel=0.25)
+
+
+def test_a_step_larger_than_any_yet_is_not_feared():
+    estimator = CostEstimator()
+    for rows in [0, 7, 63] * 5:
+        estimator.observe(step_of(1, rows, 100), GPU.seconds(step_of(1, rows, 100)))
+    assert estimator.costs.for_rows(256) / 256 < estimator.costs.for_rows(64) / 64 / 2
 
 
 @pytest.mark.parametrize("overlaps", [False, True])

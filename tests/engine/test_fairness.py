@@ -76,7 +76,7 @@ def test_another_tenant_gets_half_of_each_step(hog):
 
 
 def test_slow_steps_of_bulk_work_shrink_and_most_while_somebody_wants_little():
-    engine = make_engine(256, costs=StepCosts(0.01, 0.002, 0.002, 0, 0))
+    engine = make_engine(256, costs=StepCosts(0.01, (0.002,)))
     run, sizes = engine.backend.run, []
     engine.backend.run = lambda step: sizes.append(len(step.tokens)) or run(step)
     client = Client(engine)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvtide.engine.scheduling.costs import StepCosts
+from kvtide.engine.scheduling.costs import GUESS
 from kvtide.engine.scheduling.policy import Policy
 from kvtide.engine.shares import Shares
 from tests.engine.fake import ask
@@ -29,7 +29,7 @@ def test_a_simulation_drives_it_and_asking_twice_changes_nothing():
         shares.seat(runner)
         admitted.append(runner.num_pending)
     assert admitted == [500, 10, 1, 90]
-    chunks = policy.split(shares.running, StepCosts())
+    chunks = policy.split(shares.running, GUESS)
     assert {chunk.sequence.num_pending: chunk.num_known for chunk in chunks} == {1: 1, 10: 10, 500: 27, 90: 26}
-    assert policy.split(shares.running, StepCosts()) == chunks
+    assert policy.split(shares.running, GUESS) == chunks
     assert [runner.num_pending for runner in policy.victims(shares.running)] == [90, 1, 10, 500]

@@ -1,7 +1,10 @@
 """What a step costs on this machine, fitted to the steps that it has run."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +12,7 @@ import numpy as np
 from kvtide.contract.step import FEW_TOKENS, Step
 
 _SAMPLES, _QUORUM = 5, 3  # of one shape: how many are kept, and how many it takes to outvote a stall
-_REFIT_STEPS = 32
+_REFIT_STEPS = 64
 _HALF_LIFE_STEPS = 256
 _FORGOTTEN_STEPS = 16 * _HALF_LIFE_STEPS
 _GUESS_WEIGHT = 1e-3  # beside a shape that has just been measured
@@ -17,54 +20,82 @@ _LEAST_FACTOR = 1e-3  # of its guess: no work is free
 
 
 class Work(NamedTuple):
-    """What a step computes. Each field is paid for by the one in its place in `StepCosts`."""
+    """What a step computes."""
 
-    steps: int
-    draws: int  # rows whose logits are needed: one that decodes, a draft, a prompt's last
-    prompt_rows: int  # all other rows
-    context: int  # tokens, summed over the sequences: each reads its keys and values once
-    pairs: int  # of a row and a token that it attends to
+    rows: int = 0
+    draws: int = 0  # rows whose logits are needed: one that decodes, a draft, a prompt's last
+    context: int = 0  # tokens, summed over the sequences: each reads its keys and values once
+    pairs: int = 0  # of a row and a token that it attends to
 
     @classmethod
     def of(cls, step: Step) -> "Work":
-        rows, draws, positions = len(step.tokens), len(step.draws), step.positions
-        context = int(positions[step.token_counts.cumsum() - 1].sum())
-        return cls(1, draws, rows - draws, context, int(positions.sum()))
+        context = step.positions[step.token_counts.cumsum() - 1].sum()
+        return cls(len(step.tokens), len(step.draws), int(context), int(step.positions.sum()))
+
+    @classmethod
+    def of_chunks(cls, chunks: Iterable[tuple[int, int, bool]]) -> "Work":
+        """For each sequence: its computed tokens, its new ones, and whether it draws."""
+        rows = draws = context = pairs = 0
+        for start, count, has_draw in chunks:
+            rows, draws, context = rows + count, draws + has_draw, context + start + count - 1
+            pairs += count * start + count * (count - 1) // 2
+        return cls(rows, draws, context, pairs)
 
 
-class StepCosts(NamedTuple):
-    """Seconds, the engine's own work included. The defaults are a guess, in the proportions of a small CPU."""
+@dataclass(frozen=True)
+class StepCosts:
+    """Seconds, the engine's own work included.
 
-    fixed: float = 1e-3  # mostly reading the weights
-    draw: float = fixed / FEW_TOKENS
-    prompt_row: float = fixed / FEW_TOKENS
-    context: float = fixed / 8_000
-    pair: float = fixed / 24_000
+    Rows have a curve and not a price: the first few are computed while the weights are read, and cost little, but in a
+    mixture of experts each of them reads weights of its own.
+    """
+
+    fixed: float  # a step of one row, mostly reading the weights
+    rows: tuple[float, ...]  # for row 2, each of rows 3 to 4, of 5 to 8, and so on; the last holds from there on
+    draw: float = 0
+    context: float = 0
+    pair: float = 0
 
     def seconds(self, work: Work) -> float:
-        return sum(cost * amount for cost, amount in zip(self, work, strict=True))
+        rest = self.draw * work.draws + self.context * work.context + self.pair * work.pairs
+        return self.for_rows(work.rows) + rest
 
-    def decoding(self, context: int) -> float:
-        """What a sequence of this length adds to a step by drawing one token."""
-        return self.draw + (self.context + self.pair) * context
+    def for_rows(self, count: int) -> float:
+        """A step of this many, without their draws and attention."""
+        at = self._octave(count)
+        return self._knots[at] + self.rows[at] * (count - (1 << at))
 
-    def drafting(self, context: int) -> float:
-        """What each of its drafts adds to that."""
-        return self.draw + self.pair * context
+    def row(self, nth: int) -> float:
+        """What a step's nth row adds, without its draw and attention."""
+        return self.rows[self._octave(nth)]
 
-    def prefill(self, rows: int, context: int) -> float:
-        """What this many tokens of a prompt add, after `context` that are computed."""
-        return rows * (self.prompt_row + self.pair * (context + rows / 2)) + self.context * context
+    def drafting(self, nth: int, context: int) -> float:
+        """What a step's nth row adds if it is a draft, in a sequence of this length."""
+        return self.row(nth) + self.draw + self.pair * context
+
+    def _octave(self, nth: int) -> int:
+        return min(max(nth - 1, 1).bit_length(), len(self.rows)) - 1
+
+    @cached_property
+    def _knots(self) -> list[float]:
+        return list(accumulate((cost * (1 << at) for at, cost in enumerate(self.rows)), initial=self.fixed))
 
 
-_GUESS = StepCosts()
+# In the proportions of a small CPU. Its last price starts at 1,025 rows.
+GUESS = StepCosts(1e-3, (1e-3 / FEW_TOKENS,) * 11, draw=2e-5, context=1.2e-7, pair=4e-8)
+_GUESSED = np.array([GUESS.fixed, GUESS.draw, GUESS.context, GUESS.pair, *GUESS.rows])
+_STARTS = 2.0 ** np.arange(len(GUESS.rows))
+_WIDTHS = np.array([*_STARTS[:-1], np.inf])
+# Each cost is drawn towards its guess, but a row's towards that of the rows before it. So a larger step than any that
+# has run looks no worse than the largest, and gets its trial.
+_PULLS = np.eye(len(_GUESSED)) - np.diag(np.arange(1, len(_GUESSED)) > 4, -1)
 
 
 @dataclass(slots=True)
 class _Shape:
     """Steps of about one size."""
 
-    samples: deque[tuple[float, Work, float]]  # the latest: seconds over those guessed, work, seconds
+    samples: deque[tuple[float, float, Work]]  # the latest: seconds over those guessed, seconds, work
     last_seen: int = 0
 
 
@@ -75,40 +106,41 @@ class CostEstimator:
     """
 
     def __init__(self) -> None:
-        self.costs = _GUESS
+        self.costs = GUESS
         self._num_steps = 0
         self._shapes: defaultdict[tuple[int, int, int], _Shape] = defaultdict(lambda: _Shape(deque(maxlen=_SAMPLES)))
 
     def observe(self, work: Work, seconds: float) -> None:
         if seconds <= 0:
             return
-        sizes = work.draws.bit_length(), work.prompt_rows.bit_length() // 2, work.context.bit_length() // 2
-        shape = self._shapes[sizes]
-        shape.samples.append((seconds / _GUESS.seconds(work), work, seconds))
+        shape = self._shapes[(work.rows - 1).bit_length(), work.draws.bit_length(), work.context.bit_length() // 2]
+        shape.samples.append((seconds / GUESS.seconds(work), seconds, work))
         self._num_steps = shape.last_seen = self._num_steps + 1
         if len(shape.samples) == _QUORUM or self._num_steps % _REFIT_STEPS == 0:
             self._fit()
 
     def _fit(self) -> None:
         """Least squares of the relative error, in which a step that took too long has little pull."""
-        rates, weights = [], []
+        medians = []
         for name, shape in list(self._shapes.items()):
             if (age := self._num_steps - shape.last_seen) > _FORGOTTEN_STEPS:
                 del self._shapes[name]
             elif len(shape.samples) >= _QUORUM:
-                _, work, seconds = sorted(shape.samples)[len(shape.samples) // 2]
-                rates.append([amount / seconds for amount in work])
-                weights.append(0.5 ** (age / _HALF_LIFE_STEPS))
-        if not rates:
+                slowness, seconds, work = sorted(shape.samples)[len(shape.samples) // 2]
+                medians.append((0.5 ** (age / _HALF_LIFE_STEPS), slowness, seconds, *work))
+        if not medians:
             return
-        parts, weight = np.array(rates) * _GUESS, np.array(weights)  # of each shape's time, as guessed
-        scale = weight.sum() / (weight @ parts.sum(1))
-        parts *= scale
-        gram = parts.T * weight @ parts + _GUESS_WEIGHT * np.eye(len(_GUESS))
-        target = weight @ parts + _GUESS_WEIGHT
-        factors, is_free = np.full(len(_GUESS), _LEAST_FACTOR), np.ones(len(_GUESS), bool)
+        weight, slowness, seconds, rows, *rest = np.array(medians).T
+        # The smallest steps say most about the fixed cost, by which the guess is scaled to this machine.
+        guess = _GUESSED * (weight / rows).sum() / (weight / rows / slowness).sum()
+        amounts = np.column_stack([np.ones_like(rows), *rest, (rows[:, None] - _STARTS).clip(0, _WIDTHS)])
+        parts = amounts * guess / seconds[:, None]  # of each shape's time, as guessed
+        gram = parts.T * weight @ parts + _GUESS_WEIGHT * _PULLS.T @ _PULLS
+        target = weight @ parts + _GUESS_WEIGHT * _PULLS.T @ _PULLS.sum(1)
+        factors, is_free = np.full(len(guess), _LEAST_FACTOR), np.ones(len(guess), bool)
         target -= gram @ factors
         while (excess := np.linalg.solve(gram[is_free][:, is_free], target[is_free])).min() < 0:
             is_free[np.flatnonzero(is_free)[excess.argmin()]] = False
         factors[is_free] += excess
-        self.costs = StepCosts(*(factors * scale * _GUESS).tolist())
+        fixed, draw, context, pair, *by_octave = (factors * guess).tolist()
+        self.costs = StepCosts(fixed, tuple(by_octave), draw, context, pair)

@@ -101,7 +101,7 @@ class Policy:
         Tenants have equal shares of the step, as a tenant's flows have of its share. What one leaves, others get.
         """
         budget = self.max_tokens
-        turn = max(FEW_TOKENS, int(min(budget, _TURN_SECONDS / costs.prompt_row)))
+        turn = max(FEW_TOKENS, int(min(budget, _TURN_SECONDS / costs.row(budget))))
         flows: defaultdict[tuple[Share[R], bool], list[R]] = defaultdict(list)
         for runner in running:
             if not (call := runner.call).is_paused:
