@@ -45,6 +45,40 @@ def tokens_of(results):
     return [result.outputs[0].token_ids for result in results]
 
 
+def test_a_program_for_vllm_runs(llm, tiny_model, capsys):
+    keywords = {"tensor_parallel_size": 1, "trust_remote_code": True, "dtype": torch.bfloat16, "swap_space": 4}
+    with LLM(model=tiny_model, override_generation_config={"top_k": 1}, **keywords) as other:
+        assert other.get_default_sampling_params() == SamplingParams(top_k=1)
+        results = other.generate([{"prompt": PROMPTS[0]}, {"prompt_token_ids": [5, 6]}], use_tqdm=True)
+    assert "2/2" in capsys.readouterr().err
+    scored = llm.generate([PROMPTS[0], [5, 6]], SamplingParams(temperature=0, logprobs=2))
+    assert tokens_of(results) == tokens_of(scored)
+    [sample] = scored[0].outputs
+    each = [entry[token].logprob for token, entry in zip(sample.token_ids, sample.logprobs, strict=True)]
+    assert (sample.cumulative_logprob, results[0].outputs[0].cumulative_logprob) == (sum(each), None)
+
+
+def test_the_tokenizer_answers_as_that_of_transformers(llm, tiny_model):
+    def use(tokenizer):
+        ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
+        texts = tokenizer.apply_chat_template([CHAT, CHAT[1:]], tokenize=False)
+        decoded = tokenizer.decode(ids), tokenizer.batch_decode([ids], skip_special_tokens=True)
+        ends = tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids([tokenizer.eos_token])
+        return ids, texts, decoded, ends, tokenizer.encode(PROMPTS[0]), tokenizer(PROMPTS).input_ids
+
+    assert use(llm.get_tokenizer()) == use(AutoTokenizer.from_pretrained(tiny_model))
+
+
+def test_an_engines_seed_repeats_a_run_whose_samples_still_differ(tiny_model):
+    def run(seed):
+        with LLM(tiny_model, seed=seed) as llm:
+            return tokens_of(llm.generate(["A", "A"], SamplingParams(temperature=2, ignore_eos=True)))
+
+    first = run(0)
+    assert first == run(0) != run(1)
+    assert first[0] != first[1]
+
+
 def test_a_demanded_call_is_parsed_and_its_message_goes_back_into_the_conversation(llm):
     schema = {"properties": {"port": {"enum": ["Cork"]}}, "required": ["port"]}
     tools = [{"type": "function", "function": {"name": "high_tide", "parameters": schema}}]

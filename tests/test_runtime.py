@@ -2,11 +2,16 @@ import json
 import shutil
 from contextlib import closing
 
+import gguf
+import numpy as np
 import pytest
 
 from kvtide.models.checkpoints.checkpoint import Checkpoint
+from kvtide.models.config import ModelConfig
 from kvtide.runtime import load
 from kvtide.runtime.memory import WORKING_BYTES, size_pool
+from kvtide.runtime.sampling import SamplingDefaults, read_sampling_defaults
+from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
 from kvtide.support import host
 from kvtide.support.errors import KvtideError
@@ -59,6 +64,84 @@ def test_the_plan_knows_that_the_reference_backend_widens_weights(tiny_model, mo
     monkeypatch.setattr(host, "available_memory", lambda: WORKING_BYTES + Checkpoint(tiny_model).nbytes * 3 // 2)
     with pytest.raises(KvtideError, match="the model needs"):
         load(Settings(model=tiny_model, backend="reference"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "values", "limit"),
+    [
+        ({}, {"temperature": 0.6, "top_k": 20, "max_tokens": 9}, None),
+        ({"generation_config": "vllm"}, {}, None),
+        ({"generation_config": "vllm", "override_generation_config": {"min_p": 0.1, "other": 1}}, {"min_p": 0.1}, None),
+        (
+            {"override_generation_config": '{"top_k": null, "max_new_tokens": 5}'},
+            {"temperature": 0.6, "max_tokens": 5},
+            5,
+        ),
+        ({"generation_config": "."}, {"temperature": 0.6, "top_k": 20, "max_tokens": 9}, 9),
+    ],
+)
+def test_sampling_defaults_are_the_models_unless_settings_say_otherwise(tmp_path, monkeypatch, settings, values, limit):
+    stored = {"temperature": 0.6, "top_k": 20.0, "top_p": None, "max_new_tokens": 9, "do_sample": True}
+    (tmp_path / "generation_config.json").write_text(json.dumps(stored))
+    monkeypatch.chdir(tmp_path)
+    defaults = read_sampling_defaults(Settings(model="m", **settings), tmp_path)
+    assert defaults == SamplingDefaults(values, limit)
+    assert defaults.params(temperature=0, top_k=None, max_tokens=50) == SamplingParams(
+        **values | {"temperature": 0, "max_tokens": limit or 50}
+    )
+
+
+def test_a_wrong_sampling_default_is_named_with_its_source(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"top_p": 7}')
+    for settings, message in (
+        ({}, r"generation_config\.json: top_p must be .* --generation-config vllm"),
+        ({"override_generation_config": {"top_k": "all"}}, "--override-generation-config: top_k must be"),
+        ({"generation_config": "vlm"}, "must be auto, vllm or a folder"),
+    ):
+        with pytest.raises(KvtideError, match=message):
+            read_sampling_defaults(Settings(model="m", **settings), tmp_path)
+
+
+def test_a_gguf_file_has_its_own_sampling_defaults(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.add_block_count(1)
+    writer.add_sampling_temp(0.6)
+    writer.add_sampling_top_k(20)
+    writer.add_sampling_penalty_repeat(1.05)
+    writer.add_tensor("blk.0.attn_norm.weight", np.ones(32, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    defaults = read_sampling_defaults(Settings(model="m"), tmp_path / "model.gguf")
+    assert defaults.values == {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05}
+
+
+@pytest.mark.parametrize(
+    "stored", [{"rope_theta": 5e5}, {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}]
+)
+@pytest.mark.parametrize("name", ["rope_scaling", "rope_parameters"])
+def test_yarn_by_override_stretches_the_context_and_keeps_the_base(tiny_model, tmp_path, stored, name):
+    config = {
+        key: value for key, value in json.loads((tiny_model / "config.json").read_text()).items() if "rope" not in key
+    }
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 5e5, "rope_scaling": yarn}))
+    edited = ModelConfig.read(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(config | stored))
+    assert ModelConfig.read(tmp_path, {name: yarn}) == edited
+    assert edited.max_positions == 8192
+    assert edited.identity() != ModelConfig.read(tmp_path).identity()
+
+
+def test_another_folders_tokenizer_and_a_longer_context_are_loaded(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("other")
+    with closing(
+        load(Settings(model=tiny_model, tokenizer=tmp_path, hf_overrides={"max_position_embeddings": 3000}))
+    ) as runtime:
+        assert runtime.tokenizer.render_chat([{"role": "user", "content": "Hi"}]) == "other"
+        assert runtime.plan.max_model_len == 3000
 
 
 def test_the_tokenizer_and_both_configs_each_name_an_eos(tiny_model, tmp_path):

@@ -13,7 +13,6 @@ from safetensors.numpy import load_file, save_file
 
 from kvtide import LLM, SamplingParams, __version__
 from kvtide.cli.main import main
-from kvtide.cli.options import repeat_lists
 from kvtide.models.config import ModelConfig
 from kvtide.server import run
 from kvtide.settings import ServerSettings, flag
@@ -217,14 +216,22 @@ def test_generate_ends_quietly_when_its_reader_leaves(tiny_model):
     assert (finished.returncode, finished.stderr) == (1, b"")
 
 
-@pytest.mark.parametrize(
-    ("written", "meant"),
-    [
-        ("serve m --served-model-name a b --port 1", "serve m --served-model-name a --served-model-name b --port 1"),
-        ("serve m --api_key a b c", "serve m --api_key a --api_key b --api_key c"),
-        ("serve --served-model-name a m", "serve --served-model-name a m"),
-        ("serve", "serve"),
-    ],
-)
-def test_one_flag_takes_several_values_once_the_model_is_named(written, meant):
-    assert repeat_lists(written.split()) == meant.split()
+def test_a_launch_line_for_vllm_starts_and_one_line_says_what_became_of_it(kvtide, served, tiny_model, caplog):
+    flags = "-tp 1 --dtype half --gpu-memory-utilization .9 --kv-cache-dtype fp8 --trust-remote-code --port 0"
+    assert kvtide("serve", "--model", tiny_model, *flags.split())[0] == 0
+    assert caplog.messages == [
+        "Taking --kv-cache-dtype fp8 as int8. "
+        "No effect here: --tensor-parallel-size, --trust-remote-code, --dtype float16, --gpu-memory-utilization"
+    ]
+
+
+@pytest.mark.parametrize(("more", "status"), [("--enforce-eager", 1), ("--enforce-eagre", 2)])
+def test_one_message_lists_all_that_stands_in_the_way(kvtide, tmp_path, more, status):
+    (tmp_path / "vllm.yaml").write_text("middleware: my.guard\nnnodes: 2\n")
+    flags = ["--config", tmp_path / "vllm.yaml", "-tp", 2, "--lora-modules", "a=b", "c=d", "--port", "x", "-n", 1, more]
+    outcome = kvtide("serve", "m", *flags)
+    assert outcome[:2] == (status, "")
+    message = outcome[2].splitlines()[-1]
+    for part in (f"{3 + status} things", "line 1: middleware", "-size 2", "--lora-modules", "merge the", "--port must"):
+        assert part in message
+    assert ("did you mean '--enforce-eager'" in message) == (status == 2)

@@ -290,9 +290,6 @@ def test_the_pool_takes_the_share_of_the_gpu_that_a_step_and_the_tiers_leave(tin
         ({"threads": 2}, "on a GPU has no --threads"),
         ({"kv_overflow": "memory", "kv_retention": "window", "kv_budget": 64}, "beside --kv-overflow"),
         ({"backend": "cpu", "device": "cuda"}, "the cpu backend has no --device cuda"),
-        ({"backend": "reference", "dtype": "bf16"}, "the reference backend has no --dtype bfloat16"),
-        ({"device": "cpu", "gpu_memory_utilization": 0.5}, "the cpu backend has no --gpu-memory-utilization"),
-        ({"backend": "torch", "device": "cpu", "dtype": "half"}, "on a CPU has no --dtype float16"),
         ({"device": "cpu", "kv_tier": ["memory://?device=cuda"]}, "needs a model on the GPU"),
     ],
 )

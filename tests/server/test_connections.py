@@ -29,6 +29,23 @@ def leave(server, connection):
     wait_until(lambda: len(tasks) < num_tasks)
 
 
+@pytest.mark.parametrize("framing", ["length", "chunks"])
+@pytest.mark.parametrize("piece", [7, 10_000])
+def test_an_offer_to_upgrade_is_declined_and_the_request_served_with_its_body(server, framing, piece):
+    body = json.dumps({"prompt": [5, 6, 7], "max_tokens": 1})
+    rest = f"Content-Length: {len(body)}\r\n\r\n{body}"
+    if framing == "chunks":
+        rest = f"Transfer-Encoding: chunked\r\n\r\n{len(body):x}\r\n{body}\r\n0\r\n\r\n"
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nUpgrade: h2c\r\nConnection: Upgrade, HTTP2-Settings"
+    data = f"{head}\r\n{rest}{head}, close\r\n{rest}".encode()
+    with socket.create_connection(server.address, PATIENCE) as client:
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for at in range(0, len(data), piece):
+            client.sendall(data[at : at + piece])
+        replies = b"".join(iter(lambda: client.recv(2**16), b""))
+    assert replies.count(b"HTTP/1.1 200") == replies.count(b'"prompt_tokens":3') == 2
+
+
 def start_and_hold(server, body, num_steps):
     """Send a request to an idle server, and return its connection while the step after `num_steps` is held."""
     wait_until(lambda: not server.server.server_state.tasks)

@@ -1,6 +1,5 @@
 """kvtide chat"""
 
-import os
 from collections.abc import Mapping
 from typing import Annotated, Self
 
@@ -12,6 +11,7 @@ from kvtide.support.endpoint import Endpoint
 from kvtide.support.errors import KvtideError
 
 _LOCAL_URL = "http://127.0.0.1:8000"
+_TEMPERATURE = 0.6  # small models ramble at 1
 _NO_MODEL = "\0"
 
 
@@ -34,14 +34,17 @@ def chat(
     api_key: Annotated[str, typer.Option(metavar="KEY", envvar="KVTIDE_API_KEY", help="The server's key.")] = "",
     system_prompt: Annotated[str, typer.Option(metavar="TEXT", help="The conversation's system message.")] = "",
     max_tokens: Annotated[int, typer.Option(metavar="N", help="The most tokens in a reply.")] = 1024,
-    temperature: Annotated[float, typer.Option(metavar="T", help="0 always takes the likeliest token.")] = 0.6,
+    temperature: Annotated[
+        float | None,
+        typer.Option(metavar="T", help="0 always takes the likeliest token. By default, a loaded model's, or 0.6."),
+    ] = None,
 ) -> None:
     """Chat in the terminal, with a model or a running server."""
     from kvtide.cli.repl import converse
     from kvtide.cli.repl.models import LocalModel, RemoteModel
     from kvtide.sampling_params import SamplingParams
 
-    params = SamplingParams(max_tokens=max_tokens, temperature=temperature)
+    params = SamplingParams(max_tokens=max_tokens, temperature=_TEMPERATURE if temperature is None else temperature)
     if url or settings.model == _NO_MODEL:
         endpoint = Endpoint(url or _LOCAL_URL, api_key.partition(",")[0])
         name = endpoint.first_model() if settings.model == _NO_MODEL else settings.model
@@ -50,6 +53,8 @@ def chat(
 
     from kvtide.llm import LLM
 
-    # The settings are complete: KVTIDE_CONFIG must not fill in what --config left out.
-    with LLM(**settings.model_dump(exclude_unset=True), config=os.devnull) as llm:
+    with LLM(settings) as llm:
+        if temperature is not None or llm.get_default_sampling_params().temperature == SamplingParams.temperature:
+            temperature = params.temperature
+        params = llm.get_default_sampling_params(max_tokens=max_tokens, temperature=temperature)
         converse(LocalModel(llm, settings.model, params), system_prompt)

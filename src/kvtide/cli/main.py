@@ -14,7 +14,8 @@ from kvtide.cli.lab.calibrate import calibrate
 from kvtide.cli.lab.evaluate import evaluate
 from kvtide.cli.lab.train_dms import train_dms
 from kvtide.cli.lab.tune import tune
-from kvtide.cli.options import TopicalHelp, repeat_lists
+from kvtide.cli.launch_line import ServeCommand
+from kvtide.cli.options import TopicalHelp
 from kvtide.cli.serve import serve
 from kvtide.support.errors import KvtideError
 
@@ -29,7 +30,8 @@ app = typer.Typer(
         "token_normalize_func": lambda name: name.replace("_", "-"),  # vLLM takes --max_model_len too
     },
 )
-for command in (serve, generate, chat, bench, evaluate, tune, calibrate, train_dms):
+app.command(cls=ServeCommand)(serve)
+for command in (generate, chat, bench, evaluate, tune, calibrate, train_dms):
     app.command("eval" if command is evaluate else None, cls=TopicalHelp)(command)
 app.add_typer(cache, name="cache")
 
@@ -52,7 +54,7 @@ def _root(
 def main() -> None:
     """Typer itself ends quietly on Ctrl-C (status 130) and on a broken pipe."""
     try:
-        app(repeat_lists(sys.argv[1:]), prog_name="kvtide")
+        app(sys.argv[1:], prog_name="kvtide")
     except KvtideError as error:
         _fail(str(error))
     except OSError as error:  # such as a folder that we may not enter, or a full disk under standard output

@@ -14,7 +14,6 @@ from kvtide.settings import Settings, flag
 from kvtide.support.sizes import format_size
 
 Command = Callable[..., None]
-_LISTS = ("--served-model-name", "--api-key")
 # A topic runs from its first setting to the next topic's, in the order of their declaration.
 _TOPICS = {
     "model": "Model",
@@ -79,18 +78,6 @@ def takes_settings(command: Command, names: Sequence[str] = ()) -> Command:
     return run
 
 
-def repeat_lists(arguments: Sequence[str]) -> list[str]:
-    """vLLM writes `serve MODEL --served-model-name a b`. Only once MODEL is given can a loose word not be the model."""
-    if len(arguments) < 2 or arguments[0] != "serve" or arguments[1].startswith("-"):
-        return list(arguments)
-    repeated: list[str] = []
-    for word in arguments:
-        if len(repeated) > 2 and repeated[-2].replace("_", "-") in _LISTS and not word.startswith("-"):
-            repeated.append(repeated[-2])
-        repeated.append(word)
-    return repeated
-
-
 def _parameter(name: str, kind: Any, info: object, default: object = None) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, info])
 
@@ -99,10 +86,12 @@ def _option(name: str, field: FieldInfo, topic: str) -> Parameter:
     text, spelling = field.description or "", flag(name)
     kind: object = list[str] if get_origin(field.annotation) is list else str
     metavar = "SIZE" if name.endswith("_bytes") else "|".join(_spellings(field.annotation))
-    if field.annotation is bool:
+    if get_origin(field.annotation) is dict:
+        metavar = "JSON"
+    elif field.annotation is bool:
         kind, spelling, metavar = bool, f"{spelling}/{flag('no_' + name)}", ""
         text += " On by default." if field.default else ""
-    elif field.default not in (None, []):
+    elif field.default not in (None, [], ""):
         text += f" Default: {format_size(field.default) if metavar == 'SIZE' else field.default}."
     info = typer.Option(spelling, metavar=metavar, help=text, show_default=False, rich_help_panel=topic)
     return _parameter(name, kind, info)

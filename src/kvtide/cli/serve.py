@@ -1,11 +1,13 @@
 """kvtide serve"""
 
+import os
 from contextlib import closing
 from typing import TYPE_CHECKING
 
 from kvtide import __version__
 from kvtide.cli.options import takes_settings
 from kvtide.settings import ServerSettings
+from kvtide.settings.given import read_switch
 from kvtide.support.sizes import format_size
 
 if TYPE_CHECKING:
@@ -14,16 +16,23 @@ if TYPE_CHECKING:
 
 @takes_settings
 def serve(settings: ServerSettings) -> None:
-    """Serve a model over the OpenAI and Anthropic APIs."""
+    """Serve a model over the OpenAI and Anthropic APIs. The flags of `vllm serve` are taken too."""
+    # The hub's client reads these as it is imported, here and in replicas.
+    for variable, value in (("HF_HUB_CACHE", settings.download_dir), ("HF_TOKEN", settings.hf_token)):
+        if value and read_switch(value) is None:  # vLLM's `hf-token: true` asks for the saved one
+            os.environ[variable] = value
+
     from kvtide.runtime import load
     from kvtide.server import run
+    from kvtide.server.http.tls import tls_context
 
-    # The port first: a busy one should not be found out after a long download.
+    # A wrong certificate or a busy port should not be found out after a long download.
+    tls_context(settings)
     with run.bind(settings.host, settings.port) as sock:
         if settings.replicas or settings.ray_address:
             from kvtide.cluster.launch import serve_replicas
 
-            serve_replicas(settings, sock)
+            serve_replicas(settings.reported(), sock)
             return
         with closing(load(settings)) as runtime:
             _print_plan(runtime)
@@ -62,5 +71,7 @@ def _print_plan(runtime: "Runtime") -> None:
     if tiers := runtime.tiers:
         table.add_row("Tiers", ", ".join(connector.tier.name for connector in tiers.connectors))
     table.add_row("Context", context)
+    if sampling := runtime.sampling.values:
+        table.add_row("Sampling", ", ".join(f"{name} {value}" for name, value in sampling.items()))
     table.add_row("Compute", plan.isa + (f", {plan.threads} thread{'s' * (plan.threads > 1)}" if plan.threads else ""))
     Console(stderr=True, markup=False, emoji=False, highlight=False).print(table)

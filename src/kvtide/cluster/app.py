@@ -13,15 +13,19 @@ from kvtide.cluster.gateway import Gateway
 from kvtide.cluster.replica import Replica
 from kvtide.cluster.router import ConversationRouter
 from kvtide.server.app import guard
-from kvtide.server.run import DRAIN_SECONDS
+from kvtide.server.run import drain_seconds
 from kvtide.settings import ServerSettings
+from kvtide.support.errors import KvtideError
 
 _ROUTER: dict[str, Any] = {"request_router_class": ConversationRouter}  # Ray mistypes these keywords
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the settings of `kvtide serve`."""
-    settings = ServerSettings.resolve({name.replace("-", "_"): value for name, value in args.items()})
+    settings = ServerSettings.resolve({name.replace("-", "_"): value for name, value in args.items()}).reported()
+    for name in ("ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "download_dir", "hf_token"):
+        if getattr(settings, name):
+            raise KvtideError(f"{name} is for `kvtide serve`; set it in Serve's http_options or runtime_env")
     ingress = serve.deployment(
         name="gateway",
         ray_actor_options={"num_cpus": 0},
@@ -41,14 +45,14 @@ def replicas(settings: ServerSettings, *, has_gpu: bool) -> serve.Application:
         request_router_config=RequestRouterConfig(**_ROUTER),
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=drain_seconds(settings),
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )(Replica)
     own_threads = None if has_gpu or settings.backend == "reference" else threads
     # Keys stop at the gateway. A replica gets as many stand-ins, since their number decides what it may show.
     stand_ins = [f"key {number}" for number in range(len(set(settings.api_key)))]
-    return deployment.bind(settings.model_copy(update={"threads": own_threads, "api_key": stand_ins}))
+    return deployment.bind(settings.model_copy(update={"threads": own_threads, "api_key": stand_ins, "hf_token": None}))
 
 
 def _capacity(settings: ServerSettings) -> int:

@@ -33,7 +33,7 @@ def serve_replicas(settings: ServerSettings, sock: socket.socket) -> None:
         name = f"kvtide-{socket.gethostname()}-{sock.getsockname()[1]}"
         with _deployed(application, name, is_private=not settings.ray_address) as handle:
             gateway = Gateway(handle, settings)
-            run.listen(lambda: run.Listener(guard(gateway, settings), gateway.fail), settings, sock)
+            run.listen(lambda: run.Listener(guard(gateway, settings), settings, gateway.fail), settings, sock)
 
 
 @contextmanager

@@ -33,6 +33,9 @@ _MAX_MESSAGES = 16
 
 class Replica:
     async def __init__(self, settings: ServerSettings) -> None:  # type: ignore[misc]  # Serve awaits it
+        settings = settings.model_copy(update={"max_stored_response_bytes": 0})  # a follow-up may go to another replica
+        if settings.seed is not None:  # or all replicas would draw the same samples
+            settings = settings.model_copy(update={"seed": settings.seed + _rank()})
         if settings.profile:
             path = Path(settings.profile)
             settings = settings.model_copy(update={"profile": str(path.with_stem(f"{path.stem}-{_rank()}"))})

@@ -9,6 +9,7 @@ class EngineConfig:
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 256
     speculate: int = 0
+    seed: int | None = None  # of the requests that have none
     max_waiting_requests: int = 1024
     max_n: int = 128
     max_logprobs: int = 20

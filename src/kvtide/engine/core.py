@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import random
 from collections.abc import Mapping
 from concurrent.futures import Future
 
@@ -39,6 +40,7 @@ class Engine:
         self._groups: dict[Request, SequenceGroup] = {}
         self._masker = Masker()
         self._arrivals = itertools.count()
+        self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self._ahead: tuple[Batch, Pending] | None = None  # the next step, if it is under way already
         self._step_start = 0.0  # by the cache's clock
 
@@ -73,7 +75,8 @@ class Engine:
         max_tokens = self.config.max_model_len if params.max_tokens is None else params.max_tokens
         max_len = min(len(request.prompt) + max_tokens, context, pool_tokens + 1)  # the last token needs no slot
         scores, ends = Logprobs(params.prompt_logprobs or 0), self._end_tokens(request)
-        group = self._groups[request] = SequenceGroup(request, next(self._arrivals), max_len, ends, scores)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        group = self._groups[request] = SequenceGroup(request, next(self._arrivals), max_len, ends, scores, seed)
         call = self.scheduler.shares.call_of(request)
         for index in range(params.n):
             table = prepared.table.fork()

@@ -1,6 +1,5 @@
 """The engine's state for a request and for each of its samples."""
 
-import secrets
 import sys
 from dataclasses import dataclass, field
 
@@ -22,6 +21,7 @@ class SequenceGroup:
     max_len: int  # prompt included
     end_tokens: frozenset[int]  # they stop a sample, as do the request's own stop tokens
     prompt_logprobs: Logprobs  # of tokens 1, 2, ...
+    seed: int
     unfinished: list["Sequence"] = field(default_factory=list)
     cached_tokens: int | None = None  # None until the prompt is computed
 
@@ -48,7 +48,7 @@ class Sequence:
         self.params = params
         self.prompt_len = len(request.prompt)
         self.rank = (*call.rank, group.arrival, index)
-        self.seed = splitmix64(secrets.randbits(64) if params.seed is None else params.seed, index)
+        self.seed = splitmix64(group.seed, index)
         self.edits = edits
         self.reader = request.new_reader() if request.new_reader else None
         self.text = self.reader or (request.new_text_stream() if request.new_text_stream else None)

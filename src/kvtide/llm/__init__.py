@@ -3,15 +3,17 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from os import PathLike
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 from kvtide.engine.request import Delta, Request
-from kvtide.llm.inputs import ChatKeywords, Keywords, as_batch, check_keywords, options_for, read_chat, token_ids
+from kvtide.llm.inputs import ChatKeywords, Keywords, as_batch, check_keywords, options_for, read_chat, read_prompts
+from kvtide.llm.progress import with_progress
 from kvtide.llm.results import RequestOutput, Stream, TurnReader, gather, output_of
 from kvtide.llm.shared import CLOSED, SharedEngine
+from kvtide.llm.tokenizer import LibraryTokenizer
 from kvtide.runtime import load
 from kvtide.runtime.intake import Turn
 from kvtide.sampling_params import SamplingParams
@@ -19,16 +21,20 @@ from kvtide.settings import Settings
 from kvtide.support.errors import EngineDeadError
 from kvtide.text.grammar.source import Constraint
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A loaded model, which any number of threads may share. The keywords are the command line's flags."""
+    """A loaded model, which any number of threads may share. The keywords are the command line's flags, and vLLM's."""
 
-    def __init__(self, model: str | PathLike[str], **settings: object) -> None:
-        engine = SharedEngine(load(Settings.resolve({"model": model, **settings})))
+    def __init__(self, model: str | PathLike[str] | Settings, **settings: object) -> None:
+        is_resolved = isinstance(model, Settings) and not settings
+        runtime = load(cast(Settings, model) if is_resolved else Settings.resolve({"model": model, **settings}))
+        engine = SharedEngine(runtime)
+        self._sampling = runtime.sampling
+        self._tokenizer = LibraryTokenizer(runtime.tokenizer)
         self._engine: SharedEngine | None = engine
         self._close = weakref.finalize(self, engine.close)  # also when collected, and at exit
 
@@ -53,14 +59,12 @@ class LLM:
         """As `generate`, piece by piece. Closing or dropping the stream aborts what is unfinished."""
         check_keywords(keywords, Keywords)
         intake = self._open_engine().intake
-        batch = as_batch("prompts", prompts, Integral)
-        each = options_for(len(batch), sampling_params, keywords)
-        requests = [
-            intake.completion(prompt if isinstance(prompt, str) else token_ids(prompt), options)
-            for prompt, options in zip(batch, each, strict=True)
-        ]
+        batch = read_prompts(prompts)
+        each = options_for(len(batch), self._or_default(sampling_params), keywords)
+        requests = [intake.completion(prompt, options) for prompt, options in zip(batch, each, strict=True)]
         self._constrain(requests, [*map(intake.completion_constraint, each)])
-        return self._completions(requests, [prompt if isinstance(prompt, str) else None for prompt in batch])
+        stream = self._completions(requests, [prompt if isinstance(prompt, str) else None for prompt in batch])
+        return with_progress(stream, requests, keywords.get("use_tqdm"))
 
     def chat_stream(
         self,
@@ -72,9 +76,18 @@ class LLM:
         check_keywords(keywords, ChatKeywords)
         chats = [read_chat(chat, keywords) for chat in as_batch("messages", messages, Mapping)]
         new_turn = partial(self._open_engine().intake.turn, checked=True)
-        turns = [*map(new_turn, chats, options_for(len(chats), sampling_params, keywords))]
+        turns = [*map(new_turn, chats, options_for(len(chats), self._or_default(sampling_params), keywords))]
         self._constrain([turn.request for turn in turns], [turn.constraint for turn in turns])
-        return self._answers(turns)
+        return with_progress(self._answers(turns), [turn.request for turn in turns], keywords.get("use_tqdm"))
+
+    def get_default_sampling_params(self, **changes: Any) -> SamplingParams:
+        """What a call without `sampling_params` uses: the checkpoint's defaults. A change that is None is left out."""
+        params = self._sampling.params(**changes)
+        is_bounded = "max_tokens" in changes or params.max_tokens is not None
+        return params if is_bounded else replace(params, max_tokens=SamplingParams.max_tokens)
+
+    def get_tokenizer(self) -> LibraryTokenizer:
+        return self._tokenizer
 
     def close(self) -> None:
         """Stop the engine and free the model's memory. Unfinished calls and later ones raise."""
@@ -86,6 +99,9 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _or_default(self, params: Params) -> Params:
+        return self.get_default_sampling_params() if params is None else params
 
     def _open_engine(self) -> SharedEngine:
         if (engine := self._engine) is None:

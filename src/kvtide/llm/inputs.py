@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any, TypedDict
 
 from kvtide.kv.table import CacheOptions
+from kvtide.llm.progress import UseTqdm
 from kvtide.runtime.intake import Options
 from kvtide.sampling_params import SamplingParams
 from kvtide.support.errors import InvalidRequestError
@@ -12,6 +13,7 @@ from kvtide.text.chat.conversation import Call, Chat, Tool, ToolChoice, assistan
 
 
 class Keywords(TypedDict, total=False):
+    use_tqdm: UseTqdm
     priority: int
     cache_salt: str
     kv_cache: Mapping[str, Any] | None
@@ -42,8 +44,7 @@ def as_batch(name: str, value: object, part: type) -> list[Any]:
 
 
 def options_for(count: int, params: object, keywords: Keywords) -> list[Options]:
-    one_for_all = SamplingParams() if params is None else params
-    each: Sequence[Any] = params if isinstance(params, Sequence) else [one_for_all] * count
+    each: Sequence[Any] = params if isinstance(params, Sequence) else [params] * count
     if len(each) != count or not all(isinstance(one, SamplingParams) for one in each):
         message = f"sampling_params must be a SamplingParams, or a list of {count}: one a prompt"
         raise InvalidRequestError(message, "sampling_params")
@@ -52,8 +53,16 @@ def options_for(count: int, params: object, keywords: Keywords) -> list[Options]
     return [Options(params=one, priority=priority, cache_salt=salt, kv_cache=kv_cache) for one in each]
 
 
-def token_ids(prompt: object) -> list[int]:
-    if isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
+def read_prompts(prompts: object) -> list[str | list[int]]:
+    return [*map(_prompt, [prompts] if isinstance(prompts, Mapping) else as_batch("prompts", prompts, Integral))]
+
+
+def _prompt(prompt: object) -> str | list[int]:
+    if isinstance(prompt, Mapping) and prompt.keys() in ({"prompt"}, {"prompt_token_ids"}):  # as vLLM wraps them
+        [prompt] = prompt.values()
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
         tokens = list(prompt)
         if all(isinstance(token, Integral) for token in tokens):
             return [int(token) for token in tokens]

@@ -37,6 +37,13 @@ class CompletionOutput:
     tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
+    def cumulative_logprob(self) -> float | None:
+        """Of `token_ids`, if logprobs were asked for."""
+        if self.logprobs is None:
+            return None
+        return sum(next(iter(entry.values())).logprob for entry in self.logprobs)
+
+    @property
     def message(self) -> dict[str, Any]:
         """To append to the conversation."""
         calls = [Call(call.id, call.name, call.arguments) for call in self.tool_calls]

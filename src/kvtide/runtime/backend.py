@@ -84,14 +84,15 @@ def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
     is_gpu = device not in (None, "cpu")
     if backend == "auto":
         backend = "torch" if is_gpu else "cpu"
-    on_cpu = {"gpu_memory_utilization": settings.gpu_memory_utilization, "device": device if is_gpu else None}
-    dtype = None if settings.dtype == "auto" else settings.dtype
     if backend == "torch" and is_gpu:
         _refuse({"threads": settings.threads}, "the torch backend on a GPU", "use --backend cpu")
-    elif backend == "torch":
-        _refuse(on_cpu | {"dtype": dtype != "float32" and dtype}, "the torch backend on a CPU", "use --device cuda")
+        settings = settings.reported()
     else:
-        _refuse(on_cpu | {"dtype": dtype}, f"the {backend} backend", "use --backend torch")
+        _refuse({"device": device if is_gpu else None}, f"the {backend} backend", "use --backend torch")
+        # A CPU computes in float32, which holds whatever 16 bits do.
+        idle = [f"--dtype {settings.dtype}"] * (settings.dtype not in ("auto", "float32"))
+        settings = settings.reported(*idle, *["--gpu-memory-utilization"] * bool(settings.gpu_memory_utilization))
+        settings = settings.model_copy(update={"dtype": "auto"}) if idle else settings
     if backend == "reference":
         lacks = {"quantization": settings.quantization, "threads": settings.threads}
         _refuse(lacks, "the reference backend", "use --backend cpu")
@@ -147,5 +148,5 @@ def prepare_host_backend(wanted: BackendConfig) -> Callable[[Sequence[Pages]], L
 def _refuse(given: Mapping[str, object], backend: str, advice: str) -> None:
     for name, value in given.items():
         if value:
-            shown = f"{flag(name)} {value}" if name in ("device", "dtype") else flag(name)
+            shown = f"{flag(name)} {value}" if name == "device" else flag(name)
             raise KvtideError(f"{backend} has no {shown}; leave it out or {advice}")

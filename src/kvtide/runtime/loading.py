@@ -1,12 +1,14 @@
 """From settings to a loaded model: plans the memory, then puts the engine's parts together."""
 
 import json
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import zip_longest
+from pathlib import Path
 
 from kvtide.backends.torch.devices import opening
 from kvtide.backends.torch.devices.monitor import GpuMonitor
@@ -30,7 +32,7 @@ from kvtide.runtime.codecs import basis_bytes, make_codecs, make_joint_codecs, r
 from kvtide.runtime.formats import Format, FormatList
 from kvtide.runtime.memory import MemoryPlan, require_one_sequence, swap_blocks
 from kvtide.runtime.retention import context_length, offer_policies
-from kvtide.runtime.sampling import SamplingDefaults
+from kvtide.runtime.sampling import SamplingDefaults, read_sampling_defaults
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
 from kvtide.telemetry.timeline import Timeline
@@ -88,10 +90,12 @@ def refuse_requantizing(settings: Settings, checkpoint: Checkpoint) -> None:
 def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: bool) -> Runtime:
     settings = choose_backend(settings, tiers)
     folder = hub.locate(settings.model, settings.revision)
-    config = ModelConfig.read(folder)
+    config = ModelConfig.read(folder, settings.hf_overrides)
+    sampling = read_sampling_defaults(settings, folder)
     max_model_len = context_length(settings, config)
     config = replace(config, served_positions=max_model_len)
     checkpoint = Checkpoint(folder, widened=widened)
+    settings = settings.for_quantized_model() if checkpoint.is_quantized else settings
     refuse_requantizing(settings, checkpoint)
     policies, gates = offer_policies(settings, config, checkpoint)
     layout = config.cache.in_format("float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype)
@@ -108,7 +112,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
             memory_share=memory_share,
         )
     )
-    tokenizer = Tokenizer(folder, settings.chat_template)
+    tokenizer = Tokenizer(_locate_tokenizer(settings) or folder, settings.chat_template)
     with ThreadPoolExecutor(1) as hasher:  # beside the loading, which brings the same bytes into the page cache
         needs_digest = layout.block.is_quantized or any(tier.is_durable for tier in tiers)
         digest = hasher.submit(checkpoint.digest if needs_digest else str)
@@ -171,7 +175,23 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
         plan=plan,
         formats=formats,
         gpu=loaded.gpu,
+        sampling=sampling,
     )
+
+
+def _locate_tokenizer(settings: Settings) -> Path | None:
+    if settings.tokenizer is None or settings.tokenizer == settings.model:
+        return None
+    if os.path.exists(path := os.path.expanduser(settings.tokenizer)):  # noqa: PTH110, PTH111 - Path's may raise
+        return Path(path)
+    from huggingface_hub import snapshot_download
+
+    wanted = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "*.jinja"]
+    try:
+        return Path(snapshot_download(settings.tokenizer, allow_patterns=wanted))
+    except Exception as error:  # the hub's client lets through errors of transports that vary with its version
+        cause = str(error).strip().partition("\n")[0]
+        raise KvtideError(f"cannot get --tokenizer {settings.tokenizer} ({cause}); give a folder, or none") from error
 
 
 def _prepare_backend(wanted: BackendConfig) -> Callable[[Sequence[Pages]], LoadedBackend]:

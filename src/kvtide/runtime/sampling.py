@@ -1,10 +1,30 @@
 """The sampling parameters of a request that names none: the checkpoint's, unless the settings say otherwise."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from kvtide.models.checkpoints.gguf.config import read_metadata
+from kvtide.models.checkpoints.gguf.file import is_gguf
 from kvtide.sampling_params import SamplingParams
+from kvtide.settings import Settings
+from kvtide.support.errors import InvalidRequestError, KvtideError
+from kvtide.support.files import read_json
+
+_FILE = "generation_config.json"
+_SAME = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_NAMES = {name: name for name in _SAME} | {"max_new_tokens": "max_tokens"}
+_GGUF_NAMES = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -17,3 +37,44 @@ class SamplingDefaults:
         values = {**self.values, **{name: value for name, value in given.items() if value is not None}}
         limits = [limit for limit in (values.get("max_tokens"), self.max_tokens) if limit is not None]
         return SamplingParams(**values | {"max_tokens": min(limits, default=None)})
+
+
+def read_sampling_defaults(settings: Settings, model: Path) -> SamplingDefaults:
+    """As in vLLM, a model's `max_new_tokens` is a default, and the operator's is a limit."""
+    source, override = settings.generation_config, settings.override_generation_config
+    if override.get("skip_special_tokens") is False:
+        raise KvtideError("--override-generation-config cannot show special tokens; leave out skip_special_tokens")
+    if unused := [key for key in override if key not in _NAMES]:
+        logger.warning("--override-generation-config takes %s; no effect: %s", ", ".join(_NAMES), ", ".join(unused))
+    values = _checked(override, "--override-generation-config", "correct it")
+    limit = values.get("max_tokens")
+    if source.lower() != "vllm":
+        is_own = source.lower() == "auto"
+        path = model if is_own and is_gguf(model) else (model if is_own else Path(source)) / _FILE
+        stored = {key: value for key, value in _read(path, is_own).items() if key not in override}
+        values = _checked(stored, str(path), "correct the file, or pass it over with --generation-config vllm") | values
+        limit = limit if is_own else values.get("max_tokens")
+    return SamplingDefaults(values, limit)
+
+
+def _read(path: Path, is_own: bool) -> Mapping[str, Any]:
+    if path.name != _FILE:
+        fields = read_metadata(path).fields
+        return {name: fields.get(f"general.sampling.{key}") for key, name in _GGUF_NAMES.items()}
+    if path.is_file():
+        return read_json(path)
+    if not is_own:
+        raise KvtideError(f"there is no {path}; --generation-config must be auto, vllm or a folder with that file")
+    return {}
+
+
+def _checked(config: Mapping[str, Any], origin: str, advice: str) -> dict[str, Any]:
+    values = {name: config[key] for key, name in _NAMES.items() if config.get(key) is not None}
+    for name in ("top_k", "max_tokens"):
+        if isinstance(values.get(name), float) and values[name].is_integer():
+            values[name] = int(values[name])
+    try:
+        SamplingParams(**values)
+    except InvalidRequestError as error:
+        raise KvtideError(f"{origin}: {error}; {advice}") from None
+    return values

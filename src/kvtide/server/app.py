@@ -1,6 +1,7 @@
 """Puts the routes together."""
 
 from fastapi import FastAPI
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,6 +14,7 @@ from kvtide.server.apis import routes as apis
 from kvtide.server.http.access import CheckSource
 from kvtide.server.http.auth import Authenticate
 from kvtide.server.http.errors import EXPECTED, describe
+from kvtide.server.http.prefix import StripPrefix
 from kvtide.server.service import Service
 from kvtide.settings import ServerSettings
 
@@ -29,18 +31,27 @@ def guard(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
     app = Authenticate(app, settings.api_key)
     # Outside the keys: a browser's preflight carries none, and it must be able to read a 401.
     if settings.allowed_origins:
-        app = CORSMiddleware(app, settings.allowed_origins, ["*"], ["*"], expose_headers=["*"])
-    return CheckSource(app, settings)
+        app = CORSMiddleware(
+            app, settings.allowed_origins, ["*"], ["*"], settings.allow_credentials, expose_headers=["*"]
+        )
+    app = CheckSource(app, settings)
+    return StripPrefix(app, settings.root_path) if settings.root_path else app
 
 
 def create_routes(service: Service) -> FastAPI:
     """They expect what `guard` puts in the request's state."""
     app = FastAPI(openapi_url=None)
+    if service.settings.disable_fastapi_docs:
+        app.add_route("/openapi.json", _not_found, include_in_schema=False)
     for routes in _ROUTES:
         app.include_router(routes(service))
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, _answer_error)
     return app
+
+
+async def _not_found(request: Request) -> Response:
+    raise HTTPException(404)
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

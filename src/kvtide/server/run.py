@@ -20,6 +20,7 @@ from kvtide.runtime.intake import Intake
 from kvtide.server.app import create_app
 from kvtide.server.bridge import Bridge
 from kvtide.server.http.protocol import BoundedProtocol
+from kvtide.server.http.tls import tls_context
 from kvtide.server.service import Service
 from kvtide.settings import ServerSettings
 from kvtide.support.errors import EngineDeadError, KvtideError
@@ -85,15 +86,20 @@ def warn_if_open(address: str, keys: Sequence[str]) -> None:
         say(f"Warning: listening on {address} without --api-key; anyone who can reach this machine can use the server")
 
 
-def url_of(sock: socket.socket) -> str:
+def url_of(sock: socket.socket, scheme: str = "http") -> str:
     host, port, *_ = sock.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+def drain_seconds(settings: ServerSettings) -> float:
+    return DRAIN_SECONDS if settings.shutdown_timeout is None else settings.shutdown_timeout
 
 
 class Listener(uvicorn.Server):
     """Made on its event loop. Unlike uvicorn's, it sleeps while idle, and tells the clients that it cuts off why."""
 
-    def __init__(self, app: ASGIApp, fail_replies: Callable[[EngineDeadError], None]) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, fail_replies: Callable[[EngineDeadError], None]) -> None:
+        self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
         self._fail_replies = fail_replies
@@ -109,6 +115,8 @@ class Listener(uvicorn.Server):
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
+        config.load()
+        config.ssl = tls_context(settings)
         super().__init__(config)
 
     async def run_on(self, sock: socket.socket) -> None:
@@ -117,7 +125,7 @@ class Listener(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for sock in sockets or ():
-            say(f"Ready at {url_of(sock)}")
+            say(f"Ready at {url_of(sock, 'https' if self.config.ssl else 'http')}")
 
     async def main_loop(self) -> None:
         await self._stopping.wait()
@@ -131,10 +139,11 @@ class Listener(uvicorn.Server):
         if self._stopping.is_set():
             self._cut_off(error)
             return
+        seconds = drain_seconds(self._settings)
         if self.server_state.tasks:
-            say(f"Finishing the requests in progress, for at most {DRAIN_SECONDS:.0f} s; Ctrl-C again stops at once")
+            say(f"Finishing the requests in progress, for at most {seconds:.0f} s; Ctrl-C again stops at once")
         self._stopping.set()
-        self._loop.call_later(DRAIN_SECONDS, self._cut_off, error)
+        self._loop.call_later(seconds, self._cut_off, error)
 
     def _cut_off(self, error: EngineDeadError) -> None:
         self._fail_replies(error)
@@ -152,7 +161,7 @@ class Server(Listener):
         self._death: EngineDeadError | None = None
         self.bridge = Bridge(runtime.engine, settings.max_request_logprobs, self._on_death)
         service = Service(runtime, settings, self.bridge, Intake(runtime))
-        super().__init__(create_app(service), self.bridge.fail)
+        super().__init__(create_app(service), settings, self.bridge.fail)
 
     async def run_on(self, sock: socket.socket) -> None:
         try:

@@ -114,6 +114,10 @@ class Tokenizer:
         data = b"".join([spelling[token] for token in ids])
         return utf_8_decode(data.removeprefix(b" ") if spelling.drops_first_space else data, "replace", False)[0]
 
+    def token_id(self, piece: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(piece)
+        return token
+
     def piece(self, token: int) -> str | None:
         """A token as the vocabulary writes it."""
         piece: str | None = self._tokenizer.id_to_token(token)

@@ -1,22 +1,29 @@
 """Every setting, declared once. Flags, KVTIDE_* variables, --config keys and LLM's keywords all come from here."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_origin
+from typing import Annotated, Any, Literal, Self, get_origin
 
-import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from kvtide.engine.config import EngineConfig
+from kvtide.settings.config_file import CONFIG_VERSION, read_config
+from kvtide.settings.given import Given, flag, read_object
+from kvtide.settings.translation import ONLINE_FORMATS, translate
+from kvtide.settings.vllm_flags import FLAGS
 from kvtide.support.errors import KvtideError
-from kvtide.support.files import read_text
 from kvtide.support.sizes import parse_count, parse_size
 
-CONFIG_VERSION = "1"
+__all__ = ["CONFIG_VERSION", "ServerSettings", "Settings", "flag"]
+
+_FROM_VARIABLE, _EXPLICIT = 1, 2
+_POSITION_FIELDS = ("max_position_embeddings", "rope_parameters", "rope_scaling", "rope_theta")
+
+logger = logging.getLogger(__name__)
 
 
 def _from_text(parse: Callable[[str], object]) -> BeforeValidator:
@@ -54,9 +61,23 @@ def _check_device(name: str) -> str:
     return name
 
 
-def _spell_dtype(name: str) -> str:
+def _spell_dtype(dtype: object) -> str:
     others = {"bf16": "bfloat16", "f16": "float16", "fp16": "float16", "half": "float16", "float": "float32"}
-    return others.get(name.lower(), name.lower())
+    name = str(dtype).lower().removeprefix("torch.")
+    return others.get(name, name)
+
+
+def _read_overrides(given: dict[str, Any]) -> dict[str, Any]:
+    """Any other field would be read in one place and not in the next."""
+    fields = given | read_object(given.get("text_config") or {})
+    fields.pop("text_config", None)
+    if not fields.keys() <= set(_POSITION_FIELDS):
+        raise ValueError(f"must set only {', '.join(_POSITION_FIELDS)} (for others, edit a copy of config.json)")
+    return fields
+
+
+def _read_root_path(path: str) -> str:
+    return f"/{path.strip('/')}".rstrip("/")
 
 
 Integer = Annotated[int, BeforeValidator(_refuse_bool)]
@@ -65,19 +86,15 @@ Count = Annotated[Positive, _from_text(parse_count)]
 Size = Annotated[Positive, _from_text(parse_size)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str | os.PathLike) else v)]
+Json = Annotated[dict[str, Any], BeforeValidator(read_object)]
 Origins = Annotated[Texts, AfterValidator(_read_origins)]
 BackendName = Annotated[Literal["auto", "cpu", "torch", "reference"], _from_text(str.lower)]
 Device = Annotated[str, _from_text(str.lower), AfterValidator(_check_device)]
-Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], _from_text(_spell_dtype)]
+Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_spell_dtype)]
 Share = Annotated[float, BeforeValidator(_refuse_bool), Field(gt=0, le=1)]
 RetentionName = Annotated[Literal["window", "snapkv", "dms", "none"], _from_text(str.lower)]
 KVCacheDtype = Annotated[Literal["auto", "int8", "k8v4", "int4"], _from_text(str.lower)]
 Quantization = Annotated[Literal["int8", "int4"], _from_text(str.lower)]
-
-
-class _Given(NamedTuple):
-    value: object
-    origin: str  # where the user wrote it, for errors
 
 
 class Settings(BaseModel):
@@ -91,10 +108,20 @@ class Settings(BaseModel):
     """A Hugging Face name (with :Q4_K_M or the like for GGUF), a folder or a GGUF file."""
     revision: Text | None = None
     """The model's branch, tag or commit."""
+    tokenizer: Text | None = None
+    """A Hugging Face name or a folder whose tokenizer and chat template replace the model's."""
     chat_template: Text | None = None
     """A Jinja template, or a file with one, in place of the model's."""
-    default_chat_template_kwargs: dict[str, Any] = {}
+    default_chat_template_kwargs: Json = {}
     """Variables for the chat template, as JSON. A request's chat_template_kwargs beat them."""
+    generation_config: Text = "auto"
+    """Where sampling defaults come from: auto (the model), vllm (nowhere) or a folder with a generation_config.json."""
+    override_generation_config: Json = {}
+    """Sampling defaults, as JSON, that beat those of --generation-config."""
+    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
+    """Makes sampling repeatable, for the same requests in the same order."""
+    hf_overrides: Annotated[Json, AfterValidator(_read_overrides)] = {}
+    """Changes to the RoPE and the context in the model's config, as JSON."""
     quantization: Quantization | None = None
     """Quantize the weights at load. By default they stay as the checkpoint has them."""
     max_model_len: Count | None = None
@@ -144,35 +171,76 @@ class Settings(BaseModel):
     max_stop_strings: Integer = Field(default=EngineConfig.max_stop_strings, ge=0)
     """The most stop strings in a request."""
 
+    _read_as: tuple[str, ...] = ()  # vLLM's flags, each with what it became
+    _without_effect: tuple[str, ...] = ()
+    _quantizes_only_floats: bool = False
+
     @classmethod
     def resolve(cls, given: Mapping[str, object], *, as_flags: bool = False) -> Self:
         """`given` beats the variables, which beat the file that `config` names. None means not given.
 
-        `as_flags` has errors spell the given names as flags.
+        vLLM's names are taken too, and one error lists all that is wrong. `as_flags` has it spell names as flags.
         """
         explicit = {name: value for name, value in given.items() if value is not None}
         config = explicit.pop("config", None) or os.environ.get("KVTIDE_CONFIG")
-        for name in explicit.keys() - cls.model_fields.keys():
-            raise KvtideError(f"there is no setting {name!r}{_suggest(name, cls.model_fields)}")
-        merged = {}
+        merged, faults = {}, list[str]()
         if (key := os.environ.get("VLLM_API_KEY")) is not None:  # as in vLLM: one key, and any other setting beats it
-            merged["api_key"] = _Given(key.strip(), "VLLM_API_KEY")
-        merged.update(_from_file(Path(str(config))) if config else {})
+            merged["api_key"] = Given(key.strip(), "VLLM_API_KEY")
+        merged.update(_from_file(Path(str(config)), faults) if config else {})
         merged.update(_from_variables(cls))
-        merged.update({name: _Given(value, flag(name) if as_flags else name) for name, value in explicit.items()})
-        if "model" not in merged:
-            raise KvtideError("no model given; name one, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder")
+        known = [*cls.model_fields, *FLAGS]
+        for name, value in explicit.items():
+            if name in known:
+                merged[name] = Given(value, flag(name) if as_flags else name, _EXPLICIT)
+            elif as_flags:
+                faults.append(f"there is no flag {flag(name)}{_suggest(flag(name), [*map(flag, known)])}")
+            else:
+                faults.append(f"there is no setting {name!r}{_suggest(name, known)}")
+        translation = translate(merged, ServerSettings.model_fields)
+        faults += translation.faults
+        values = {}
+        for name, entry in translation.settings.items():
+            if name in cls.model_fields:  # one file can serve all commands: each takes the keys that it has a use for
+                values[name] = entry.value
+            elif entry.precedence == _EXPLICIT:
+                faults.append(f"{entry.origin} is only for `kvtide serve`; leave it out")
         try:
-            # One file can serve all commands: each takes the keys that it has a use for.
-            return cls.model_validate({name: merged[name].value for name in merged.keys() & cls.model_fields.keys()})
+            settings = cls.model_validate(values)
         except ValidationError as error:
-            fault = error.errors()[0]
-        name = str(fault["loc"][0])
-        reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "must").split(", unable to")[0]
+            by_name = {str(fault["loc"][0]): fault for fault in reversed(error.errors())}
+            faults += [cls._explain(name, by_name[name], translation.settings.get(name)) for name in reversed(by_name)]
+        if len(faults) > 1:
+            listed = " ".join(f"({number}) {fault}{'.' * (fault[-1] != '?')}" for number, fault in enumerate(faults, 1))
+            raise KvtideError(f"{len(faults)} things stand in the way: {listed}")
+        if faults:
+            raise KvtideError(faults[0])
+        settings._read_as, settings._without_effect = tuple(translation.changed), tuple(translation.harmless)
+        asked = merged.get("quantization")
+        settings._quantizes_only_floats = asked is not None and str(asked.value).lower() in ONLINE_FORMATS
+        return settings
+
+    @classmethod
+    def _explain(cls, name: str, fault: Mapping[str, Any], given: Given | None) -> str:
+        if given is None:
+            return "no model given; name one, such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder"
         if fault["type"] in ("string_too_short", "too_short"):
-            raise KvtideError(f"{merged[name].origin} must not be empty")
-        shown = f", not {merged[name].value!r}" if cls.model_fields[name].repr else ""
-        raise KvtideError(f"{merged[name].origin} {reason}{shown}")
+            return f"{given.origin} must not be empty"
+        reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "must").split(", unable to")[0]
+        return f"{given.origin} {reason}" + (f", not {given.value!r}" if cls.model_fields[name].repr else "")
+
+    def reported(self, *without_effect: str) -> Self:
+        """Logs in one line what became of vLLM's flags. The result does not repeat it."""
+        idle = ", ".join((*self._without_effect, *without_effect))
+        parts = [f"Taking {', '.join(self._read_as)}"] * bool(self._read_as) + [f"No effect here: {idle}"] * bool(idle)
+        if parts:
+            logger.warning("%s", ". ".join(parts))
+        settings = self.model_copy()
+        settings._read_as = settings._without_effect = ()
+        return settings
+
+    def for_quantized_model(self) -> Self:
+        """vLLM's `--quantization fp8` is also the way to say that a checkpoint is quantized so."""
+        return self.model_copy(update={"quantization": None}) if self._quantizes_only_floats else self
 
 
 class ServerSettings(Settings):
@@ -190,6 +258,28 @@ class ServerSettings(Settings):
     """Let pages from this origin, such as https://chat.example.com, call the server; * for any. Repeats."""
     allowed_hosts: Annotated[Texts, AfterValidator(_read_hosts)] = []
     """A further Host that a server without a key answers to on loopback, such as a proxy's name. Repeats."""
+    allow_credentials: bool = False
+    """Let pages from --allowed-origins send cookies."""
+    root_path: Annotated[str, AfterValidator(_read_root_path)] = ""
+    """The prefix of a proxy in front of the server. Each route answers with it and without."""
+    ssl_certfile: Text | None = None
+    """Serve HTTPS with this certificate chain, in PEM."""
+    ssl_keyfile: Text | None = None
+    """The certificate's private key, unless --ssl-certfile holds it."""
+    ssl_ca_certs: Text | None = None
+    """The authorities that sign clients' certificates, in PEM."""
+    ssl_cert_reqs: Integer = Field(default=0, ge=0, le=2)
+    """Whether clients show a certificate: 0 for no, 1 if they have one, 2 always."""
+    ssl_ciphers: Text | None = None
+    """The cipher suites of TLS 1.2, as OpenSSL lists them."""
+    disable_fastapi_docs: bool = False
+    """Do not serve /openapi.json."""
+    shutdown_timeout: Annotated[Integer, Field(ge=0, le=86400)] | None = None
+    """The seconds that requests in progress get after SIGTERM. By default, 20."""
+    download_dir: Text | None = None
+    """The folder for downloaded models, in place of HF_HUB_CACHE."""
+    hf_token: Text | None = Field(default=None, repr=False)
+    """The token for Hugging Face, in place of HF_TOKEN."""
     replicas: Positive | None = None
     """Run this many engines on Ray Serve, behind one address."""
     ray_address: Text | None = None
@@ -202,22 +292,20 @@ class ServerSettings(Settings):
     """The most logprobs that a reply holds at once, over all its samples."""
     max_body_bytes: Size = 32 * 2**20
     """The largest request body."""
+    max_stored_response_bytes: Annotated[Integer, Field(ge=0), _from_text(parse_size)] = 256 * 2**20
+    """Memory for the responses that previous_response_id can continue. 0 stores none."""
     max_json_depth: Positive = 64
     """The deepest nesting in a request body."""
     max_json_values: Count = 2**20
     """The most values in a request body, each token id being one."""
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _suggest(name: str, known: Collection[str]) -> str:
-    close = get_close_matches(name, known, n=1)
+    close = get_close_matches(name, known, n=1, cutoff=0.75)
     return f"; did you mean {close[0]!r}?" if close else "; `kvtide serve --help` lists them"
 
 
-def _from_variables(settings: type[Settings]) -> Iterator[tuple[str, _Given]]:
+def _from_variables(settings: type[Settings]) -> Iterator[tuple[str, Given]]:
     for name, field in settings.model_fields.items():
         variable = f"KVTIDE_{name.upper()}"
         text = os.environ.get(variable)
@@ -227,52 +315,22 @@ def _from_variables(settings: type[Settings]) -> Iterator[tuple[str, _Given]]:
         if name == "port" and text.startswith("tcp://"):  # Kubernetes sets this for a Service named kvtide
             continue
         repeats = get_origin(field.annotation) is list
-        yield name, _Given([part.strip() for part in text.split(",")] if repeats else text.strip(), variable)
+        value = [part.strip() for part in text.split(",")] if repeats else text.strip()
+        yield name, Given(value, variable, _FROM_VARIABLE)
 
 
-def _from_file(path: Path) -> Iterator[tuple[str, _Given]]:
-    """Values stay text, or YAML would read the revision 0123 as the number 83."""
+def _from_file(path: Path, faults: list[str]) -> Iterator[tuple[str, Given]]:
     fields = ServerSettings.model_fields
-    lines: dict[str, int] = {}
-    # The version first, since another may have other keys.
-    for key, node in sorted(_read_yaml(path), key=lambda entry: str(entry[0].value).lower() != "version"):
-        line = key.start_mark.line + 1
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in (key, *items)):
-            raise KvtideError(f"{path}, line {line}: settings do not nest; write `name: value` lines")
-        values = [None if item.tag.endswith(":null") else item.value for item in items]
-        value = values if isinstance(node, yaml.SequenceNode) else values[0]
-        name, origin = key.value.strip().lower().lstrip("-").replace("-", "_"), f"{path}, line {line}: {key.value}"
-        if name.startswith("no_") and name[3:] in fields and fields[name[3:]].annotation is bool:
-            name = name[3:]
-            with suppress(ValidationError):  # refused later, by name, with the other values
-                value = not TypeAdapter(bool).validate_python(value)
-        if name in lines:
-            raise KvtideError(f"{origin} is already set on line {lines[name]}; keep one of them")
-        lines[name] = line
-        if name == "version":
-            if value != CONFIG_VERSION:
-                raise KvtideError(f"{path} has version {value!r}, but this kvtide reads version {CONFIG_VERSION}")
-        elif name not in fields:
-            known = [flag(name).lstrip("-") for name in fields]
-            raise KvtideError(f"{origin} is not a setting{_suggest(name.replace('_', '-'), known)}")
-        elif value is not None or not fields[name].repr:
-            yield name, _Given("" if value is None else value, origin)
-
-
-def _read_yaml(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    text = re.sub(r"(?m)^([\w-]+):\xa0", r"\1: ", read_text(path))  # a no-break space, pasted from a web page
-    try:
-        root = yaml.compose(text, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
-        # The library's own message quotes the line, and a problem may quote a word of it: either may be a key.
-        problem = re.sub(r" '[\w!-][^' ]+'", "", error.problem or "")
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise KvtideError(f"{path}{line}: not valid YAML ({problem})") from None
-    except yaml.YAMLError:
-        raise KvtideError(f"{path} holds control characters; save it as plain text") from None
-    if root is None or root.tag.endswith(":null"):
-        return []
-    if not isinstance(root, yaml.MappingNode):
-        raise KvtideError(f"{path} must hold lines such as `max-model-len: 4096`")
-    return list(root.value)
+    switches = [name for name, field in fields.items() if field.annotation is bool]
+    switches += [name for name, theirs in FLAGS.items() if theirs.takes == "nothing"]
+    scalars = [name for name, field in fields.items() if get_origin(field.annotation) is not dict]
+    for name, entry in read_config(path, switches=switches, scalars=scalars).items():
+        if name not in fields and name not in FLAGS:
+            known = [other.replace("_", "-") for other in (*fields, *FLAGS)]
+            advice = _suggest(name.replace("_", "-"), known)
+            nesting = ", and settings do not nest" * isinstance(entry.value, dict)
+            faults.append(f"{entry.origin} is not a setting{nesting}{advice}")
+        elif entry.value is not None:
+            yield name, entry
+        elif name in fields and not fields[name].repr and name != "hf_token":
+            yield name, entry._replace(value="")  # refused, as an empty variable is
