@@ -160,6 +160,22 @@ def test_logprobs_of_generated_tokens_equal_their_scores_as_a_prompt(llm):
         assert drawn[token].logprob == pytest.approx(score[token].logprob, abs=5e-3)
 
 
+def test_asked_tokens_have_the_logprobs_that_they_have_among_the_likeliest(llm):
+    likeliest = llm.generate("A", SamplingParams(temperature=0, max_tokens=1, logprobs=5))[0].outputs[0].logprobs[0]
+    chosen, *_, fifth = likeliest
+    asked = llm.generate("A", SamplingParams(temperature=0, max_tokens=1, logprob_token_ids=[fifth]))[0].outputs[0]
+    assert [(token, entry.logprob) for token, entry in asked.logprobs[0].items()] == [
+        (token, likeliest[token].logprob) for token in (chosen, fifth)
+    ]
+
+
+def test_a_budget_ends_the_reasoning_and_a_stop_string_only_the_answer(llm):
+    letter, begun = llm.get_tokenizer().decode([70]), [*CHAT, {"role": "assistant", "content": "<think>"}]
+    params = SamplingParams(temperature=0, max_tokens=30, logit_bias={70: 100}, thinking_token_budget=5, stop=letter)
+    [output] = llm.chat(begun, params, continue_final_message=True)[0].outputs
+    assert (output.reasoning, output.text, output.finish_reason) == (letter * 5, "", "stop")
+
+
 def test_a_repeated_prompt_is_cached_within_its_salt(llm):
     prompt = list(range(100, 170))
     cached = [llm.generate(prompt, GREEDY, cache_salt=salt)[0].num_cached_tokens for salt in ("a", "a", "b")]

@@ -1,8 +1,10 @@
+import json
 import shutil
 
 import pytest
 from transformers import AutoTokenizer
 
+from tests.server.agents import script
 from tests.server.harness import CHAT, HELLO, MODEL, serving
 from tests.tiny import PROSE
 
@@ -100,6 +102,40 @@ def test_logprobs_spell_out_the_reply(server):
         assert top == sorted(top, reverse=True)
         assert entry.logprob == top[0]  # the draw was greedy
     assert server.chat().choices[0].logprobs is None
+
+
+def test_logprob_token_ids_take_the_place_of_the_likeliest(server):
+    likeliest = server.chat(logprobs=True, top_logprobs=20, max_tokens=3).choices[0].logprobs.content
+    asked = [entry for entry in likeliest[0].top_logprobs[::-1] if len(server.tokenizer.encode(entry.token)) == 1][:2]
+    ids = [server.tokenizer.encode(entry.token)[0] for entry in asked]
+    entries = (
+        server.chat(logprobs=True, top_logprobs=5, logprob_token_ids=ids, max_tokens=3).choices[0].logprobs.content
+    )
+    assert entries[0].top_logprobs == asked
+    assert [(entry.token, entry.logprob) for entry in entries] == [(entry.token, entry.logprob) for entry in likeliest]
+    for choice in server.complete(["a", "b"], logprobs=0, logprob_token_ids=ids).choices:
+        for token, top in zip(choice.logprobs.tokens, choice.logprobs.top_logprobs, strict=True):
+            assert top.keys() == {token, *(entry.token for entry in asked)}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_custom_tools_call_is_text_and_goes_back_into_the_history(server, stream):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "ls .*"}}
+    tools = [{"type": "custom", "custom": {"name": "sh", "format": grammar}}, {"function": {"name": "now"}}]
+    written = [("sh", '{"input": "ls \\"a\\""}'), ("now", "{}"), ("sh", '{"command": "ls b"}')]
+    said = "\n".join(f'<tool_call>\n{{"name": "{name}", "arguments": {text}}}\n</tool_call>' for name, text in written)
+    script(server, said)
+    reply = server.chat(tools=tools, stream=stream, max_tokens=500, ignore_eos=False)
+    messages = [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
+    dumped = [call for message in messages for call in message.model_dump(warnings=False)["tool_calls"] or ()]
+    calls = [call for call in dumped if call["id"]]
+    assert [call["type"] for call in calls] == ["custom", "function", "custom"]
+    assert [call["custom"] for call in calls[::2]] == [{"name": "sh", "input": text} for text in ('ls "a"', "ls b")]
+    history = [*HELLO, {"role": "assistant", "tool_calls": calls[:1]}]
+    choice = {"type": "custom", "custom": {"name": "sh"}}
+    tokens = json.loads(server.fetch("/tokenize", {"messages": history, "tools": tools, "tool_choice": choice}).data)
+    prompt = server.tokenizer.decode(tokens["tokens"])
+    assert "ls .*" in prompt and written[0][1] in prompt
 
 
 def test_a_template_gets_the_requests_variables(tiny_model):

@@ -165,6 +165,16 @@ def test_cached_tokens_are_reported_and_a_salt_hides_them(server):
     assert [cached("a"), cached("a"), cached("b")] == [0, 64, 0]
 
 
+def test_the_metrics_have_each_samples_lengths(server):
+    before = server.metrics()
+    server.complete([1] * 30, n=2, max_tokens=4)
+    after = server.metrics()
+    for name, length, below, above in (("prompt", 30, "20.0", "50.0"), ("generation", 4, "2.0", "5.0")):
+        stem = f"vllm:request_{name}_tokens"
+        keys = f"{stem}_sum", (f"{stem}_bucket", below), (f"{stem}_bucket", above)
+        assert [after[key] - before[key] for key in keys] == [2 * length, 0, 2]
+
+
 def test_usage_comes_in_a_last_chunk_without_choices(server):
     assert not any(chunk.usage for chunk in server.complete(stream=True))
     *chunks, last = server.complete(stream=True, stream_options={"include_usage": True})

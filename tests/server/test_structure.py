@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from kvtide.engine.guide import Masker
 from tests.server.agents import anthropic_client
-from tests.server.harness import CHAT, COMPLETIONS, HELLO, MODEL, events, serving, wait_until
+from tests.server.harness import CHAT, COMPLETIONS, HELLO, MODEL, serving, wait_until
 
 
 class Mark(BaseModel):
@@ -50,6 +50,7 @@ def test_json_object_is_an_object(server):
         ({"structured_outputs": {"regex": r"\d{3}/潮[a-c]"}}, r"[0-9]{3}/潮[a-c]"),
         ({"structured_outputs": {"choice": ["ebb", 'a "b"\n', "<|im_end|>"]}}, r'ebb|a "b"\n|<\|im_end\|>'),
         ({"structured_outputs": {"grammar": 'start: "(" start? ")" | "x"'}}, r"\(*x?\)*"),
+        ({"guided_grammar": 'start: %json {"type": "string", "format": "path", "maxLength": 0}'}, '""'),
         ({"guided_grammar": 'root ::= "a" [0-1]'}, "a[01]"),
         ({"guided_json": '{"type": "boolean"}'}, "true|false"),
         ({"guided_choice": ["<think>a"]}, "<think>a"),
@@ -142,12 +143,66 @@ def test_an_unsupported_schema_is_refused_by_each_api_before_any_stream(server, 
     assert re.match(rf"output_config\.format .*{cause}", json.loads(response.data)["error"]["message"])
 
 
-def test_a_keyword_that_no_grammar_expresses_is_refused_only_in_a_strict_tool(server):
-    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
-    body = {"messages": HELLO, "tool_choice": "required", "max_tokens": 2, "stream": True}
+SHORT = {"type": "string", "maxLength": 3}
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "array", "uniqueItems": True, "maxItems": 0},
+        SHORT | {"pattern": r"^(?!\.)[a-z.]+$"},
+        SHORT | {"minLength": 4},
+        SHORT | {"$ref": "#/$defs/Missing"},
+        {"$ref": "#/$defs/Word"},
+        {"type": "tide", "enum": [1]},
+        {"type": "object", "properties": {"a": "string"}, "additionalProperties": False, "maxProperties": 0},
+        {"type": "object", "maxProperties": 0, "patternProperties": {"(?<=a)b": SHORT}},
+    ],
+)
+def test_a_keyword_that_no_grammar_takes_is_refused_only_in_a_strict_tool(server, odd):
+    properties = {"pattern": {"const": 7}, "odd": odd, "last": {"const": 8}}
+    words = {"Word": SHORT | {"pattern": r"(a)\1"}}
+    schema = {"type": "object", "properties": properties, "required": ["pattern", "odd", "last"]}
+    schema |= {"$defs": words} if odd.get("$ref") == "#/$defs/Word" else {}
+    body = {"messages": HELLO, "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 200}
     loose, strict = ([{"function": {"name": "f", "parameters": schema, "strict": flag}}] for flag in (False, True))
-    assert "error" not in events(server.fetch(CHAT, body | {"tools": loose}).data)[-1]
+    [call] = server.chat(**body, tools=loose).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) | {"odd": None} == {"pattern": 7, "odd": None, "last": 8}
     assert server.refusal(CHAT, body | {"tools": strict})["param"] == "tools"
+
+
+def test_an_unknown_format_is_a_note_and_a_known_one_holds(server):
+    properties = {"format": SHORT | {"format": "file-path"}, "day": {"type": "string", "format": "date"}}
+    schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+    called = server.chat(tools=tools, tool_choice="required", parallel_tool_calls=False, max_tokens=300)
+    answered = server.complete(guided_json=schema, max_tokens=300)
+    for text in (called.choices[0].message.tool_calls[0].function.arguments, answered.choices[0].text):
+        assert re.fullmatch(r"\d{4}-\d\d-\d\d", json.loads(text)["day"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "begun", "rest"),
+    [
+        ({"guided_regex": "ebb and flow"}, "ebb a", "nd flow"),
+        ({"guided_choice": ["潮 ebb", "flow"]}, "<think>Hm.</think>\n\n潮", " ebb"),
+        ({"guided_choice": ["ebb"]}, "ebb", ""),
+        ({"guided_json": {"enum": [{"n": 7}]}}, '{"n":', r"\s*7\s*}"),
+    ],
+)
+def test_a_begun_reply_counts_towards_its_constraint(server, fields, begun, rest):
+    body = {"messages": [*HELLO, {"role": "assistant", "content": begun}], "max_tokens": 99, **fields}
+    body["continue_final_message"] = True
+    for choice in server.chat(**body, n=2, temperature=1).choices:
+        assert re.fullmatch(rest, choice.message.content)
+    body["messages"][-1]["content"] = "Well,"
+    assert "begins with the last message" in server.refusal(CHAT, body)["message"]
+
+
+def test_a_required_call_follows_a_begun_text(server):
+    messages, tools = [*HELLO, {"role": "assistant", "content": "Well,"}], [{"function": {"name": "f"}}]
+    fields = {"tools": tools, "tool_choice": {"type": "function", "name": "f"}, "continue_final_message": True}
+    assert server.chat(messages, **fields, max_tokens=99).choices[0].message.tool_calls[0].function.name == "f"
 
 
 @pytest.mark.parametrize(

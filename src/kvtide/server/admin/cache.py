@@ -120,6 +120,9 @@ class _WarmingWire:
     def events(self, deltas: dict[int, Delta], generation: Generation) -> Iterator[bytes]:
         return iter(())
 
+    def ping(self) -> bytes:
+        return b""
+
     def closing_events(self, generation: Generation) -> bytes:
         return b""
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, field_validator
 
 from kvtide.kv.table import CacheOptions
 from kvtide.runtime.intake import Options
@@ -24,6 +24,7 @@ Harmless = Mapping[str, tuple[object, ...]]
 Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r'^[^"\\\x00-\x1f]+$')]  # of a tool
 # JSON has one kind of number, and some clients write 40 as 40.0.
 Integer = Annotated[int, BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)]
+_BUDGET_NAMES = AliasChoices("thinking_token_budget", "thinking_budget_tokens", "thinking_budget")
 
 # Fields of OpenAI, vLLM and llama.cpp that would change the output, each with the values at which it does not.
 _UNSUPPORTED: Harmless = {
@@ -33,7 +34,7 @@ _UNSUPPORTED: Harmless = {
     **dict.fromkeys(("prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"), ()),
     **dict.fromkeys(("suffix", "grammar"), ("",)),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
-    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_prompt_text"), (False,)),
     **dict.fromkeys(("length_penalty", "repeat_penalty", "typical_p"), (1,)),
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), (0,)),
     "function_call": ("none", "auto"),
@@ -116,7 +117,7 @@ class SamplingFields(Fields):
     stop: Items[str] = Field(default_factory=list)
     stop_token_ids: Items[Integer] = Field(default_factory=list)
     ignore_eos: bool | None = None
-    thinking_token_budget: Integer | None = None
+    thinking_token_budget: Integer | None = Field(None, validation_alias=_BUDGET_NAMES)
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod

@@ -45,7 +45,7 @@ def _mend(holder: object, keeps_media: bool) -> None:
             if _type(part) == "refusal":
                 parts[at] = {"type": "text", "text": part.get("refusal")}
             elif not (medium := _medium(part)):
-                _mend(part, keeps_media)
+                _mend(part["source"] if _type(part) == "document" else part, keeps_media)
             elif not keeps_media:
                 parts[at] = {"type": "text", "text": left_out(medium)}
 

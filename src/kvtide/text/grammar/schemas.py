@@ -5,7 +5,7 @@ llguidance itself is asked about each keyword, so no list here can fall behind i
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
@@ -18,39 +18,41 @@ _DEFINITIONS = "$defs", "definitions"
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", *_DEFINITIONS}
 _NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _FIRST = "type", "properties", "required", "items"  # of two keywords that clash, these are the ones to keep
+_MAX_TRIALS = 5000  # for one grammar; each takes about a millisecond
 
 Schema = dict[str, Any]
 
 
 def loosen_schemas(lark: str) -> str:
     """A lenient schema may lose any keyword. Any other loses only a `format`, which JSON Schema calls a note."""
-    parts, end = [], 0
+    parts: list[str] = []
+    end, trials = 0, iter(range(_MAX_TRIALS))
     for rule in _JSON_RULE.finditer(lark):
         if rule.start() >= end:
             with suppress(json.JSONDecodeError):  # it stands within a literal
                 schema, schema_end = json.JSONDecoder().raw_decode(lark, rule.end())
-                if _OPTIONS in schema:
-                    parts += lark[end : rule.end()], json.dumps(_Loosener(schema).loosened())
+                if (loosened := _Loosener(schema, trials).loosened()) != schema:
+                    parts += lark[end : rule.end()], json.dumps(loosened)
                     end = schema_end
     return "".join(parts) + lark[end:]
 
 
 class _Loosener:
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, trials: Iterator[int]) -> None:
+        self._trials = trials
         self._root = root
-        self._options = {_OPTIONS: root[_OPTIONS]}
+        self._options = {_OPTIONS: root.get(_OPTIONS, {})}
 
     def loosened(self) -> Schema:
         if self._compiles(self._root):
             return self._root
-        if not self._options[_OPTIONS].get("lenient"):
+        if not isinstance(options := self._options[_OPTIONS], dict) or not options.get("lenient"):
             return _rewritten(self._root, self._without_unknown_format)
         schema = _rewritten(self._root, self._fitted)
         if self._compiles(schema):
             return schema
         # What is left is a clash between a reference and its surroundings.
-        schema = _rewritten(schema, _without_references)
-        return schema if self._compiles(schema) else self._options
+        return _rewritten(schema, _without_references)
 
     def _without_unknown_format(self, schema: Schema) -> Schema:
         if "format" in schema and not self._compiles({"type": "string", "format": schema["format"]}):
@@ -61,6 +63,8 @@ class _Loosener:
         """Its subschemas are fitted already."""
         if "$ref" in schema and not self._resolves(schema["$ref"]):
             del schema["$ref"]
+        if isinstance(named := schema.get("properties"), dict):  # one that is no schema must not cost the others
+            schema["properties"] = {name: one if isinstance(one, dict | bool) else {} for name, one in named.items()}
         if self._compiles_alone(schema):
             return schema
         kept: Schema = {}
@@ -87,6 +91,8 @@ class _Loosener:
         return self._compiles(_rewritten(schema, _without_references))
 
     def _compiles(self, schema: Schema) -> bool:
+        if next(self._trials, None) is None:
+            raise ValueError("its schemas have too many parts to find the keywords that no grammar takes; send fewer")
         lark = f"start: %json {json.dumps(schema | self._options)}"
         return not LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))[0]
 

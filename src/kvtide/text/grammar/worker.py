@@ -99,7 +99,7 @@ class _Worker:
         try:
             return self._matcher(lark, regex, grammar)
         except ValueError:
-            return self._matcher(loosen_schemas(lark), regex, grammar)
+            return self._matcher(loosen_schemas(lark), regex, grammar and loosen_schemas(grammar))
 
     def _matcher(self, lark: str, regex: str | None, grammar: str | None) -> LLMatcher:
         grammars = [{"lark_grammar": lark}]
