@@ -36,6 +36,16 @@ def test_every_api_parts_the_reasoning_from_the_answer(server, template, kind):
         assert agent.ask(**THINKING)[:3] == ("Hm.", "Seven metres.", [])
 
 
+def test_a_budget_closes_each_channel_of_reasoning(server, template):
+    opening, _, closing = THOUGHTS[template].partition("Hm.")
+    _, bridge, head = closing.partition("assistant")
+    said = [opening.strip()] * (1 + bool(bridge)) + [head, "Seven."]
+    server.backend.say([token for text in said for token in server.tokenizer.encode(text)])
+    reply = server.chat(thinking_token_budget=0, stop=["."], max_tokens=99, **THINKING)
+    assert reply.choices[0].message.content == "Seven"
+    assert reply.usage.completion_tokens_details.reasoning_tokens == 0
+
+
 def test_a_structured_reply_comes_in_the_answers_channel(server, template):
     server.backend.edit = None
     opener, closer = ("<|channel|>", "<|end|>") if template == dialects.HARMONY else ("<|channel>", "<channel|>")

@@ -66,7 +66,9 @@ class ReplyReader:
         if is_forced:
             self._num_forced += 1
             if self._num_forced == len(self._config.closing_tokens):
-                self._budget_left = None
+                self._num_forced = 0  # a model that writes a series of messages may reason again
+                if self._is_reasoning:  # the tag did not close it, and would not the next time
+                    self._budget_left = None
         elif was_reasoning and self._is_reasoning:
             self._num_reasoned += 1
             if self._budget_left is not None:
