@@ -36,6 +36,8 @@ inline void attend(const Attention& attention, const AttentionTask& task, int kv
     const uint16_t *pages[kSpanPages], *upcoming[kSpanPages];
     list_pages(attention, task, span, kv_head, pages);
     list_upcoming_pages(attention, task, span, kv_head, upcoming);
+    const int num_pages = min(task.end_page, (span + 1) * kSpanPages) - max(task.first_page, span * kSpanPages);
+    ReadAhead ahead(upcoming, tiles * num_pages);
     for (int first = 0; first < count; first += tile_rows) {
       const int members = min(tile_rows, count - first);
       Rows visible[kTileRows], any{kSpanRows, 0};
@@ -48,10 +50,10 @@ inline void attend(const Attention& attention, const AttentionTask& task, int kv
       if (any.end == 0) continue;
       const SpanTile tile{attention, kv_head, pages,           upcoming, span == 0,
                           any,       members, queries + first, scores,   partials};
-      attention.format.is_coded ? CodedTile{tile}.score() : HalfTile{tile}.score();
+      attention.format.is_coded ? CodedTile{tile}.score() : HalfTile{tile}.score(ahead);
       tile.keep_scores(first, span);
       tile.weigh([&](int member) { return visible[member]; });
-      attention.format.is_coded ? CodedTile{tile}.mix() : HalfTile{tile}.mix();
+      attention.format.is_coded ? CodedTile{tile}.mix() : HalfTile{tile}.mix(ahead);
       for (int member = 0, index = first; member < members; ++member, ++index) {
         if (visible[member].first >= visible[member].end) continue;
         hand_in(attention, task.queries[index / group], span, kv_head * group + index % group, partials[member],

@@ -74,7 +74,6 @@ struct CodedTile : SpanTile {
   }
 
  private:
-  static const uint8_t* bytes(const uint16_t* page) { return reinterpret_cast<const uint8_t*>(page); }
   const uint8_t* header(unsigned row) const { return bytes(pages[row / kPageRows]) + row % kPageRows * kHeaderBytes; }
   uint32_t anchor(int row) const { return load<uint32_t>(header(row)) >> kAnchorShift; }
   StagedQuery query(int index) const { return load<StagedQuery>(queries[index] + attention.format.stored_dim); }

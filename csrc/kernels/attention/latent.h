@@ -18,20 +18,13 @@ inline void add_square_products(const float* scalars, const Square& square, int 
       for (int column = 0; column < kGroup; column += kPanelWidth) {
         float* own = target + first * kAttentionStride + column;
         Pair sums[Count];
-        KVTIDE_UNROLL
-        for (int row = 0; row < Count; ++row) {
-          sums[row] = {load(own + row * kAttentionStride), load(own + row * kAttentionStride + kLanes)};
-        }
+        load_sums(sums, own);
 #pragma GCC unroll 2
         for (int at = 0; at < depth; ++at) {
           add_outer_product<kAttentionStride>(sums, scalars + first * kAttentionStride + at,
                                               {load(&square[at][column]), load(&square[at][column + kLanes])});
         }
-        KVTIDE_UNROLL
-        for (int row = 0; row < Count; ++row) {
-          store(own + row * kAttentionStride, sums[row].first);
-          store(own + row * kAttentionStride + kLanes, sums[row].second);
-        }
+        store_sums(own, sums);
       }
     });
   }

@@ -8,6 +8,22 @@ namespace kvtide::KVTIDE_ISA {
 
 using ScratchRow = float[kAttentionStride];
 
+// A pair of vectors from each of some scratch rows.
+template <int Count>
+KVTIDE_INLINE void load_sums(Pair (&sums)[Count], const float* source) {
+  KVTIDE_UNROLL
+  for (int row = 0; row < Count; ++row, source += kAttentionStride) sums[row] = {load(source), load(source + kLanes)};
+}
+
+template <int Count>
+KVTIDE_INLINE void store_sums(float* target, const Pair (&sums)[Count]) {
+  KVTIDE_UNROLL
+  for (int row = 0; row < Count; ++row, target += kAttentionStride) {
+    store(target, sums[row].first);
+    store(target + kLanes, sums[row].second);
+  }
+}
+
 struct Rows {
   int first, end;
 };
@@ -33,6 +49,7 @@ struct SpanTile {
   ScratchRow* scores;
   ScratchRow* partials;
 
+  static const uint8_t* bytes(const uint16_t* page) { return reinterpret_cast<const uint8_t*>(page); }
   int first_page() const { return rows.first / kPageRows; }
   int end_page() const { return (rows.end + kPageRows - 1) / kPageRows; }
 
