@@ -39,6 +39,7 @@ def asked(words):
         ("m --max-model-len auto --no-enable-prefix-caching", {"enable_prefix_caching": False}),
         ("m --enable-prefix-caching=false --port 1 --port 2", {"enable_prefix_caching": False, "port": 2}),
         ("m --kv-cache-dtype fp8_e4m3 -q fp8", {"kv_cache_dtype": "int8", "quantization": "int8"}),
+        ("m --quantization fp4", {}),
         ("m -dp 2 -dpl 2 -ep", {"replicas": 2}),
         ("m --kv-tier /a --kv-offloading-size 0.5", {"kv_tier": [f"memory://?size={2**29}", "/a"]}),
         (f"m --speculative-config {NGRAM}", {"speculate": 5}),
@@ -112,6 +113,10 @@ def test_a_config_file_takes_the_same_and_flags_beat_it(tmp_path):
     )
     expected = {"replicas": 2, "speculate": 4, "default_chat_template_kwargs": {"enable_thinking": False}}
     assert asked(f"--config {tmp_path}/vllm.yaml -tp 1 --replicas 2") == expected
+
+
+def test_fp8_names_a_quantized_model_and_rounds_it_no_further():
+    assert [resolve(f"m -q {name}").for_quantized_model().quantization for name in ("fp8", "int8")] == [None, "int8"]
 
 
 def rows():

@@ -15,7 +15,7 @@ from kvtide.llm.results import RequestOutput, Stream, TurnReader, gather, output
 from kvtide.llm.shared import CLOSED, SharedEngine
 from kvtide.llm.tokenizer import LibraryTokenizer
 from kvtide.runtime import load
-from kvtide.runtime.intake import Turn
+from kvtide.runtime.intake import Turn, naming_prompt
 from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
 from kvtide.support.errors import EngineDeadError
@@ -61,7 +61,10 @@ class LLM:
         intake = self._open_engine().intake
         batch = read_prompts(prompts)
         each = options_for(len(batch), self._or_default(sampling_params), keywords)
-        requests = [intake.completion(prompt, options) for prompt, options in zip(batch, each, strict=True)]
+        requests = []
+        for index, (prompt, options) in enumerate(zip(batch, each, strict=True)):
+            with naming_prompt(index, len(batch)):
+                requests.append(intake.completion(prompt, options))
         self._constrain(requests, [*map(intake.completion_constraint, each)])
         stream = self._completions(requests, [prompt if isinstance(prompt, str) else None for prompt in batch])
         return with_progress(stream, requests, keywords.get("use_tqdm"))

@@ -36,7 +36,8 @@ class SamplingDefaults:
         """None means not given, and a `max_tokens` that nobody gives runs to the end of the context."""
         values = {**self.values, **{name: value for name, value in given.items() if value is not None}}
         limits = [limit for limit in (values.get("max_tokens"), self.max_tokens) if limit is not None]
-        return SamplingParams(**values | {"max_tokens": min(limits, default=None)})
+        values["max_tokens"] = min(limits, default=None)
+        return SamplingParams(**values)
 
 
 def read_sampling_defaults(settings: Settings, model: Path) -> SamplingDefaults:

@@ -52,7 +52,7 @@ def _as_text(node: yaml.Node) -> object:
 
 def _as_json(node: yaml.Node, origin: str) -> object:
     try:
-        return yaml.SafeLoader("").construct_document(node)  # type: ignore[no-untyped-call]
+        return yaml.SafeLoader("").construct_document(node)
     except (yaml.YAMLError, ValueError):
         raise KvtideError(f"{origin} must hold only what JSON can") from None
 

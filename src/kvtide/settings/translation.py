@@ -12,7 +12,7 @@ Values = Mapping[str, Any]
 
 # These name the format that a checkpoint has, which kvtide reads from the checkpoint.
 _STORED_FORMATS = re.compile(
-    r"(auto[_-])?(awq|gptq|round)\w*|compressed[_-]tensors|gguf|(gpt_oss_)?mxfp4|modelopt\w*|marlin|moe_wna16|quark"
+    r"(auto[_-])?(awq|gptq|round)\w*|compressed[_-]tensors|gguf|\w*fp4|modelopt\w*|marlin|moe_wna16|quark"
 )
 # These name that too, but have vLLM quantize a checkpoint of floats.
 ONLINE_FORMATS = {"fp8": "int8", "bitsandbytes": "int4"}
