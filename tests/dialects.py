@@ -1,7 +1,10 @@
 """Chat templates that behave as those of the model families do, in short, and checkpoints that have their tokens."""
 
 import json
+import os
+import re
 import shutil
+from pathlib import Path
 
 import tokenizers
 
@@ -106,14 +109,75 @@ CHANNELS = """
     {{- '<|im_start|>assistant\\n' + ('' if enable_thinking else '<|channel>thought\\n<channel|>') }}
 {%- endif %}
 """
-# As gpt-oss: the model itself says whether it reasons or answers.
-HARMONY = """{# Reasoning, behind <|channel|>analysis<|message|>, is left out. #}
+# As gpt-oss: the model itself says whether it reasons, answers or calls. A message has one call.
+HARMONY = """
+{%- if tools %}<|start|>system<|message|>Reasoning: {{ reasoning_effort }} {{ tools | tojson }}<|end|>{% endif %}
 {%- for m in messages %}
-    {{- '<|start|>' + m.role + '<|channel|>final' * (m.role == 'assistant') + '<|message|>' + m.content + '<|end|>' }}
+    {%- if m.tool_calls %}
+        {%- set call = m.tool_calls[0].function %}
+        {%- if m.content and m.thinking %}{{ raise_exception('one or the other') }}{% endif %}
+        {%- if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}
+        {{- '<|start|>assistant to=functions.' + call.name + '<|channel|>commentary json<|message|>' }}
+        {{- call.arguments | tojson + '<|im_end|>' }}
+    {%- else %}
+        {{- '<|start|>' + m.role + '<|channel|>final' * (m.role == 'assistant') }}
+        {{- '<|message|>' + m.content + '<|end|>' }}
+    {%- endif %}
 {%- endfor %}
 {%- if add_generation_prompt %}<|start|>assistant{% endif %}
 """
 CHANNEL_TOKENS = ["<|channel>", "<channel|>", "<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
+
+_TURNS = """
+{%- for t in tools or () %}{{ t.function.name + ': ' + t.function.description + '\\n' }}{% endfor %}
+{%- for m in messages %}
+    {{- '<|im_start|>' + m.role + '\\n' + m.content }}
+    {%- for call in m.tool_calls %}{% set name, arguments = call.function.name, call.function.arguments %}
+        CALL
+    {%- endfor %}
+    {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}
+"""
+_CALLS = {
+    "qwen3-coder": """{{- '\\n<tool_call>\\n<function=' + name + '>\\n' }}
+        {%- for k, v in arguments.items() %}
+            {{- '<parameter=' + k + '>\\n' + (v | tojson if v is mapping else v | string) + '\\n</parameter>\\n' }}
+        {%- endfor %}{{ '</function>\\n</tool_call>' }}""",
+    "glm": """{{- '<tool_call>' + name }}
+        {%- for k, v in arguments.items() %}
+            {{- '<arg_key>' + k + '</arg_key><arg_value>' + (v if v is string else v | tojson) + '</arg_value>' }}
+        {%- endfor %}</tool_call>""",
+    "pythonic": """{{- '[' if loop.first else ', ' }}{{ name }}(
+        {%- for k, v in arguments.items() %}{{ k }}={{ ([v] | string)[1:-1] }}
+            {{- '' if loop.last else ', ' }}
+        {%- endfor %}){{ ']' * loop.last }}""",
+    "gemma4": """{%- macro show(v) %}
+            {%- if v is string %}<|"|>{{ v }}<|"|>
+            {%- elif v is mapping %}{{ '{' }}
+                {%- for k in v %}{{ k }}:{{ show(v[k]) }}{{ ',' * (not loop.last) }}{% endfor %}}
+            {%- elif v is sequence %}[{% for one in v %}{{ show(one) }}{{ ',' * (not loop.last) }}{% endfor %}]
+            {%- else %}{{ v | tojson }}{% endif %}
+        {%- endmacro %}<|tool_call>call:{{ name }}{{ show(arguments) }}<tool_call|>""",
+    "deepseek": """{{- '<BcallsB>' * loop.first + '<BcallB>function<BsepB>' + name + '\\n```json\\n' + arguments }}
+        {{- '\\n```<Bcall_endB>' + ('<Bcalls_endB>' if loop.last else '\\n') }}""",
+    "dsml": """{{- '<BDSMLBcalls>\\n' * loop.first + '<BDSMLBinvoke name="' + name + '">\\n' }}
+        {%- for k, v in arguments.items() %}
+            {{- '<BDSMLBparameter name="' + k + '" string="' + (v is string) | tojson + '">' }}
+            {{- (v if v is string else v | tojson) + '</BDSMLBparameter>\\n' }}
+        {%- endfor %}{{ '</BDSMLBinvoke>\\n' + '</BDSMLBcalls>' * loop.last }}""",
+}
+_BAR = "\N{FULLWIDTH VERTICAL LINE}"
+# One for each kind of format. Those of LFM2 and Granite show tools, and leave calls to the message's text.
+FORMATS = {name: _TURNS.replace("CALL", call.replace("B", _BAR)) for name, call in _CALLS.items()} | {
+    **{name: source for name, source in TEMPLATES.items() if source},
+    "harmony": HARMONY,
+    "lfm2": "{{ 'List of tools: ' if tools }}" + _TURNS.replace("CALL", ""),
+    "granite": "{{ 'Respond with <|tool_call|> and a list. ' if tools }}" + _TURNS.replace("CALL", ""),
+}
+# The same tests take published templates: KVTIDE_TEST_TEMPLATES names a folder of .jinja files.
+_FOLDER = os.environ.get("KVTIDE_TEST_TEMPLATES")
+PUBLISHED = {path.name: path.read_text() for path in sorted(Path(_FOLDER).glob("*.jinja"))} if _FOLDER else {}
 
 _SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
 _ORDINARY = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
@@ -130,6 +194,16 @@ def with_markers(model, folder, special=_SPECIAL):
     tokenizer.add_special_tokens(special)
     tokenizer.add_tokens(_ORDINARY)
     tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def with_template(model, folder, source):
+    """A copy of a tiny checkpoint with this template, and special tokens for the tags that have them in its family."""
+    tags = re.findall(rf"{_BAR}DSML{_BAR}|<[|{_BAR}](?!DSML)[^<>\s{{]+>|<\w+\|>|\[/?[A-Z_]{{4,}}\]", source)
+    with_markers(model, folder, sorted({*tags, "<|python_tag|>"} - {"<|im_start|>", "<|im_end|>", "<|endoftext|>"}))
+    (folder / "chat_template.jinja").write_text(source)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps({**config, "bos_token": "<|endoftext|>"}))
     return folder
 
 

@@ -6,7 +6,7 @@ import pytest
 from kvtide.text.chat.conversation import Call, Chat, Tool, assistant_message, tool_message
 from kvtide.text.chat.dialect import Dialect
 from kvtide.text.tokenizer import Tokenizer
-from tests.dialects import HERMES
+from tests.dialects import FORMATS, HARMONY, HERMES
 
 PLAIN = "{% for m in messages %}REFUSAL<{{ m.role }}>{{ m.content }}{% endfor %}"
 TOOLS = [Tool("now")]
@@ -26,7 +26,7 @@ def said(**contents):
     ],
 )
 def test_a_system_message_keeps_its_place_whatever_the_template_refuses(tiny_model, refused, expected):
-    template = PLAIN.replace("REFUSAL", f"{{% if {refused} %}}{{{{ raise_exception('no') }}}}{{% endif %}}")
+    template = refusing(refused)
     messages = said(system="a", user="b", system_="c", assistant="d", system__="e", user_="f")
     assert Dialect(Tokenizer(tiny_model, template)).render(Chat(messages)) == expected
 
@@ -68,3 +68,71 @@ def test_a_template_that_asks_for_calls_but_writes_none_gets_them_as_text(tiny_m
     dialect = Dialect(Tokenizer(tiny_model, asking + PLAIN.replace("REFUSAL", "")))
     rendered = dialect.render(Chat([*said(user="a"), CALL, tool_message("1", "noon")], TOOLS))
     assert rendered.endswith('<user>a<assistant><|tool_call|>[{"name": "now", "arguments": {}}]<tool>noon')
+
+
+def refusing(condition):
+    return PLAIN.replace("REFUSAL", f"{{% if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}")
+
+
+@pytest.mark.parametrize(
+    ("refused", "expected"),
+    [
+        ("false", "<assistant>a<assistant>b<user>c<assistant><user>d"),
+        ("m.role != loop.cycle('user', 'assistant')", "<user><assistant>a\n\nb<user>c<assistant><user>d"),
+        ("not m.content", "<assistant>a<assistant>b<user>c<assistant> <user>d"),
+    ],
+)
+def test_a_greeting_two_replies_and_an_empty_one_change_only_if_they_are_refused(tiny_model, refused, expected):
+    messages = said(assistant="a", assistant_="b", user="c", assistant__="", user_="d")
+    assert Dialect(Tokenizer(tiny_model, refusing(refused))).render(Chat(messages)) == expected
+
+
+@pytest.mark.parametrize(
+    ("start", "given", "expected"),
+    [
+        ("{{ reasoning_effort }}", {"reasoning_effort": "xhigh"}, "xhigh"),
+        ("{{ {'low': 1, 'high': 2}[reasoning_effort | default('low')] + 0 }}", {"reasoning_effort": "max"}, "2"),
+        (
+            HARMONY.replace("if tools", "if true"),
+            {"reasoning_effort": "none"},
+            "<|start|>system<|message|>Reasoning: low",
+        ),
+        ("{{ 'on' if thinking else 'off' }}", {"enable_thinking": True}, "on"),
+    ],
+    ids=["any", "nearest", "harmony", "switch"],
+)
+def test_the_effort_and_the_switch_reach_the_template_in_its_own_words(tiny_model, start, given, expected):
+    dialect = Dialect(Tokenizer(tiny_model, start + refusing("false")))
+    assert dialect.render(Chat(said(user="a"), variables=given)).lstrip().startswith(expected)
+
+
+def test_a_template_that_writes_calls_but_lists_no_tools_gets_an_example_of_its_own(tiny_model):
+    dialect = Dialect(Tokenizer(tiny_model, FORMATS["glm"].replace("tools or ()", "()")))
+    assert "<tool_call>function_name<arg_key>" in dialect.render(Chat(said(user="a"), TOOLS))
+    assert "lists no tools" in dialect.notice
+
+
+def test_only_a_generic_prompt_is_announced(tiny_model):
+    assert "generic prompt" in Dialect(Tokenizer(tiny_model)).notice
+    assert Dialect(Tokenizer(tiny_model, HERMES)).notice is None
+
+
+def test_a_tool_that_is_not_listed_can_be_called_and_leaves_the_prompt_as_it_was(tiny_model):
+    dialect = Dialect(Tokenizer(tiny_model, HERMES))
+    chat = Chat(said(user="a"), [*TOOLS, Tool("later", is_listed=False)])
+    assert dialect.render(chat) == dialect.render(Chat(said(user="a"), TOOLS))
+    assert "later" in dialect.expect(chat, "").tools
+
+
+@pytest.mark.parametrize(
+    ("written", "opener"),
+    [
+        ("{% if m.reasoning %}<my:think>{{ m.reasoning }}</my:think>{% endif %}", "<my:think>"),
+        ("{% if m.content is not string %}[THINK]{{ m.content[0].thinking }}[/THINK]{% endif %}", "[THINK]"),
+    ],
+)
+def test_reasoning_goes_back_where_the_template_looks_for_it(tiny_model, written, opener):
+    template = PLAIN.replace("REFUSAL", written).replace("{{ m.content }}", "{{ m.content if m.content is string }}")
+    dialect = Dialect(Tokenizer(tiny_model, template))
+    assert dialect.thought_format.opener == opener
+    assert f"{opener}Hm" in dialect.render(Chat([*said(user="a"), assistant_message("b", "Hm")]))

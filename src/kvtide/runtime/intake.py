@@ -199,7 +199,7 @@ class Intake:
     def _with_budget(self, config: ReaderConfig, params: SamplingParams) -> ReaderConfig:
         if params.thinking_token_budget in (None, -1):
             return config
-        closing = self._tokenizer.encode_exactly(config.expected.thought.closer)
+        closing = self._tokenizer.encode_exactly(config.expected.thought.ending)
         return replace(config, budget=params.thinking_token_budget, closing_tokens=closing)
 
     def _request(self, prompt: list[int], options: Options, chat: Chat | None) -> Request:

@@ -21,6 +21,7 @@ class Tool:
     description: str | None = None
     parameters: Mapping[str, Any] | None = None  # a JSON schema
     strict: bool = False  # whether every call must meet it, and not only a forced one
+    is_listed: bool = True  # if not, a message describes it, so that the prompt's beginning stays as it was
 
     def for_template(self) -> dict[str, Any]:
         parts = {"name": self.name, "description": self.description, "parameters": self.parameters}

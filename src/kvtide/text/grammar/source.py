@@ -1,22 +1,19 @@
 """Writes what a reply must look like as a grammar in llguidance's dialect of Lark."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from kvtide.sampling_params import StructuredOutputsParams
 from kvtide.support.errors import InvalidRequestError
-from kvtide.text.chat.conversation import Chat, Tool
+from kvtide.text.chat.conversation import Chat
 from kvtide.text.chat.formats import CallFormat
 from kvtide.text.chat.parser import Expectation
+from kvtide.text.grammar.calls import calls_rule
+from kvtide.text.grammar.rules import ANYTHING, MAX_CHARS, Rules, either, quoted
 
-MAX_CHARS = 2**20
 # Denied its line break after a brace, a model writes one within a string; given any white space, it may write no more.
 _ANSWER_STYLE = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
-_CALL_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # as templates write
-_LOOSE_CALL_STYLE = {**_CALL_STYLE, "lenient": True, "coerce_one_of": True}  # passes over what it cannot express
-_ANYTHING = "/(?s:.*)/"
 
 
 class Constraint(NamedTuple):
@@ -35,91 +32,60 @@ class GrammarWriter:
     """For one request. `special_ids` has the tokens that a grammar can only name by their number."""
 
     def __init__(self, special_ids: Mapping[str, int], expected: Expectation) -> None:
-        self._special_ids = special_ids
+        markers = expected.thought.markers | (expected.calls.markers if expected.calls else set())
+        self._special_ids = {token: special_ids[token] for token in markers if token in special_ids}
         self._expected = expected
-        self._rules: list[str] = []
 
     def write(self, structure: StructuredOutputsParams | None, field: str, chat: Chat | None) -> Constraint | None:
         """`field` is where the request has the structure. A reply that is free to call tools may do that instead."""
-        form = self._expected.calls
-        if chat and form and chat.choice.mode == "required":
-            structure, field, reply = None, "tools", self._calls(chat, form, form.before)
-        elif structure:
-            reply = self._structure(structure, field)
-            if chat and form:
-                field, reply = f"{field} or tools", f"{reply} | {self._calls(chat, form, form.before)}"
-        elif chat and form and (chat.choice.names or any(tool.strict for tool in chat.tools)):
-            field, reply = "tools", self._text_or_calls(chat, form)
-        else:
+        form = self._expected.calls if chat else None
+        is_required = bool(chat and form and chat.choice.mode == "required")
+        is_strict = bool(chat and form and (chat.choice.names or any(tool.strict for tool in chat.tools)))
+        if not (structure or is_required or is_strict):
             return None
-        lark = "\n".join([f"start: {self._thought()} ({reply})", *self._rules])
-        constraint = Constraint(field, lark, *((structure.regex, structure.grammar) if structure else ()))
-        if sum(len(part or "") for part in constraint[:4]) > MAX_CHARS:
-            raise InvalidRequestError(
-                f"{field} makes a grammar of more than {MAX_CHARS:,} characters", field.split()[0]
-            )
-        return constraint
+        structure = None if is_required else structure
+        blamed = "tools" if not structure else f"{field} or tools" if form else field
+        rules = Rules(self._special_ids, blamed)
+        head = "" if self._expected.thinking == "never" else rules.literal(self._expected.thought.answer_head)
+        replies = [f"{head} {_structure(rules, structure, field)}"] if structure else []
+        if chat and form:
+            calls = calls_rule(rules, form, chat.callable_tools, chat.choice.parallel)
+            if structure or is_required:
+                replies.append(f"{rules.literal(form.before)} {calls}")
+            else:
+                replies += self._text_or_calls(rules, form, head, calls)
+        inner = (structure.regex, structure.grammar) if structure else (None, None)
+        rules.count("".join(filter(None, inner)))
+        return Constraint(blamed, rules.lark(f"{self._thought(rules)} {either(*replies)}"), *inner)
 
-    def _thought(self) -> str:
+    def _thought(self, rules: Rules) -> str:
         if self._expected.thinking == "never":
             return ""
         form = self._expected.thought
-        rest = self._text_through("thought", _ANYTHING, form.closer)
-        rest += " " + (self._literal(form.bridge) or r"/\n{0,2}/")
-        thought = rest if self._expected.thinking == "begun" else f"({self._literal(form.opener)} {rest})?"
-        return f"{thought} {self._literal(''.join(form.answer_head))}"
+        rest = rules.text_through(ANYTHING, form.closer) + " " + (rules.literal(form.bridge) or r"/\n{0,2}/")
+        return rest if self._expected.thinking == "begun" else f"({rules.literal(form.opener)} {rest})?"
 
-    def _structure(self, structure: StructuredOutputsParams, field: str) -> str:
-        if structure.choice is not None:
-            self._rules.append(f"CHOICE: {' | '.join(map(_quoted, structure.choice))}")
-            return "CHOICE"
-        if structure.regex is not None or structure.grammar is not None:
-            return "@inner"
-        schema = {"type": "object"} if structure.json is None else structure.json
-        self._rules.append(f"answer: {_json_rule(_read_schema(schema, field), field, _ANSWER_STYLE)}")
-        return "answer"
-
-    def _calls(self, chat: Chat, form: CallFormat, before: str) -> str:
-        options = []
-        for index, tool in enumerate(chat.callable_tools):
-            style = _CALL_STYLE if tool.strict else _LOOSE_CALL_STYLE
-            self._rules.append(f"arguments{index}: {_json_rule(_arguments_schema(tool), 'tools', style)}")
-            options.append(f"{self._literal(tool.name + form.head[1])} arguments{index}")
-        self._rules.append(f"call: {self._literal(form.head[0])} ({' | '.join(options)}) {self._literal(form.tail)}")
-        more = f"({self._literal(form.between)} call)*" if chat.choice.parallel else ""
-        return f"{self._literal(before)} call {more} {self._literal(form.after)}"
-
-    def _text_or_calls(self, chat: Chat, form: CallFormat) -> str:
-        """Free text, until the model begins a call."""
-        calls = self._calls(chat, form, form.before.removeprefix(form.opener))
-        other_beginnings = [re.escape(self._expected.thought.opener)] * (self._expected.thinking == "maybe")
-        other_beginnings += [r"\s*\{"] * form.is_bare
-        other_beginnings += [rf"\s*{form.first_opener}"] * bool(form.first_opener)
-        self._rules.append(" & ".join([f"TEXT: {_ANYTHING}", *(f"~/{start}(?s:.*)/" for start in other_beginnings)]))
-        opening = self._literal(form.opener) if form.is_bare else self._text_through("opening", "TEXT", form.opener)
-        opening += f" | {_quoted(form.first_opener)}" * bool(form.first_opener)
-        return f"TEXT | ({opening}){'?' if form.is_bare else ''} {calls}"
-
-    def _text_through(self, name: str, text: str, marker: str) -> str:
-        """The text, up to the end of the first marker."""
-        if marker in self._special_ids:
-            return f"{text} {self._literal(marker)}"
-        self._rules.append(f"{name}[lazy]: {text} {_quoted(marker)}")
-        return name
-
-    def _literal(self, text: str) -> str:
-        markers = {*self._expected.thought.markers, *(self._expected.calls.markers if self._expected.calls else ())}
-        special = markers & self._special_ids.keys()
-        parts = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
-        return " ".join(
-            f"<[{self._special_ids[part]}]>" if part in special else _quoted(part) for part in parts if part
-        )
+    def _text_or_calls(self, rules: Rules, form: CallFormat, head: str, calls: str) -> list[str]:
+        """Free text, until the model begins a call. With channels, the head has settled which it is."""
+        if head:
+            return [f"{head} {ANYTHING}", f"{rules.literal(form.before)} {calls}"]
+        starts = [self._expected.thought.opener] * (self._expected.thinking == "maybe")
+        starts += [form.first_opener, (form.before + form.head[0])[:1] * form.is_bare]
+        exclusions = (rf"~(/\s*/ {quoted(start)} {ANYTHING})" for start in starts if start)
+        text = rules.define("TEXT", " & ".join([ANYTHING, *exclusions]))
+        openings = [rules.text_through(text, opener) for opener in form.openers]
+        openings += [quoted(form.first_opener)] * bool(form.first_opener)
+        opening = either(*openings) + "?" * form.is_bare if openings else ""
+        return [text, f"{opening} {rules.literal(form.before.removeprefix(form.opener))} {calls}"]
 
 
-def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
-    # JSON Schema allows any further property, but a function takes no argument that it has not named.
-    return {"additionalProperties": False, **schema} if "properties" in schema else schema
+def _structure(rules: Rules, structure: StructuredOutputsParams, field: str) -> str:
+    if structure.choice is not None:
+        return rules.define("CHOICE", " | ".join(map(quoted, structure.choice)))
+    if structure.regex is not None or structure.grammar is not None:
+        return "@inner"
+    schema = {"type": "object"} if structure.json is None else structure.json
+    return rules.json(_read_schema(schema, field), _ANSWER_STYLE, field)
 
 
 def _read_schema(schema: Mapping[str, Any] | str, field: str) -> Mapping[str, Any]:
@@ -132,14 +98,3 @@ def _read_schema(schema: Mapping[str, Any] | str, field: str) -> Mapping[str, An
     if not isinstance(parsed, Mapping):
         raise InvalidRequestError(f"{field} must have a JSON object as its schema", field)
     return parsed
-
-
-def _json_rule(schema: Mapping[str, Any], field: str, style: Mapping[str, object]) -> str:
-    try:
-        return f"%json {json.dumps({**schema, 'x-guidance': style}, allow_nan=False)}"
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{field} has a schema that is not JSON: {error}", field) from error
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
