@@ -189,7 +189,8 @@ def test_a_cached_model_is_served_without_the_hubs_client_and_stops_on_ctrl_c(ti
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("0" * 40)
     command = [sys.executable, "-X", "importtime", *KVTIDE[1:], "serve", "acme/tiny", "--port", "0"]
-    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    command += ["--download-dir", tmp_path]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
         try:
             log = ""
@@ -203,6 +204,7 @@ def test_a_cached_model_is_served_without_the_hubs_client_and_stops_on_ctrl_c(ti
         finally:
             server.kill()
     assert server.returncode == 0
+    assert "requests with tools get a generic prompt" in log
     slow = {"huggingface_hub.hf_api", "huggingface_hub.file_download", "huggingface_hub.utils", "torch", "transformers"}
     assert not slow & set(log.split())
 

@@ -44,7 +44,10 @@ class Replica:
         except KvtideError as error:
             raise RuntimeError(REFUSAL + str(error)) from None
         self._bridge = Bridge(self._runtime.engine, settings.max_request_logprobs, self._on_death)
-        self._app = create_routes(Service(self._runtime, settings, self._bridge, Intake(self._runtime)))
+        intake = Intake(self._runtime)
+        if _rank() == 0 and (notice := intake.dialect.notice):
+            say(f"Tools: {notice}")
+        self._app = create_routes(Service(self._runtime, settings, self._bridge, intake))
         self._running: set[asyncio.Task[None]] = set()
         self._receipts: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         calm_collector()

@@ -161,6 +161,8 @@ class Server(Listener):
         self._death: EngineDeadError | None = None
         self.bridge = Bridge(runtime.engine, settings.max_request_logprobs, self._on_death)
         service = Service(runtime, settings, self.bridge, Intake(runtime))
+        if notice := service.intake.dialect.notice:
+            say(f"Tools: {notice}")
         super().__init__(create_app(service), settings, self.bridge.fail)
 
     async def run_on(self, sock: socket.socket) -> None:
