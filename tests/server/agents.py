@@ -2,6 +2,7 @@
 
 import json
 from typing import NamedTuple
+from unittest import mock
 
 import anthropic
 
@@ -29,6 +30,15 @@ def script(server, text):
     tokens = [*server.tokenizer.encode(text), EOS_TOKEN_ID]
     server.backend.say(tokens)
     return tokens
+
+
+def prompt_of(server, path, body):
+    """The text that the model reads for a request."""
+    generate = server.server.bridge.generate
+    with mock.patch.object(server.server.bridge, "generate", wraps=generate) as spy:
+        response = server.fetch(path, body | {"max_tokens": 0, "max_output_tokens": 0})
+    assert response.status == 200, response.data
+    return server.tokenizer.decode(spy.call_args.args[0][0].prompt, False)
 
 
 def anthropic_client(server, key="none"):

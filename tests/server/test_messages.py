@@ -3,8 +3,10 @@ import json
 import anthropic
 import pytest
 
+from kvtide.server.apis.anthropic.fields import CountFields
 from kvtide.support.errors import EngineDeadError
-from tests.server.agents import anthropic_client, script
+from tests.dialects import spelled
+from tests.server.agents import anthropic_client, prompt_of, script
 from tests.server.harness import HELLO, MODEL, named_events, serving
 from tests.tiny import PROSE
 
@@ -70,6 +72,88 @@ def test_a_body_of_this_api_can_warm_the_cache(server, client):
     assert client.messages.create(**fields).usage.cache_read_input_tokens >= num_tokens - 32 > 0
 
 
+def test_a_full_context_is_told_apart_from_max_tokens(server, client):
+    room = 2048 - client.messages.count_tokens(model=MODEL, messages=HELLO).input_tokens
+    messages = [{"role": "user", "content": "Hello" + "~" * (room - 3)}]
+    for max_tokens, reason in ((3, "max_tokens"), (4, "model_context_window_exceeded")):
+        fields = GOOD | {"messages": messages, "max_tokens": max_tokens}
+        reply = client.messages.create(**fields, extra_body={"ignore_eos": True})
+        assert (reply.stop_reason, reply.usage.output_tokens) == (reason, 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "argument"),
+    [
+        ("bash_20250124", "bash", "restart"),
+        ("text_editor_20250124", "str_replace_editor", "undo_edit"),
+        ("text_editor_20250728", "str_replace_based_edit_tool", "insert_text"),
+        ("memory_20250818", "memory", "new_path"),
+    ],
+)
+def test_a_tool_that_the_client_runs_is_described_and_called(server, client, kind, name, argument):
+    fields = GOOD | {"tools": [{"type": kind, "name": name}], "max_tokens": 99}
+    assert argument in prompt_of(server, MESSAGES, fields)
+    script(server, spelled("hermes", (name, '{"command": "view"}')))
+    with client.messages.stream(**fields) as stream:
+        [call] = stream.get_final_message().content
+    assert (call.type, call.name, call.input) == ("tool_use", name, {"command": "view"})
+
+
+def test_a_deferred_tool_is_described_where_it_is_found_and_the_prompt_keeps_its_beginning(server, client):
+    tools = [{"name": "search"}, {"name": "depth", "description": "In fathoms", "defer_loading": True}]
+    found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "depth"}]}
+    call = {"type": "tool_use", "id": "a", "name": "search", "input": {}}
+    later = GOOD | {
+        "messages": [*HELLO, {"role": "assistant", "content": [call]}, {"role": "user", "content": [found]}]
+    }
+    before, after = (prompt_of(server, MESSAGES, fields | {"tools": tools}) for fields in (GOOD, later))
+    assert "fathoms" not in before
+    assert "fathoms" in after.removeprefix(before) != after
+    script(server, spelled("hermes", ("depth", "{}")))
+    assert client.messages.create(**later | {"max_tokens": 99}, tools=tools).content[0].name == "depth"
+    hosted = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    assert "fathoms" in prompt_of(server, MESSAGES, GOOD | {"tools": [*tools, hosted]})
+
+
+def test_what_anthropic_did_earlier_in_a_chat_is_read_in_its_order(server):
+    hit = {"type": "web_search_result", "title": "Ebb", "url": "u", "encrypted_content": "SECRET"}
+    page = {"type": "web_fetch_result", "content": PDF}
+    blocks = [
+        {"type": "compaction", "content": "Summary"},
+        {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {"query": "Neap"}},
+        {"type": "web_search_tool_result", "tool_use_id": "a", "content": [hit]},
+        {"type": "web_fetch_tool_result", "tool_use_id": "b", "content": page},
+        {"type": "text", "text": "Flood"},
+    ]
+    sources = [
+        {"type": "search_result", "source": "s", "title": "t", "content": [{"type": "text", "text": "Slack"}]},
+        {"type": "document", "source": {"type": "text", "data": "Spring"}},
+        {"type": "of_next_year", "words": "Surge"},
+    ]
+    messages = [*HELLO, {"role": "assistant", "content": blocks}, {"role": "user", "content": sources}]
+    prompt = prompt_of(server, MESSAGES, GOOD | {"messages": messages})
+    words = ["Summary", "Neap", "Ebb", "left out", "Flood", "Slack", "Spring", "Surge"]
+    assert sorted(words, key=prompt.index) == words
+    assert "SECRET" not in prompt
+    assert "Hello" not in prompt
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_thought_that_is_not_shown_comes_back_in_its_signature(server, client, streamed):
+    script(server, "<think>Ebb 潮</think>Flood")
+    fields = GOOD | {"max_tokens": 99, "thinking": {"type": "adaptive", "display": "omitted"}}
+    if streamed:
+        with client.messages.stream(**fields) as stream:
+            reply = stream.get_final_message()
+    else:
+        reply = client.messages.create(**fields)
+    thought, text = reply.content
+    assert (thought.thinking, text.text) == ("", "Flood")
+    history = [*HELLO, {"role": "assistant", "content": [thought.to_dict(), text.to_dict()]}, *HELLO]
+    assert CountFields.read({"messages": history}).chat({}).messages[1]["reasoning_content"] == "Ebb 潮"
+
+
+PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "SECRET"}}
 IMAGE = {"type": "image", "source": {"type": "url", "url": "http://127.0.0.1/a.png"}}
 
 
@@ -84,16 +168,14 @@ IMAGE = {"type": "image", "source": {"type": "url", "url": "http://127.0.0.1/a.p
         ({"system": 5}, "system must"),
         ({"tool_choice": {"type": "any"}}, "tool_choice requires"),
         ({"kv_cache": {"budget": "many"}}, "kv_cache.budget must"),
-        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages[0].content[0] must have text"),
+        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages[0].content[0].text is required"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type is 'image', which is not"),
+        ({"messages": [{"role": "user", "content": [PDF]}]}, "messages[0].content[0].type is 'document', which is not"),
         (
-            {
-                "messages": [
-                    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}]}
-                ]
-            },
-            "messages[0].content[0].content[0].type is 'image'",
+            {"tools": [{"type": "computer_20250124", "name": "computer"}]},
+            "tools[0].type is 'computer_20250124', a tool",
         ),
+        ({"thinking": {"type": "enabled", "budget_tokens": -5}}, "thinking.budget_tokens must"),
         ({"messages": [{"role": "user", "content": "tide " * 2_000_000}]}, "prompt is too long"),
     ],
 )

@@ -40,6 +40,8 @@ RICH = {
         "messages": [
             {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]},
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}, TEXT]},
+            {"role": "user", "content": [{"type": "document", "source": {"type": "content", "content": [TEXT]}}]},
+            {"role": "system", "content": [{"type": "tool_addition", "tool": {"definition": {"name": "g"}}}]},
         ],
         "tools": [{"name": "f", "input_schema": SCHEMA}],
         "tool_choice": {"type": "tool", "name": "f"},
@@ -52,6 +54,10 @@ RICH = {
             {"type": "reasoning", "content": [TEXT]},
             {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "a"},
+            {"type": "shell_call", "call_id": "2", "action": {"commands": ["a"]}},
+            {"type": "shell_call_output", "call_id": "2", "status": "a", "output": [{"type": "base64", "data": "a"}]},
+            {"type": "mcp_call", "id": "3", "status": "a", "output": "a"},
+            {"type": "configuration_update", "tools": {"add": [{"reference": {"type": "namespace", "name": "n"}}]}},
         ],
         "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}],
         "text": {"format": {"type": "json_schema", "schema": SCHEMA}},
@@ -64,7 +70,7 @@ STRAYS = [None, True, -1, 1e308, "", "f", '\0\x7f"\\/潮', "none", "text", [], [
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    with serving(tiny_model, max_model_len=640, max_n=2, request_log="off") as running:
+    with serving(tiny_model, max_model_len=960, max_n=2, request_log="off") as running:
         yield running
 
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -23,6 +24,7 @@ from kvtide.server.http.body import INLINE_BYTES, MEDIA, parse_object, read_body
 from kvtide.server.journal import Journal
 from kvtide.server.limits import within_limits
 from kvtide.server.reply import Job, Reply
+from kvtide.server.response_store import ResponseStore
 from kvtide.settings import ServerSettings
 from kvtide.support import host
 from kvtide.support.errors import InvalidRequestError
@@ -47,6 +49,17 @@ def while_wanted(items: Iterable[T]) -> Iterator[T]:
         yield item
 
 
+class _NeedsWorkerError(Exception):
+    pass
+
+
+def leave_event_loop() -> None:
+    """For a translation that has far more to do than its body is long. It begins again on a worker."""
+    with suppress(RuntimeError):  # no loop runs on this thread
+        asyncio.get_running_loop()
+        raise _NeedsWorkerError
+
+
 @dataclass(frozen=True)
 class Service:
     runtime: Runtime
@@ -57,6 +70,10 @@ class Service:
     @cached_property
     def journal(self) -> Journal:
         return Journal(self.settings.request_log)
+
+    @cached_property
+    def responses(self) -> ResponseStore:
+        return ResponseStore(self.settings.max_stored_response_bytes)
 
     @cached_property
     def _inline_turns(self) -> defaultdict[str, asyncio.Lock]:
@@ -145,10 +162,12 @@ class Service:
                     host.return_free_memory()
 
         if size <= INLINE_BYTES:
+            data *= 2  # it may be prepared twice
             # One of each tenant's in each pass of the loop, so that a burst stalls no stream, probe or other tenant.
             async with self._inline_turns[tenant]:
                 await asyncio.sleep(0)
-                return prepare()
+                with suppress(_NeedsWorkerError):
+                    return prepare()
         workers = self._bulk_workers if size > _BULKY_BYTES else self._workers
         prepared = asyncio.wrap_future(workers.submit(tenant, partial(context.run, prepare)))
         hang_up = asyncio.ensure_future(http.receive())

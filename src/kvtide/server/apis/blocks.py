@@ -37,9 +37,10 @@ class BlockWire(ABC):
         self.blocks: list[Block] = []
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
-        self.tokens: list[int] = []
         self.has_begun = False
         self._turn = turn
+        self._held: Block | None = None
+        self._num_calls = 0
 
     @abstractmethod
     def body(self, generation: Generation) -> dict[str, Any]:
@@ -60,6 +61,17 @@ class BlockWire(ABC):
     @abstractmethod
     def end(self, generation: Generation) -> Iterable[Event]: ...
 
+    @abstractmethod
+    def ping(self) -> bytes:
+        """An event: agents do not count a comment as a sign of life."""
+
+    def holds_back(self, call: Block) -> bool:
+        """Whether the call waits until it is complete, and comes as text unless `can_give` it."""
+        return False
+
+    def can_give(self, call: Block) -> bool:
+        return True
+
     def frames(self, events: Iterable[Event]) -> bytes:
         return b"".join(map(named_event, events))
 
@@ -73,28 +85,43 @@ class BlockWire(ABC):
         self.has_begun = True
         yield self.frames([*beginning, *self._take(deltas[0])])
 
-    def ping(self) -> bytes:
-        return b": ping\n\n"
-
     def closing_events(self, generation: Generation) -> bytes:
         return self.frames([*self.close(self.blocks[-1]), *self.end(generation)])
 
     def _take(self, delta: Delta) -> list[Event]:
         events: list[Event] = []
-        self.tokens += delta.tokens
         for kind, text in delta.pieces:
-            if kind == "call":
-                number = sum(block.kind == "call" for block in self.blocks)
-                events += self._add(Block(len(self.blocks), kind, text, self._turn.call_id(0, number)))
+            if kind == "arguments" and self._held:
+                self._held.parts.append(text)
                 continue
-            if kind != "arguments" and not (self.blocks and self.blocks[-1].kind == kind):
-                events += self._add(Block(len(self.blocks), kind))
-            self.blocks[-1].parts.append(text)
-            events += self.grow(self.blocks[-1], text)
+            events += self._release()
+            if kind != "call":
+                events += self._write(kind, text)
+                continue
+            call = Block(len(self.blocks), kind, text, self._turn.call_id(0, self._num_calls))
+            self._num_calls += 1
+            if self.holds_back(call):
+                self._held = call
+            else:
+                events += self._add(call)
+        if delta.finish_reason:
+            events += self._release()
         if delta.finish_reason and not self.blocks:  # clients take a first block for granted
             events += self._add(Block(0, "text"))
         self.finish_reason, self.stop_string = delta.finish_reason, delta.stop_string
         return events
+
+    def _write(self, kind: str, text: str) -> list[Event]:
+        goes_on = kind == "arguments" or (self.blocks and self.blocks[-1].kind == kind)
+        events = [] if goes_on else self._add(Block(len(self.blocks), kind))
+        self.blocks[-1].parts.append(text)
+        return [*events, *self.grow(self.blocks[-1], text)]
+
+    def _release(self) -> list[Event]:
+        call, self._held = self._held, None
+        if not call:
+            return []
+        return self._add(call) if self.can_give(call) else self._write("text", f"{call.name}({call.text})")
 
     def _add(self, block: Block) -> list[Event]:
         events = [*self.close(self.blocks[-1])] if self.blocks else []

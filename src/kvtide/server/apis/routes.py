@@ -14,12 +14,8 @@ from kvtide.server.service import Service
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
-    for group in (openai, anthropic, tokenize):
+    for group in (openai, responses, anthropic, tokenize):
         router.include_router(group.routes(service))
-
-    @router.post("/v1/responses")
-    async def respond(http: Request) -> Response:
-        return await service.answer(http, responses.translate)
 
     @router.get("/openapi.json", include_in_schema=False)
     async def describe(http: Request) -> Response:
@@ -42,7 +38,7 @@ def _is_anthropics(body: dict[str, Any]) -> bool:
     blocks = [block for message in _objects(body["messages"]) for block in _objects(message.get("content"))]
     return (
         any(body.get(name) is not None for name in ("system", "thinking", "stop_sequences"))
-        or any("input_schema" in tool for tool in _objects(body.get("tools")))
+        or any("name" in tool for tool in _objects(body.get("tools")))
         or any(block.get("type") in ("tool_use", "tool_result", "thinking") for block in blocks)
     )
 

@@ -1,113 +1,57 @@
 """A Messages request, and the conversation that it stands for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from kvtide.server.apis.fields import (
-    Integer,
-    Items,
-    Name,
-    NoMedia,
-    Schema,
-    TurnFields,
-    or_text,
-    require,
-)
+from kvtide.server.apis.anthropic.content import Blocks, TextBlock, ThinkingBlock, ToolResultBlock, ToolUseBlock
+from kvtide.server.apis.anthropic.tools import MessagesTool, MessagesToolChoice, declared
+from kvtide.server.apis.fields import Integer, Items, Schema, TurnFields, or_text
+from kvtide.server.apis.openai.fields import Effort
+from kvtide.server.apis.transcript import Transcript
 from kvtide.server.http.body import Fields
-from kvtide.text.chat.conversation import Call, Chat, Tool, ToolChoice, assistant_message, tool_message
-from kvtide.text.template import Message
+from kvtide.text.chat.conversation import Chat
 
-_NEEDS = {"text": ["text"], "tool_use": ["id", "name"], "tool_result": ["tool_use_id"], "thinking": ["thinking"]}
-
-
-class TextBlock(Fields):
-    type: Annotated[Literal["text"], NoMedia]
-    text: str
+_ROLES = {"tool_use": "assistant", "tool_result": "user"}
 
 
-class ResultBlock(Fields):
-    type: Annotated[Literal["text", "tool_reference"], NoMedia]
-    text: str = ""
-    tool_name: str = ""
-
-
-class ContentBlock(Fields):
-    type: Annotated[Literal["text", "tool_use", "tool_result", "thinking", "redacted_thinking"], NoMedia]
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Schema = Field(default_factory=dict)
-    tool_use_id: str = ""
-    content: Annotated[Items[ResultBlock], or_text(ResultBlock)] = Field(default_factory=list)
-    is_error: bool = False
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        require(self, *_NEEDS.get(self.type, ()))
-        return self
-
-    def result(self) -> Message:
-        text = "\n".join(part.text or part.tool_name for part in self.content)
-        return tool_message(self.tool_use_id, f"Error: {text}" if self.is_error else text)
+class TurnConfig(Fields):
+    effort: Effort | None = None
 
 
 class InputMessage(Fields):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[ContentBlock], or_text(ContentBlock)]
+    content: Blocks = Field(default_factory=list)
+    clear_at: Literal["never", "next_user_message"] = "never"  # these two are a system message's
+    output_config: TurnConfig | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for kind, role in (("tool_use", "assistant"), ("tool_result", "user")):
-            if self.role != role and self._blocks(kind):
-                raise ValueError(f"must have the role {role}, since it has a {kind} block")
+        if "content" not in self.model_fields_set and not self.output_config:
+            raise ValueError("must have content")
+        for block in self.content:
+            if isinstance(block, ToolUseBlock | ToolResultBlock) and self.role != _ROLES.get(block.type, self.role):
+                raise ValueError(f"must have the role {_ROLES[block.type]}, since it has a {block.type} block")
         return self
 
-    def for_template(self) -> Iterator[Message]:
-        texts = [block.text for block in self._blocks("text")]
-        if self.role == "assistant":
-            calls = [Call(block.id, block.name, block.input) for block in self._blocks("tool_use")]
-            yield assistant_message("\n".join(texts), "".join(block.thinking for block in self.content), calls)
+    def add_to(self, transcript: Transcript) -> None:
+        if self.role == "assistant":  # a hosted tool's result may come between two parts of it
+            for block in self.content:
+                if (text := block.text_in(transcript)) is not None:
+                    transcript.reply(text)
             return
-        results = self._blocks("tool_result")
-        yield from (block.result() for block in results)
-        if texts or not results:
-            yield {"role": self.role, "content": "\n".join(texts)}
-
-    def _blocks(self, kind: str) -> list[ContentBlock]:
-        return [block for block in self.content if block.type == kind]
-
-
-class MessagesTool(Fields):
-    """One of another type is Anthropic's own, and is left out: agents send those along unasked."""
-
-    type: str = "custom"
-    name: Name = ""
-    description: str | None = None
-    input_schema: Schema | None = None
-    strict: bool = False
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        require(self, *(["name"] if self.type == "custom" else []))
-        return self
-
-
-class MessagesToolChoice(Fields):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-    def choice(self) -> ToolChoice:
-        if self.type == "tool":
-            return ToolChoice("required", [self.name], parallel=False)
-        return ToolChoice("required" if self.type == "any" else self.type, None, not self.disable_parallel_tool_use)
+        blocks = [block for block in self.content if not isinstance(block, ThinkingBlock)]
+        texts = [text for block in blocks if (text := block.text_in(transcript)) is not None]
+        if texts or (self.role == "user" and not blocks):
+            transcript.say(self.role, "\n".join(texts))
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    budget_tokens: Integer | None = None
+    display: str = "summarized"
 
 
 class OutputFormat(Fields):
@@ -115,38 +59,47 @@ class OutputFormat(Fields):
     schema_: Schema = Field(alias="schema")
 
 
-class OutputConfig(Fields):
+class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
 
 
 class CountFields(TurnFields):
-    also_unsupported: ClassVar = {"n": (1,), "mcp_servers": ([],), "container": (), "response_format": ()}
+    also_unsupported: ClassVar = {
+        **dict.fromkeys(("container", "response_format", "thread"), ()),
+        "n": (1,),
+        "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+    }
 
     messages: Items[InputMessage] = Field(min_length=1)
     system: Annotated[Items[TextBlock], or_text(TextBlock)] = Field(default_factory=list)
     tools: Items[MessagesTool] = Field(default_factory=list)
     tool_choice: MessagesToolChoice = Field(default_factory=MessagesToolChoice)
     thinking: Thinking = Field(default_factory=Thinking)
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
 
-    def chat(self) -> Chat:
-        system = "\n".join(block.text for block in self.system)
-        messages: list[Message] = [{"role": "system", "content": system}] if system else []
-        messages += [part for message in self.messages for part in message.for_template()]
-        tools = [tool for tool in self.tools if tool.type == "custom"]
-        is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        return Chat(
-            messages,
-            [Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in tools],
-            self.tool_choice.choice(),
-            self.variables(self.thinking.type != "disabled"),
-            continue_final_message=is_prefilled,
-        )
+    def chat(self, defaults: Mapping[str, Any]) -> Chat:
+        """`defaults` are the server's variables for the template."""
+        transcript, effort = Transcript(declared(self.tools)), self.output_config.effort
+        if system := "\n".join(block.text for block in self.system):
+            transcript.say("system", system)
+        last_question = max((at for at, message in enumerate(self.messages) if message.role == "user"), default=0)
+        for at, message in enumerate(self.messages):
+            if message.clear_at == "never" or at > last_question:
+                message.add_to(transcript)
+            effort = (message.output_config and message.output_config.effort) or effort
+        is_left_to_server = "thinking" not in self.model_fields_set and "enable_thinking" in defaults
+        is_wanted = defaults["enable_thinking"] if is_left_to_server else self.thinking.type != "disabled"
+        chat = transcript.chat(self.tool_choice.choice(), self.variables(is_wanted, effort))
+        last = chat.messages[-1] if chat.messages else {}
+        return replace(chat, continue_final_message=last.get("role") == "assistant" and "tool_calls" not in last)
 
 
 class MessagesFields(CountFields):
+    also_unsupported: ClassVar = CountFields.also_unsupported | {"compaction": ()}
+
     max_tokens: Integer
     stop_sequences: Items[str] = Field(default_factory=list)
-    output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None  # its earlier place
 
     def structures(self) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,123 +1,59 @@
 """A Responses request, and the conversation that it stands for."""
 
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
-from kvtide.server.apis.fields import (
-    Integer,
-    Items,
-    Name,
-    NoMedia,
-    Schema,
-    TurnFields,
-    or_text,
-    require,
+from kvtide.server.apis.fields import Integer, Items, TurnFields
+from kvtide.server.apis.openai.fields import ToolChoiceFields
+from kvtide.server.apis.responses.items import (
+    Conversation,
+    DocumentedItem,
+    InputItem,
+    Item,
+    OtherItem,
+    ReasoningUpdate,
+    TextOptions,
 )
-from kvtide.server.apis.openai.fields import Effort, ResponseFormat, ToolChoiceFields
+from kvtide.server.apis.responses.tools import BUILT_INS, ResponsesTool, offers, qualified
 from kvtide.server.http.body import Fields
-from kvtide.support.errors import InvalidRequestError
-from kvtide.text.chat.conversation import Call, Chat, Tool, ToolChoice, assistant_message, tool_message
-from kvtide.text.template import Message
-
-_STATE = ("previous_response_id", "conversation", "prompt")
-_STATELESS = "is not supported: this server stores no responses, so send the whole conversation in input"
-_TEXT_ARGUMENT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-_NEEDS = {
-    "message": ["role", "content"],
-    "function_call": ["call_id", "name"],
-    "custom_tool_call": ["call_id", "name"],
-    "function_call_output": ["call_id", "output"],
-    "custom_tool_call_output": ["call_id", "output"],
-    "reasoning": [],
-}
+from kvtide.text.chat.conversation import Chat, ToolChoice
 
 
-class ContentPart(Fields):
-    type: Annotated[Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"], NoMedia]
-    text: str
+class Reasoning(ReasoningUpdate):
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    mode: Literal["standard"] = "standard"
+    experimental: object = None
 
-
-Content = Annotated[Items[ContentPart], or_text(ContentPart)]
-
-
-class InputItem(Fields):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Content = Field(default_factory=list)
-    call_id: str = ""
-    name: str = ""
-    namespace: str = ""
-    arguments: str = ""
-    input: str = ""
-    output: Content = Field(default_factory=list)
-
-    @model_validator(mode="before")
+    @field_validator("experimental")
     @classmethod
-    def _strip_hosted_call(cls, given: object) -> object:
-        """What a hosted tool did for another model, earlier in this conversation."""
-        kind = given.get("type") if isinstance(given, dict) else None
-        return {"type": "reasoning"} if kind in ("web_search_call", "file_search_call") else given
-
-    @field_validator("type")
-    @classmethod
-    def _check_type(cls, given: str) -> str:
-        if given not in _NEEDS:
-            raise ValueError(_STATELESS if given == "item_reference" else f"must be one of {', '.join(_NEEDS)}")
-        return given
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        require(self, *_NEEDS[self.type])
-        return self
-
-    @property
-    def is_assistants(self) -> bool:
-        return self.role == "assistant" if self.type == "message" else not self.type.endswith("_output")
-
-    @property
-    def text(self) -> str:
-        return "\n".join(part.text for part in self.content or self.output)
-
-    def call(self) -> Call:
-        arguments = {"input": self.input} if self.type == "custom_tool_call" else self.arguments
-        return Call(self.call_id, _qualified(self.namespace, self.name), arguments)
+    def _refuse(cls, given: object) -> None:
+        if given:
+            raise ValueError("is not supported; leave it out")
 
 
-class ResponsesFunction(Fields):
-    """One that is neither a function nor custom runs on OpenAI's side, and is left out: agents send those unasked."""
-
-    type: str
-    name: Name = ""
-    description: str | None = None
-    parameters: Schema | None = None
-    strict: bool = False
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        require(self, *(["name"] if self.type in ("function", "custom", "namespace") else []))
-        return self
+class PromptCacheOptions(Fields):
+    prewarm: bool = False
 
 
-class ResponsesTool(ResponsesFunction):
-    tools: Items[ResponsesFunction] = Field(default_factory=list)  # of a namespace
-
-
-class TextOptions(Fields):
-    format: ResponseFormat | None = None
-
-
-class Reasoning(Fields):
-    effort: Effort | None = None
+class History(Fields):
+    input: Items[InputItem]
 
 
 class ResponsesFields(TurnFields):
     history_field: ClassVar = "input"
-    also_unsupported: ClassVar = {"n": (1,), "background": (False,), "top_logprobs": (0,), "response_format": ()}
+    also_unsupported: ClassVar = {
+        **dict.fromkeys(("conversation", "prompt", "response_format", "moderation", "background_options"), ()),
+        "n": (1,),
+        "background": (False,),
+        "top_logprobs": (0,),
+    }
 
-    input: Items[InputItem] = Field(min_length=1)
+    input: Items[InputItem] = Field(default_factory=list)
+    previous_response_id: str | None = None
     instructions: str | None = None
     tools: Items[ResponsesTool] = Field(default_factory=list)
     tool_choice: ToolChoiceFields | None = None
@@ -125,67 +61,69 @@ class ResponsesFields(TurnFields):
     max_output_tokens: Integer | None = None
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: Reasoning = Field(default_factory=Reasoning)
+    include: Items[str] = Field(default_factory=list)
+    prompt_cache_options: PromptCacheOptions = Field(default_factory=PromptCacheOptions)
     metadata: dict[str, Any] = Field(default_factory=dict)
 
-    @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
+    @field_validator("input", mode="before", json_schema_input_type=str | list[DocumentedItem])
     @classmethod
     def _as_items(cls, given: object) -> object:
-        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+        return as_items(given)
 
+    @field_validator("input")
     @classmethod
-    def read(cls, body: dict[str, Any]) -> Self:
-        for name in _STATE:
-            if body.get(name) is not None:
-                raise InvalidRequestError(f"{name} {_STATELESS}", name, "unsupported_parameter")
-        return super().read(body)
+    def _refuse_compacting(cls, items: list[Item]) -> list[Item]:
+        if items and isinstance(items[-1], OtherItem) and items[-1].type == "compaction_trigger":
+            raise ValueError("ends in a compaction_trigger, which is not supported; ask the model for a summary")
+        return items
+
+    @field_validator("include")
+    @classmethod
+    def _refuse_logprobs(cls, given: list[str]) -> list[str]:
+        if "message.output_text.logprobs" in given:
+            raise ValueError("asks for logprobs, which only chats and completions give")
+        return given
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _name_as_the_model_does(cls, given: object) -> object:
+        if isinstance(given, dict) and isinstance(given.get("tools"), list):
+            return given | {"tools": [*map(_as_function, given["tools"])]}
+        return _as_function(given)
+
+    @cached_property
+    def conversation(self) -> Conversation:
+        conversation = Conversation(offers(self.tools, may_defer=True), self.reasoning.effort, self.text.format)
+        conversation.note(self.instructions or "")
+        for item in self.input:
+            item.add_to(conversation)
+        if self.reasoning.context == "current_turn":
+            conversation.transcript.forget_earlier_thoughts()
+        return conversation
 
     def structures(self) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from super().structures()
-        if self.text.format:
-            yield from self.text.format.structures("text.format")
-
-    def functions(self) -> Iterator[tuple[str, str, ResponsesFunction]]:
-        """Each tool that the client runs, after the name under which the model knows it and its namespace."""
-        for tool in self.tools:
-            namespace = tool.name if tool.type == "namespace" else ""
-            for function in tool.tools if namespace else [tool]:
-                if function.type in ("function", "custom"):
-                    yield _qualified(namespace, function.name), namespace, function
+        if self.conversation.format:
+            yield from self.conversation.format.structures("text.format")
 
     def chat(self) -> Chat:
-        parallel, effort = self.parallel_tool_calls, self.reasoning.effort
-        tools = [
-            Tool(name, tool.description, _TEXT_ARGUMENT if tool.type == "custom" else tool.parameters, tool.strict)
-            for name, _, tool in self.functions()
-        ]
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        return Chat(
-            [*system, *_messages(self.input)],
-            tools,
-            self.tool_choice.choice(parallel) if self.tool_choice else ToolChoice(parallel=parallel),
-            self.variables(effort=effort),
-        )
+        parallel, conversation = self.parallel_tool_calls, self.conversation
+        choice = self.tool_choice.choice(parallel) if self.tool_choice else ToolChoice(parallel=parallel)
+        if choice.names:  # a choice need not give the namespace
+            known = {offer.name: name for name, offer in conversation.offers.items() if offer.name != name}
+            names = [name if name in conversation.offers else known.get(name, name) for name in choice.names]
+            choice = replace(choice, names=names)
+        return conversation.transcript.chat(choice, self.variables(None, conversation.effort))
 
 
-def _messages(items: Sequence[InputItem]) -> Iterator[Message]:
-    """A reply's reasoning, text and calls are separate items here, and one message in a template."""
-    for is_assistants, run in groupby(items, lambda item: item.is_assistants):
-        parts = list(run)
-        if is_assistants:
-            text = "\n".join(part.text for part in parts if part.type == "message")
-            reasoning = "".join(part.text for part in parts if part.type == "reasoning")
-            calls = [part.call() for part in parts if part.type.endswith("_call")]
-            if any(part.type != "reasoning" for part in parts):
-                yield assistant_message(text, reasoning, calls)
-            continue
-        for part in parts:
-            role = "system" if part.role == "developer" else part.role
-            yield (
-                {"role": role, "content": part.text}
-                if part.type == "message"
-                else tool_message(part.call_id, part.text)
-            )
+def as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-def _qualified(namespace: str, name: str) -> str:
-    return f"{namespace}.{name}" if namespace else name
+def _as_function(given: Any) -> object:
+    match given:
+        case {"type": str(kind)} if kind in BUILT_INS:
+            return {"type": "function", "name": kind}
+        case {"name": str(name), "namespace": str(namespace)}:
+            return given | {"name": qualified(namespace, name)}
+    return given

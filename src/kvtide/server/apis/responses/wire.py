@@ -3,35 +3,34 @@
 import itertools
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import orjson
 
 from kvtide.runtime.intake import Turn
 from kvtide.server.apis.blocks import Block, BlockWire, Event
+from kvtide.server.apis.openai.custom import custom_input
 from kvtide.server.apis.responses.fields import ResponsesFields
+from kvtide.server.apis.responses.state import State, item_id
+from kvtide.server.apis.responses.tools import BUILT_INS
 from kvtide.server.bridge import Generation
 from kvtide.server.http.errors import Problem
 from kvtide.support.errors import InvalidRequestError
-from kvtide.text.tokenizer import Tokenizer
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _EVENTS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 _MAX_ECHO_BYTES = 2**20  # beyond what its prompt accounts for
-_ECHOED = {"instructions": None, "max_output_tokens": None, "temperature": 1, "top_p": 1, "tool_choice": "auto"}
+_ECHOED = {"instructions": None, "max_output_tokens": None, "previous_response_id": None, "tool_choice": "auto"}
 
 
 class ResponsesWire(BlockWire):
     id_prefix = "resp"
 
-    def __init__(
-        self, turn: Turn, model: str, fields: ResponsesFields, body: dict[str, Any], tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, turn: Turn, model: str, fields: ResponsesFields, body: dict[str, Any], state: State) -> None:
         super().__init__(turn)
-        self._functions = {name: (namespace, function) for name, namespace, function in fields.functions()}
+        self._offers = fields.conversation.offers
         self._numbers = itertools.count()
-        self._tokenizer = tokenizer
+        self._state = state
         self._head = {
             "id": self.id,
             "object": "response",
@@ -42,8 +41,9 @@ class ResponsesWire(BlockWire):
             "text": body.get("text") or {"format": {"type": "text"}},
             "parallel_tool_calls": fields.parallel_tool_calls,
             "metadata": fields.metadata,
-            "store": False,
-            "previous_response_id": None,
+            "temperature": turn.request.params.temperature,
+            "top_p": turn.request.params.top_p,
+            "store": state.will_store,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -56,20 +56,22 @@ class ResponsesWire(BlockWire):
             raise InvalidRequestError(message, "metadata")
 
     def body(self, generation: Generation) -> dict[str, Any]:
+        """It is stored before the client has it, so the next request finds it however soon that comes."""
         is_cut = self.finish_reason == "length"
         usage = {
             "input_tokens": generation.prompt_tokens,
             "input_tokens_details": {"cached_tokens": generation.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": generation.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._count_reasoning()},
+            "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
             "total_tokens": generation.prompt_tokens + generation.output_tokens,
         }
-        return self._head | {
+        response = self._head | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": [self._finished_item(block) for block in self.blocks],
             "usage": usage,
         }
+        return response | {"store": self._state.save(response)}
 
     def frames(self, events: Iterable[Event]) -> bytes:
         return super().frames(
@@ -79,23 +81,39 @@ class ResponsesWire(BlockWire):
     def begin(self, generation: Generation | None = None) -> list[Event]:
         return [{"type": kind, "response": self._head} for kind in ("created", "in_progress")]
 
+    def ping(self) -> bytes:
+        events, self.has_begun = self.begin()[self.has_begun :], True
+        return self.frames(events)
+
+    def holds_back(self, call: Block) -> bool:
+        return self._type(call) in BUILT_INS
+
+    def can_give(self, call: Block) -> bool:
+        return BUILT_INS[self._type(call)].read(call.text) is not None
+
     def open(self, block: Block) -> Iterator[Event]:
         yield {"type": "output_item.added", "output_index": block.index, "item": self._item(block, None, "in_progress")}
         if block.kind != "call":
             yield {"type": "content_part.added", **self._place(block), "part": _part(block, "")}
 
     def grow(self, block: Block, text: str) -> Iterator[Event]:
-        if not self._is_custom(block):  # whose text is known only once its JSON is complete
+        if self._type(block) in ("function", ""):  # a custom tool's text is known only once its JSON is complete
             yield {"type": f"{_EVENTS[block.kind]}.delta", **self._place(block), "delta": text, **_logprobs(block)}
 
     def close(self, block: Block) -> Iterator[Event]:
         place, item = self._place(block), self._finished_item(block)
-        if self._is_custom(block):
+        if self._type(block) == "shell":
+            for number, command in enumerate(item["action"]["commands"]):
+                which = {"output_index": block.index, "command_index": number}
+                yield {"type": "shell_call_command.added", **which, "command": ""}
+                yield {"type": "shell_call_command.delta", **which, "delta": command}
+                yield {"type": "shell_call_command.done", **which, "command": command}
+        elif self._type(block) == "custom":
             yield {"type": "custom_tool_call_input.delta", **place, "delta": item["input"]}
             yield {"type": "custom_tool_call_input.done", **place, "input": item["input"]}
-        elif block.kind == "call":
+        elif item["type"] == "function_call":
             yield {"type": "function_call_arguments.done", **place, "name": item["name"], "arguments": block.text}
-        else:
+        elif block.kind != "call":
             yield {"type": f"{_EVENTS[block.kind]}.done", **place, "text": block.text, **_logprobs(block)}
             yield {"type": "content_part.done", **place, "part": _part(block, block.text)}
         yield {"type": "output_item.done", "output_index": block.index, "item": item}
@@ -110,18 +128,8 @@ class ResponsesWire(BlockWire):
         # Agents act on the first of these two, and the SDK raises on the second.
         return self.frames([*([] if self.has_begun else self.begin()), failed]) + problem.last_events("/v1/responses")
 
-    def _count_reasoning(self) -> int:
-        if self.blocks[0].kind != "reasoning":
-            return 0
-        ending, closer = b"", self._turn.expected.thought.closer.encode()
-        for count, token in enumerate(self.tokens, 1):
-            ending = ending[-len(closer) :] + self._tokenizer.token_bytes(token)
-            if closer in ending:
-                return count
-        return len(self.tokens)
-
     def _finished_item(self, block: Block) -> dict[str, Any]:
-        is_cut = self.finish_reason == "length" and block is self.blocks[-1]
+        is_cut = self.finish_reason == "length" and block is self.blocks[-1] and not self.holds_back(block)
         return self._item(block, block.text, "incomplete" if is_cut else "completed")
 
     def _item(self, block: Block, text: str | None, status: str) -> dict[str, Any]:
@@ -132,23 +140,32 @@ class ResponsesWire(BlockWire):
             return item | (
                 {"type": "message", "role": "assistant"} if is_text else {"type": "reasoning", "summary": []}
             )
-        item |= {"call_id": block.call_id, "name": block.name}
-        namespace, function = self._functions.get(block.name, ("", None))
-        if namespace and function:
-            item |= {"namespace": namespace, "name": function.name}
-        if self._is_custom(block):
-            return item | {"type": "custom_tool_call", "input": _text_argument(text or "")}
+        item["call_id"], kind = block.call_id, self._type(block)
+        if built_in := BUILT_INS.get(kind):
+            # A shell's commands follow in events of their own.
+            arguments = {"commands": []} if kind == "shell" and text is None else built_in.read(block.text)
+            runner = {"execution": "client"} if kind == "tool_search" else {}
+            return item | {"type": f"{kind}_call", built_in.key: arguments, **runner}
+        offer = self._offers.get(block.name)
+        item |= (
+            {"namespace": offer.namespace, "name": offer.name} if offer and offer.namespace else {"name": block.name}
+        )
+        if kind == "custom":
+            return item | {"type": "custom_tool_call", "input": custom_input(text or "")}
         return item | {"type": "function_call", "arguments": text or ""}
 
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self.id.removeprefix('resp_')}{block.index}"
+        return item_id(_ID_PREFIXES[block.kind], self.id, block.index)
 
     def _place(self, block: Block) -> dict[str, Any]:
         place = {"item_id": self._item_id(block), "output_index": block.index}
         return place if block.kind == "call" else place | {"content_index": 0}
 
-    def _is_custom(self, block: Block) -> bool:
-        return block.name in self._functions and self._functions[block.name][1].type == "custom"
+    def _type(self, block: Block) -> str:
+        """Of the tool that it calls. Empty if it is no call."""
+        if block.kind != "call":
+            return ""
+        return self._offers[block.name].type if block.name in self._offers else "function"
 
 
 def _part(block: Block, text: str) -> dict[str, Any]:
@@ -159,10 +176,3 @@ def _part(block: Block, text: str) -> dict[str, Any]:
 
 def _logprobs(block: Block) -> dict[str, list[object]]:
     return {"logprobs": []} if block.kind == "text" else {}
-
-
-def _text_argument(arguments: str) -> str:
-    with suppress(ValueError, KeyError):
-        if isinstance(text := orjson.loads(arguments)["input"], str):
-            return text
-    return arguments
