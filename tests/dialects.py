@@ -148,6 +148,12 @@ _CALLS = {
         {%- for k, v in arguments.items() %}
             {{- '<arg_key>' + k + '</arg_key><arg_value>' + (v if v is string else v | tojson) + '</arg_value>' }}
         {%- endfor %}</tool_call>""",
+    "cdata": """<function name="{{ name }}">
+        {%- for k, v in arguments.items() %}
+            {%- set text = v if v is string else v | tojson %}
+            {{- '<param name="' + k + '">' + ('<![CDATA[' + text + ']]>' if '<' in text else text) + '</param>' }}
+        {%- endfor %}</function>""",
+    "lines": """{{- '<calls>\\n' * loop.first + call.function | tojson + '\\n' + '</calls>' * loop.last }}""",
     "pythonic": """{{- '[' if loop.first else ', ' }}{{ name }}(
         {%- for k, v in arguments.items() %}{{ k }}={{ ([v] | string)[1:-1] }}
             {{- '' if loop.last else ', ' }}
@@ -159,17 +165,17 @@ _CALLS = {
             {%- elif v is sequence %}[{% for one in v %}{{ show(one) }}{{ ',' * (not loop.last) }}{% endfor %}]
             {%- else %}{{ v | tojson }}{% endif %}
         {%- endmacro %}<|tool_call>call:{{ name }}{{ show(arguments) }}<tool_call|>""",
-    "deepseek": """{{- '<BcallsB>' * loop.first + '<BcallB>function<BsepB>' + name + '\\n```json\\n' + arguments }}
-        {{- '\\n```<Bcall_endB>' + ('<Bcalls_endB>' if loop.last else '\\n') }}""",
-    "dsml": """{{- '<BDSMLBcalls>\\n' * loop.first + '<BDSMLBinvoke name="' + name + '">\\n' }}
+    "deepseek": """{{- '<¦calls¦>' * loop.first + '<¦call¦>function<¦sep¦>' + name + '\\n```json\\n' + arguments }}
+        {{- '\\n```<¦call_end¦>' + ('<¦calls_end¦>' if loop.last else '\\n') }}""",
+    "dsml": """{{- '<¦DSML¦calls>\\n' * loop.first + '<¦DSML¦invoke name="' + name + '">\\n' }}
         {%- for k, v in arguments.items() %}
-            {{- '<BDSMLBparameter name="' + k + '" string="' + (v is string) | tojson + '">' }}
-            {{- (v if v is string else v | tojson) + '</BDSMLBparameter>\\n' }}
-        {%- endfor %}{{ '</BDSMLBinvoke>\\n' + '</BDSMLBcalls>' * loop.last }}""",
+            {{- '<¦DSML¦parameter name="' + k + '" string="' + (v is string) | tojson + '">' }}
+            {{- (v if v is string else v | tojson) + '</¦DSML¦parameter>\\n' }}
+        {%- endfor %}{{ '</¦DSML¦invoke>\\n' + '</¦DSML¦calls>' * loop.last }}""",
 }
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 # One for each kind of format. Those of LFM2 and Granite show tools, and leave calls to the message's text.
-FORMATS = {name: _TURNS.replace("CALL", call.replace("B", _BAR)) for name, call in _CALLS.items()} | {
+FORMATS = {name: _TURNS.replace("CALL", call.replace("¦", _BAR)) for name, call in _CALLS.items()} | {
     **{name: source for name, source in TEMPLATES.items() if source},
     "harmony": HARMONY,
     "lfm2": "{{ 'List of tools: ' if tools }}" + _TURNS.replace("CALL", ""),

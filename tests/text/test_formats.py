@@ -214,8 +214,9 @@ def test_the_grammar_takes_calls_as_the_format_writes_them(tokenizer, dialect, m
 @pytest.mark.parametrize("tokenizer", ["qwen3-coder"], indirect=True)
 def test_a_keyword_that_no_grammar_takes_is_refused_only_in_a_strict_tool(matcher_of):
     loose = tool("f", {"a": {"type": "string", "pattern": "(?=a)b"}, "b": {"type": "array", "uniqueItems": True}})
+    loose.parameters["properties"] |= {"c": {"type": "string", "maxLength": 4096}, "d": {"$ref": "#/x"}, "e": True}
     assert not matcher_of(Chat([], [loose], ToolChoice("required")))[0].is_error()
-    with pytest.raises(ValueError, match=r"uniqueItems|look"):
+    with pytest.raises(ValueError, match=r"uniqueItems|look|#/x"):
         matcher_of(Chat([], [replace(loose, strict=True)]))
 
 

@@ -57,6 +57,8 @@ class CallReader:
         while (yield from self._call(is_announced)):
             if (yield from self._accept_any(separators)):
                 continue
+            if form.between.isspace() and form.is_object and (yield from cursor.look(loosely("{"))):
+                continue
             yield from self._accept_any(ends)
             self._settle()
             yield from cursor.space()
@@ -133,7 +135,7 @@ class CallReader:
         with suppress(ValueError):
             call = read_json("".join(parts))
             name = next(filter(None, map(call.get, [*name_keys, "name"])), None)
-            arguments = next(filter(None, map(call.get, [*argument_keys, "arguments", "parameters"])), {})
+            arguments: object = next(filter(None, map(call.get, [*argument_keys, "arguments", "parameters"])), {})
             if isinstance(arguments, str):
                 arguments = read_json(arguments)
             if isinstance(name, str) and isinstance(arguments, dict) and (is_announced or name in self._tools):
@@ -199,6 +201,8 @@ class CallReader:
         cursor = self._cursor
         opener, closer = each.string if is_marked else each.other
         yield from cursor.accept_exactly(opener[len(opener.rstrip()) :])
+        if (yield from cursor.accept_exactly(each.fence[0])):
+            closer, is_marked = each.fence[1] + closer, True
         streams = (not types or "string" in types) if is_marked else types == {"string"}
         parts: list[str] = []
         sink = (lambda text: self._add(to_json(text)[1:-1])) if streams else parts.append

@@ -95,9 +95,8 @@ class Cursor:
             self.take(len(match[0]))
         return match
 
-    def accept_exactly(self, text: str) -> Reading[None]:
-        if (yield from self.peek(len(text))) == text:
-            self.take(len(text))
+    def accept_exactly(self, text: str) -> Reading[bool]:
+        return bool(text and (yield from self.accept(_any_of((text,))[0])))
 
     def ends_within(self, texts: Sequence[str]) -> Reading[bool]:
         """Whether all that is left is a part of one of these, as when the token limit cuts a tag off."""

@@ -67,6 +67,7 @@ class Parameters:
     string: tuple[str, str]  # the text on each side of a string
     other: tuple[str, str]  # and of any other value. One that nothing closes is a literal, which shows its own end.
     separator: str = ""
+    fence: tuple[str, str] = ("", "")  # may stand around a string, and is no part of it
 
     @property
     def escapes(self) -> bool:
@@ -84,6 +85,7 @@ class Parameters:
         return self.key + name + (repr(value) if self.escapes else _json(value)).join(self.other)
 
 
+CDATA = ("<![CDATA[", "]]>")
 KEYWORDS = Parameters(string=('="', '"'), other=("=", ""), separator=", ")
 
 
@@ -180,7 +182,7 @@ HARMONY_CALLS = CallFormat(
     other_openers=("<|channel|>analysis to=",),
     first_opener="to=",
 )
-# For a template that shows tools and writes no calls: by words of its prompt.
+# For a template that shows tools and writes no calls: by words of its prompt, or else by the opener.
 ASKED_FOR = {GRANITE.opener: GRANITE, "List of tools: ": LFM2, HERMES.opener: HERMES}
 
 

@@ -71,9 +71,13 @@ class Traits:
         form = self._written[0]
         if not form and self.shows_tools and not self.has_unknown_calls:
             prompt = self.render([_QUESTION], tools=_TOOLS)
-            form = next((form for words, form in formats.ASKED_FOR.items() if words in prompt), None)
+            asked = [form for words, form in formats.ASKED_FOR.items() if words in prompt]
+            known = [form for form in formats.ASKED_FOR.values() if form.opener in self._tokenizer.added_ids]
+            form = next(iter(asked + known), None)
         if not form:
             return GENERIC
+        if form.parameters and formats.CDATA[0] in self.source:
+            form = replace(form, parameters=replace(form.parameters, fence=formats.CDATA))
         texts = "\n".join(form.texts)
         markup = (token for token in self._tokenizer.added_ids if token.strip() and not token[0].isalnum())
         return replace(form, tokens=frozenset(token for token in markup if token in texts))

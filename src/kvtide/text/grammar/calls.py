@@ -13,6 +13,7 @@ from kvtide.text.grammar.rules import ANYTHING, Rules, either, quoted
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # as templates write
 _LOOSE_STYLE = {**_STYLE, "lenient": True, "coerce_one_of": True}  # passes over what it cannot express
 _MAX_DEPTH = 4  # of values in Gemma's notation; those within are JSON, which the parser reads too
+_MAX_LOOSE_LENGTH = 4096  # a longer bound might not compile, which must not fail a loose tool
 _NOTES = {"type", "title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 _DATE, _TIME = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])", "([01][0-9]|2[0-3])(:[0-5][0-9]){2}"
 _ZONE = r"(\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
@@ -110,9 +111,10 @@ class _Arguments:
     def _string(self, schema: Schema, closer: str) -> str:
         """One that is written as it is, with its closer."""
         limits = [_FORMATS[form]] if (form := str(schema.get("format"))) in _FORMATS else []
-        least, most = (schema.get(name) if type(schema.get(name)) is int else "" for name in ("minLength", "maxLength"))
-        if (least or most != "") and (self._is_strict or 0 <= (least or 0) <= (most or 0) <= 4096):
-            limits.append(f"(?s:.{{{least or 0},{most}}})")
+        lengths = {name: schema[name] for name in ("minLength", "maxLength") if type(schema.get(name)) is int}
+        least, most = lengths.get("minLength", 0), lengths.get("maxLength")
+        if lengths and (self._is_strict or 0 <= least <= (least if most is None else most) <= _MAX_LOOSE_LENGTH):
+            limits.append(f"(?s:.{{{least},{'' if most is None else most}}})")
         if self._is_strict and isinstance(pattern := schema.get("pattern"), str):
             limits.append(_whole_match(pattern))
         if not limits:
