@@ -1,6 +1,10 @@
+import math
+
 import pytest
 
 from kvtide.engine.scheduling.admission import MAX_OVERTAKES
+from kvtide.engine.scheduling.costs import StepCosts, Work
+from kvtide.engine.scheduling.policy import PLACES_PER_DOUBLING
 from kvtide.support.errors import InvalidRequestError
 from tests.engine.fake import Client, ask, make_engine, text
 
@@ -42,7 +46,7 @@ def test_small_requests_pass_a_large_one_but_cannot_starve_it():
         client.add(ask(text(10, seed), 3))
         client.step()
     client.run()
-    assert 1 < client.finish_order.index(large) <= 1 + MAX_OVERTAKES
+    assert 1 < client.finish_order.index(large) <= 1 + PLACES_PER_DOUBLING * math.log2(11) + MAX_OVERTAKES
     assert client.is_right(large)
 
 
@@ -89,6 +93,50 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     client.add(ask(text(600, 2)), short)
     client.step()
     assert len(client.tokens(short)) == 1
+
+
+@pytest.mark.parametrize(("policy", "order"), [("weighed", [2, 1, 0]), ("fcfs", [0, 1, 2])])
+@pytest.mark.parametrize("num_seats", [1, 8], ids=["queued", "admitted"])
+def test_prompts_go_in_order_of_their_uncached_work(policy, order, num_seats):
+    engine = make_engine(max_num_seqs=num_seats, max_num_batched_tokens=32, scheduling_policy=policy)
+    client = Client(engine).run(ask(text(256), 1))
+    requests = [ask(prompt, 1) for prompt in (text(200, 1), text(100, 2), text(256) + text(40, 3))]
+    assert client.run(*requests).finish_order[1:] == [requests[at] for at in order]
+
+
+@pytest.mark.parametrize("num_seats", [1, 8])
+@pytest.mark.parametrize("step_tokens", [128, 32], ids=["ordinary", "bulk"])
+def test_the_longest_prompt_is_answered_within_its_bound_among_short_ones_at_90_percent_of_capacity(
+    num_seats, step_tokens
+):
+    costs, now, length = StepCosts(1, (0.01, 0.02, 0.25)), 0, 512
+    engine = make_engine(costs=costs, max_model_len=length, max_num_seqs=num_seats, max_num_batched_tokens=step_tokens)
+    run = engine.backend.run
+
+    def timed(step):
+        nonlocal now
+        now += costs.seconds(Work.of(step))
+        return run(step)
+
+    engine.backend.run = timed
+    client = Client(engine).run(*(ask(text(16, seed), 2) for seed in range(16)))
+    gap, start, shorts = now / 16 / 0.9, now, []
+    client.add(longest := ask(text(length - 1), 1), ask(text(16, 99), 2))
+    places = PLACES_PER_DOUBLING * math.log2(length / 32) + MAX_OVERTAKES
+    while longest not in client.finish_order:
+        assert now - start < (places + 1) * gap + length / 4 * costs.for_rows(4 + num_seats)
+        while start + len(shorts) * gap <= now:
+            shorts.append(ask(text(16, 100 + len(shorts)), 2))
+            client.add(shorts[-1])
+        client.step()
+    if num_seats == 1 or step_tokens == 128:  # in bulk it has half of each step, and those after it have the rest
+        assert len(set(shorts) & set(client.finish_order)) <= places
+
+
+def test_an_endless_queue_of_short_prompts_passes_a_long_one_only_so_often():
+    client, shorts = Client(make_engine(max_num_seqs=1)), [ask([1], 1) for _ in range(60)]
+    client.run(long := ask(text(256), 1), *shorts)
+    assert client.finish_order.index(long) == 3 * PLACES_PER_DOUBLING - 1
 
 
 def test_waiting_requests_start_in_order_of_priority_and_then_of_arrival():

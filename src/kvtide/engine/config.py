@@ -1,4 +1,8 @@
 from dataclasses import dataclass
+from typing import Literal
+
+# vLLM's `priority` is `fcfs` with priorities, which count here under any policy.
+SchedulingPolicy = Literal["weighed", "fcfs", "priority"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -8,6 +12,7 @@ class EngineConfig:
     eos_token_ids: frozenset[int] = frozenset()
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 256
+    scheduling_policy: SchedulingPolicy = "weighed"
     speculate: int = 0
     seed: int | None = None  # of the requests that have none
     max_waiting_requests: int = 1024

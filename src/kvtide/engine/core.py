@@ -77,7 +77,7 @@ class Engine:
         scores, ends = Logprobs(params.prompt_logprobs or 0), self._end_tokens(request)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         group = self._groups[request] = SequenceGroup(request, next(self._arrivals), max_len, ends, scores, seed)
-        call = self.scheduler.shares.call_of(request)
+        call = self.scheduler.call_of(request, prepared.table)
         for index in range(params.n):
             table = prepared.table.fork()
             table.is_first_run, table.is_warming = index == 0, request.is_warming

@@ -70,6 +70,21 @@ class Sequence:
         return self.prompt_len - self.kv.table.reused_until
 
     @property
+    def num_computed(self) -> int:
+        return self.kv.num_computed
+
+    @property
+    def num_drawn(self) -> int:
+        return len(self.tokens) - self.prompt_len
+
+    @property
+    def num_to_draw(self) -> int | None:
+        group, params = self.group, self.params
+        has_ends = group.end_tokens or params.stop_tokens or params.stop
+        may_end_sooner = has_ends and self.prompt_len + params.min_tokens < group.max_len
+        return None if may_end_sooner else group.max_len - len(self.tokens)
+
+    @property
     def num_ready(self) -> int:
         if self.kv.is_resuming or (self.guide and self.guide.mask is None):
             return 0

@@ -13,7 +13,7 @@ from kvtide.engine.request import Request
 PLACES_PER_PRIORITY = 1024
 _SURE_PART = 4  # a call is sure of a quarter of its tenant's seats
 
-by_rank = attrgetter("rank")
+by_rank, _by_place = attrgetter("rank"), attrgetter("place", "rank")
 
 
 class Runner(Protocol):
@@ -35,6 +35,16 @@ class Runner(Protocol):
     @property
     def num_uncached(self) -> int:
         """Of its prompt, when it was admitted."""
+
+    @property
+    def num_computed(self) -> int: ...
+
+    @property
+    def num_drawn(self) -> int: ...
+
+    @property
+    def num_to_draw(self) -> int | None:
+        """How many more tokens it will draw, if nothing can end it sooner."""
 
     def draft(self, limit: int, min_odds: float) -> list[int]:
         """Guesses at its next tokens."""
@@ -60,7 +70,7 @@ class Share(Generic[R]):
 
     account: Account
     turn: int  # when it came, or was last given a seat
-    queue: list["Call[R]"] = field(default_factory=list)  # those that wait for a seat and are not paused, by rank
+    queue: list["Call[R]"] = field(default_factory=list)  # those that wait for a seat and are not paused, by place
     num_arrivals: int = 0
     num_running: int = 0
     num_waiting: int = 0
@@ -79,6 +89,7 @@ class Call(Generic[R]):
     share: Share[R]
     priority: int
     rank: tuple[int, int]  # within its share; lower first
+    place: float  # in its share's queue: its rank, with its handicap until it has run
     waiting: list[R] = field(default_factory=list)  # by rank
     num_running: int = 0
     is_paused: bool = False  # its client is behind with reading
@@ -114,14 +125,14 @@ class Shares(Generic[R]):
         """Each account that has anything in the engine is listed, if only with 0."""
         return Counter({account: share.num_waiting for account, share in self.by_account.copy().items()})
 
-    def call_of(self, request: Request) -> Call[R]:
+    def call_of(self, request: Request, handicap: float = 0) -> Call[R]:
         """It lasts for as long as it has a sequence."""
         name, account = request.call or request, Account.of(request)
         if name not in self._calls:
             share = self.by_account.setdefault(account, Share(account, next(self._turns)))
             priority, share.num_arrivals = int(request.priority), share.num_arrivals + 1
             rank = share.num_arrivals + priority * PLACES_PER_PRIORITY, share.num_arrivals
-            self._calls[name] = Call(name, share, priority, rank)
+            self._calls[name] = Call(name, share, priority, rank, rank[0] + handicap)
         return self._calls[name]
 
     def set_paused(self, name: object, is_paused: bool) -> None:
@@ -130,12 +141,12 @@ class Shares(Generic[R]):
             if call.waiting and is_paused:
                 call.share.queue.remove(call)
             elif call.waiting:
-                insort(call.share.queue, call, key=by_rank)
+                insort(call.share.queue, call, key=_by_place)
 
     def enqueue(self, sequence: R) -> None:
         call = sequence.call
         if not call.waiting and not call.is_paused:
-            insort(call.share.queue, call, key=by_rank)
+            insort(call.share.queue, call, key=_by_place)
         insort(call.waiting, sequence, key=by_rank)
         call.share.num_waiting += 1
         self.num_waiting += 1
@@ -158,6 +169,8 @@ class Shares(Generic[R]):
 
     def unseat(self, sequence: R) -> None:
         self.running.remove(sequence)
+        if not sequence.call.waiting:
+            sequence.call.place = sequence.call.rank[0]
         sequence.is_running = False
         sequence.call.num_running -= 1
         sequence.call.share.num_running -= 1
@@ -176,4 +189,4 @@ class Shares(Generic[R]):
         for share in self.by_account.values():
             calls = [call for call in self._calls.values() if call.share is share]
             assert calls and share.num_running == sum(call.num_running for call in calls), "a share is miscounted"
-            assert share.queue == sorted((call for call in calls if call.waiting and not call.is_paused), key=by_rank)
+            assert share.queue == sorted((call for call in calls if call.waiting and not call.is_paused), key=_by_place)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from kvtide.engine.config import EngineConfig
+from kvtide.engine.config import EngineConfig, SchedulingPolicy
 from kvtide.settings.config_file import CONFIG_VERSION, read_config
 from kvtide.settings.given import Given, flag, read_object
 from kvtide.settings.translation import ONLINE_FORMATS, translate
@@ -164,6 +164,8 @@ class Settings(BaseModel):
     """The most sequences that run at once."""
     max_num_batched_tokens: Count = EngineConfig.max_num_batched_tokens
     """The most tokens in a step. Longer prompts are computed in chunks."""
+    scheduling_policy: Annotated[SchedulingPolicy, _from_text(str.lower)] = EngineConfig.scheduling_policy
+    """weighed puts short prompts first and sizes steps by their measured cost. fcfs goes by arrival, in full steps."""
     max_n: Positive = EngineConfig.max_n
     """The most samples of one request."""
     max_logprobs: Integer = Field(default=EngineConfig.max_logprobs, ge=0)

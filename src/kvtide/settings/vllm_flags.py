@@ -81,7 +81,7 @@ _HARMLESS = {
         long-prefill-token-threshold-adaptive max-async-kv-loads-per-step= max-long-partial-prefills=
         max-num-inflight-kv-loads= max-num-partial-prefills= max-num-scheduled-tokens= multi-step-stream-outputs
         num-lookahead-slots= num-scheduler-steps= preemption-mode= prefill-hold-max-wait= prefill-hold-ttft-weight=
-        prefill-schedule-interval= scheduler-delay-factor= scheduler-reserve-full-isl scheduling-policy=
+        prefill-schedule-interval= scheduler-delay-factor= scheduler-reserve-full-isl
         stream-interval= watermark=
     """,
     "How drafts are made: kvtide takes them from earlier text": """

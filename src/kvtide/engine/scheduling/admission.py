@@ -5,12 +5,14 @@ pool alone: nothing can deadlock.
 """
 
 from kvtide.engine.config import EngineConfig
+from kvtide.engine.request import Request
 from kvtide.engine.scheduling.costs import CostEstimator
 from kvtide.engine.scheduling.policy import Chunk, Policy
 from kvtide.engine.sequence import Sequence
-from kvtide.engine.shares import Shares
+from kvtide.engine.shares import Call, Shares
 from kvtide.kv.blocks import Match
 from kvtide.kv.cache import KVCache
+from kvtide.kv.table import BlockTable
 from kvtide.telemetry.meter import Meter
 from kvtide.telemetry.stats import Reclaim
 
@@ -21,12 +23,18 @@ class Scheduler:
     def __init__(self, config: EngineConfig, cache: KVCache, meter: Meter) -> None:
         self._cache = cache
         self._meter = meter
-        self._policy = Policy(config.max_num_batched_tokens, config.speculate)
+        self._policy = Policy(config.max_num_batched_tokens, config.speculate, config.scheduling_policy == "weighed")
         self._num_seats = min(config.max_num_seqs, config.max_num_batched_tokens)
         self.estimator = CostEstimator()
         self.shares: Shares[Sequence] = Shares()
         self.running = self.shares.running
         self.is_settled = False  # whether `allocate` would only let the runners grow
+
+    def call_of(self, request: Request, table: BlockTable) -> Call[Sequence]:
+        """Its place in the queue goes by what the pool lacks of its first prompt when it arrives."""
+        length = len(request.prompt)
+        num_uncached = length - self._cache.blocks.match(table, length).num_tokens
+        return self.shares.call_of(request, self._policy.handicap(num_uncached))
 
     def add(self, sequence: Sequence) -> None:
         self.shares.enqueue(sequence)

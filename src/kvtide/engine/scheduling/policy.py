@@ -1,24 +1,31 @@
 """Who runs next, who gives way, and who computes how many tokens. It changes nothing, so a simulation can drive it.
 
-Between tenants, the one with the fewest seats goes first. Within a tenant, sequences go by rank, except that one API
-call with many samples keeps only a part of the tenant's seats while others want them.
+Between tenants, the one with the fewest seats goes first. Within a tenant, sequences go by arrival, moved by their
+priority and by their prompt's uncached work, except that one API call with many samples keeps only a part of the
+tenant's seats while others want them.
 """
 
 import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 from typing import Generic, NamedTuple
 
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.step import FEW_TOKENS
 from kvtide.engine.scheduling.costs import StepCosts
+from kvtide.engine.scheduling.prefill import best_prefill
 from kvtide.engine.shares import Call, R, Share, Shares, by_rank
 from kvtide.engine.speculate import break_even_odds
 
 # Sequences that one round of admission may pass over. They keep a step's cost apart from the length of the queue.
 _MAX_PASSED, _MAX_PASSED_IN_CALL = 32, 8
+PLACES_PER_DOUBLING = 12  # More lowers the mean latency and raises its tail: benchmarks/latency.py.
+_LEAST_CHUNK = 4  # tokens that a flow's prompts are sure of in every step
+_MOST_DECODED = BLOCK_TOKENS + 1  # in a step: a recurrent model computes its accepted drafts again
 _LONG_PROMPT_STEPS = 8
 _TURN_SECONDS = 0.08  # of a step, for a flow that holds up a smaller one
 _LONE_TURNS = 3  # in a step of bulk work that is alone, for which a newcomer has to wait
@@ -36,6 +43,16 @@ class Chunk(NamedTuple, Generic[R]):
 class Policy:
     max_tokens: int  # in a step
     max_draft: int = 0
+    weighs: bool = True  # or else it is first come, first served, in steps that are as full as they may be
+
+    def handicap(self, num_tokens: int) -> float:
+        """By how many later arrivals of its tenant a prompt with this much to compute may be passed.
+
+        Shortest first has the lowest mean latency, and arrival order the lowest tail. A head start that goes with the
+        logarithm of the work gets most of both (Yu and Scully's Boost, arXiv 2404.08826). Counted in arrivals, it ages
+        a prompt without a clock, and at the pace of any machine.
+        """
+        return self.weighs * PLACES_PER_DOUBLING * math.log2(max(1, num_tokens / BLOCK_TOKENS))
 
     def candidates(self, shares: Shares[R]) -> Iterator[R]:
         """One round of admission. A sequence that is left waiting is passed over, with its request's other samples."""
@@ -98,59 +115,76 @@ class Policy:
     def split(self, running: list[R], costs: StepCosts) -> list[Chunk[R]]:
         """Each tenant has two flows: its bulk work, which is long prompts and calls with many samples, and the rest.
 
-        Tenants have equal shares of the step, as a tenant's flows have of its share. What one leaves, others get.
+        Tenants have equal shares of the step and of its prompt tokens, as a tenant's flows have of its shares. What
+        one leaves, others get.
         """
         budget = self.max_tokens
-        turn = max(FEW_TOKENS, int(min(budget, _TURN_SECONDS / costs.row(budget))))
-        flows: defaultdict[tuple[Share[R], bool], list[R]] = defaultdict(list)
+        flows: defaultdict[tuple[Share[R], bool], _Flow[R]] = defaultdict(_Flow)
         for runner in running:
-            if not (call := runner.call).is_paused:
-                is_long = runner.num_pending > 1 and runner.num_uncached > _LONG_PROMPT_STEPS * budget
-                flows[call.share, is_long or call.has_surplus].append(runner)
-        if len(flows) < 2:
-            most = max(_LONE_TURNS * turn, 4 * FEW_TOKENS) if any(is_bulk for _, is_bulk in flows) else budget
-            return self._fill(next(iter(flows.values()), []), min(most, budget))
-        demands = {name: sum(runner.num_pending for runner in flow) for name, flow in flows.items()}
-        most = max(turn, min(demands.values()))
+            if not (call := runner.call).is_paused and (count := runner.num_ready):
+                if (pending := runner.num_pending) == 1 or (runner.num_drawn and pending <= _MOST_DECODED):
+                    flows[call.share, call.has_surplus].decoding[runner] = count
+                else:
+                    is_long = runner.num_uncached > _LONG_PROMPT_STEPS * budget
+                    flows[call.share, is_long or call.has_surplus].prompts[runner] = count
+        if not flows:
+            return []
         num_flows = Counter(share for share, _ in flows)
-        weights = {name: 2 // num_flows[name[0]] for name in flows}
-        weight_left = sum(weights.values())
-        chunks: list[Chunk[R]] = []
-        for name in sorted(flows, key=lambda name: demands[name] / weights[name]):
-            own = self._fill(flows[name], min(most, -(-budget * weights[name] // weight_left)))
-            budget -= sum(chunk.num_known + len(chunk.draft) for chunk in own)
-            weight_left -= weights[name]
-            chunks += own
-        return sorted(chunks, key=lambda chunk: chunk.num_known > 1)
+        weights = {flow: 2 // num_flows[share] for (share, _), flow in flows.items()}
+        for_prompts = {flow: sum(flow.prompts.values()) for flow in weights if flow.prompts}
+        for flow in for_prompts:
+            flow.prompts = dict(sorted(flow.prompts.items(), key=lambda item: self._prompt_order(item[0])))
+        if self.weighs and for_prompts and (decoding := [one for flow in weights for one in flow.decoding]):
+            least = max(_LEAST_CHUNK * len(for_prompts), len(decoding))
+            prompts = {runner: count for flow in for_prompts for runner, count in flow.prompts.items()}
+            for_prompts = _deal(best_prefill(prompts, decoding, least, budget, costs), for_prompts, weights)
 
-    def _fill(self, flow: list[R], budget: int) -> list[Chunk[R]]:
-        """Decoding comes first, then prompts, then drafts."""
-        wants = {runner: count for runner in flow if (count := runner.num_ready)}
-        decoding = [runner for runner in wants if runner.num_pending == 1]
-        for runner in decoding:
-            del wants[runner]
-        if len(decoding) > budget:
-            decoding = sorted(decoding, key=lambda runner: runner.last_token_time or 0)[:budget]
-        budget -= len(decoding)
-        prefills = _share_among_prompts(wants, budget) if budget and wants else {}
-        budget -= sum(prefills.values())
-        min_odds = break_even_odds(len(decoding))
-        chunks = []
-        for runner, count in (dict.fromkeys(decoding, 1) | prefills).items():
-            may_draft = self.max_draft and count == runner.num_pending
-            draft = runner.draft(min(self.max_draft, budget), min_odds) if may_draft else []
-            budget -= len(draft)
-            chunks.append(Chunk(runner, count, draft))
+        demands = {flow: sum(flow.decoding.values()) + for_prompts.get(flow, 0) for flow in weights}
+        turn = max(FEW_TOKENS, int(min(budget, _TURN_SECONDS / costs.row(budget))))
+        if len(flows) > 1:
+            most = max(turn, min(demands.values()))
+        else:
+            most = max(_LONE_TURNS * turn, 4 * FEW_TOKENS) if any(is_bulk for _, is_bulk in flows) else budget
+        parts = _deal(budget, {flow: min(most, demand) for flow, demand in demands.items()}, weights)
+        chunks = [chunk for flow, part in parts.items() for chunk in flow.fill(part)]
+        return self._draft(chunks if len(flows) == 1 else sorted(chunks, key=lambda chunk: chunk.num_known > 1))
+
+    def _draft(self, chunks: list[Chunk[R]]) -> list[Chunk[R]]:
+        budget = self.max_tokens - sum(chunk.num_known for chunk in chunks)
+        min_odds = break_even_odds(sum(chunk.num_known == 1 for chunk in chunks))
+        for runner, count, draft in chunks:
+            if self.max_draft and count == runner.num_pending:
+                draft += runner.draft(min(self.max_draft, budget), min_odds)
+                budget -= len(draft)
         return chunks
 
+    def _prompt_order(self, runner: R) -> float:
+        return runner.call.rank[0] + self.handicap(runner.num_pending)
 
-def _share_among_prompts(wants: dict[R, int], budget: int) -> dict[R, int]:
-    """Half goes to the best-ranked prompt, so none starves; the rest to the shortest, so those answer soon."""
-    first = next(iter(wants))
-    shares = {first: min(wants[first], (budget + 1) // 2)}
-    budget -= shares[first]
-    for runner in sorted(wants, key=lambda other: (other.call.priority, wants[other])):
-        if extra := min(budget, wants[runner] - shares.get(runner, 0)):
-            shares[runner] = shares.get(runner, 0) + extra
-            budget -= extra
-    return shares
+
+@dataclass(eq=False)
+class _Flow(Generic[R]):
+    """Runners, each with the tokens that it has ready."""
+
+    decoding: dict[R, int] = field(default_factory=dict)
+    prompts: dict[R, int] = field(default_factory=dict)
+
+    def fill(self, budget: int) -> Iterator[Chunk[R]]:
+        """Decoding comes first, in turns if there is no room for all. Then prompts, one at a time."""
+        decoding: Iterable[tuple[R, int]] = self.decoding.items()
+        if sum(self.decoding.values()) > budget:
+            decoding = sorted(decoding, key=lambda item: item[0].last_token_time or 0)
+        for runner, count in chain(decoding, self.prompts.items()):
+            if budget <= 0:
+                return
+            yield Chunk(runner, min(count, budget), [])
+            budget -= count
+
+
+def _deal(budget: int, demands: dict[_Flow[R], int], weights: dict[_Flow[R], int]) -> dict[_Flow[R], int]:
+    """Weighted max-min fairness."""
+    weight_left, parts = sum(map(weights.__getitem__, demands)), {}
+    for flow in sorted(demands, key=lambda flow: demands[flow] / weights[flow]):
+        parts[flow] = min(demands[flow], -(-budget * weights[flow] // weight_left))
+        budget, weight_left = budget - parts[flow], weight_left - weights[flow]
+    return parts
