@@ -68,6 +68,13 @@ def test_a_rate_with_failures_stands_apart_in_the_plot(bench, scripted):
     assert "only the requests that did not fail" in Path("sweep.svg").read_text()
 
 
+def test_a_capacity_with_failures_is_no_base_for_shares(bench, scripted):
+    scripted.answer = lambda to, body, index: to.send(b"full", 429) if index == 1 else to.send(stream(body))
+    done = bench("--load", 0.7, "--limit", 3, "--url", scripted.url)
+    assert (done.status, list(done.runs), len(scripted.bodies)) == (1, ["capacity"], 3)
+    assert "holds no capacity" in bench("--load", 1, "--load-of", "result.json", "--url", scripted.url, save=None).err
+
+
 def test_the_key_is_sent_and_never_shown(bench, scripted):
     scripted.key = "sesame"
     assert "check --api-key" in bench("document", "--url", scripted.url).err
@@ -96,6 +103,16 @@ def test_a_server_that_is_down_is_named_and_an_old_result_is_kept(bench):
         ("--serve model", "give either it or --url"),
         ("--rate 1,x", "--rate must be a number"),
         ("--rate 1 --limit 1", "raise --limit"),
+        ("--load 0.7 --limit 1", "raise --limit"),
+        ("--load 70", "write a share as 0.7 or 70%"),
+        ("--load 0%", "--load must be a number"),
+        ("--rate 1 --load-of 3", "--load-of needs the shares"),
+        ("--load 1 --load-of 0", "--load-of must be a number"),
+        ("--load 1 --load-of missing.json", "cannot read missing.json"),
+        ("--load 1 --load-of a.json --json a.json", "--json would overwrite a.json"),
+        ("--capacity --poisson", "--poisson does not go with --capacity"),
+        ("--rate 1 --goodput itl:5", "--goodput takes each of ttft, tpot and e2el once"),
+        ("--rate 1 --goodput ttft:2s", "--goodput's ttft must be a number"),
         ("--scale nan", "--scale must be a number"),
         ("--scale 100000", "lower --scale"),
         ("--trace missing.csv", "cannot read missing.csv"),

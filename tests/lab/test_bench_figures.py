@@ -3,7 +3,7 @@
 import pytest
 
 from kvtide.lab.bench.replies import ExpectedCounts, Failure, Reply, read_reply
-from kvtide.lab.bench.results import measure
+from kvtide.lab.bench.results import Objective, measure
 from kvtide.lab.bench.workloads.closed_loop import WORKLOADS
 from tests.lab.scripted import DONE, event
 
@@ -28,6 +28,14 @@ def test_figures_follow_their_definitions():
     assert figures.latency_s.model_dump() == {"mean": 6, "p50": 3, "p99": 9}
     assert (figures.output_tokens_per_s, figures.prompt_tokens_per_s, figures.requests_per_s) == (0.6, 20, 0.2)
     assert figures.cached_share == 0.25
+
+
+@pytest.mark.parametrize(
+    ("limits", "is_good"),
+    [({"ttft": 1000, "tpot": 2000, "e2el": 5000}, True), *(({name: 999}, False) for name in ("ttft", "tpot", "e2el"))],
+)
+def test_a_reply_is_good_if_it_keeps_every_limit(limits, is_good):
+    assert Objective(**limits).is_met_by(reply(1, [2, 3, 6])) == is_good
 
 
 def test_a_server_that_never_counts_cached_tokens_has_no_share():

@@ -9,8 +9,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from kvtide.lab.bench.workloads.capacity import QUEUE_LENGTH
 from kvtide.lab.bench.workloads.closed_loop import WORKLOADS
-from tests.lab.scripted import stream
+from tests.lab.scripted import event, stream
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n" + "".join(
     f"2023-11-16 18:15:{second},{length},40\n" for second, length in (("10", 400), ("11", 4000), ("14", 200))
@@ -67,6 +68,43 @@ def test_each_rate_of_a_sweep_has_the_same_lengths_and_new_tokens(bench, scripte
     assert [run["rate"] for run in done.runs.values()] == pytest.approx([500, 1000, 500])
     assert scripted.sizes == [(512, 2)] * 9
     assert len({tuple(prompt[:4]) for prompt in scripted.prompts}) == 9
+
+
+def test_capacity_is_found_with_a_queue_of_one_length_however_many_requests_run(bench, scripted):
+    """Nobody is answered until the queue is full. Then each gets a first token, and none ends until all have come."""
+    count, opening = QUEUE_LENGTH + 8, event(choices=[{"text": "a"}])
+    seen = []
+    queue = threading.Barrier(QUEUE_LENGTH, lambda: seen.append(len(scripted.bodies)), timeout=60)
+    everyone = threading.Barrier(count, timeout=60)
+
+    def answer(handler, body, index):
+        if index < QUEUE_LENGTH:
+            queue.wait()
+        handler.send(opening, length=len(stream(body)))
+        everyone.wait()
+        handler.wfile.write(stream(body).removeprefix(opening))
+
+    scripted.answer = answer
+    run = bench("--capacity", "--limit", count, "--output-length", 2, "--url", scripted.url).runs["capacity"]
+    assert (seen, run["completed"]) == ([QUEUE_LENGTH], count)
+    assert run["headline"] == {"unit": "requests/s", "value": run["figures"]["requests_per_s"]}
+
+
+def test_two_servers_get_the_same_arrivals_at_shares_of_the_first_one_s_capacity(bench, scripted):
+    Path("trace.csv").write_text(AZURE)
+    replay = "--trace", "trace.csv", "--poisson", "--scale", 0.1, "--load", "70%,1", "--url", scripted.url
+    first = bench(*replay, "--goodput", "E2EL:600000", save="a.json")
+    second = bench(*replay, "--load-of", "a.json", "--goodput", "ttft:0.000001", save="b.json")
+    capacity = first.runs.pop("capacity")["headline"]["value"]
+    assert list(second.runs) == [f"70% of {capacity:.3g}/s", f"100% of {capacity:.3g}/s"] == list(first.runs)[1:]
+    assert [run["rate"] for run in second.runs.values()] == pytest.approx([0.7 * capacity, capacity])
+    assert sorted(scripted.sizes) == sorted([(40, 4), (400, 4), (20, 4)] * 5)
+    assert all(first.runs[name]["goodput_per_s"] > 0 == run["goodput_per_s"] for name, run in second.runs.items())
+    assert "within E2EL 600000 ms" in first.out
+
+    both = bench("--compare", "a.json", "b.json", "--plot", "both.svg", save=None)
+    assert all(words in both.out for words in ("s p99 latency", "(0.00x, -100%)", "differ in --goodput"))
+    assert {"Goodput (requests/s)", "capacity (requests/s)"} <= set(ElementTree.parse("both.svg").getroot().itertext())
 
 
 def test_prompts_are_new_unless_a_seed_is_repeated(bench, scripted):

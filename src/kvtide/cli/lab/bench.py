@@ -1,7 +1,7 @@
 """kvtide bench"""
 
 import secrets
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -18,15 +18,18 @@ _server, _traffic, _prompts, _output = (
     partial(Option, rich_help_panel=topic) for topic in ("Server", "Traces and rates", "Prompts", "Output")
 )
 _DEFAULT_WORKLOADS = ["solo", "prefill", "crowd", "deep"]
+_MAX_SHARE = 10
+_PACES = "--rate", "--load", "--capacity"
 
 # The flags that each way of running has a use for. Any other is refused, never ignored.
 _ANY_RUN = {"url", "serve", "model", "api_key", "timeout", "scale", "seed", "vocab_size", "label", "json", "plot"}
-_OPEN_LOOP = _ANY_RUN | {"rate", "limit", "pattern_seed"}
+_OPEN_LOOP = _ANY_RUN | {"rate", "capacity", "load", "load_of", "goodput", "limit", "pattern_seed"}
+_TRACE = _OPEN_LOOP | {"trace", "max_length", "poisson"}
 _FLAGS = {
     "--compare": {"compare", "names", "plot"},
-    "--trace and --rate": _OPEN_LOOP | {"trace", "max_length"},
-    "--trace": _OPEN_LOOP | {"trace", "max_length", "time_scale"},
-    "--rate": _OPEN_LOOP | {"input_length", "output_length"},
+    "--trace": _TRACE | {"time_scale"},
+    **{f"--trace and {pace}": _TRACE for pace in _PACES},
+    **dict.fromkeys(_PACES, _OPEN_LOOP | {"input_length", "output_length"}),
     "named workloads": _ANY_RUN | {"names"},
 }
 
@@ -52,6 +55,22 @@ def bench(
         list[str] | None,
         _traffic(metavar="R,R...", help="Mean arrivals a second, one run for each: the trace's, or else Poisson."),
     ] = None,
+    capacity: Annotated[
+        bool, _traffic("--capacity", help="Find the requests a second that the server finishes with a queue.")
+    ] = False,
+    load: Annotated[
+        list[str] | None,
+        _traffic(
+            metavar="F,F...", help="Shares of the capacity, such as 0.7 or 70%, one run for each. Finds it first."
+        ),
+    ] = None,
+    load_of: Annotated[
+        str | None, _traffic(metavar="R|FILE", help="Take --load as shares of this capacity, or of a saved result's.")
+    ] = None,
+    poisson: Annotated[bool, _traffic("--poisson", help="Give the trace's requests exponential gaps.")] = False,
+    goodput: Annotated[
+        str, _traffic(metavar="NAME:MS,...", help="The most that a good reply takes: any of ttft, tpot and e2el.")
+    ] = "ttft:2000,tpot:100",
     scale: Annotated[float, _prompts(metavar="F", help="Multiply every prompt and output length.")] = 1,
     time_scale: Annotated[float, _traffic(metavar="F", help="Multiply the trace's times; 0.5 is twice as fast.")] = 1,
     limit: Annotated[
@@ -75,9 +94,14 @@ def bench(
     ] = False,
 ) -> None:
     """Measure any OpenAI-compatible server."""
-    way = "--compare" if compare else " and ".join(["--trace"] * bool(trace) + ["--rate"] * bool(rate))
+    paces = [name for name, value in zip(_PACES, (rate, load, capacity), strict=True) if value]
+    way = "--compare" if compare else " and ".join(["--trace"] * bool(trace) + paces[:1])
     _refuse_unused_flags(context, way or "named workloads")
     rates = [_positive("--rate", part) for text in rate or [] for part in text.split(",")]
+    shares = [_share(part) for text in load or [] for part in text.split(",")]
+    limits = _goodput_limits(goodput)
+    if load_of is not None and not shares:
+        raise KvtideError("--load-of needs the shares to run at, as in: --load 0.7,1")
     for name, value in (("--scale", scale), ("--time-scale", time_scale), ("--timeout", timeout)):
         _positive(name, value)
     if compare and not names:
@@ -86,25 +110,32 @@ def bench(
     import uvloop
 
     from kvtide.lab.bench.launch import describe_server, launch_server
-    from kvtide.lab.bench.results import Result, read_result
+    from kvtide.lab.bench.results import Objective, Result, read_result
     from kvtide.lab.bench.runner import run_suite, show_results
     from kvtide.lab.bench.workloads.arrivals import poisson_arrivals, trace_arrivals
-    from kvtide.lab.bench.workloads.suite import named_suite, open_loop_suite
+    from kvtide.lab.bench.workloads.suite import Pace, named_suite, open_loop_suite
     from kvtide.lab.files import check_reports
     from kvtide.support.endpoint import Endpoint
 
     inputs = [Path(name) for name in names or []] if compare else [trace] if trace else []
-    json, plot = check_reports(json, plot, inputs)
+    json, plot = check_reports(json, plot, inputs + ([Path(load_of)] if load_of else []))
     if compare:
         show_results([read_result(path) for path in inputs], plot)
         return
-    if trace or rates:
+    if trace or paces:
         arrivals = (
             trace_arrivals(trace, limit, pattern_seed)
             if trace
             else poisson_arrivals(limit or 100, input_length, output_length, pattern_seed)
         )
-        suite = open_loop_suite(arrivals, scale=scale, max_length=max_length, rates=rates, time_scale=time_scale)
+        base = None if load_of is None else _given_capacity(load_of)
+        suite = open_loop_suite(
+            arrivals.as_poisson() if poisson else arrivals,
+            Pace(rates=rates, shares=shares, capacity=base, finds_capacity=capacity, time_scale=time_scale),
+            scale=scale,
+            max_length=max_length,
+            objective=Objective(**limits),
+        )
     else:
         suite = named_suite(names or _DEFAULT_WORKLOADS, scale)
     if serve is not None:
@@ -121,6 +152,7 @@ def bench(
             vocab_size=vocab_size,
             scale=scale,
             load=suite.load,
+            objective=suite.objective,
             runs=[],
         )
         try:
@@ -139,6 +171,36 @@ def _refuse_unused_flags(context: typer.Context, way: str) -> None:
         raise KvtideError(f"{'a workload' if name == 'names' else flag(name)} does not go with {way}; leave it out")
     if {"url", "serve"} <= given:
         raise KvtideError("--serve starts its own server; give either it or --url")
+
+
+def _share(text: str) -> float:
+    number = text.strip().removesuffix("%")
+    share = _positive("--load", number) / (1 if number == text.strip() else 100)
+    if share > _MAX_SHARE:
+        raise KvtideError(f"--load {text} is {share:g} times the capacity; write a share as 0.7 or 70%")
+    return share
+
+
+def _goodput_limits(text: str) -> dict[str, float]:
+    limits = {}
+    for part in text.lower().replace(",", " ").split() or [""]:
+        name, _, limit = part.partition(":")
+        if name not in ("ttft", "tpot", "e2el") or name in limits:
+            raise KvtideError(
+                f"--goodput takes each of ttft, tpot and e2el once, as in ttft:2000,tpot:100, not {text!r}"
+            )
+        limits[name] = _positive(f"--goodput's {name}", limit)
+    return limits
+
+
+def _given_capacity(text: str) -> float:
+    from kvtide.lab.bench.results import read_result
+
+    with suppress(ValueError):
+        return _positive("--load-of", float(text))
+    if capacity := read_result(Path(text)).capacity:
+        return capacity
+    raise KvtideError(f"{text} holds no capacity; save one with --capacity, in a run where no request fails")
 
 
 def _positive(name: str, value: str | float) -> float:

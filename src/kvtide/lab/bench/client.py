@@ -1,6 +1,7 @@
 """Stream completions from an OpenAI-compatible server, at the least cost to a machine that may also be serving."""
 
 import resource
+from asyncio import Event
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
@@ -23,8 +24,13 @@ class Client:
         self._model = model
         self.on_reply: Callable[[], object] = lambda: None
 
-    async def complete(self, prompt: Tokens | str, output_tokens: int, start: float | None = None) -> Outcome:
-        """Text is sent as a user's message. Times count from `start`, when the request was due, or else from now."""
+    async def complete(
+        self, prompt: Tokens | str, output_tokens: int, start: float | None = None, begun: Event | None = None
+    ) -> Outcome:
+        """Text is sent as a user's message. Times count from `start`, when the request was due, or else from now.
+
+        `begun` is set once the reply has begun, or the request has failed.
+        """
         work: dict[str, object]
         if isinstance(prompt, str):
             # A chat ends where the model ends it. Forced on, it repeats itself, which would flatter speculation.
@@ -50,11 +56,17 @@ class Client:
                 if response.content_type != "text/event-stream":
                     return Failure(f"the server did not stream: {error_message(await response.read())}")
                 # While tokens flow, only read the clock. Parsing waits until the reply is whole.
-                reads = [(perf_counter(), data) async for data in response.content.iter_any()]
+                reads = []
+                async for data in response.content.iter_any():
+                    reads.append((perf_counter(), data))
+                    if begun and b"data:" in data:
+                        begun.set()
         except (aiohttp.ClientError, TimeoutError) as error:
             return Failure(_describe(error))
         finally:
             self.on_reply()
+            if begun:
+                begun.set()
         return read_reply(reads, start, expected)
 
 

@@ -11,18 +11,19 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from kvtide.lab.bench.results import Result, Stats
+from kvtide.lab.bench.results import Result, Run, Stats
 from kvtide.lab.bench.table import describe_work, number
 from kvtide.support.endpoint import printable
 from kvtide.support.errors import KvtideError
 
-_CURVES: dict[str, Callable[[Stats], float]] = {
-    "Mean latency (s)": lambda figures: figures.latency_s.mean,
-    "Mean time to first token (s)": lambda figures: figures.ttft_s.mean,
-    "Mean time between tokens (ms)": lambda figures: 1000 * figures.tbt_s.mean if figures.tbt_s else math.nan,
-    "p99 latency (s)": lambda figures: figures.latency_s.p99,
-    "p99 time to first token (s)": lambda figures: figures.ttft_s.p99,
-    "Output tokens/s": lambda figures: figures.output_tokens_per_s,
+_CURVES: dict[str, Callable[[Run, Stats], float | None]] = {
+    "Mean latency (s)": lambda _, figures: figures.latency_s.mean,
+    "p99 latency (s)": lambda _, figures: figures.latency_s.p99,
+    "Goodput (requests/s)": lambda run, _: run.goodput_per_s,
+    "Mean time to first token (s)": lambda _, figures: figures.ttft_s.mean,
+    "p99 time to first token (s)": lambda _, figures: figures.ttft_s.p99,
+    "Mean time between tokens (ms)": lambda _, figures: 1000 * figures.tbt_s.mean if figures.tbt_s else None,
+    "Output tokens/s": lambda _, figures: figures.output_tokens_per_s,
 }
 _COLUMNS = 3
 _STYLE: dict[Any, Any] = {
@@ -54,7 +55,7 @@ def _draw(results: Sequence[Result]) -> Figure:
     panels += [partial(_draw_bars, name=name, unit=unit) for name, unit in units.items()]
 
     rows, columns = math.ceil(len(panels) / _COLUMNS), min(len(panels), _COLUMNS)
-    figure = Figure(figsize=(max(8, 3.8 * columns), 2.9 * rows + 1.1), layout="constrained")
+    figure = Figure(figsize=(max(8, 3.8 * columns), 2.9 * rows + 1.3), layout="constrained")
     for place, draw in enumerate(panels, 1):
         draw(figure.add_subplot(rows, columns, place), results)
 
@@ -68,12 +69,12 @@ def _draw(results: Sequence[Result]) -> Figure:
 
 
 def _draw_curves(axes: Axes, results: Sequence[Result], title: str) -> None:
+    def value_of(run: Run) -> float:
+        value = _CURVES[title](run, run.figures) if run.figures else None
+        return math.nan if value is None else value
+
     for index, result in enumerate(results):
-        points = sorted(
-            (run.rate, _CURVES[title](run.figures) if run.figures else math.nan, bool(run.failures))
-            for run in result.runs
-            if run.rate
-        )
+        points = sorted((run.rate, value_of(run), bool(run.failures)) for run in result.runs if run.rate)
         rates = [rate for rate, _, _ in points]
         # A server that sheds load looks fast, so a run with failures stands apart from the line.
         axes.plot(rates, [math.nan if failed else value for _, value, failed in points], "o-", color=f"C{index}")

@@ -15,6 +15,7 @@ from kvtide.support.errors import KvtideError
 from kvtide.support.files import read_json
 
 FORMAT_VERSION = 1
+CAPACITY = "capacity"  # the name of the run that measures it
 
 
 class Distribution(BaseModel, allow_inf_nan=False):
@@ -45,8 +46,24 @@ class Headline(BaseModel, allow_inf_nan=False):
     value: float | None
 
 
+class Objective(BaseModel, allow_inf_nan=False):
+    """The most milliseconds for a reply that counts as good, under vLLM's names."""
+
+    ttft: float | None = None
+    tpot: float | None = None  # the mean over its tokens after the first
+    e2el: float | None = None
+
+    def is_met_by(self, reply: Reply) -> bool:
+        tpot_s = (reply.latency_s - reply.ttft_s) / max(1, reply.output_tokens - 1)
+        pairs = (reply.ttft_s, self.ttft), (tpot_s, self.tpot), (reply.latency_s, self.e2el)
+        return all(limit is None or 1000 * seconds <= limit for seconds, limit in pairs)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name.upper()} {limit:g} ms" for name, limit in self if limit)
+
+
 class Run(BaseModel, allow_inf_nan=False):
-    """A named workload, or open-loop load at one rate."""
+    """A named workload, a measure of capacity, or open-loop load at one rate."""
 
     name: str
     completed: int
@@ -56,6 +73,7 @@ class Run(BaseModel, allow_inf_nan=False):
     rate: float | None = None
     time_scale: float | None = None
     max_send_delay_s: float | None = None
+    goodput_per_s: float | None = None
 
 
 class LoadSummary(BaseModel):
@@ -82,7 +100,12 @@ class Result(BaseModel):
     vocab_size: int
     scale: float
     load: LoadSummary | None
+    objective: Objective | None = None  # of the runs' goodput
     runs: list[Run]
+
+    @property
+    def capacity(self) -> float | None:
+        return next((run.headline.value for run in self.runs if run.name == CAPACITY), None)
 
 
 def save_json(figures: BaseModel, path: Path) -> None:

@@ -19,14 +19,16 @@ from kvtide.support.endpoint import Endpoint
 async def run_suite(suite: Suite, endpoint: Endpoint, result: Result, path: Path | None) -> None:
     """Adds each run to `result` and saves that, so that an interrupted sweep keeps what it has."""
     async with open_session(endpoint) as session:
-        for name, workload in suite.workloads.items():
-            client, prompts = (
-                Client(session, endpoint.root, result.model),
-                Prompts(result.seed, name, result.vocab_size),
-            )
-            result.runs.append(await _run(name, workload, client, prompts))
-            if path:
-                save_json(result, path)
+
+        async def run_each(workloads: dict[str, Workload]) -> None:
+            for name, workload in workloads.items():
+                client = Client(session, endpoint.root, result.model)
+                result.runs.append(await _run(name, workload, client, Prompts(result.seed, name, result.vocab_size)))
+                if path:
+                    save_json(result, path)
+
+        await run_each(suite.workloads)
+        await run_each(suite.at_shares(result.capacity))
 
 
 def show_results(results: list[Result], plot: Path | None) -> None:

@@ -1,17 +1,18 @@
 """Show results on a terminal."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from kvtide.lab.bench.results import Distribution, Result, Run
+from kvtide.lab.bench.results import CAPACITY, Distribution, Result, Run
 from kvtide.support.endpoint import printable
 
 _NOTHING = "-"
 _LATE_S = 0.1
 _MAX_CAUSES = 5
+_LONG_DRAIN = 0.5  # of a run
 
 
 def wide_console() -> Console:
@@ -44,7 +45,11 @@ def describe_work(results: Sequence[Result]) -> str:
         f"mean {load.mean_input_length:,.0f} tokens in and {load.mean_output_length:,.0f} out"
     )
     text += f", {load.tokens_per_hash_id} tokens a hash id" if load.tokens_per_hash_id else ""
-    return text + (f", {load.clipped:,} cut to {load.max_length:,} tokens" if load.max_length else "")
+    text += f", {load.clipped:,} cut to {load.max_length:,} tokens" if load.max_length else ""
+    objectives = {str(result.objective) for result in results if any(map(_has_goodput, result.runs))}
+    if len(objectives) > 1:
+        return f"{text}\nThese results differ in --goodput, so their goodputs do not compare"
+    return f"{text}\nGoodput counts the replies within {objectives.pop()}" if objectives else text
 
 
 def number(value: float | None) -> str:
@@ -63,8 +68,12 @@ def make_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     return table
 
 
+def _has_goodput(run: Run) -> bool:
+    return run.goodput_per_s is not None
+
+
 def _throughput(runs: Sequence[Run]) -> Table:
-    paced = any(run.time_scale for run in runs)
+    paced, judged = any(run.time_scale for run in runs), any(map(_has_goodput, runs))
 
     def row(run: Run) -> list[str]:
         measured = [_NOTHING] * 4
@@ -72,10 +81,12 @@ def _throughput(runs: Sequence[Run]) -> Table:
             speeds = figures.requests_per_s, figures.prompt_tokens_per_s, figures.output_tokens_per_s
             cached = _NOTHING if figures.cached_share is None else f"{figures.cached_share:.1%}"
             measured = [*map(number, speeds), cached]
+        measured[1:1] = [number(run.goodput_per_s)] * judged
         pace = [f"x{number(run.time_scale)}" if run.time_scale else _NOTHING] * paced
         return [run.name, *pace, str(run.completed), str(sum(run.failures.values())), *measured, _headline(run)]
 
-    headers = ["Run", *["Time"] * paced, "Done", "Failed", "Req/s", "In\ntok/s", "Out\ntok/s", "Cached", "Figure"]
+    rates = ["Req/s", *["Good\nreq/s"] * judged, "In\ntok/s", "Out\ntok/s"]
+    headers = ["Run", *["Time"] * paced, "Done", "Failed", *rates, "Cached", "Figure"]
     return make_table(headers, map(row, runs))
 
 
@@ -100,24 +111,35 @@ def _warnings(runs: Sequence[Run]) -> Iterator[str]:
             yield f"{name}: {sum(count for _, count in counts[_MAX_CAUSES:])} more failed; --json keeps every cause"
         if not counts and run.headline.value is None:
             yield f"{name}: no decoding speed, because a reply came in one piece"
+        if run.name == CAPACITY and run.figures and run.figures.latency_s.p99 > _LONG_DRAIN * run.figures.duration_s:
+            yield f"{name}: the run was short beside its slowest replies, so this may be too low; raise --limit"
         if run.max_send_delay_s and run.max_send_delay_s > _LATE_S:
             yield f"{name}: the client sent up to {run.max_send_delay_s:.2f} s late, which counts as latency"
 
 
 def _comparison(results: Sequence[Result]) -> Table:
-    """Each result's headlines, and their ratio to the first result's."""
+    """Each result's headlines, with the tail and the goodput of open-loop runs, and their ratio to the first's."""
     runs = [{run.name: run for run in result.runs} for result in results]
 
-    def cell(run: Run | None, base: Run | None) -> str:
+    def cell(run: Run | None, base: Run | None, figure: Callable[[Run], float | None]) -> str:
         if run is None:
             return _NOTHING
-        if base is None or run is base or not base.headline.value or run.headline.value is None:
-            return "failed" if run.failures else number(run.headline.value)
-        ratio = run.headline.value / base.headline.value
-        return f"{number(run.headline.value)} ({ratio:.2f}x, {ratio - 1:+.0%})"
+        if (value := figure(run)) is None:
+            return "failed" if run.failures else _NOTHING
+        if base is None or run is base or not (base_value := figure(base)):
+            return number(value)
+        return f"{number(value)} ({value / base_value:.2f}x, {value / base_value - 1:+.0%})"
 
-    units = {run.name: run.headline.unit for result in results for run in result.runs}
-    rows = ([name, unit, *(cell(each.get(name), runs[0].get(name)) for each in runs)] for name, unit in units.items())
+    rows = []
+    for name, one in {run.name: run for result in results for run in result.runs}.items():
+        figures: dict[str, Callable[[Run], float | None]] = {one.headline.unit: lambda run: run.headline.value}
+        if one.time_scale:
+            figures["s p99 latency"] = lambda run: (
+                run.figures.latency_s.p99 if run.figures and not run.failures else None
+            )
+            figures["good requests/s"] = lambda run: run.goodput_per_s
+        for unit, figure in figures.items():
+            rows.append([name, unit, *(cell(each.get(name), runs[0].get(name), figure) for each in runs)])
     return make_table(["Run", "Figure", *(printable(result.label) for result in results)], rows)
 
 

@@ -80,10 +80,17 @@ class Arrivals:
 
         return replace(self, requests=[clip(request) for request in self.requests])
 
+    def as_poisson(self) -> "Arrivals":
+        """The same requests in the same order, with exponential gaps and the same mean rate."""
+        times = _poisson_times(len(self.requests), self.seed)
+        stretch = self.duration_s / times[-1] if self.duration_s else 1
+        requests = [replace(one, arrival_s=time * stretch) for one, time in zip(self.requests, times, strict=True)]
+        return replace(self, requests=requests, source=f"{self.source} with Poisson arrivals")
+
     def time_scale_for(self, rate: float) -> float:
         """The stretch that gives a mean of `rate` arrivals a second."""
         if self.rate is None:
-            raise KvtideError("--rate needs requests that arrive at different times; raise --limit")
+            raise KvtideError("a rate needs requests that arrive at different times; raise --limit")
         return self.rate / rate
 
 
@@ -94,11 +101,13 @@ def trace_arrivals(path: Path, limit: int | None, seed: int) -> Arrivals:
 
 def poisson_arrivals(count: int, input_length: int, output_length: int, seed: int) -> Arrivals:
     """Requests of one size with exponential gaps, about one a second."""
+    requests = [TraceRequest(time, input_length, output_length) for time in _poisson_times(count, seed)]
+    return Arrivals(requests, "Poisson arrivals", seed)
+
+
+def _poisson_times(count: int, seed: int) -> list[float]:
     draw = random.Random(seed)
-    arrivals = accumulate((draw.expovariate(1) for _ in range(count - 1)), initial=0.0)
-    return Arrivals(
-        [TraceRequest(arrival, input_length, output_length) for arrival in arrivals], "Poisson arrivals", seed
-    )
+    return list(accumulate((draw.expovariate(1) for _ in range(count - 1)), initial=0.0))
 
 
 def scale_length(length: int, factor: float) -> int:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from kvtide.lab.bench.client import Client, Tokens
-from kvtide.lab.bench.replies import Outcome
-from kvtide.lab.bench.results import MEAN_LATENCY, Metric, Run, summarize
+from kvtide.lab.bench.replies import Outcome, Reply
+from kvtide.lab.bench.results import MEAN_LATENCY, Metric, Objective, Run, summarize
 from kvtide.lab.bench.workloads.arrivals import Arrivals
 from kvtide.lab.bench.workloads.prompts import Prompts
 
@@ -15,6 +15,7 @@ from kvtide.lab.bench.workloads.prompts import Prompts
 class Replay:
     load: Arrivals
     time_scale: float
+    objective: Objective
     metric: Metric = MEAN_LATENCY
 
     @property
@@ -41,7 +42,9 @@ class Replay:
                 tasks.create_task(arrive(prompt, request.output_length, due))
                 await asyncio.sleep(0)
 
+        seconds = perf_counter() - began
         run = summarize(name, outcomes, self.metric)
+        run.goodput_per_s = sum(isinstance(one, Reply) and self.objective.is_met_by(one) for one in outcomes) / seconds
         run.rate = self.load.rate and self.load.rate / self.time_scale
         run.time_scale, run.max_send_delay_s = self.time_scale, max(delays)
         return run

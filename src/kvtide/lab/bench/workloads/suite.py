@@ -1,23 +1,38 @@
 """The runs of one benchmark, made before any server is started."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from kvtide.lab.bench.results import LoadSummary
+from kvtide.lab.bench.results import CAPACITY, LoadSummary, Objective
 from kvtide.lab.bench.workloads.arrivals import Arrivals
+from kvtide.lab.bench.workloads.capacity import Saturation
 from kvtide.lab.bench.workloads.closed_loop import WORKLOADS, TextWorkload, TokenWorkload
 from kvtide.lab.bench.workloads.open_loop import Replay
 from kvtide.support.errors import KvtideError
 
-Workload = TokenWorkload | TextWorkload | Replay
+Workload = TokenWorkload | TextWorkload | Replay | Saturation
 
 
 @dataclass(frozen=True)
 class Suite:
     workloads: dict[str, Workload]
     load: LoadSummary | None = None
+    objective: Objective | None = None
+    at_shares: Callable[[float | None], dict[str, Workload]] = lambda capacity: {}
+    """The runs that follow, given the capacity that has been measured, if any."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pace:
+    """A run for each rate and for each share of a capacity. If nothing else is asked for, one at `time_scale`."""
+
+    rates: Sequence[float]
+    shares: Sequence[float]
+    capacity: float | None  # that they are shares of; by default the server's own
+    finds_capacity: bool
+    time_scale: float
 
 
 def named_suite(names: Sequence[str], scale: float) -> Suite:
@@ -28,9 +43,8 @@ def named_suite(names: Sequence[str], scale: float) -> Suite:
 
 
 def open_loop_suite(
-    arrivals: Arrivals, *, scale: float, max_length: int | None, rates: Sequence[float], time_scale: float
+    arrivals: Arrivals, pace: Pace, *, scale: float, max_length: int | None, objective: Objective
 ) -> Suite:
-    """A run for each rate, or else one at `time_scale`."""
     whole = arrivals.scaled(scale)
     load = whole.clipped(max_length) if max_length else whole
     summary = LoadSummary(
@@ -43,8 +57,23 @@ def open_loop_suite(
         max_length=max_length,
         clipped=sum(before != after for before, after in zip(whole.requests, load.requests, strict=True)),
     )
-    sweep = [(f"{rate:g}/s", Replay(load, load.time_scale_for(rate))) for rate in rates]
-    return Suite(_numbered(sweep or [("trace", Replay(load, time_scale))]), summary)
+
+    def replays(rates: Iterable[tuple[str, float]]) -> dict[str, Workload]:
+        return _numbered((name, Replay(load, load.time_scale_for(rate), objective)) for name, rate in rates)
+
+    def at_shares(measured: float | None) -> dict[str, Workload]:
+        if not (capacity := pace.capacity or measured):
+            return {}
+        return replays((f"{100 * share:g}% of {capacity:.3g}/s", share * capacity) for share in pace.shares)
+
+    at_shares(1)  # a load that has no rate is refused before a server is started
+    workloads: dict[str, Workload] = {}
+    if pace.finds_capacity or (pace.shares and not pace.capacity):
+        workloads[CAPACITY] = Saturation(load)
+    workloads |= replays((f"{rate:g}/s", rate) for rate in pace.rates)
+    if not (workloads or pace.shares):
+        workloads["trace"] = Replay(load, pace.time_scale, objective)
+    return Suite(workloads, summary, objective, at_shares)
 
 
 def _numbered(workloads: Iterable[tuple[str, Workload]]) -> dict[str, Workload]:
