@@ -42,7 +42,7 @@ def main(model, quantization, rounds):
 
     with ExitStack() as stack:
         options = {"quantization": quantization, "kv_cache_memory_bytes": blocks * config.cache.block_bytes}
-        llms = {name: stack.enter_context(LLM(model, kv_cache_dtype=name, **options)) for name in FORMATS}
+        llms = {name: stack.enter_context(LLM(model, kv_cache_dtype=name, speculate=0, **options)) for name in FORMATS}
         speeds = {name: [] for name in llms}
         histories = [tokens(DEEP.history) for _ in range(DEEP.chats)]
         assert (DEEP.history, PREFILL.output) == (PREFILL.added, 1), (

@@ -35,7 +35,7 @@ def show(name: str, measured: list[float]) -> None:
 
 
 def main() -> None:
-    with LLM(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct") as llm:
+    with LLM(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct", speculate=0) as llm:
         gaps(llm)
         show("Plain, alone", gaps(llm))
         first: list[float] = []

@@ -43,7 +43,7 @@ def measure(args, pool_tokens, overflow=None, cold=None):
     config = ModelConfig.read(hub.locate(args.model))
     pool_bytes = pool_tokens * config.layout.block_bytes // 32
     settings = {"model": args.model, "kv_cache_memory_bytes": pool_bytes, "kv_overflow": overflow}
-    with closing(load(Settings.resolve(settings))) as runtime:
+    with closing(load(Settings.resolve(settings | {"speculate": 0}))) as runtime:
         engine, draw = runtime.engine, random.Random(0)
 
         def add(length, replies):

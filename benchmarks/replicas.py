@@ -71,7 +71,7 @@ async def converse(urls: list[str], words: list[str], model: str) -> tuple[list[
 
 @contextmanager
 def started(setup: str, model: str) -> Iterator[list[str]]:
-    engine = f"{model} --quantization int8 --threads 1 --kv-cache-memory-bytes 1GiB"
+    engine = f"{model} --quantization int8 --threads 1 --speculate 0 --kv-cache-memory-bytes 1GiB"
     with ExitStack() as stack:
         if setup.startswith("ray"):
             tier = f"--kv-tier {stack.enter_context(tempfile.TemporaryDirectory())}" if setup == "ray-tier" else ""

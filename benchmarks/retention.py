@@ -96,7 +96,9 @@ def main():
     parser.add_argument("--quantization", choices=("int8", "int4"))
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
-    settings = Settings.resolve({name: getattr(args, name) for name in ("model", "quantization", "threads")})
+    settings = Settings.resolve(
+        {name: getattr(args, name) for name in ("model", "quantization", "threads")} | {"speculate": 0}
+    )
     with closing(load(settings)) as runtime:
         engine, length = runtime.engine, runtime.model_config.max_positions
         needed = SEQUENCES * CONTEXT if args.what == "batch" else length

@@ -34,7 +34,7 @@ def python_share(model, quantization):
         return result
 
     CpuBackend.run = timed
-    with LLM(model, quantization=quantization) as llm:
+    with LLM(model, quantization=quantization, speculate=0) as llm:
         prompts = [random.choices(range(300, 20_000), k=128) for _ in range(SEQUENCES)]
         llm.generate(prompts, SamplingParams(max_tokens=128, temperature=0, ignore_eos=True))
     CpuBackend.run = run

@@ -75,6 +75,7 @@ class Bench:
         command += [
             f"--kv-cache-dtype={self.options.kv_cache_dtype}",
             f"--port={port}",
+            "--speculate=0",
             *flags,
             *(f"--kv-tier={tier}" for tier in tiers),
         ]

@@ -3,6 +3,7 @@
 KVTIDE_TEST_SEED picks another set of combinations, and other prompts.
 """
 
+import json
 import math
 import os
 import random
@@ -21,6 +22,7 @@ from kvtide.kv.snapshots.layout import blocks_for_sequence
 from kvtide.models.config import ModelConfig
 from kvtide.runtime.intake import Intake
 from kvtide.text.grammar.matchers import Matchers
+from tests.engine.fake import fix_costs
 from tests.engine.test_masked_reference import write_gates
 from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE
 
@@ -93,7 +95,7 @@ class Saboteur:
         step = Engine.step
 
         def checked_step(engine):
-            deltas = step(engine)
+            deltas = step(fix_costs(engine))
             engine.check()
             running = engine.scheduler.running
             if deltas and running and self.preemptions_left and rng.random() < 0.5:
@@ -152,7 +154,7 @@ def test_features_work_together(case, models, tmp_path, monkeypatch):
 
     with ExitStack() as stack:
         plain = stack.enter_context(
-            LLM(model, **common, enable_prefix_caching=False, max_num_seqs=1, kv_cache_memory_bytes="2MiB")
+            LLM(model, **common, enable_prefix_caching=False, speculate=0, max_num_seqs=1, kv_cache_memory_bytes="2MiB")
         )
         llm = stack.enter_context(LLM(model, **tested))
         shared = words(70)
@@ -175,3 +177,22 @@ def test_features_work_together(case, models, tmp_path, monkeypatch):
                 llm = stack.enter_context(LLM(model, **tested))
         exact = {"kv_cache": {"exact": True}}
         assert answers(llm.generate(prompts, params, **exact)) == answers(plain.generate(prompts, params, **exact))
+
+
+def test_a_grammars_forced_tokens_are_drafted_without_being_asked_for(tiny_model, monkeypatch):
+    Saboteur(monkeypatch, random.Random(SEED))
+    keys = ["the height of the tide", "where it was measured", "who wrote it down"]
+    fields = {key: {"type": "string", "maxLength": 3} for key in keys}
+    schema = {"type": "object", "properties": fields, "required": keys, "additionalProperties": False}
+    grammar = StructuredOutputsParams(json=schema)
+    params = SamplingParams(seed=1, max_tokens=200, logprobs=2, presence_penalty=0.5, structured_outputs=grammar)
+    results, num_steps = [], []
+    for settings in ({}, {"speculate": 0}, {"backend": "reference"}):
+        with LLM(tiny_model, kv_cache_memory_bytes="2MiB", enable_prefix_caching=False, **settings) as llm:
+            updates = [update.outputs[0] for update in llm.generate_stream("Tide", params)]
+        results.append([pair for one in updates for pair in zip(one.token_ids, one.logprobs, strict=True)])
+        num_steps.append(len(updates))
+        assert [*json.loads("".join(update.text for update in updates))] == keys
+    assert results[0] == results[1]
+    assert 1.5 * num_steps[0] < num_steps[1]
+    assert num_steps[1:] == [len(result) for result in results[1:]], "nothing is drafted where it could change a bit"

@@ -13,12 +13,13 @@ import pytest
 
 from kvtide import LLM, SamplingParams
 from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.engine.speculation.drafter import Guess
 from kvtide.runtime import load
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import parse_size
 from kvtide.text.tokenizer import Tokenizer
-from tests.engine.fake import Client, ask
+from tests.engine.fake import Client, ask, fix_costs
 from tests.tiny import CHAT_TEMPLATE, HYBRID_FAMILIES, PROSE, VOCAB_SIZE, make_checkpoint
 
 WINDOWED = {
@@ -72,7 +73,7 @@ def test_logprobs_are_equal_to_the_bit_however_they_come_about(family, folders, 
     with start(folders[family], kv_tier=[f"{folders[family]}/tier"]) as runtime:
         assert answer(Client(runtime.engine), question()) == (alone, 160), "restored"
     with start(folders[family], max_num_batched_tokens=23, threads=2, speculate=4) as runtime:
-        client, engine = Client(runtime.engine), runtime.engine
+        client, engine = Client(runtime.engine), fix_costs(runtime.engine)
         assert answer(client, question(), question(PROMPT[::-1]), question(PROMPT[:9])) == (alone, 0), "batched"
         assert answer(client, question(n=2)) == (alone, 160), "cached"
 
@@ -85,7 +86,7 @@ def test_logprobs_are_equal_to_the_bit_however_they_come_about(family, folders, 
         client.add(speculated := question())
         (sequence,) = engine.scheduler.shares.waiting
         guesses = PROMPT + [entry.token if at % 7 else 0 for at, entry in enumerate(alone)]
-        sequence.lookup.draft = lambda limit, min_odds: guesses[len(sequence.tokens) :][:limit]
+        sequence.drafter.guess = lambda least_odds: Guess(guesses[len(sequence.tokens) :][:4], [1.0] * 4)
         assert client.run().answer(speculated)[0] == alone, "speculated"
         assert engine.stats.drafted_tokens > engine.stats.accepted_tokens > 20
 

@@ -205,7 +205,8 @@ def test_the_pieces_of_a_stream_join_to_the_whole(llm, method, inputs):
     for result in getattr(llm, method)(inputs, GREEDY):
         pieces = [update.outputs[0] for update in updates if update.index == result.index]
         assert "".join(piece.text for piece in pieces) == result.outputs[0].text != ""
-        assert [piece.finish_reason for piece in pieces] == [None] * 11 + ["length"]
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
+        assert len(pieces) > 1
 
 
 def test_threads_can_share_an_llm(llm):

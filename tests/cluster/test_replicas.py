@@ -33,7 +33,7 @@ def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     model = make_checkpoint(folder / "model", "qwen3_5_text", max_position_embeddings=2**18)
     flags = ["--replicas", "2", "--threads", "1", "--served-model-name", "tiny", "--kv-cache-memory-bytes", "80MiB"]
-    flags += ["--kv-tier", folder / "tier", "--api-key", BROWSERS_KEY]
+    flags += ["--kv-tier", folder / "tier", "--api-key", BROWSERS_KEY, "--speculate", "0"]
     with running(folder, model, *flags, RAY_OVERRIDE_RESOURCES='{"CPU": 3}') as started:  # one is for those that join
         yield started
 

@@ -101,8 +101,12 @@ def make_engine(
     backend = make_backend(num_blocks, policies, mix)
     backend.overlaps = overlaps and policies is NO_POLICIES
     engine = Engine(config, backend, make_cache(cache, backend, policies))
-    if costs:
-        engine.scheduler.estimator = SimpleNamespace(costs=costs, observe=lambda work, seconds: None)
+    return fix_costs(engine, costs) if costs else engine
+
+
+def fix_costs(engine, costs=FREE_ROWS):
+    """So that what it drafts and how it splits a step depend on no timing."""
+    engine.scheduler.estimator = SimpleNamespace(costs=costs, observe=lambda work, seconds: None)
     return engine
 
 

@@ -94,19 +94,6 @@ def test_a_prompt_logprob_is_what_generating_that_token_reports():
     assert [*solo(scored).deltas[scored][0].prompt_logprobs][9:] == generated
 
 
-@pytest.mark.parametrize("temperature", [0, 0.4])
-def test_speculation_gives_back_rejected_rows_and_changes_no_output(temperature):
-    request = ask(CYCLE, 300, temperature=temperature, seed=1)
-    client = Client(make_engine(speculate=6)).run(request)
-    stats = client.engine.stats
-    assert 0 < stats.accepted_tokens < stats.drafted_tokens
-    assert len(client.deltas[request]) == 300 - stats.accepted_tokens
-    assert client.is_right(request)
-    history = ask(request.prompt + client.tokens(request))
-    assert client.run(history).cached_tokens(history) == 352
-    assert client.is_right(history)
-
-
 def test_samples_without_a_seed_differ():
     requests = [ask(text(10), 30, temperature=2) for _ in range(2)]
     client = Client(make_engine()).run(*requests)

@@ -12,6 +12,7 @@ from kvtide.kv.cache import KVCache
 from kvtide.models.config import ModelConfig
 from kvtide.sampling_params import SamplingParams
 from tests.backends.harness import logits_of, make_step, score, shuffled_tables
+from tests.engine.fake import fix_costs
 from tests.native.rig import load_cpu, random_tokens
 
 
@@ -38,7 +39,7 @@ class Rig:
         backend = load_cpu(folder, num_blocks, pool, threads=threads, quantization=quantization)
         config = EngineConfig(vocab_size=ModelConfig.read(folder).vocab_size, max_model_len=2048, **config)
         self.engine = Engine(config, backend, KVCache(BlockManager(num_blocks, prefix_caching=prefix_caching), backend))
-        self.stats = self.engine.stats
+        self.stats = fix_costs(self.engine).stats
 
     def answer(self, jobs):
         answers = {Request(prompt, params): [] for prompt, params in jobs}
@@ -88,7 +89,13 @@ def test_alone_batched_chunked_cached_preempted_and_speculated(checkpoints, fami
         (
             random_tokens(280) + random_tokens(5 + 20 * index, index + 1),
             SamplingParams(
-                max_tokens=120, logprobs=3, temperature=index % 2, top_p=0.9, seed=index, logit_bias=few_tokens
+                max_tokens=120,
+                logprobs=3,
+                temperature=index % 2,
+                top_p=0.9,
+                seed=index,
+                logit_bias=few_tokens,
+                frequency_penalty=index // 2 * 0.03,
             ),
         )
         for index in range(4)

@@ -169,6 +169,7 @@ def named_events(data):
 def serving(model, **settings):
     """Yield a `Running` server. The keywords are the flags of `kvtide serve`."""
     defaults = {"model": str(model), "served_model_name": [MODEL], "kv_cache_memory_bytes": "4MiB"}
+    defaults["speculate"] = 0  # the puppet counts steps and scripts draws, a token each
     settings = ServerSettings.model_validate(defaults | settings)
     made, ended = Future(), Future()
 

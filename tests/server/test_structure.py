@@ -78,7 +78,7 @@ def test_a_slow_mask_delays_only_its_own_sample(server, monkeypatch):
 
     def follow_late(masker, guide, *rest):
         advance = guide.advance
-        guide.advance = lambda token: (late.result(), advance(token))[1]
+        guide.advance = lambda *given: (late.result(), advance(*given))[1]
         follow(masker, guide, *rest)
 
     monkeypatch.setattr(Masker, "follow", follow_late)

@@ -226,7 +226,7 @@ def test_templates_come_from_the_file_unless_one_is_given_and_run_in_the_sandbox
 def test_a_grammar_runs_on_the_files_tokens(tmp_path):
     path = write(tmp_path / "model.gguf", pieces(("[PAD264]", 5, 0)))
     with closing(Matchers(path, 288, {2})) as matchers:
-        mask = matchers.mask(Constraint("grammar", "start: /[ab\\[]+/"), None, [])
+        mask = matchers.first_mask(Constraint("grammar", "start: /[ab\\[]+/"))
     allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
     assert {*map(Tokenizer(path).piece, allowed)} == {"a", "b", "ab", "<0x61>", "<0x62>", "<0x5B>"}
 

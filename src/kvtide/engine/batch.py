@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.step import DRAW, EDIT, Ints, Masks, PageLists, Rows, States, Step
-from kvtide.engine.sampler import uniform
+from kvtide.engine.sampler import LogitEdits, uniform
 from kvtide.engine.scheduling.policy import Chunk
 from kvtide.engine.sequence import Sequence
 from kvtide.kv.groups.state import StateBlocks
@@ -103,8 +103,10 @@ class Batch:
             wants_logits |= bool(sequence.group.request.forced)
             self.num_scored.append(self._score_prompt(sequence, span, offset) if start < sequence.prompt_len else 0)
             if known_end >= len(sequence.tokens) and sequence.params.max_tokens != 0:
-                for position in range(known_end - 1, span.stop):
-                    self._draw(sequence, position, offset)
+                self._draw(sequence, known_end - 1, offset, edits := sequence.edits)
+                for count, token in enumerate(draft, 1):
+                    edits = edits and edits.assuming(token)
+                    self._draw(sequence, known_end - 1 + count, offset, edits, count)
         first, *further = (groups[part].finish() for part in range(len(groups)))
         self.step = Step(
             np.array(tokens, np.int32),
@@ -132,14 +134,16 @@ class Batch:
         self._draws += [(offset + at, sequence.tokens[at + 1], num_logprobs, 0, 0, 1, 0, 0, 0) for at in positions]
         return len(positions)
 
-    def _draw(self, sequence: Sequence, position: int, offset: int) -> None:
+    def _draw(
+        self, sequence: Sequence, position: int, offset: int, edits: LogitEdits | None, num_guessed: int = 0
+    ) -> None:
         params, forced = sequence.params, sequence.group.request.forced
         token = forced[position + 1 - sequence.prompt_len] if forced else sequence.forced_token
-        if sequence.guide and sequence.guide.mask is not None:
-            self._masks[len(self._draws)] = sequence.guide.mask
+        if sequence.guide and sequence.guide.masks is not None:
+            self._masks[len(self._draws)] = sequence.guide.masks[num_guessed]
         num_edits = 0
-        if sequence.edits:
-            self._edits.append(sequence.edits.after(position + 1 - sequence.prompt_len))
+        if edits:
+            self._edits.append(edits.after(position + 1 - sequence.prompt_len))
             num_edits = len(self._edits[-1])
         self._draws.append(
             (

@@ -4,6 +4,8 @@ from typing import Literal
 # vLLM's `priority` is `fcfs` with priorities, which count here under any policy.
 SchedulingPolicy = Literal["weighed", "fcfs", "priority"]
 
+MAX_DRAFT = 32  # by default; a longer draft would save next to no reading of the weights
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
@@ -13,7 +15,7 @@ class EngineConfig:
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 256
     scheduling_policy: SchedulingPolicy = "weighed"
-    speculate: int = 0
+    speculate: int = 0  # the most guessed tokens of a sequence in a step
     seed: int | None = None  # of the requests that have none
     max_waiting_requests: int = 1024
     max_n: int = 128

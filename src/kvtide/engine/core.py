@@ -18,7 +18,7 @@ from kvtide.engine.scheduling.admission import Scheduler
 from kvtide.engine.scheduling.costs import Work
 from kvtide.engine.scheduling.policy import Chunk
 from kvtide.engine.sequence import Sequence, SequenceGroup
-from kvtide.engine.speculate import PromptLookup
+from kvtide.engine.speculation.speculator import Speculator
 from kvtide.engine.validation import validate
 from kvtide.kv.cache import KVCache
 from kvtide.kv.table import CacheOptions
@@ -39,6 +39,7 @@ class Engine:
         self.pause = 0.0  # seconds until the next step is due, unless a request comes or a transfer ends
         self._groups: dict[Request, SequenceGroup] = {}
         self._masker = Masker()
+        self._speculator = Speculator(config.speculate, has_history=cache.blocks.prefix_caching)
         self._arrivals = itertools.count()
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self._ahead: tuple[Batch, Pending] | None = None  # the next step, if it is under way already
@@ -65,7 +66,7 @@ class Engine:
                 table.keys()
             params, ends = request.params, self._end_tokens(request)
             edits = LogitEdits(params, request.prompt, ends) if LogitEdits.are_needed(params) else None
-            request.prepared = Prepared(table, edits)
+            request.prepared = Prepared(table, edits, self._speculator.prepare(request.prompt))
         return request.prepared
 
     def add(self, request: Request) -> None:
@@ -83,8 +84,8 @@ class Engine:
             table.is_first_run, table.is_warming = index == 0, request.is_warming
             kv = self.cache.open(table, request.places)
             sequence = Sequence(group, index, call, kv, prepared.edits and prepared.edits.fork())
-            if self.config.speculate and sequence.can_run_ahead:
-                sequence.lookup = PromptLookup(sequence.tokens, sequence.kv.reach)
+            if not request.forced:
+                sequence.drafter = self._speculator.open(prepared.text, table.root, kv.reach)
             group.unfinished.append(sequence)
             self.scheduler.add(sequence)
         self._update_gauges()
@@ -122,6 +123,10 @@ class Engine:
     def reset_cache(self, tenant: str, *, tiers: bool) -> tuple[int, list[Future[int]]]:
         """As `KVCache.reset`."""
         num_dropped, erasures = self.cache.reset(tenant, tiers=tiers)
+        self._speculator.forget(tenant)
+        for sequence in (*self.scheduler.running, *self.scheduler.shares.waiting):
+            if sequence.drafter and sequence.group.request.tenant == tenant:
+                sequence.drafter.leave_history()
         self.meter.count_reset(tenant, num_dropped)
         self._update_gauges()
         return num_dropped, erasures
@@ -175,7 +180,7 @@ class Engine:
             return None
         for sequence in self.scheduler.running:
             goes_on = sequence.num_pending == 1 and len(sequence.tokens) + 1 < sequence.group.max_len
-            is_plain = sequence.can_run_ahead and sequence.kv.is_dense and not sequence.lookup
+            is_plain = sequence.can_run_ahead and sequence.kv.is_dense and not sequence.drafter
             if not (goes_on and is_plain and sequence.num_unforced > 1 and self.cache.reserve(sequence.kv, 2) == 2):
                 return None
         following = Batch(batch.chunks, batch.first_draws)
@@ -183,8 +188,13 @@ class Engine:
 
     def _hand_out(self, batch: Batch, result: StepResult) -> list[Delta]:
         """A sequence may have ended since the step was submitted."""
-        hit = (batch.chunks[at].sequence for at in result.out_of_range)
-        broken = {sequence.group.request: KVRangeError() for sequence in hit if sequence.is_running}
+        broken = {}
+        for sequence, _, draft in (batch.chunks[at] for at in result.out_of_range):
+            if sequence.is_running and draft:  # a wrong guess may be to blame, so it tries again without any
+                sequence.drafter = None
+                self.scheduler.preempt(sequence)
+            elif sequence.is_running:
+                broken[sequence.group.request] = KVRangeError()
         deltas = []
         for chunk, first_token, first_draw, num_scored in zip(
             batch.chunks, batch.first_tokens, batch.first_draws, batch.num_scored, strict=True
@@ -232,6 +242,7 @@ class Engine:
             request, len(delta.tokens), len(draft), sequence.last_token_time
         )
         if delta.finish_reason:
+            sequence.remember()
             self.cache.finish(kv)
             group.unfinished.remove(sequence)
             self.meter.count_finish(request, kv, sequence.index, delta.finish_reason, is_last=not group.unfinished)
@@ -239,7 +250,9 @@ class Engine:
             if not group.unfinished:
                 del self._groups[request]
         elif sequence.guide:
-            self._masker.follow(sequence.guide, sequence.tokens[-1], request.tenant)
+            self._masker.follow(
+                sequence.guide, [*delta.tokens], sequence.guess_freely(), sequence.max_draft, request.tenant
+            )
         return delta
 
     def _accept(self, sequence: Sequence, draft: list[int], result: StepResult, first: int, delta: Delta) -> None:

@@ -56,6 +56,7 @@ class Prepared:
 
     table: BlockTable  # with the prompt's keys
     edits: LogitEdits | None
+    text: str  # see Speculator.prepare
 
 
 @dataclass(eq=False)
@@ -72,7 +73,7 @@ class Request:
     is_warming: bool = False  # it only fills the cache, and runs while no other request wants to
     grammar: Grammar | None = None  # compiled by the caller, as from params.structured_outputs
     call: object = None  # the same for the requests of one API call, which queue as one and are paused together
-    leaves_text: bool = True  # whether its tokens may be remembered, to explain later misses
+    leaves_text: bool = True  # whether its tokens may be remembered, to explain later misses and to draft from
     places: Sequence[tuple[int, Place]] = ()  # numbers of prompt tokens after which a snapshot is likely to pay
     forced: Sequence[int] = ()  # its reply, for evaluation: these are drawn, and each delta has its prediction
     prepared: Prepared | None = None  # see Engine.prepare

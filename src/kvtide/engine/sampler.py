@@ -13,6 +13,7 @@ from kvtide.sampling_params import SamplingParams
 
 _MASK = 2**64 - 1
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
+_MAX_DRAFT_EDITS = 2**17
 _NONE = np.empty(0, np.int32)
 
 
@@ -62,6 +63,20 @@ class LogitEdits:
         own = copy(self)
         own._generated = {}
         return own
+
+    def assuming(self, token: int) -> Self:
+        """As it will be if a guess is right."""
+        if not has_penalties(self._params):
+            return self
+        ahead = copy(self)
+        ahead._edits, ahead._generated = self._edits.copy(), self._generated.copy()
+        ahead.observe(token)
+        return ahead
+
+    @property
+    def max_draft(self) -> int:
+        """Each guess takes a copy of the table."""
+        return _MAX_DRAFT_EDITS // (self._num_rows + 1)
 
     def observe(self, token: int) -> None:
         params = self._params

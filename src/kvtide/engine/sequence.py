@@ -2,13 +2,15 @@
 
 import sys
 from dataclasses import dataclass, field
+from itertools import takewhile
 
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.engine.guide import Guide
 from kvtide.engine.logprobs import Logprobs
 from kvtide.engine.request import FinishReason, Request
 from kvtide.engine.sampler import LogitEdits, has_penalties, splitmix64
 from kvtide.engine.shares import Call
-from kvtide.engine.speculate import PromptLookup
+from kvtide.engine.speculation.drafter import NO_GUESS, Drafter, Guess
 from kvtide.kv.groups.base import Allocation
 
 
@@ -55,7 +57,8 @@ class Sequence:
         self.guide = Guide(request.grammar) if request.grammar else None
         # Whether it can draw a token before the one ahead of it is known: penalties and masks depend on that one.
         self.can_run_ahead = not (has_penalties(params) or request.grammar or request.forced)
-        self.lookup: PromptLookup | None = None
+        self.drafter: Drafter | None = None
+        self._least_odds = 0.5  # that paid in its last step
         self.is_running = False
         self.times_overtaken = 0
         self.last_token_time: float | None = None
@@ -86,7 +89,7 @@ class Sequence:
 
     @property
     def num_ready(self) -> int:
-        if self.kv.is_resuming or (self.guide and self.guide.mask is None):
+        if self.kv.is_resuming or (self.guide and self.guide.masks is None):
             return 0
         return 1 if self.num_pending == 1 else self.kv.group.computable(self.kv)
 
@@ -101,20 +104,48 @@ class Sequence:
             return 1
         return self.reader.num_unforced if self.reader else sys.maxsize
 
-    def draft(self, limit: int, min_odds: float) -> list[int]:
-        if not self.lookup or (self.num_pending > 1 and len(self.tokens) == self.prompt_len):
-            return []
+    @property
+    def max_draft(self) -> int:
+        if not self.drafter:
+            return 0
         room = min(self.group.max_len - len(self.tokens), self.num_unforced) - 1
-        return self.lookup.draft(min(limit, self.kv.max_draft, room), min_odds)
+        most = min(self.drafter.max_tokens, self.kv.max_draft, room)
+        if self.kv.recomputes_drafts:  # a reply that ended beyond the boundary would leave no snapshot there
+            most = min(most, BLOCK_TOKENS - 1 - len(self.tokens) % BLOCK_TOKENS)
+        return max(0, min(most, self.edits.max_draft) if self.edits else most)
+
+    def guess(self, least_odds: float) -> Guess:
+        """What it could draft. A grammar's draft was made with its masks, by the odds of the step before."""
+        self._least_odds = least_odds
+        if not self.guide:
+            return self.guess_freely()
+        count = self.max_draft
+        return Guess(self.guide.draft.tokens[:count], self.guide.draft.odds[:count])
+
+    def guess_freely(self) -> Guess:
+        """Without regard to its grammar."""
+        if not self.drafter or not (guess := self.drafter.guess(self._least_odds)).tokens:
+            return NO_GUESS
+        tokens = [*takewhile(lambda token: not self._ends_it(token), guess.tokens[: self.max_draft])]
+        return Guess(tokens, guess.odds[: len(tokens)])
+
+    def remember(self) -> None:
+        """Leave its text for later drafts: only what was computed for it, so a chat's history is added once."""
+        request = self.group.request
+        if self.drafter and request.leaves_text and request.kv_cache.store:
+            num_old = self.prompt_len if self.index else self.group.cached_tokens or 0
+            self.drafter.remember(len(self.tokens) - num_old, request.tenant)
 
     def append(self, token: int) -> tuple[str, FinishReason | None]:
         """Take a drawn token. Return its text, and the reason if it is the last."""
         self.tokens.append(token)
         if self.edits:
             self.edits.observe(token)
+        if self.drafter:
+            self.drafter.observe(token)
         text = ""
         reason: FinishReason | None = "length" if len(self.tokens) >= self.group.max_len else None
-        if token in self.group.end_tokens or token in self.params.stop_tokens:
+        if self._ends_it(token):
             reason = "stop"
         elif self.text:
             text = self.text.push(token, len(self.tokens) - self.prompt_len > self.params.min_tokens)
@@ -125,3 +156,6 @@ class Sequence:
             if self.text.stopped:  # a reader learns only now that what it held back is text
                 return text, "stop"
         return text, reason
+
+    def _ends_it(self, token: int) -> bool:
+        return token in self.group.end_tokens or token in self.params.stop_tokens

@@ -46,9 +46,6 @@ class Runner(Protocol):
     def num_to_draw(self) -> int | None:
         """How many more tokens it will draw, if nothing can end it sooner."""
 
-    def draft(self, limit: int, min_odds: float) -> list[int]:
-        """Guesses at its next tokens."""
-
 
 R = TypeVar("R", bound=Runner)
 

@@ -143,12 +143,9 @@ class KVCache:
         return count
 
     def advance(self, allocation: Allocation, num_known: int, num_accepted: int, gates: Floats | None) -> None:
-        """Record a step, given the position after its known tokens, and how many of its guesses were right.
-
-        State is not kept after a guess, so a model that has some computes the right ones again with its next step.
-        """
+        """Record a step, given the position after its known tokens, and how many of its guesses were right."""
         trail = allocation.trail
-        num_computed = num_known if trail and trail.state else num_known + num_accepted
+        num_computed = num_known if allocation.recomputes_drafts else num_known + num_accepted
         allocation.group.advance(allocation, num_computed, gates)
         if trail:
             trail.advance(num_computed)

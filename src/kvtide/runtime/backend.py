@@ -98,9 +98,11 @@ def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
         _refuse(lacks, "the reference backend", "use --backend cpu")
     if not is_gpu and any(isinstance(tier, MemoryTier) and tier.is_on_gpu for tier in tiers):
         raise KvtideError("a tier with device=cuda needs a model on the GPU; leave that out or use --device cuda")
-    if backend != "torch":
+    if backend == "cpu":
         return settings
-    changes: dict[str, object] = {"backend": backend, "device": device or "cpu"}
+    changes: dict[str, object] = {"backend": backend, "device": device or "cpu"} if backend == "torch" else {}
+    if "speculate" not in settings.model_fields_set:  # these round a row by its batch, so a draft could change a bit
+        changes["speculate"] = 0
     if is_gpu and "max_num_batched_tokens" not in settings.model_fields_set:
         changes["max_num_batched_tokens"] = GPU_BATCHED_TOKENS
     return settings.model_copy(update=changes)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from kvtide.engine.config import EngineConfig, SchedulingPolicy
+from kvtide.engine.config import MAX_DRAFT, EngineConfig, SchedulingPolicy
 from kvtide.settings.config_file import CONFIG_VERSION, read_config
 from kvtide.settings.given import Given, flag, read_object
 from kvtide.settings.translation import ONLINE_FORMATS, translate
@@ -136,8 +136,8 @@ class Settings(BaseModel):
     """The share of the GPU's memory that the weights, the steps and the pool may take. By default, 0.9."""
     threads: Annotated[Positive, Field(le=1024)] | None = None
     """Compute threads. By default, one for each physical core within the affinity and the cgroup quota."""
-    speculate: Integer = Field(default=EngineConfig.speculate, ge=0)
-    """Draft this many tokens a step by prompt lookup."""
+    speculate: Integer = Field(default=MAX_DRAFT, ge=0)
+    """The most tokens to guess for a sequence in a step; 0 is off, and the default except on the cpu backend."""
     profile: Text | None = None
     """Write a timeline of steps and transfers to this file, for Perfetto."""
     kv_cache_dtype: KVCacheDtype = "auto"

@@ -7,6 +7,7 @@ pool alone: nothing can deadlock.
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.request import Request
 from kvtide.engine.scheduling.costs import CostEstimator
+from kvtide.engine.scheduling.drafts import add_drafts
 from kvtide.engine.scheduling.policy import Chunk, Policy
 from kvtide.engine.sequence import Sequence
 from kvtide.engine.shares import Call, Shares
@@ -23,7 +24,8 @@ class Scheduler:
     def __init__(self, config: EngineConfig, cache: KVCache, meter: Meter) -> None:
         self._cache = cache
         self._meter = meter
-        self._policy = Policy(config.max_num_batched_tokens, config.speculate, config.scheduling_policy == "weighed")
+        self._policy = Policy(config.max_num_batched_tokens, config.scheduling_policy == "weighed")
+        self._config = config
         self._num_seats = min(config.max_num_seqs, config.max_num_batched_tokens)
         self.estimator = CostEstimator()
         self.shares: Shares[Sequence] = Shares()
@@ -74,6 +76,8 @@ class Scheduler:
         """Decide what they compute in it."""
         self._cache.end_round()
         chunks = self._policy.split(self.running, self.estimator.costs)
+        if self._config.speculate:
+            add_drafts(chunks, self._config.max_num_batched_tokens, len(self.running), self.estimator.costs)
         for at, (sequence, num_known, draft) in enumerate(chunks):
             if (count := self._cache.reserve(sequence.kv, num_known, len(draft))) < num_known + len(draft):
                 chunks[at] = Chunk(sequence, count, [])

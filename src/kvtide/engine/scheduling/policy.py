@@ -19,7 +19,6 @@ from kvtide.contract.step import FEW_TOKENS
 from kvtide.engine.scheduling.costs import StepCosts
 from kvtide.engine.scheduling.prefill import best_prefill
 from kvtide.engine.shares import Call, R, Share, Shares, by_rank
-from kvtide.engine.speculate import break_even_odds
 
 # Sequences that one round of admission may pass over. They keep a step's cost apart from the length of the queue.
 _MAX_PASSED, _MAX_PASSED_IN_CALL = 32, 8
@@ -42,7 +41,6 @@ class Chunk(NamedTuple, Generic[R]):
 @dataclass(frozen=True)
 class Policy:
     max_tokens: int  # in a step
-    max_draft: int = 0
     weighs: bool = True  # or else it is first come, first served, in steps that are as full as they may be
 
     def handicap(self, num_tokens: int) -> float:
@@ -147,16 +145,7 @@ class Policy:
             most = max(_LONE_TURNS * turn, 4 * FEW_TOKENS) if any(is_bulk for _, is_bulk in flows) else budget
         parts = _deal(budget, {flow: min(most, demand) for flow, demand in demands.items()}, weights)
         chunks = [chunk for flow, part in parts.items() for chunk in flow.fill(part)]
-        return self._draft(chunks if len(flows) == 1 else sorted(chunks, key=lambda chunk: chunk.num_known > 1))
-
-    def _draft(self, chunks: list[Chunk[R]]) -> list[Chunk[R]]:
-        budget = self.max_tokens - sum(chunk.num_known for chunk in chunks)
-        min_odds = break_even_odds(sum(chunk.num_known == 1 for chunk in chunks))
-        for runner, count, draft in chunks:
-            if self.max_draft and count == runner.num_pending:
-                draft += runner.draft(min(self.max_draft, budget), min_odds)
-                budget -= len(draft)
-        return chunks
+        return chunks if len(flows) == 1 else sorted(chunks, key=lambda chunk: chunk.num_known > 1)
 
     def _prompt_order(self, runner: R) -> float:
         return runner.call.rank[0] + self.handicap(runner.num_pending)

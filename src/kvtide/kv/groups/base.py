@@ -47,6 +47,11 @@ class Allocation:
         return 2**31
 
     @property
+    def recomputes_drafts(self) -> bool:
+        """State is not kept after a guess, so a model that has some computes the right ones again in its next step."""
+        return bool(self.trail and self.trail.state)
+
+    @property
     def is_inexact(self) -> bool:
         """Whether it has read a lossily stored block."""
         return bool(self.table.lossy_until)

@@ -34,7 +34,8 @@ class Client:
         work: dict[str, object]
         if isinstance(prompt, str):
             # A chat ends where the model ends it. Forced on, it repeats itself, which would flatter speculation.
-            route, work = "chat/completions", {"messages": [{"role": "user", "content": prompt}]}
+            # So would a reply that the server had stored from an earlier run.
+            route, work = "chat/completions", {"messages": [{"role": "user", "content": prompt}], "store": False}
             expected = ExpectedCounts(None, output_tokens, may_stop=True)
         else:
             route, work = "completions", {"prompt": prompt, "ignore_eos": True}

@@ -197,6 +197,7 @@ class Evaluator:
             "kv_cache_memory_bytes": self._wave_bytes,
             "kv_tier": [memory_tier(codec, tier_bytes) for codec in codecs],
             "kv_warming": False,
+            "speculate": 0,  # it times the cache, not how well the model's text can be guessed
         }
         settings = Settings.model_validate(self._settings.model_dump(include=KEPT_SETTINGS) | chosen)
         return load(settings, widened=run.compares and self._compared_on == "widened")

@@ -33,6 +33,8 @@ _NO_THREAD_POOLS = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "
 _PATIENCE_SECONDS = 60  # llguidance bounds its own work; this is for what it overlooks
 _NUM_TRIES = 3  # the process may have died of another request's grammar
 
+_Ahead = tuple[Ints, list[int], list[int]]
+
 
 class Matchers:
     """Safe to share between threads."""
@@ -62,16 +64,23 @@ class Matchers:
         weakref.finalize(owner, self._ended.append, sample)
         return sample
 
-    def mask(self, constraint: Constraint, sample: int | None, tokens: list[int]) -> Ints:
-        """What may follow the tokens. All but the last of them were given for this sample before."""
+    def first_mask(self, constraint: Constraint) -> Ints:
+        masks, _, _ = self.follow(constraint, None, [], 0, [], 0)
+        return masks.ravel()
+
+    def follow(
+        self, constraint: Constraint, sample: int | None, tokens: list[int], num_old: int, guess: list[int], limit: int
+    ) -> _Ahead:
+        """What may follow the tokens, as `Grammar.start` says. The first `num_old` were given for it before."""
         if not self.end_tokens:
             raise _refusal(constraint, "this model has no end token, and so could not end its reply")
         answer = FAILED + b"it is too large or too deeply nested"
         for _ in range(_NUM_TRIES if tokens else 2):  # a grammar that has not compiled yet is the likely cause
             process = self._running()
             try:
-                known = process.ask(self._take_ended(), sample, None, tokens[-1:]) if len(tokens) > 1 else UNKNOWN
-                answer = process.ask(self._take_ended(), sample, constraint[1:], tokens) if known == UNKNOWN else known
+                ask = partial(process.ask, self._take_ended(), sample)
+                known = ask(None, tokens[num_old:], guess, limit) if num_old else UNKNOWN
+                answer = ask(constraint[1:], tokens, guess, limit) if known == UNKNOWN else known
                 break
             except (EOFError, OSError) as error:
                 process.end()
@@ -79,7 +88,10 @@ class Matchers:
                     break
         if not answer.startswith(MASK):
             raise _refusal(constraint, answer[1:].decode())
-        return np.frombuffer(answer[1:], np.int32, len(self.end_mask))
+        words = np.frombuffer(answer[1:], np.int32)
+        count = words.item(0)
+        masks = words[1 + 2 * count :].reshape(count + 1, -1)[:, : len(self.end_mask)]
+        return masks, words[1 : 1 + count].tolist(), words[1 + count : 1 + 2 * count].tolist()
 
     def _running(self) -> "_Process":
         with self._lock:
@@ -98,19 +110,19 @@ class CompiledGrammar:
     def __init__(self, matchers: Matchers, constraint: Constraint) -> None:
         self._matchers = matchers
         self._constraint = constraint
-        self.first_mask = matchers.mask(constraint, None, [])
+        self.first_mask = matchers.first_mask(constraint)
         self.failure: Exception | None = None
 
-    def start(self) -> Callable[[int], Ints]:
+    def start(self) -> Callable[[list[int], list[int], int], _Ahead]:
         tokens: list[int] = []
 
-        def advance(token: int) -> Ints:
-            tokens.append(token)
+        def advance(drawn: list[int], guess: list[int], limit: int) -> _Ahead:
+            tokens.extend(drawn)
             try:
-                return self._matchers.mask(self._constraint, sample, tokens)
+                return self._matchers.follow(self._constraint, sample, tokens, len(tokens) - len(drawn), guess, limit)
             except Exception as error:  # whatever it is, it is this request's and not the engine's
                 self.failure = error
-                return self._matchers.end_mask
+                return self._matchers.end_mask[None], [], []
 
         sample = self._matchers.new_sample(advance)
         return advance

@@ -9,6 +9,8 @@ import os
 import resource
 import sys
 import threading
+import time
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,6 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from, regex_to_lark
 
 from kvtide.text.grammar.messages import FAILED, MASK, UNKNOWN
@@ -25,6 +28,7 @@ from kvtide.text.tokenizer import Tokenizer
 
 _MAX_BYTES = 4 * 2**30
 _STACK_BYTES = 2**28  # llguidance recurses along a chain of rules; only what it touches is resident
+_DRAFT_SECONDS = 0.005  # of work on the masks of tokens that are only guessed
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -69,7 +73,15 @@ class _Worker:
         finally:  # the server has ended, in whatever way
             os._exit(0)
 
-    def _answer(self, ended: list[int], sample: int | None, source: list[Any] | None, tokens: list[int]) -> bytes:
+    def _answer(
+        self,
+        ended: list[int],
+        sample: int | None,
+        source: list[Any] | None,
+        tokens: list[int],
+        guess: list[int],
+        limit: int,
+    ) -> bytes:
         for other in ended:
             self._samples.pop(other, None)
         try:
@@ -82,7 +94,9 @@ class _Worker:
             self._samples[sample] = matcher
         matcher.consume_tokens(tokens)
         mask = matcher.compute_bitmask()
-        return FAILED + matcher.get_error().encode() if matcher.is_error() else MASK + mask
+        if matcher.is_error():
+            return FAILED + matcher.get_error().encode()
+        return MASK + _draft(matcher, mask, guess, limit)
 
     def _open(
         self, lark: str, regex: str | None, grammar: str | None, tenant: str, salt: str, begun: str, may_restart: bool
@@ -110,6 +124,35 @@ class _Worker:
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return matcher
+
+
+def _draft(matcher: LLMatcher, mask: bytes, guess: list[int], limit: int) -> bytes:
+    """It works on a copy, since not every grammar can be rolled back, and none out of an error."""
+    masks, tokens, forced = [mask], list[int](), list[bool]()
+    deadline = time.thread_time() + _DRAFT_SECONDS
+    while len(tokens) < limit and not matcher.is_stopped():
+        if (token := _only_token(mask)) is not None:
+            is_forced, guess = True, guess[1:] if guess[:1] == [token] else []
+        elif guess and mask[guess[0] // 8] >> guess[0] % 8 & 1 and time.thread_time() < deadline:
+            is_forced, token, guess = False, guess[0], guess[1:]
+        else:
+            break
+        matcher = matcher if tokens else matcher.deep_copy()
+        matcher.consume_token(token)
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            break
+        masks.append(mask)
+        tokens.append(token)
+        forced.append(is_forced)
+    return b"".join([array("i", [len(tokens), *tokens, *forced]), *masks])
+
+
+def _only_token(mask: bytes) -> int | None:
+    words = np.frombuffer(mask, np.uint32)
+    if np.count_nonzero(words) != 1 or (word := int(words.max())).bit_count() != 1:
+        return None
+    return 32 * int(words.argmax()) + word.bit_length() - 1
 
 
 def main() -> None:
