@@ -83,7 +83,8 @@ def test_the_prompt_is_that_of_transformers(tokenizer, dialect):
     traits, chatting = Traits(tokenizer), [SYSTEM, user("How deep?"), assistant_message("Deep."), user("And now?")]
     cases = [(chatting[:2], []), (chatting, [])] * bool(traits.render(chatting))  # some render only with tools
     cases += [(chatting, TOOLS)] * traits.shows_tools
-    cases += [([*chatting, *round_of(CALLS[:1])], TOOLS * traits.shows_tools)] * traits.writes_calls
+    calls = CALLS if traits.takes_parallel_calls else CALLS[:1]
+    cases += [([*chatting, *round_of(calls)], TOOLS * traits.shows_tools)] * traits.writes_calls
     for messages, tools in cases:
         [theirs], _ = render_jinja_template(
             [[traits.with_reasoning(traits.style.apply(message)) for message in messages]],
