@@ -41,7 +41,7 @@ def counter(name, field):
 
 def measure(args, pool_tokens, overflow=None, cold=None):
     config = ModelConfig.read(hub.locate(args.model))
-    pool_bytes = pool_tokens * config.layout.block_bytes // 32
+    pool_bytes = pool_tokens * config.cache.block_bytes // 32
     settings = {"model": args.model, "kv_cache_memory_bytes": pool_bytes, "kv_overflow": overflow}
     with closing(load(Settings.resolve(settings | {"speculate": 0}))) as runtime:
         engine, draw = runtime.engine, random.Random(0)

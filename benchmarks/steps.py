@@ -1,28 +1,32 @@
-"""Two properties of a 16-sequence decode step: Python's share of it, and what shared-prefix attention saves.
+"""Decode steps: Python's share of one, the time of one over long contexts, and what a shared prefix saves.
 
-usage: python benchmarks/steps.py MODEL [--quantization int8|int4]
+usage: python benchmarks/steps.py MODEL [python] [deep] [prefix] [--quantization Q] [--kv-cache-dtype FORMAT]
 """
 
 import argparse
 import random
 import statistics
 import time
+from itertools import zip_longest
 
 import numpy as np
 
 from kvtide import LLM, SamplingParams
 from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.pages import ChannelStats, Pages
 from kvtide.contract.step import DRAW, EDIT, Step
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
+from kvtide.models.rope import rope_frequencies
 from kvtide.support import host
 
-SEQUENCES, PREFIX_TOKENS = 16, 4096
+SEQUENCES, PREFIX_BLOCKS = 16, 4096 // BLOCK_TOKENS
+DEEP_SEQUENCES, DEEP_BLOCKS = 8, 2048 // BLOCK_TOKENS
 
 
-def python_share(model, quantization):
+def python_share(args):
     """Everything between two native calls counts: scheduling, detokenizing, and waiting for the reader's GIL."""
     calls, run = [], CpuBackend.run
 
@@ -34,7 +38,7 @@ def python_share(model, quantization):
         return result
 
     CpuBackend.run = timed
-    with LLM(model, quantization=quantization, speculate=0) as llm:
+    with LLM(args.model, quantization=args.quantization, kv_cache_dtype=args.kv_cache_dtype, speculate=0) as llm:
         prompts = [random.choices(range(300, 20_000), k=128) for _ in range(SEQUENCES)]
         llm.generate(prompts, SamplingParams(max_tokens=128, temperature=0, ignore_eos=True))
     CpuBackend.run = run
@@ -42,35 +46,79 @@ def python_share(model, quantization):
     print(f"a step takes {whole / len(calls) * 1e3:.1f} ms, of which Python takes {1 - native / whole:.1%}")
 
 
-def shared_prefix(model, quantization):
-    """The same step on the same pages, read together and apart by turns. Timing needs no real keys."""
-    folder, shared = hub.locate(model), PREFIX_TOKENS // BLOCK_TOKENS
-    config, own = ModelConfig.read(folder), np.arange(shared, shared + SEQUENCES)
-    draws = np.zeros(SEQUENCES, DRAW)
-    draws["token_index"], draws["forced"], draws["num_logprobs"] = range(SEQUENCES), -1, -1
-    ones, tables = np.ones(SEQUENCES), [[*range(shared), block] for block in own]
-    arrays = (own, ones * PREFIX_TOKENS, own * BLOCK_TOKENS, ones, ones * (PREFIX_TOKENS + 1), tables)
-    step = Step(*(np.array(array, np.int32).ravel() for array in arrays), draws, np.empty(0, EDIT))
-    options = {"threads": host.usable_threads(), "quantization": quantization}
-    seconds = {
-        CpuBackend(config, Checkpoint(folder), shared + SEQUENCES, share_pages=share, **options): []
-        for share in (True, False)
-    }
-    for backend in seconds:
-        backend.pool[:] = np.random.default_rng(0).normal(size=config.layout.shape).astype(np.float16)
+def filled_backend(args, num_blocks, share_pages=True):
+    """Timing needs no real rows, so nothing is prefilled. The model's layers must all be of one group."""
+    folder = hub.locate(args.model)
+    config = ModelConfig.read(folder)
+    (group,), stats = config.groups, []
+    layout = config.cache.in_format("float16" if args.kv_cache_dtype == "auto" else args.kv_cache_dtype)
+    if layout.block.is_quantized:
+        ones = np.ones((group.num_layers, group.num_kv_heads, group.head_dim), np.float32)
+        stats = [ChannelStats(0 * ones, ones, 0 * ones, ones, rope_frequencies(group)[0], "", 0 * ones)]
+    backend = CpuBackend(
+        config,
+        Checkpoint(folder),
+        num_blocks,
+        pages=[Pages(own.layout, own_stats) for own, own_stats in zip_longest(layout.groups, stats)],
+        threads=host.usable_threads(),
+        quantization=args.quantization,
+        share_pages=share_pages,
+    )
+    halves = np.random.default_rng(0).normal(size=group.layout.shape).astype(np.float16)
+    backend.pool[:] = backend.quantize_block(halves, 0) if stats else halves
+    return backend
+
+
+def decode_step(tables):
+    """Each sequence's new token is the first row of its last block."""
+    count, length = len(tables), (tables.shape[1] - 1) * BLOCK_TOKENS
+    draws, ones = np.zeros(count, DRAW), np.ones(count)
+    draws["token_index"], draws["forced"], draws["num_logprobs"] = range(count), -1, -1
+    arrays = 300 + np.arange(count), ones * length, tables[:, -1] * BLOCK_TOKENS, ones, ones * (length + 1), tables
+    return Step(*(np.array(array, np.int32).ravel() for array in arrays), draws, np.empty(0, EDIT))
+
+
+def median_milliseconds(*runs):
+    """Of each backend's step. They take turns, so that a machine's drift falls on all alike."""
+    seconds = [[] for _ in runs]
     for _ in range(30):
-        for backend, times in seconds.items():
+        for (backend, step), times in zip(runs, seconds, strict=True):
             start = time.perf_counter()
             backend.run(step)
             times.append(time.perf_counter() - start)
-    together, apart = (statistics.median(times) * 1e3 for times in seconds.values())
-    print(f"behind one prefix: {together:.1f} ms read together, {apart:.1f} ms apart ({apart / together:.2f}x)")
+    return [statistics.median(times) * 1e3 for times in seconds]
+
+
+def deep(args):
+    tables = np.arange(DEEP_SEQUENCES * (DEEP_BLOCKS + 1)).reshape(DEEP_SEQUENCES, -1)
+    backend = filled_backend(args, tables.size)
+    (step,) = median_milliseconds((backend, decode_step(tables)))
+    gigabytes = (DEEP_SEQUENCES * DEEP_BLOCKS * backend.layout.block_bytes + backend.weight_bytes) / 1e9
+    print(f"{DEEP_SEQUENCES} long contexts: {step:.1f} ms a step, which reads {gigabytes:.2f} GB")
+
+
+def shared_prefix(args):
+    copies = np.arange(SEQUENCES * (PREFIX_BLOCKS + 1)).reshape(SEQUENCES, -1)
+    shared = np.array([[*range(PREFIX_BLOCKS), own] for own in copies[:, -1]])
+    backend, unsharing = (filled_backend(args, copies.size, share_pages) for share_pages in (True, False))
+    together, apart, copied = median_milliseconds(
+        (backend, decode_step(shared)), (unsharing, decode_step(shared)), (backend, decode_step(copies))
+    )
+    print(
+        f"behind one prefix: {together:.1f} ms read together, {apart:.1f} ms if each reads the same pages "
+        f"({apart / together:.2f}x), {copied:.1f} ms with a copy each ({copied / together:.2f}x)"
+    )
 
 
 if __name__ == "__main__":
+    parts = {"python": python_share, "deep": deep, "prefix": shared_prefix}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--quantization", choices=("int8", "int4"))
+    parser.add_argument("parts", nargs="*", type=parts.get, default=parts.values(), help="by default, all")
+    parser.add_argument("--quantization", choices=("w8a8", "int8", "int4"))
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "int8", "k8v4", "int4"), default="auto")
     args = parser.parse_args()
-    python_share(args.model, args.quantization)
-    shared_prefix(args.model, args.quantization)
+    if None in args.parts:
+        parser.error(f"the parts are {', '.join(parts)}")
+    for part in args.parts:
+        part(args)
