@@ -16,7 +16,10 @@ struct WideDot {
   template <int Part, int Bits, int Shift>
   static KVTIDE_INLINE Ints codes(Words bytes) {
     const Shorts shifted = Shorts(bytes) >> (8 * Part + Shift);
-    return Ints(8 * Part + Shift + Bits == 16 ? shifted : shifted & uint16_t((1 << Bits) - 1));
+    if constexpr (8 * Part + Shift + Bits == 16) return opaque(Ints(shifted));
+    static constexpr Shorts kMask = Shorts{} + uint16_t((1 << Bits) - 1);
+    // A full tile has no register left for it. Four-bit codes use theirs too often to read it each time.
+    return opaque(Ints(shifted & (Bits == 8 ? *unknown(&kMask) : kMask)));
   }
   template <int Part>
   static KVTIDE_INLINE Sum add(Sum sum, Ints codes, const float* scalars) {

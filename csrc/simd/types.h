@@ -40,6 +40,13 @@ KVTIDE_INLINE Vector opaque(Vector x) {
   return x;
 }
 
+// What it points to is read again at each use, and so takes no register.
+template <class Value>
+KVTIDE_INLINE const Value* unknown(const Value* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 KVTIDE_INLINE Floats splat(float x) { return x - Floats{}; }  // unlike x + 0, exactly x
 KVTIDE_INLINE Ints splat(int32_t x) { return x - Ints{}; }
 

@@ -11,11 +11,12 @@ namespace kvtide::KVTIDE_ISA {
 
 inline void load_query(const Attention& attention, int token, int head, float* target) {
   if (attention.format.is_coded) {
-    const size_t bytes = attention.format.stored_dim * sizeof(float) + sizeof(StagedQuery);
-    std::memcpy(target, staged_query(attention, token, head), bytes);
+    const float* staged = staged_query(attention, token, head);
+    const int size = attention.format.stored_dim;
+    copy_floats(staged, size, target);
+    store(target + size, load<StagedQuery>(staged + size));
   } else {
-    const float* row = attention.qkv + token * attention.qkv_stride;
-    std::memcpy(target, row + head * attention.head_dim, attention.head_dim * sizeof(float));
+    copy_floats(attention.qkv + token * attention.qkv_stride + head * attention.head_dim, attention.head_dim, target);
   }
 }
 
@@ -32,12 +33,19 @@ inline void attend(const Attention& attention, const AttentionTask& task, int kv
   }
 
   const int tiles = (count + kTileRows - 1) / kTileRows, tile_rows = (count + tiles - 1) / tiles;
+  // Integer products have no instructions to spare, so only their first tiles prefetch.
+  const int fetching_tiles = attention.format.is_coded ? min(tiles, 2) : tiles;
+  const int passes = fetching_tiles * (attention.format.is_coded ? (tile_rows - 1) / WideDot::kRows + 1 : 1);
   for (int span = task.first_span; span < task.end_span; ++span) {
     const uint16_t *pages[kSpanPages], *upcoming[kSpanPages];
     list_pages(attention, task, span, kv_head, pages);
     list_upcoming_pages(attention, task, span, kv_head, upcoming);
-    const int num_pages = min(task.end_page, (span + 1) * kSpanPages) - max(task.first_page, span * kSpanPages);
-    ReadAhead ahead(upcoming, tiles * num_pages);
+    const Rows seen = seen_rows(attention, task, span);
+    if (seen.end == 0) continue;
+    const int num_pages = (seen.end - 1) / kPageRows - seen.first / kPageRows + 1;
+    ReadAhead ahead(upcoming, passes * num_pages);
+    CodedSpan coded;
+    if (attention.format.is_coded) coded.read(attention, kv_head, pages, seen);
     for (int first = 0; first < count; first += tile_rows) {
       const int members = min(tile_rows, count - first);
       Rows visible[kTileRows], any{kSpanRows, 0};
@@ -50,10 +58,11 @@ inline void attend(const Attention& attention, const AttentionTask& task, int kv
       if (any.end == 0) continue;
       const SpanTile tile{attention, kv_head, pages,           upcoming, span == 0,
                           any,       members, queries + first, scores,   partials};
-      attention.format.is_coded ? CodedTile{tile}.score() : HalfTile{tile}.score(ahead);
+      if (first >= fetching_tiles * tile_rows) ahead.stop();
+      attention.format.is_coded ? CodedTile{tile, coded}.score(ahead) : HalfTile{tile}.score(ahead);
       tile.keep_scores(first, span);
       tile.weigh([&](int member) { return visible[member]; });
-      attention.format.is_coded ? CodedTile{tile}.mix() : HalfTile{tile}.mix(ahead);
+      attention.format.is_coded ? CodedTile{tile, coded}.mix(ahead) : HalfTile{tile}.mix(ahead);
       for (int member = 0, index = first; member < members; ++member, ++index) {
         if (visible[member].first >= visible[member].end) continue;
         hand_in(attention, task.queries[index / group], span, kv_head * group + index % group, partials[member],

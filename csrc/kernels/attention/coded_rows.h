@@ -28,7 +28,7 @@ struct HeadProfile {
   }
 
   void turn(const float* means, const float* cosines, float* target) const {
-    for (int at = size - kGroup; at < size; at += kLanes) store(target + at, Floats{});
+    for (int at = attention.head_dim; at < size; ++at) target[at] = 0;
     turn_pairs(means, cosines, attention.head_dim / 2, 1, target);
   }
 };
@@ -56,9 +56,8 @@ inline void rotate_channels(float* x, int size) {
 }
 
 inline void pad_head(const Attention& attention, const float* head, float* target) {
-  const int size = attention.format.stored_dim;
-  for (int at = size - kGroup; at < size; at += kLanes) store(target + at, Floats{});
-  std::memcpy(target, head, attention.head_dim * sizeof(float));
+  copy_floats(head, attention.head_dim, target);
+  for (int at = attention.head_dim; at < attention.format.stored_dim; ++at) target[at] = 0;
 }
 
 inline void enter_row(const Attention& attention, const float* head, const float* centre, const float* scales,

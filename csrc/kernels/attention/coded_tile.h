@@ -3,8 +3,8 @@
 // Any bytes decode to finite numbers, so an unwritten row needs no more care than its weight of 0.
 #pragma once
 
-#include "kernels/attention/coded_rows.h"
-#include "kernels/attention/span_tile.h"
+#include "kernels/attention/coded_span.h"
+#include "kernels/attention/read_ahead.h"
 
 namespace kvtide::KVTIDE_ISA {
 
@@ -31,25 +31,24 @@ struct WideSums {
 struct CodedTile : SpanTile {
   static constexpr int kVectorBytes = 4 * kLanes;
 
-  void score() const {
-    in_batches(attention.format.keys, [&]<int Count, int Bits>(int index) { multiply_keys<Count, Bits>(index); });
-    add_centres();
+  const CodedSpan& span;
+
+  void score(ReadAhead& ahead) const {
+    float shifts[kTileRows];  // adding -0 changes no number
+    for (int index = 0; index < count; ++index) {
+      shifts[index] = span.has_one_centre ? multiply_query(index, span.first_centre) : -0.0f;
+    }
+    in_batches(attention.format.keys, ahead, [&]<int Count, int Bits>(int index, auto own) {
+      return multiply_keys<Count, Bits>(index, shifts + index, own);
+    });
+    if (!span.has_one_centre) add_centres();
     if (has_fine(attention.format.keys)) add_fine_keys();
   }
 
-  void mix() const {
+  void mix(ReadAhead& ahead) const {
     const int first = first_page() * kPageRows, end = end_page() * kPageRows, size = attention.format.stored_dim;
     const PageSide& side = attention.format.values;
-    alignas(kLineBytes) float steps[kSpanRows], offsets[kSpanRows];
-    for (int row = first, bits = side.bits; row < end; row += kPageRows) {
-      const uint8_t* headers = header(row) + side.headers;
-      KVTIDE_UNROLL
-      for (int at = 0; at < kPageRows; at += kLanes) {
-        const Words words = load<Words>(headers + at * kHeaderBytes);
-        store(steps + row + at, step_sizes(words));
-        store(offsets + row + at, code_offsets(words, bits));
-      }
-    }
+    const float *steps = span.values.steps, *offsets = span.values.offsets;
     float peaks[kTileRows];
     for (int index = 0; index < count; ++index) {
       float* weights = scores[index];
@@ -70,84 +69,79 @@ struct CodedTile : SpanTile {
       roundings[index] =
           round_scalars(scores[index], first, end, peaks[index], [&](int at) { return load(offsets + at); });
     }
-    in_batches(side, [&]<int Count, int Bits>(int index) { multiply_values<Count, Bits>(index, roundings + index); });
+    in_batches(side, ahead, [&]<int Count, int Bits>(int index, auto own) {
+      return multiply_values<Count, Bits>(index, roundings + index, own);
+    });
   }
 
  private:
-  const uint8_t* header(unsigned row) const { return bytes(pages[row / kPageRows]) + row % kPageRows * kHeaderBytes; }
-  uint32_t anchor(int row) const { return load<uint32_t>(header(row)) >> kAnchorShift; }
   StagedQuery query(int index) const { return load<StagedQuery>(queries[index] + attention.format.stored_dim); }
   bool has_fine(const PageSide& side) const { return side.bits == 4 && is_first_span && rows.first < kFineRows; }
 
-  // Calls body<queries, bits>(first query) for as many queries at a time as have registers.
+  // Calls body<queries, bits>(first query, read-ahead) for as many queries at a time as have registers.
   template <class Body>
-  KVTIDE_INLINE void in_batches(const PageSide& side, const Body& body) const {
+  KVTIDE_INLINE void in_batches(const PageSide& side, ReadAhead& ahead, const Body& body) const {
     for (int index = 0; index < count; index += WideDot::kRows) {
       with_rows<WideDot::kRows>(min(count - index, WideDot::kRows), [&]<int Count>() {
-        side.bits == 8 ? body.template operator()<Count, 8>(index) : body.template operator()<Count, 4>(index);
+        const auto call = [&](auto own) {
+          return side.bits == 8 ? body.template operator()<Count, 8>(index, own)
+                                : body.template operator()<Count, 4>(index, own);
+        };
+        if constexpr (Count == WideDot::kRows) {  // fewer are too rare for a second kernel
+          if (ahead.is_stopped()) return void(call(NoReadAhead{}));
+        }
+        ahead = call(ahead);
       });
     }
   }
 
-  // A quantized page is read too soon for memory to deliver the next, so each prefetches its like in the next span
-  // to the second-level cache. The keys' pass brings what is read next to the first.
-  template <int Size, bool IsNear = false>
-  static KVTIDE_INLINE void prefetch(const uint8_t*& next) {
-    KVTIDE_UNROLL
-    for (int at = 0; at < Size; at += kLineBytes) IsNear ? prefetch_near(next + at) : prefetch_far(next + at);
-    next += Size;
-  }
-
-  template <int Count, int Bits>
-  __attribute__((noinline)) void multiply_keys(int index) const {
+  // `shifts` are added to the queries' scores. This pass also brings the values to the first-level cache.
+  template <int Count, int Bits, class Ahead>
+  __attribute__((noinline)) Ahead multiply_keys(int index, const float* shifts, Ahead ahead) const {
     const int width = attention.format.keys.row_bytes, size = attention.format.stored_dim;
     const float* scalars = queries[index];
     for (int page = first_page(), end = end_page(); page < end; ++page) {
-      const uint8_t* next = bytes(upcoming[page]);
-      const uint8_t* soon = bytes(page + 1 < end ? pages[page + 1] : upcoming[0]);
-      prefetch<2 * kPageRows * kHeaderBytes>(next);
-      prefetch<2 * kPageRows * kHeaderBytes, true>(soon);
+      const uint8_t* soon = bytes(page + 1 < end ? pages[page + 1] : upcoming[0]) + attention.format.keys.codes;
       const uint8_t* values = bytes(pages[page]) + attention.format.values.codes;
+      ahead.template advance<2 * kPageRows * kHeaderBytes>();
       for (int first_row = 0; first_row < kPageRows; first_row += kPanelWidth) {
-        const uint8_t* headers = bytes(pages[page]) + first_row * kHeaderBytes;
         const uint8_t* codes = bytes(pages[page]) + 2 * kPageRows * kHeaderBytes + 4 * first_row;
         WideSums<Count> sums;
         for (int at = 0; at < width; at += 4, codes += 4 * kPageRows) {
-          prefetch<2 * kVectorBytes>(next);
-          prefetch<2 * kVectorBytes, true>(soon);
-          prefetch<2 * kVectorBytes, true>(values);
+          ahead.template advance<2 * kVectorBytes>();
+          if constexpr (Ahead::kFetches) prefetch_on<2 * kVectorBytes>(soon), prefetch_on<2 * kVectorBytes>(values);
           sums.template add<Bits, 0, 0>(scalars + at, codes, codes + kVectorBytes);
           if constexpr (Bits == 4) sums.template add<4, 4, 4>(scalars + width + at, codes, codes + kVectorBytes);
         }
-        const Words first = load<Words>(headers), second = load<Words>(headers + kVectorBytes);
-        const Pair steps{step_sizes(first), step_sizes(second)},
-            offsets{code_offsets(first, Bits), code_offsets(second, Bits)};
-        float* target = scores[index] + page * kPageRows + first_row;
+        const int first = page * kPageRows + first_row;
+        const float *steps = span.keys.steps + first, *offsets = span.keys.offsets + first;
+        float* target = scores[index] + first;
         KVTIDE_UNROLL
         for (int row = 0; row < Count; ++row, target += kAttentionStride) {
           const Rounding rounding = load<Rounding>(scalars + row * kAttentionStride + size);
-          const Floats total = splat(rounding.total);
-          store(target, fma(offsets.first, total, WideDot::finish(sums.first[row])) * rounding.step * steps.first);
-          store(target + kLanes,
-                fma(offsets.second, total, WideDot::finish(sums.second[row])) * rounding.step * steps.second);
+          const Floats total = splat(rounding.total), step = splat(rounding.step), shift = splat(shifts[row]);
+          const auto finish = [&](WideDot::Sum sum, int at) {
+            store(target + at, fma(load(offsets + at), total, WideDot::finish(sum)) * step * load(steps + at) + shift);
+          };
+          finish(sums.first[row], 0), finish(sums.second[row], kLanes);
         }
       }
     }
+    return ahead;
   }
 
   // A span's sums fit 32 bits: 256 rows x 255 x kMaxWideScalar.
-  template <int Count, int Bits>
-  __attribute__((noinline)) void multiply_values(int index, const Rounding* roundings) const {
+  template <int Count, int Bits, class Ahead>
+  __attribute__((noinline)) Ahead multiply_values(int index, const Rounding* roundings, Ahead ahead) const {
     constexpr int kColumns = kLanes * Bits / 4;  // bytes of a row that one pass takes
     const int width = attention.format.values.row_bytes, start = attention.format.values.codes;
     for (int column = 0; column < width; column += kColumns) {
       WideSums<Count> sums;
       for (int page = first_page(), end = end_page(); page < end; ++page) {
-        const uint8_t* next = bytes(upcoming[page]) + start + column * kPageRows;
         const uint8_t* codes = bytes(pages[page]) + start + 4 * column;
         const float* scalars = scores[index] + page * kPageRows;
         for (int at = 0; at < kPageRows; at += 4, codes += 4 * width) {
-          prefetch<4 * kColumns>(next);
+          ahead.template advance<4 * kColumns>();
           sums.template add<Bits, 0, Bits % 8>(scalars + at, codes, Bits == 8 ? codes + kVectorBytes : codes);
         }
       }
@@ -159,51 +153,35 @@ struct CodedTile : SpanTile {
         store(second, fma(WideDot::finish(sums.second[row]) + total, splat(step), load(second)));
       }
     }
+    return ahead;
   }
 
-  // What is to be added to the codes that WideDot multiplies, so that they count from their rows' zeros.
-  static KVTIDE_INLINE Floats code_offsets(Words headers, int bits) {
-    return WideDot::bias(bits) - zero_codes(headers, bits);
+  float multiply_query(int index, const float* key) const {
+    const float* plain = query(index).plain;
+    Floats sum{};
+    for (int first = 0, size = attention.format.stored_dim; first < size; first += kGroup) {
+      KVTIDE_UNROLL
+      for (int at = 0; at < kGroup; at += kLanes) sum = fma(load(plain + first + at), load(key + first + at), sum);
+    }
+    return sum_across(sum)[0];
   }
 
   // Adds each query's product with `part` of a key to the scores of some rows.
   void add_to_scores(const float* part, Rows some) const {
-    for (int index = 0, size = attention.format.stored_dim; index < count; ++index) {
-      const float* plain = query(index).plain;
-      Floats sum{};
-      for (int at = 0; at < size; at += kLanes) sum = fma(load(plain + at), load(part + at), sum);
-      sum = sum_across(sum);
-      change(scores[index], some, [&](Floats old) { return old + sum; });
+    for (int index = 0; index < count; ++index) {
+      change(scores[index], some, [sum = splat(multiply_query(index, part))](Floats old) { return old + sum; });
     }
   }
 
-  // Rows with one anchor have one centre. A dense span is one such run, and a compacted one a few.
+  // A compacted span has a few runs of rows, each with its centre.
   void add_centres() const {
     const HeadProfile profile(attention, kv_head);
     for (int first = rows.first, end; first < rows.end; first = end) {
-      const uint32_t own = anchor(first);
-      end = end_of_run(first, own);
+      end = span.end_of_run({first, rows.end});
       alignas(kLineBytes) HeadRow centre;
-      profile.key_centre(own, centre);
+      profile.key_centre(span.anchor(first), centre);
       add_to_scores(centre, {first, end});
     }
-  }
-
-  int end_of_run(int first, uint32_t own) const {
-    // Most often it takes in the rest of the whole pages.
-    int end = first + 1;
-    if (const int whole = rows.end / kPageRows; whole * kPageRows > end && anchor(whole * kPageRows - 1) == own) {
-      Words others{};
-      for (int page = first / kPageRows; page < whole; ++page) {
-        KVTIDE_UNROLL
-        for (int at = 0; at < kPageRows; at += kLanes) {
-          others |= load<Words>(bytes(pages[page]) + at * kHeaderBytes) ^ own << kAnchorShift;
-        }
-      }
-      if (sum_across(others >> kAnchorShift)[0] == 0) end = whole * kPageRows;
-    }
-    while (end < rows.end && anchor(end) == own) ++end;
-    return end;
   }
 
   void read_fine(const PageSide& side, int row, float* target) const {
@@ -216,7 +194,7 @@ struct CodedTile : SpanTile {
       alignas(kLineBytes) HeadRow fine;
       read_fine(attention.format.keys, row, fine);
       rotate_channels(fine, profile.size);
-      const float step = step_size(load<uint32_t>(header(row)) & kMaxStep);
+      const float step = span.keys.steps[row];
       for (int at = 0; at < profile.size; at += kLanes) {
         store(fine + at, load(fine + at) * step / load(profile.key_scales + at));
       }

@@ -101,8 +101,7 @@ inline void attend_latent(const Attention& attention, const AttentionTask& task,
     const uint16_t *pages[kSpanPages], *upcoming[kSpanPages];
     list_pages(attention, task, span, 0, pages);
     list_upcoming_pages(attention, task, span, 0, upcoming);
-    Rows any{kSpanRows, 0};
-    for (int at = 0; at < task.num_queries; ++at) any = join(any, visible_rows(attention, task.queries[at], span));
+    const Rows any = seen_rows(attention, task, span);
     if (any.end == 0) continue;
     const SpanTile tile{attention, 0, pages, upcoming, span == 0, any, count, queries, scores, partials};
     LatentTile{tile}.score();

@@ -66,7 +66,7 @@ KVTIDE_INLINE void hand_in(const Attention& attention, const Query& query, int s
                            float* total) {
   const int size = padded_head_dim(attention);
   if (query.first_partial < 0) return fold(total, partial, size);
-  std::memcpy(partial_at(attention, query, span, head), partial, (size + 2) * sizeof(float));
+  copy_floats(partial, size + 2, partial_at(attention, query, span, head));
 }
 
 inline void fold_partials(const Attention& attention, const Query& query, int kv_head) {

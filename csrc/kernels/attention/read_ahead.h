@@ -9,6 +9,8 @@ namespace kvtide::KVTIDE_ISA {
 // It takes the pages in turn, because a core fetches eight streams half again as fast as one.
 class ReadAhead {
  public:
+  static constexpr bool kFetches = true;
+
   // `pages` are as list_pages gives them. Meanwhile `passes` pages will be read, counting each time.
   ReadAhead(const uint16_t* const* pages, int passes) {
     int count = kSpanPages;
@@ -29,10 +31,20 @@ class ReadAhead {
     }
   }
 
+  void stop() { step_ = 0; }
+  bool is_stopped() const { return step_ == 0; }
+
  private:
   const uint16_t* const* end_;
   ptrdiff_t first_, next_;  // pages, counted from the end
   size_t offset_ = 0, step_;
+};
+
+// Stands in for one that has stopped, at no cost.
+struct NoReadAhead {
+  static constexpr bool kFetches = false;
+  template <int Size>
+  void advance() {}
 };
 
 // Brings what is read next from the second-level cache to the first.

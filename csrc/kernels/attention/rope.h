@@ -6,6 +6,13 @@
 
 namespace kvtide::KVTIDE_ISA {
 
+// A head is too short to pay for a call of memcpy, whose stores the loads that follow must also wait for.
+KVTIDE_INLINE void copy_floats(const float* source, int count, float* target) {
+  int at = 0;
+  for (; at + kLanes <= count; at += kLanes) store(target + at, opaque(load(source + at)));
+  for (; at < count; ++at) target[at] = opaque(source[at]);
+}
+
 // `gain` may be null.
 inline void normalize_head(float* head, int size, const float* gain, float epsilon) {
   Floats squares{};

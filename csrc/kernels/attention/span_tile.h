@@ -24,6 +24,8 @@ KVTIDE_INLINE void store_sums(float* target, const Pair (&sums)[Count]) {
   }
 }
 
+KVTIDE_INLINE const uint8_t* bytes(const uint16_t* page) { return reinterpret_cast<const uint8_t*>(page); }
+
 struct Rows {
   int first, end;
 };
@@ -49,7 +51,6 @@ struct SpanTile {
   ScratchRow* scores;
   ScratchRow* partials;
 
-  static const uint8_t* bytes(const uint16_t* page) { return reinterpret_cast<const uint8_t*>(page); }
   int first_page() const { return rows.first / kPageRows; }
   int end_page() const { return (rows.end + kPageRows - 1) / kPageRows; }
 
@@ -73,8 +74,11 @@ struct SpanTile {
       change(row, {first, min(visible.first, end)}, hide);
       change(row, {max(visible.end, first), end}, hide);
       Pair peaks{splat(-kInfinity), splat(-kInfinity)};
-      for (int at = first; at < end; at += kPanelWidth) {
-        peaks = {max(peaks.first, load(row + at)), max(peaks.second, load(row + at + kLanes))};
+      for (const float *at = row + first, *stop = row + end; at < stop; at += kPageRows) {
+        KVTIDE_UNROLL
+        for (int part = 0; part < kPageRows; part += kPanelWidth) {
+          peaks = {max(peaks.first, load(at + part)), max(peaks.second, load(at + part + kLanes))};
+        }
       }
       partials[index][size] = max_across(max(peaks.first, peaks.second))[0];
     }

@@ -15,6 +15,13 @@ KVTIDE_INLINE Rows visible_rows(const Attention& attention, const Query& query, 
   return {end > attention.window ? min(end - attention.window, kSpanRows) : 0, min(max(end, 0), kSpanRows)};
 }
 
+// Those that any of the task's queries sees. If none, they end at 0.
+inline Rows seen_rows(const Attention& attention, const AttentionTask& task, int span) {
+  Rows any{kSpanRows, 0};
+  for (int at = 0; at < task.num_queries; ++at) any = join(any, visible_rows(attention, task.queries[at], span));
+  return any;
+}
+
 // Outside the pages that the task needs, the nearest of those stands in.
 inline void list_pages(const Attention& attention, const AttentionTask& task, int span, int kv_head,
                        const uint16_t** pages) {
