@@ -29,8 +29,8 @@ test: .venv/.dev
 sanitize: .venv/.dev
 	PYTHON=$(BIN)/python tests/native/sanitize.sh $(ARGS)
 
-test-clients: .venv-clients/.installed
-	.venv-clients/bin/python -m pytest tests/clients/check_clients.py $(ARGS)
+test-clients: .venv-clients/.installed .venv-clients/agents/.installed
+	.venv-clients/bin/python -m pytest tests/clients/check_clients.py tests/clients/check_agents.py $(ARGS)
 
 # Installs the oldest version that pyproject.toml allows of each package. They have wheels for Python 3.11.
 # Ray and import-linter come last, because they need newer versions of some others than kvtide does.
@@ -90,6 +90,13 @@ bench-kernels:
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(.venv-clients/bin/python -c 'import site; print(site.getsitepackages()[0])')/dev.pth"
 	.venv-clients/bin/python -m pip --disable-pip-version-check install --requirement $<
+	touch $@
+
+.venv-clients/agents/.installed: tests/clients/package.json
+	@command -v npm >/dev/null || { echo "Codex and Claude Code are installed with npm; install Node.js" >&2; exit 1; }
+	mkdir -p $(@D)
+	cp $< $(@D)
+	npm install --prefix $(@D) --no-audit --no-fund
 	touch $@
 
 $(BIN)/pip:

@@ -8,7 +8,7 @@ import re
 import types
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Literal, NotRequired, Required, Union, get_args, get_origin
+from typing import Annotated, Literal, NotRequired, Required, TypedDict, Union, get_args, get_origin
 
 import orjson
 import pytest
@@ -261,16 +261,27 @@ APIS = {
 }
 
 
+def walk_through(server, request, module, base):
+    service = Service(server.runtime, server.runtime.settings, server.server.bridge, Intake(server.runtime))
+    walk = Walk(service, module.translate, base)
+    walk.fields(request, "", lambda fields: fields)
+    return walk
+
+
 @pytest.mark.parametrize("api", APIS)
 def test_each_field_and_variant_is_honoured_harmless_or_refused(server, api):
-    request, module, base = APIS[api]
-    walk = Walk(
-        Service(server.runtime, server.runtime.settings, server.server.bridge, Intake(server.runtime)),
-        module.translate,
-        base,
-    )
-    walk.fields(request, "", lambda fields: fields)
+    walk = walk_through(server, *APIS[api])
     assert not walk.ignored, "honour these, refuse them, or list them in HARMLESS"
     endings = [path for path in walk.refused if path.startswith(("messages", "input"))]
     assert not [path for path in endings if not pattern_of(REFUSED_HISTORY).fullmatch(path)]
     assert len(walk.honoured) >= 10
+
+
+def test_a_new_field_is_found_only_if_it_is_ignored(server):
+    class NextYear(TypedDict, total=False):
+        tide: int
+        top_k: int
+        suffix: str
+
+    walk = walk_through(server, NextYear, *APIS["completions"][1:])
+    assert (walk.ignored, walk.honoured, walk.refused) == (["tide"], ["top_k"], ["suffix"])
