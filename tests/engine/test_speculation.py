@@ -17,7 +17,7 @@ MEMORY_BOUND, COMPUTE_BOUND = StepCosts(1, (0.1,)), StepCosts(1, (1,))
 
 def unguessable(**fields):
     """Its reply is close to uniform noise, and the same each time."""
-    return ask([1, 2, 3], 60, temperature=50, seed=7, **fields)
+    return ask([1, 2, 3], 60, temperature=50, seed=7, **{"cache_salt": "ours"} | fields)
 
 
 def looping(max_tokens=150, **fields):
@@ -54,6 +54,8 @@ def test_drafts_change_no_output_and_rejected_rows_are_given_back(temperature, f
         ({}, {"leaves_text": False}, True),
         ({"tenant": "a"}, {"tenant": "b"}, False),
         ({"cache_salt": "s"}, {}, False),
+        ({}, {"cache_salt": ""}, False),
+        ({"cache_salt": ""}, {"cache_salt": ""}, False),
         ({"leaves_text": False}, {}, False),
         ({"kv_cache": CacheOptions(store=False)}, {}, False),
     ],
@@ -86,7 +88,7 @@ def test_a_chat_adds_each_turn_to_the_history_once(monkeypatch):
     monkeypatch.setattr(History, "add", lambda _, text, start, *rest: added.append(len(text) - start))
     client, chat = Client(make_engine(speculate=4)), text(640)
     for _ in range(3):
-        request = ask(chat, 33, n=2)
+        request = ask(chat, 33, n=2, cache_salt="ours")
         chat = chat + client.run(request).tokens(request) + text(31)
     assert sorted(added) == [33, 33, 33, 65, 65, 673]
 

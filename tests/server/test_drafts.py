@@ -5,7 +5,7 @@ from tests.server.harness import serving
 
 
 def test_a_reply_that_is_drafted_from_an_earlier_one_reads_the_same_and_ends_at_its_stop_string(tiny_model):
-    fields = {"max_tokens": 60, "temperature": 1, "seed": 3, "logprobs": True, "top_logprobs": 2}
+    fields = {"max_tokens": 60, "temperature": 1, "seed": 3, "logprobs": True, "top_logprobs": 2, "cache_salt": "s"}
 
     def streamed(**further):
         choices = [chunk.choices[0] for chunk in server.chat(stream=True, **fields, **further)]

@@ -79,13 +79,15 @@ class Engine:
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         group = self._groups[request] = SequenceGroup(request, next(self._arrivals), max_len, ends, scores, seed)
         call = self.scheduler.call_of(request, prepared.table)
+        # Drafts can confirm single tokens of another's text, and without a salt strangers may share a namespace.
+        namespace = prepared.table.root if request.cache_salt else None
         for index in range(params.n):
             table = prepared.table.fork()
             table.is_first_run, table.is_warming = index == 0, request.is_warming
             kv = self.cache.open(table, request.places)
             sequence = Sequence(group, index, call, kv, prepared.edits and prepared.edits.fork())
             if not request.forced:
-                sequence.drafter = self._speculator.open(prepared.text, table.root, kv.reach)
+                sequence.drafter = self._speculator.open(prepared.text, namespace, kv.reach)
             group.unfinished.append(sequence)
             self.scheduler.add(sequence)
         self._update_gauges()

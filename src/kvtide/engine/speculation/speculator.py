@@ -15,9 +15,11 @@ class Speculator:
     def prepare(self, prompt: list[int]) -> str:
         return as_text(prompt[-REACH:]) if self._max_tokens else ""
 
-    def open(self, prompt: str, root: bytes, reach: int | None) -> Drafter | None:
-        """For one sample, given what `prepare` made, and its namespace in the cache."""
-        return Drafter(prompt, root, self._history, self._logits, self._max_tokens, reach) if self._max_tokens else None
+    def open(self, prompt: str, root: bytes | None, reach: int | None) -> Drafter | None:
+        """For one sample, given what `prepare` made, and the cache's namespace whose history it shares, if any."""
+        if not self._max_tokens:
+            return None
+        return Drafter(prompt, root or b"", self._history if root else None, self._logits, self._max_tokens, reach)
 
     def forget(self, tenant: str) -> None:
         if self._history:
