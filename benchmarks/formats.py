@@ -1,7 +1,7 @@
 """The speed of each pool format on the `deep` and `prefill` workloads, beside the 16-bit pool's.
 
 The formats take turns, so that a machine's drift falls on all alike. KVTIDE_ISA names an instruction set.
-usage: python benchmarks/formats.py MODEL [--quantization int8|int4] [--rounds N]
+usage: python benchmarks/formats.py MODEL [--quantization w8a8|int8|int4] [--rounds N]
 """
 
 import argparse
@@ -64,6 +64,6 @@ def main(model, quantization, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--quantization", choices=("int8", "int4"))
+    parser.add_argument("--quantization", choices=("w8a8", "int8", "int4"))
     parser.add_argument("--rounds", type=int, default=3, help="of deep")
     main(**vars(parser.parse_args()))

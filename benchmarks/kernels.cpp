@@ -81,9 +81,8 @@ struct Ceilings {
       const Dot::Weights weights[2] = {Dot::weights(load<Bytes>(data)), Dot::weights(load<Bytes>(data + 64))};
       for (int turn = 0; turn < kTurns; ++turn) {
         KVTIDE_UNROLL
-        for (int at = 0; at < 10; ++at) {
-          const auto* inputs = reinterpret_cast<const int8_t*>(data) + turn % 4 * 64 + at / 2 * 4;
-          sums[at / 2][at % 2] = Dot::add(sums[at / 2][at % 2], weights[at % 2], inputs);
+        for (int at = 0; at < 5; ++at) {
+          Dot::add(sums[at], weights, reinterpret_cast<const int8_t*>(data) + turn % 4 * 64, at);
         }
       }
       KVTIDE_UNROLL
@@ -107,6 +106,7 @@ struct Kind {
 constexpr Kind kKinds[] = {
     {"bf16", Format::kBfloat16},
     {"int8", Format::kInt8},
+    {"w8a8", Format::kW8a8},
     {"int4", Format::kInt4},
     {"Q8_0", Format::kCodes, {8, 32, Levels::kInteger, ScaleType::kFloat16, 128}},
     {"Q6_K", Format::kCodes, {6, 16, Levels::kInteger, ScaleType::kFloat16, 32, false, true}},

@@ -1,6 +1,6 @@
-"""What int8 and int4 weights cost: KL divergence from the unquantized model, and bytes.
+"""What each --quantization costs: KL divergence from the unquantized model, and bytes.
 
-usage: python benchmarks/quantization.py MODEL TEXT_FILE [--chunks N] [--device cpu|cuda]
+usage: python benchmarks/quantization.py MODEL TEXT_FILE [--chunks N] [--only NAME] [--device cpu|cuda]
 
 As in llama.cpp's llama-perplexity, the text is cut into chunks of 1,024 tokens and each one's second half is scored.
 """
@@ -51,6 +51,7 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("--chunks", type=int, default=4)
     parser.add_argument("--device", help="quantize with the torch backend, on this device")
+    parser.add_argument("--only", choices=("w8a8", "int8", "int4"), action="append", help="repeats")
     args = parser.parse_args()
     folder = hub.locate(args.model)
     config, checkpoint = ModelConfig.read(folder), Checkpoint(folder)
@@ -60,7 +61,8 @@ def main():
     num_blocks = blocks_needed(config.cache, CHUNK)
     on_cpu = partial(CpuBackend, config, checkpoint, num_blocks, threads=host.usable_threads())
     make = partial(on_torch, config, checkpoint, num_blocks, args.device) if args.device else on_cpu
-    exact, quantized = on_cpu(), [make(quantization=quantization) for quantization in ("int8", "int4")]
+    names = args.only or ["w8a8"] * (not args.device) + ["int8", "int4"]
+    exact, quantized = on_cpu(), [make(quantization=quantization) for quantization in names]
     divergences, agreements = np.zeros((2, len(quantized)))
     for chunk in np.reshape(tokens[: args.chunks * CHUNK], (-1, CHUNK)):
         wanted = logprobs(exact, chunk)
@@ -69,7 +71,7 @@ def main():
             divergences[index] += (np.exp(wanted) * (wanted - got)).sum(axis=1).mean() / args.chunks
             agreements[index] += (wanted.argmax(axis=1) == got.argmax(axis=1)).mean() / args.chunks
     print(f"unquantized: {exact.weight_bytes:,} bytes")
-    for name, backend, divergence, agreement in zip(("int8", "int4"), quantized, divergences, agreements, strict=True):
+    for name, backend, divergence, agreement in zip(names, quantized, divergences, agreements, strict=True):
         print(f"{name}: {backend.weight_bytes:,} bytes, KL {divergence:.5f}, same top token {agreement:.1%}")
 
 

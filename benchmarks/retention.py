@@ -93,7 +93,7 @@ def main():
     parser.add_argument("--policies", default="none,window,snapkv,dms")
     parser.add_argument("--budget", type=int, default=256)
     parser.add_argument("--times", type=int, default=10)
-    parser.add_argument("--quantization", choices=("int8", "int4"))
+    parser.add_argument("--quantization", choices=("w8a8", "int8", "int4"))
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     settings = Settings.resolve(

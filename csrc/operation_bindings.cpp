@@ -15,7 +15,7 @@ using SchemeTuple = std::tuple<int, int, int, int, int, bool, bool, bool, bool>;
 using CodesTuple = std::tuple<ByteArray, ByteArray, ByteArray, ByteArray, ByteArray, ByteArray>;
 
 Format to_format(int code) {
-  require(code >= 0 && code <= int(Format::kInt4), "there is no such format");
+  require(code >= 0 && code <= int(Format::kW8a8), "there is no such format");
   return Format(code);
 }
 

@@ -157,6 +157,7 @@ def test_the_tokenizer_and_both_configs_each_name_an_eos(tiny_model, tmp_path):
     [
         ({"max_model_len": 2049}, "the model's context is 2,048 tokens"),
         ({"backend": "reference", "quantization": "int8"}, "the reference backend has no --quantization"),
+        ({"backend": "torch", "quantization": "W8A8"}, "w8a8 is not for the torch backend; use --quantization int8"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(tiny_model, settings, message):

@@ -10,7 +10,7 @@ namespace kvtide {
 constexpr int kGroup = 32;  // inputs that share a scale; rows of activations are padded with zeros to a multiple
 constexpr int kLineBytes = 64;
 
-enum class Format { kBfloat16, kFloat16, kFloat32, kInt8, kInt4, kCodes, kParts };
+enum class Format { kBfloat16, kFloat16, kFloat32, kInt8, kInt4, kW8a8, kCodes, kParts };
 
 constexpr int kStretch = 256;  // inputs whose scales are stored together
 constexpr int kMinScaleGroup = 16;

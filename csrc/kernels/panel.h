@@ -35,6 +35,14 @@ inline void widen(Format format, const void* source, int count, float* target) {
   }
 }
 
+// A column's weights as floats, padded with zeros to whole groups.
+inline void read_column(const Matrix& matrix, const Source& source, int panel, int column, float* target) {
+  const size_t row_bytes = size_t(matrix.inputs) * (source.format == Format::kFloat32 ? 4 : 2);
+  const int row = source_row(matrix, panel, column);
+  std::memset(target, 0, size_t(matrix.groups) * kGroup * sizeof(float));
+  if (row >= 0) widen(source.format, static_cast<const uint8_t*>(source.data) + row * row_bytes, matrix.inputs, target);
+}
+
 // The factor that RMS normalization applies to a row; 1 where the product has no norm.
 inline float norm_factor(const Product& product, const float* x) {
   if (!product.gain) return 1;

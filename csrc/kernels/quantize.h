@@ -14,9 +14,7 @@ namespace kvtide::KVTIDE_ISA {
 constexpr int kGroupVectors = kGroup / kLanes;
 using Group = Floats[kGroupVectors];
 
-// Rounding moves each value by up to a half: a half's length by up to 2, and a pair's sum by up to 1.
-constexpr float kMaxLength = 178.9f;
-constexpr float kMaxPairSum = 126.9f;
+constexpr int kMaxLength = 181;
 
 template <int Distance = 1>
 KVTIDE_INLINE void hadamard(Group& x) {
@@ -36,15 +34,28 @@ KVTIDE_INLINE void hadamard(Group& x) {
   if constexpr (2 * Distance < kGroup) hadamard<2 * Distance>(x);
 }
 
+// Of read(first), read(first + kLanes), ...
+template <class Read>
+KVTIDE_INLINE void rotate_group(const Read& read, int first, Group& target) {
+  Group x;
+  KVTIDE_UNROLL
+  for (int part = 0; part < kGroupVectors; ++part) x[part] = read(first + part * kLanes);
+  hadamard(x);
+  KVTIDE_UNROLL
+  for (int part = 0; part < kGroupVectors; ++part) target[part] = x[part];
+}
+
 // Lanes 0 and 2 get the sums over the group's two halves.
 template <class Vector>
 KVTIDE_INLINE Vector sum_halves(Vector x) {
   return sum_across<4>(x + exchange<1>(x));
 }
 
-// The square of the smallest step between integers that keeps the bounds.
-template <bool IsInput>
-KVTIDE_INLINE float finest_step_squared(const Group& x) {
+// In each lane, the square of the smallest step between integers that keeps the bounds for its values and its half.
+template <bool IsInput, int MaxLength = kMaxLength>
+KVTIDE_INLINE Floats finest_steps_squared(const Group& x) {
+  // Rounding moves each value by up to a half: a half's length by up to 2, and a pair's sum by up to 1.
+  constexpr float kLength = float(MaxLength - 2.1), kPairSum = 126.9f;
   Floats squares{}, peak{};
   KVTIDE_UNROLL
   for (const Floats part : x) {
@@ -52,9 +63,26 @@ KVTIDE_INLINE float finest_step_squared(const Group& x) {
     peak = max(peak, abs(part));
     if constexpr (IsInput) peak = max(peak, abs(part + exchange<1>(part)));
   }
-  const Floats by_length = sum_halves(squares) * (1 / (kMaxLength * kMaxLength));
-  const Floats by_peak = peak * peak * (1 / (kMaxPairSum * kMaxPairSum));
-  return max_across(max(max(by_length, by_peak), splat(1e-36f)))[0];
+  const Floats by_length = sum_halves(squares) * (1 / (kLength * kLength));
+  const Floats by_peak = peak * peak * (1 / (kPairSum * kPairSum));
+  return max(by_length, by_peak);
+}
+
+template <bool IsInput>
+KVTIDE_INLINE float finest_step_squared(const Group& x) {
+  return max_across(max(finest_steps_squared<IsInput>(x), splat(1e-36f)))[0];
+}
+
+// Returns the integers' sums. Only their low bits count: there the rounder has left each integer.
+KVTIDE_INLINE Words round_group(const Group& x, Floats per_step, int8_t* target) {
+  Words total{};
+  KVTIDE_UNROLL
+  for (int part = 0; part < kGroupVectors; ++part) {
+    const Ints integers = Ints(fma(x[part], per_step, splat(kRounder)));
+    store_bytes(reinterpret_cast<uint8_t*>(target) + part * kLanes, integers);
+    total += Words(integers);
+  }
+  return total;
 }
 
 struct InputGroup {
@@ -71,29 +99,14 @@ template <class Read>
 KVTIDE_INLINE void quantize_inputs(const Read& read, int count, InputGroup* targets, int stride) {
   Group rotated[kInputBatch];
   float steps[kInputBatch], inverses[kInputBatch];
-  for (int group = 0; group < count; ++group) {
-    Group x;
-    KVTIDE_UNROLL
-    for (int part = 0; part < kGroupVectors; ++part) x[part] = read(group * kGroup + part * kLanes);
-    hadamard(x);
-    KVTIDE_UNROLL
-    for (int part = 0; part < kGroupVectors; ++part) rotated[group][part] = x[part];
-  }
+  for (int group = 0; group < count; ++group) rotate_group(read, group * kGroup, rotated[group]);
   for (int group = 0; group < count; ++group) steps[group] = finest_step_squared<true>(rotated[group]);
   for (int group = 0; group < count; ++group) {
     steps[group] = __builtin_sqrtf(steps[group]);
     inverses[group] = 1 / steps[group];
   }
   for (int group = 0; group < count; ++group, targets += stride) {
-    Words total{};
-    KVTIDE_UNROLL
-    for (int part = 0; part < kGroupVectors; ++part) {
-      // Only the low bits are used, and there the rounder has left the integer.
-      const Ints integers = Ints(fma(rotated[group][part], splat(inverses[group]), splat(kRounder)));
-      store_bytes(reinterpret_cast<uint8_t*>(targets->values) + part * kLanes, integers);
-      total += Words(integers);
-    }
-    total = sum_halves(total);
+    const Words total = sum_halves(round_group(rotated[group], splat(inverses[group]), targets->values));
     targets->correction = Dot::correction(int16_t(total[0]), int16_t(total[2]), 128);
     targets->step = steps[group];
   }

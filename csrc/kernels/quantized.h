@@ -25,13 +25,8 @@ struct Quantized {
   }
 
   static void pack_panel(const Matrix& matrix, const Source& source, int panel, float* scratch) {
-    const size_t row_bytes = size_t(matrix.inputs) * (source.format == Format::kFloat32 ? 4 : 2);
     for (int column = 0; column < kPanelWidth; ++column) {
-      const int row = source_row(matrix, panel, column);
-      std::memset(scratch, 0, matrix.groups * sizeof(Group));
-      if (row >= 0) {
-        widen(source.format, static_cast<const uint8_t*>(source.data) + row * row_bytes, matrix.inputs, scratch);
-      }
+      read_column(matrix, source, panel, column, scratch);
       pack_column(matrix, panel_at(matrix, panel), column, scratch);
     }
   }
@@ -208,12 +203,9 @@ struct Quantized {
     for (int row = 0; row < Rows; ++row) dots[row][0] = dots[row][1] = Dot::start(inputs[row].correction);
     KVTIDE_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
-      const Dot::Weights first = weights.quad(quad, 0), second = weights.quad(quad, 1);
+      const Dot::Weights both[2] = {weights.quad(quad, 0), weights.quad(quad, 1)};
       KVTIDE_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        dots[row][0] = Dot::add(dots[row][0], first, inputs[row].values + 4 * quad);
-        dots[row][1] = Dot::add(dots[row][1], second, inputs[row].values + 4 * quad);
-      }
+      for (int row = 0; row < Rows; ++row) Dot::add(dots[row], both, inputs[row].values, quad);
     }
     const Dot::Scale scales[2] = {weights.scale(0), weights.scale(1)};
     KVTIDE_UNROLL

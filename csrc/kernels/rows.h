@@ -18,6 +18,21 @@ KVTIDE_INLINE void store_some(float* target, Floats x, int count) {
   for (int lane = 0; lane < count; ++lane) target[lane] = x[lane];
 }
 
+// The largest size among some values, but never 0. A NaN counts as the largest, so that it reaches the outputs.
+struct Peak {
+  Ints largest = Ints(splat(1e-25f));
+
+  KVTIDE_INLINE void add(Floats x) {
+    const Ints size = Ints(abs(x));
+    largest = size > largest ? size : largest;
+  }
+  KVTIDE_INLINE float value() const {
+    int32_t bits = 0;
+    for (int lane = 0; lane < kLanes; ++lane) bits = max(bits, largest[lane]);
+    return load<float>(&bits);
+  }
+};
+
 inline float sum_squares(const float* x, int count) {
   Pair sums{};
   for (int at = 0; at < count; at += kPanelWidth) {

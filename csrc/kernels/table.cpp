@@ -6,6 +6,7 @@
 #include "kernels/quantized.h"
 #include "kernels/recurrence.h"
 #include "kernels/sample.h"
+#include "kernels/w8a8.h"
 
 namespace kvtide::KVTIDE_ISA {
 namespace {
@@ -21,6 +22,8 @@ auto with_format(Format format, const Body& body) {
       return body(Dense<Float32>());
     case Format::kInt8:
       return body(Quantized<Int8>());
+    case Format::kW8a8:
+      return body(W8a8());
     default:
       return body(Quantized<Int4>());
   }

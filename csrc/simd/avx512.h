@@ -50,8 +50,10 @@ struct Dot {
   }
   static KVTIDE_INLINE Sum start(int32_t correction) { return splat(correction); }
   static KVTIDE_INLINE Weights weights(Bytes stored) { return stored; }
-  static KVTIDE_INLINE Sum add(Sum sum, Weights weights, const int8_t* inputs) {
-    return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(splat(load<int32_t>(inputs)))));
+  static KVTIDE_INLINE void add(Sum (&sums)[2], const Weights (&weights)[2], const int8_t* inputs, int quad) {
+    const __m512i four = __m512i(splat(load<int32_t>(inputs + 4 * quad)));
+    sums[0] = Sum(_mm512_dpbusd_epi32(__m512i(sums[0]), __m512i(weights[0]), four));
+    sums[1] = Sum(_mm512_dpbusd_epi32(__m512i(sums[1]), __m512i(weights[1]), four));
   }
   static KVTIDE_INLINE Scale scale(Ints stored) { return __builtin_convertvector(stored, Floats); }
   static KVTIDE_INLINE Floats finish(Sum sum, Scale scale) { return __builtin_convertvector(sum, Floats) * scale; }

@@ -40,8 +40,15 @@ struct Dot {
   static KVTIDE_INLINE int32_t correction(int32_t, int32_t, int32_t) { return 0; }
   static KVTIDE_INLINE Sum start(int32_t) { return vdupq_n_s32(0); }
   static KVTIDE_INLINE Weights weights(Bytes stored) { return Weights(stored ^ 128); }
-  static KVTIDE_INLINE Sum add(Sum sum, Weights weights, const int8_t* inputs) {
-    return vdotq_s32(sum, weights, int8x16_t(vdupq_n_s32(load<int32_t>(inputs))));
+  static KVTIDE_INLINE void add(Sum (&sums)[2], const Weights (&weights)[2], const int8_t* inputs, int quad) {
+    const int8x16_t quads = vld1q_s8(inputs + quad / 4 * 16);  // one load serves four, and no lane is copied
+    KVTIDE_UNROLL
+    for (int at = 0; at < 2; ++at) {
+      sums[at] = quad % 4 == 0   ? vdotq_laneq_s32(sums[at], weights[at], quads, 0)
+                 : quad % 4 == 1 ? vdotq_laneq_s32(sums[at], weights[at], quads, 1)
+                 : quad % 4 == 2 ? vdotq_laneq_s32(sums[at], weights[at], quads, 2)
+                                 : vdotq_laneq_s32(sums[at], weights[at], quads, 3);
+    }
   }
   static KVTIDE_INLINE Scale scale(Ints stored) { return __builtin_convertvector(stored, Floats); }
   static KVTIDE_INLINE Floats finish(Sum sum, Scale scale) { return Floats(vcvtq_f32_s32(sum)) * scale; }

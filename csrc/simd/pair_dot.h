@@ -21,8 +21,13 @@ struct Dot {
   }
   static KVTIDE_INLINE Sum start(int32_t correction) { return Sum(splat(correction)); }
   static KVTIDE_INLINE Weights weights(Bytes stored) { return stored; }
-  static KVTIDE_INLINE Sum add(Sum sum, Weights weights, const int8_t* inputs) {
-    return opaque(sum + Sum(multiply_byte_pairs(weights, splat(load<int32_t>(inputs)))));
+  static KVTIDE_INLINE void add(Sum (&sums)[2], const Weights (&weights)[2], const int8_t* inputs, int quad) {
+    // Both multiplications go first: with the two kinds of instruction alternating, Zen 3 fills its pipes worse.
+    const Ints four = splat(load<int32_t>(inputs + 4 * quad));
+    const Ints first = opaque(multiply_byte_pairs(weights[0], four));
+    const Ints second = opaque(multiply_byte_pairs(weights[1], four));
+    sums[0] = opaque(sums[0] + Sum(first));
+    sums[1] = opaque(sums[1] + Sum(second));
   }
   static KVTIDE_INLINE Scale scale(Ints stored) { return stored << 16 | stored; }
   static KVTIDE_INLINE Total widen(Sum sum, Scale scale) { return multiply_short_pairs(Ints(sum), scale); }

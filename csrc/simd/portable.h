@@ -68,10 +68,12 @@ struct Dot {
     }
     return weights;
   }
-  // Adds each lane's four weights times the same four inputs.
-  static KVTIDE_INLINE Sum add(Sum sum, const Weights& weights, const int8_t* inputs) {
-    for (int at = 0; at < 4; ++at) sum += weights.quad[at] * float(inputs[at]);
-    return sum;
+  // Adds each lane's four weights, in both of a panel's vectors, times the same quad of a group's inputs.
+  static KVTIDE_INLINE void add(Sum (&sums)[2], const Weights (&weights)[2], const int8_t* inputs, int quad) {
+    for (int at = 0; at < 4; ++at) {
+      sums[0] += weights[0].quad[at] * float(inputs[4 * quad + at]);
+      sums[1] += weights[1].quad[at] * float(inputs[4 * quad + at]);
+    }
   }
   static KVTIDE_INLINE Scale scale(Ints stored) { return __builtin_convertvector(stored, Floats); }
   static KVTIDE_INLINE Floats finish(Sum sum, Scale scale) { return sum * scale; }

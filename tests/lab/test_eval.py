@@ -141,7 +141,7 @@ def test_a_context_that_is_computed_again_after_its_restore_is_not_passed_off_as
 
 def test_the_rounding_of_a_quantized_models_inputs_is_not_counted_as_the_caches_loss(evaluate):
     settings = ["--kv", "int8,window:2x,int8+tier:int4", "--context", 128]
-    plain, quantized = evaluate(*settings).rows, evaluate(*settings, "--quantization", "int4").rows
+    plain, quantized = evaluate(*settings).rows, evaluate(*settings, "--quantization", "w8a8").rows
     assert list(quantized) == list(plain)
     for name, row in quantized.items():
         for figure in ("kl", "kl_standard_error", "top1_agreement"):

@@ -33,7 +33,7 @@ def load(name, folder, page_format="float16", **options):
     return load_backend(name, folder, None, page_format, TOKENS[::-1], **options)
 
 
-@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+@pytest.mark.parametrize("quantization", [None, "w8a8", "int8", "int4"])
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
 def test_experts_give_the_same_bits_in_any_batch(folders, family, quantization):
     one, three = (load("cpu", folders[family], quantization=quantization, threads=threads) for threads in (1, 3))
@@ -52,7 +52,7 @@ def loss(folder, name, page_format="float16", **options):
 
 @pytest.mark.parametrize("family", NEW_FAMILIES)
 def test_quantized_weights_cost_about_what_they_cost_llama(folders, tiny_model, family):
-    for quantization in ("int8", "int4"):
+    for quantization in ("w8a8", "int8", "int4"):
         ours, llamas = (loss(folder, "cpu", quantization=quantization) for folder in (folders[family], tiny_model))
         assert 0 < ours < 2.5 * llamas
 

@@ -56,7 +56,7 @@ class Recorded:
         self.pool = np.full((max(8 * self.state.num_blocks, 1), BLOCK_BYTES // 4), np.nan, np.float32)
         self.blocks = np.random.default_rng(2).permutation(8 * self.state.num_blocks).astype(np.int32).reshape(8, -1)
         self.model = _native.Model(isa, threads, self.pool.view(np.uint16), EPSILON)
-        quantization, dtype = (weights, "float32") if weights.startswith("int") else (None, weights)
+        quantization, dtype = (weights, "float32") if "float" not in weights else (None, weights)
         ops, exact = Recorder(self.model, EPSILON, self.state), Operands(partial(pack, self.model, None))
         x = ops.embed(exact.packed(inputs, "embedding"), 1)
         y = program(ops, Operands(partial(pack, self.model, quantization), dtype), x)

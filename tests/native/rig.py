@@ -14,7 +14,7 @@ from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from tests.backends.harness import make_draws, make_step
 
-BFLOAT16, FLOAT16, FLOAT32, INT8, INT4 = range(5)
+BFLOAT16, FLOAT16, FLOAT32, INT8, INT4, W8A8 = range(6)
 
 
 @cache

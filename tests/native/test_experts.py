@@ -48,7 +48,8 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize(
-    ("weights", "tolerance"), [("bfloat16", 1e-5), ("float16", 1e-5), ("float32", 1e-5), ("int8", 0.05), ("int4", 0.3)]
+    ("weights", "tolerance"),
+    [("bfloat16", 1e-5), ("float16", 1e-5), ("float32", 1e-5), ("w8a8", 0.05), ("int8", 0.05), ("int4", 0.3)],
 )
 def test_experts_agree_with_their_definition(isa, weights, tolerance):
     assert error(isa, partial(mixture, apart=True), INPUTS[:37], weights=weights) < tolerance
@@ -62,7 +63,7 @@ def test_each_option_agrees_with_its_definition(name, weights, tolerance):
     assert error(_native.supported_isas()[0], program, INPUTS[:37], weights=weights) < tolerance
 
 
-@pytest.mark.parametrize("weights", ["bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("weights", ["bfloat16", "w8a8", "int8", "int4"])
 def test_a_row_gets_the_same_bits_in_any_batch_and_on_any_threads(isa, weights):
     program = partial(mixture, **OPTIONS["biased_groups"])  # some experts get more rows than a block holds
     one, three = (Recorded(isa, program, INPUTS, HIDDEN, threads=count, weights=weights) for count in (1, 3))

@@ -12,7 +12,19 @@ from kvtide.contract.layout import BlockLayout
 from kvtide.contract.pages import Pages
 from kvtide.support.errors import KvtideError
 from tests.backends.harness import load_backend, make_draws, make_step, neutral_stats, score, shuffled_tables
-from tests.native.rig import INT4, INT8, add_matrix, bare_model, load_cpu, multiply, product_model, random_tokens, run
+from tests.native.rig import (
+    INT4,
+    INT8,
+    W8A8,
+    add_matrix,
+    bare_model,
+    load_cpu,
+    multiply,
+    product_model,
+    random_tokens,
+    read_rows,
+    run,
+)
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 HADAMARD = np.array([[(-1) ** (row & column).bit_count() for column in range(32)] for row in range(32)])
@@ -34,7 +46,7 @@ def test_prefill_and_decode_agree_with_the_reference(isa, checkpoints, family):
     np.testing.assert_allclose(native.pool, reference.pool, atol=2e-3, rtol=2e-3)
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.12), ("int4", 0.6)])
+@pytest.mark.parametrize(("quantization", "tolerance"), [("w8a8", 0.12), ("int8", 0.12), ("int4", 0.6)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_quantized_models_stay_near_the_reference(isa, checkpoints, family, quantization, tolerance):
     tokens = random_tokens(80)
@@ -43,7 +55,7 @@ def test_quantized_models_stay_near_the_reference(isa, checkpoints, family, quan
     assert tolerance / 20 < error < tolerance
 
 
-@pytest.mark.parametrize(("target", "tolerance"), [(INT8, 0.012), (INT4, 0.12)])
+@pytest.mark.parametrize(("target", "tolerance"), [(W8A8, 0.012), (INT8, 0.012), (INT4, 0.12)])
 @pytest.mark.parametrize("rows", [1, 2, 3, 7, 16, 131])
 def test_integer_products_have_only_rounding_noise(isa, target, tolerance, rows):
     random = np.random.default_rng(rows)
@@ -52,17 +64,39 @@ def test_integer_products_have_only_rounding_noise(isa, target, tolerance, rows)
     assert np.linalg.norm(multiply(isa, inputs, weights, target) - exact) < tolerance * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("target", [INT8, INT4])
+@pytest.mark.parametrize("width", [1, 33, 96, 576, 1000, 1025, 2300])
+def test_w8a8_tames_outliers_at_any_width_with_the_same_bits_in_any_batch(isa, width):
+    random = np.random.default_rng(width)
+    inputs, weights = random.normal(size=(20, width)), random.normal(size=(70, width))
+    inputs[::2, -1], weights[::3, 0] = 300, 50
+    inputs[3], inputs[5], inputs[7] = 0, np.nan, np.inf
+    model = product_model(isa, inputs, weights, W8A8)
+    whole, finite = read_rows(model, range(20), 70), np.isfinite(inputs[:, 0])
+    assert not np.isfinite(whole[~finite]).any()
+    typical = np.outer(*(np.linalg.norm(each, axis=1) for each in (inputs[finite], weights))) / np.sqrt(width)
+    assert (np.abs(whole[finite] - inputs[finite] @ weights.T) <= 0.08 * typical).all()
+    for count in (1, 2, 3, 4, 5, 13):
+        np.testing.assert_array_equal(read_rows(model, range(20 - count, 20), 70), whole[-count:])
+
+    model = bare_model(isa)
+    looked_up = model.select(model.embed(add_matrix(model, weights, W8A8)))
+    model.head(looked_up, ABSENT, add_matrix(model, inputs[finite]))
+    assert (np.abs(read_rows(model, range(70), 18).T - inputs[finite] @ weights.T) <= 0.08 * typical).all()
+
+
+@pytest.mark.parametrize("target", [W8A8, INT8, INT4])
 def test_integer_sums_never_saturate_or_wrap(isa, target):
     # After the kernels' rotation these are runs of equal values: against themselves, they give the largest sums.
     runs = np.array([np.arange(32) < length for length in range(1, 33)], float)
     halves = runs * (np.arange(32) % 4 < 2)
     rotated = np.concatenate([runs, halves, runs * (-1) ** np.arange(32), np.zeros((1, 32))])
-    vectors = np.tile(np.concatenate([rotated, -rotated]) @ HADAMARD, 2)
+    vectors = np.concatenate([rotated, -rotated]) @ HADAMARD
+    # w8a8 spreads a lone group evenly, so that a whole segment has the largest sums.
+    vectors = np.pad(vectors[::3], ((0, 0), (0, 992))) if target == W8A8 else np.tile(vectors, 2)
     products = multiply(isa, vectors, vectors, target)
     largest = np.outer(*[np.linalg.norm(vectors, axis=1)] * 2)
     assert (np.abs(products - multiply("portable", vectors, vectors, target)) <= 0.05 * largest + 1e-9).all()
-    if target == INT8:
+    if target != INT4:
         assert (np.abs(products - vectors @ vectors.T) <= 0.03 * largest + 1e-9).all()
 
 

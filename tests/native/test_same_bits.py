@@ -80,7 +80,7 @@ def check_every_way(folder, quantization, jobs, tight_blocks, pool="float16"):
         ("mistral", "int8", "float16"),
         ("llama", "int4", "float16"),
         ("mistral", None, "int8"),
-        ("llama", "int8", "int4"),
+        ("llama", "w8a8", "int4"),
     ],
 )
 def test_alone_batched_chunked_cached_preempted_and_speculated(checkpoints, family, quantization, pool):

@@ -27,16 +27,10 @@ struct OrderedRow : InputRow {
     }
   }
 
-  // A NaN counts as the largest, so that it reaches the outputs.
   float peak() const {
-    Ints largest = Ints(splat(1e-25f));
-    for (int at = 0; at < inputs; at += kLanes) {
-      const Ints size = Ints(abs(read(at)));
-      largest = size > largest ? size : largest;
-    }
-    int32_t bits = 0;
-    for (int lane = 0; lane < kLanes; ++lane) bits = max(bits, largest[lane]);
-    return load<float>(&bits);
+    Peak peak;
+    for (int at = 0; at < inputs; at += kLanes) peak.add(read(at));
+    return peak.value();
   }
 };
 

@@ -208,12 +208,11 @@ struct IntegerCodes {
     Dot::Total totals[Rows][2];
     repeat<kQuads>([&]<int Quad>() __attribute__((always_inline)) {
       constexpr int at = 4 * Quad, run = at / Run;
-      const Dot::Weights first = read.template operator()<Quad>(0), second = read.template operator()<Quad>(1);
+      const Dot::Weights both[2] = {read.template operator()<Quad>(0), read.template operator()<Quad>(1)};
       KVTIDE_UNROLL
       for (int row = 0; row < Rows; ++row) {
         if constexpr (at % Run == 0) dots[row][0] = dots[row][1] = inputs[row].start(run);
-        dots[row][0] = Dot::add(dots[row][0], first, inputs[row].values + at);
-        dots[row][1] = Dot::add(dots[row][1], second, inputs[row].values + at);
+        Dot::add(dots[row], both, inputs[row].values, Quad);
       }
       if constexpr ((at + 4) % Run == 0) {
         KVTIDE_UNROLL

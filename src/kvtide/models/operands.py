@@ -10,8 +10,9 @@ M = TypeVar("M")
 Squash = Literal["identity", "sigmoid", "silu", "gelu"]  # gelu is always its tanh form
 
 # What a matrix is for, which decides how a backend packs it. The first matrix of an MLP or of experts goes by its
-# activation: it has gate and up rows, unless that is relu2. An exact one, such as a router, is never quantized.
-Role = Literal["embedding", "head", "linear", "exact", "swiglu", "geglu", "clamped_swiglu", "relu2"]
+# activation: it has gate and up rows, unless that is relu2. An output projects back to the stream. An exact one, such
+# as a router, is never quantized.
+Role = Literal["embedding", "head", "linear", "output", "exact", "swiglu", "geglu", "clamped_swiglu", "relu2"]
 
 
 class Linear(NamedTuple, Generic[M]):

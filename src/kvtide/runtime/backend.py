@@ -93,6 +93,8 @@ def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
         idle = [f"--dtype {settings.dtype}"] * (settings.dtype not in ("auto", "float32"))
         settings = settings.reported(*idle, *["--gpu-memory-utilization"] * bool(settings.gpu_memory_utilization))
         settings = settings.model_copy(update={"dtype": "auto"}) if idle else settings
+    if backend == "torch" and settings.quantization == "w8a8":
+        raise KvtideError("--quantization w8a8 is not for the torch backend; use --quantization int8, or --backend cpu")
     if backend == "reference":
         lacks = {"quantization": settings.quantization, "threads": settings.threads}
         _refuse(lacks, "the reference backend", "use --backend cpu")

@@ -80,7 +80,8 @@ def load(settings: Settings, *, memory_share: float = 1, widened: bool = False) 
 
 
 def refuse_requantizing(settings: Settings, checkpoint: Checkpoint) -> None:
-    if settings.quantization and checkpoint.is_quantized:
+    """Rounding eight-bit weights once more, for w8a8, costs what rounding floats does. Fewer bits would only grow."""
+    if settings.quantization and checkpoint.is_quantized and (settings.quantization, checkpoint.bits) != ("w8a8", 8):
         raise KvtideError(
             f"{settings.model} is quantized already, and --quantization {settings.quantization} would round its "
             "weights a second time; leave it out"

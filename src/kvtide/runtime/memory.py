@@ -24,7 +24,7 @@ WORKING_BYTES = 250 * 2**20  # beside weights and pool: the interpreter, the tok
 # Freed blocks stay cached, so a busy server touches its whole pool in the end: leave most memory to others.
 _POOL_SHARE = 0.25
 _POOL_SHARE_FOR_ONE_CONTEXT = 0.75
-_QUANTIZED_BYTES = {"int8": 1.1, "int4": 0.7}  # for each weight, scales included
+_QUANTIZED_BYTES = {"w8a8": 1.05, "int8": 1.1, "int4": 0.7}  # for each weight, scales included
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.checkpoints.safetensors import SINGLE_FILE
 from kvtide.models.config import ModelConfig
 from kvtide.models.weights import load_weights
-from kvtide.runtime.loading import load
+from kvtide.runtime.loading import load, refuse_requantizing
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
 from tests.backends.harness import load_backend, score
@@ -40,6 +40,13 @@ def edited(case, folder, config=None, edit=None):
     return folder
 
 
+def in_floats(case, folder):
+    save_arrays({name: x.values for name, x in Checkpoint(MADE / case).weights.items()}, folder / SINGLE_FILE)
+    config = json.loads((MADE / case / "config.json").read_text()) | {"quantization_config": None}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def digest_of_numbers(folder):
     weights = sorted(Checkpoint(folder).weights.items())
     return hashlib.sha256(b"".join((x.values + 0).tobytes() for _, x in weights if x.is_quantized)).hexdigest()
@@ -52,10 +59,7 @@ def test_weights_equal_those_of_the_formats_own_library(case):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_quantized_model_answers_as_its_numbers_do_in_float32(tmp_path, case):
-    save_arrays({name: x.values for name, x in Checkpoint(MADE / case).weights.items()}, tmp_path / SINGLE_FILE)
-    config = json.loads((MADE / case / "config.json").read_text()) | {"quantization_config": None}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    expected = score(load_backend("reference", tmp_path), TOKENS)
+    expected = score(load_backend("reference", in_floats(case, tmp_path)), TOKENS)
     assert score(load_backend("reference", MADE / case), TOKENS).tolist() == expected.tolist()
 
 
@@ -164,9 +168,19 @@ def test_quantized_tensors_without_their_config_are_recognised(tmp_path):
         load_backend("reference", tmp_path)
 
 
-def test_weights_are_never_rounded_twice():
-    with pytest.raises(KvtideError, match="is quantized already, and --quantization int8"):
-        load(Settings(model=str(MADE / "awq"), backend="cpu", quantization="int8"))
+@pytest.mark.parametrize(("case", "quantization"), [("awq", "int8"), ("awq", "w8a8"), ("ct-fp8", "int8")])
+def test_a_second_rounding_that_gains_nothing_is_refused(case, quantization):
+    with pytest.raises(KvtideError, match=f"is quantized already, and --quantization {quantization}"):
+        load(Settings(model=str(MADE / case), backend="cpu", quantization=quantization))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if Checkpoint(MADE / case).bits == 8])
+def test_w8a8_takes_eight_bit_checkpoints_under_keys_of_its_own(tmp_path, case):
+    refuse_requantizing(Settings(model=str(MADE / case), quantization="w8a8"), Checkpoint(MADE / case))
+    stored, rotated = (load_backend("cpu", MADE / case, quantization=name) for name in (None, "w8a8"))
+    assert stored.weight_format != rotated.weight_format
+    expected = score(load_backend("cpu", in_floats(case, tmp_path), quantization="w8a8"), TOKENS)
+    assert score(rotated, TOKENS).tolist() == expected.tolist()
 
 
 def mutate_tensors(tensors, rng):

@@ -42,6 +42,12 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    @property
+    def bits(self) -> int | None:
+        """Of the narrowest codes, if there are any."""
+        schemes = (run.scheme for weight in self.weights.values() for run in weight.runs())
+        return min((scheme.bits for scheme in schemes if not isinstance(scheme, str)), default=None)
+
     def digest(self) -> str:
         """Of every byte of the files, and of what config.json says about reading them."""
         with self._hashing:

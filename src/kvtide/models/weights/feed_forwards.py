@@ -34,7 +34,7 @@ def read_mixture(reader: Reader[M], spec: ExpertsSpec) -> Mixture[M]:
         reader.linear({router: spec.count}, spec.expert_bias, "exact"),
         reader.rows_of(_stacked(reader, spec, gate_up, rows, width), biases[0], order, spec.activation),
         Linear(
-            reader.pack(_stacked(reader, spec, [down], width, spec.size), "linear"),
+            reader.pack(_stacked(reader, spec, [down], width, spec.size), "output"),
             biases[1],
             spec.routed_scale * (1 if spec.latent_size else reader.residual_scale),
         ),

@@ -54,7 +54,7 @@ class Reader(Generic[M]):
 
     def output(self, name: str, columns: int, has_bias: bool = False) -> Linear[M]:
         """A projection back to the stream."""
-        linear = self.linear({name: self.model.hidden_size}, has_bias, columns=columns)
+        linear = self.linear({name: self.model.hidden_size}, has_bias, "output", columns)
         return linear._replace(scale=self.residual_scale)
 
 
