@@ -184,7 +184,7 @@ def main() -> None:
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--requests", type=int, default=500)
     parser.add_argument("--repeats", type=int, default=4, help="each on other requests, with other gaps")
-    parser.add_argument("--load", type=float, nargs="+", default=[0.5, 0.7, 0.9, 1, 1.1])
+    parser.add_argument("--load", type=float, nargs="+", default=[0.5, 0.7, 0.9, 1])
     servers = ["fcfs", "weighed", "static-weighed"]
     parser.add_argument("--servers", nargs="+", choices=servers, default=servers[:2])
     args = parser.parse_args()
