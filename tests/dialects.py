@@ -153,6 +153,14 @@ _CALLS = {
             {%- set text = v if v is string else v | tojson %}
             {{- '<param name="' + k + '">' + ('<![CDATA[' + text + ']]>' if '<' in text else text) + '</param>' }}
         {%- endfor %}</function>""",
+    "elements": """{%- macro show(k, v) %}]~[<{{ k }}>
+            {%- if v is mapping %}{% for key in v %}{{ show(key, v[key]) }}{% endfor %}
+            {%- elif v is string %}{{ v }}
+            {%- elif v is sequence %}{% for one in v %}{{ show('item', one) }}{% endfor %}
+            {%- else %}{{ v | tojson }}{% endif %}]~[</{{ k }}>
+        {%- endmacro %}{{ ']~[<calls>\\n' * loop.first }}]~[<invoke name="{{ name }}">
+        {%- for k in arguments %}{{ show(k, arguments[k]) }}{% endfor %}
+        {{- ']~[</invoke>\\n' + ']~[</calls>' * loop.last }}""",
     "lines": """{{- '<calls>\\n' * loop.first + call.function | tojson + '\\n' + '</calls>' * loop.last }}""",
     "pythonic": """{{- '[' if loop.first else ', ' }}{{ name }}(
         {%- for k, v in arguments.items() %}{{ k }}={{ ([v] | string)[1:-1] }}
@@ -173,11 +181,56 @@ _CALLS = {
             {{- (v if v is string else v | tojson) + '</¦DSML¦parameter>\\n' }}
         {%- endfor %}{{ '</¦DSML¦invoke>\\n' + '</¦DSML¦calls>' * loop.last }}""",
 }
+# As Muse: a reply is a series of messages, each to someone, and a call names its tool twice.
+_ADDRESSED = """
+{{- tools | tojson if tools }}
+{%- for m in messages %}{% set head = '<|start|>' + m.role + ' to=' %}
+    {%- if m.reasoning_content %}{{ head + 'self<|message|>' + m.reasoning_content + '<|eom|>' }}{% endif %}
+    {%- if m.content or not m.tool_calls %}
+        {{- head + ('all<|message|>' + m.content + '<|eom|>' if m.tool_calls else 'user<|message|>' + m.content) }}
+    {%- endif %}
+    {%- for call in m.tool_calls %}
+        {{- head + call.function.name + '<|message|><invoke name="' + call.function.name + '">' }}
+        {{- call.function.arguments | tojson + '</invoke>' + '<|eom|>' * (not loop.last) }}
+    {%- endfor %}<|im_end|>
+{%- endfor %}
+{%- if add_generation_prompt %}<|start|>assistant{% endif %}
+"""
+# As Inkling: the model itself begins each message, and ends the last one too.
+_SERIES = """
+{{- tools | tojson if tools }}
+{%- for m in messages %}{% set head = '<|' + m.role + '|>' if m.role != 'assistant' else '<|model|>' %}
+    {%- if m.reasoning_content %}{{ head + '<|musing|>' + m.reasoning_content + '<|end|>' }}{% endif %}
+    {{- head + '<|text|>' + m.content + '<|end|>' }}
+    {%- for call in m.tool_calls %}{{ head + call.function.name + '<|json|>' + call.function | tojson }}<|end|>
+    {%- endfor %}{{ '<|im_end|>' if m.role == 'assistant' }}
+{%- endfor %}
+"""
+# As Kimi K3: words between two tokens name the parts of a reply.
+_WORDS = """
+{{- tools | tojson if tools }}
+{%- for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}
+    {%- if m.role == 'assistant' %}<|open|>think<|sep|>{{ m.reasoning_content }}<|close|>think<|sep|>{% endif %}
+    {{- '<|open|>say<|sep|>' + m.content + '<|close|>say<|sep|>' }}
+    {%- for call in m.tool_calls %}<|open|>call<|sep|>{{ call.function | tojson }}<|close|>call<|sep|>{% endfor %}
+    {{- '<|close|>turn<|sep|><|im_end|>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n<|open|>think<|sep|>' }}{% endif %}
+"""
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 # One for each kind of format. Those of LFM2 and Granite show tools, and leave calls to the message's text.
 FORMATS = {name: _TURNS.replace("CALL", call.replace("¦", _BAR)) for name, call in _CALLS.items()} | {
     **{name: source for name, source in TEMPLATES.items() if source},
     "harmony": HARMONY,
+    # As MiniMax M3: a reply without reasoning has only the closer.
+    "closing": HERMES.replace("think>", "own:think>").replace(
+        "{%- endif %}\n    {{- m.content }}",
+        "{%- elif m.role == 'assistant' %}</own:think>{% endif %}{{ m.content }}",
+    ),
+    "addressed": _ADDRESSED,
+    "series": _SERIES,
+    "words": _WORDS,
+    "unsafe": _TURNS.replace("CALL", "{{ [].append(name) }}<|tool_calls_section_begin|>"),  # the sandbox refuses it
     "lfm2": "{{ 'List of tools: ' if tools }}" + _TURNS.replace("CALL", ""),
     "granite": "{{ 'Respond with <|tool_call|> and a list. ' if tools }}" + _TURNS.replace("CALL", ""),
 }

@@ -16,6 +16,7 @@ from kvtide.text.chat.dialect import Dialect
 from kvtide.text.chat.parser import ReplyParser, assemble
 from kvtide.text.chat.traits import Traits
 from kvtide.text.grammar.source import GrammarWriter
+from kvtide.text.grammar.subschemas import without_dead_ends
 from kvtide.text.grammar.worker import _Worker
 from kvtide.text.tokenizer import Tokenizer
 from tests import dialects
@@ -113,6 +114,26 @@ def test_calls_that_the_template_writes_parse_back_at_every_chunk_boundary(token
             assert parsed(expected, [reply[:cut], reply[cut:]], checked=False) == whole
 
 
+@pytest.mark.parametrize("tokenizer", ["addressed", "series", "words", "closing"], indirect=True)
+@pytest.mark.parametrize("thought", ["", "Hm."])
+@pytest.mark.parametrize("calls", [[], [Call("abcdefghi", "user_id", {})]])
+def test_nothing_of_a_replys_frame_is_left_in_its_text(tokenizer, dialect, thought, calls):
+    chat = Chat([user("How deep?")], [tool("user_id", {})])
+    prompt, messages = dialect.render(chat), [*chat.messages, assistant_message("Deep.", thought, calls)]
+    reply = dialect.render(replace(chat, messages=messages)).removeprefix(prompt).partition("<|im_end|>")[0]
+    for chunks in ([reply], reply):
+        assert parsed(dialect.expect(chat, prompt), chunks, False) == (thought, "Deep.", [call[1:] for call in calls])
+
+
+@pytest.mark.parametrize("tokenizer", ["elements"], indirect=True)
+def test_nested_elements_take_the_types_of_their_schema(dialect):
+    row = {"type": "object", "properties": {"item": {"type": "string"}, "rows": {"type": "array"}}}
+    chat = Chat([], [tool("f", {"rows": {"type": "array", "items": row}, "free": {}})])
+    arguments = {"rows": [{"item": "007", "rows": []}, {"rows": [[1], [2, 3]]}, {}], "free": {"free": ""}}
+    reply = dialect.call_format.write([("f", arguments)])
+    assert parsed(dialect.expect(chat, ""), reply, False) == ("", "", [("f", arguments)])
+
+
 GREETING, REPLY, EMPTY = (assistant_message(text) for text in ("Mark 1", "Mark 2", ""))
 HISTORIES = [
     [SYSTEM, GREETING, user("Mark 2")],
@@ -203,10 +224,10 @@ def test_whatever_the_grammar_allows_parses_and_meets_the_schema(tokenizer, dial
 @pytest.mark.parametrize("mode", ["required", "auto"])
 def test_the_grammar_takes_calls_as_the_format_writes_them(tokenizer, dialect, matcher_of, mode):
     form = dialect.call_format
-    matcher, _ = matcher_of(Chat([], [*TOOLS, STRICT], ToolChoice(mode)))
+    matcher, expected = matcher_of(Chat([], [*TOOLS, STRICT], ToolChoice(mode)))
     flat = {key: value for key, value in ARGUMENTS.items() if key != "deep"}
     reply = form.write([("sea.log", flat), ("now", {})][: 2 if form.between else 1])
-    if mode == "auto" and not form.is_bare and form.name != "harmony":
+    if mode == "auto" and not form.is_bare and not expected.thought.bridge:
         reply = "I will look. " + reply
     assert matcher.consume_tokens(tokenizer.encode(reply, False)), matcher.get_error()
     assert matcher.is_accepting()
@@ -219,6 +240,20 @@ def test_a_keyword_that_no_grammar_takes_is_refused_only_in_a_strict_tool(matche
     assert not matcher_of(Chat([], [loose], ToolChoice("required")))[0].is_error()
     with pytest.raises(ValueError, match=r"uniqueItems|look|#/x"):
         matcher_of(Chat([], [replace(loose, strict=True)]))
+
+
+@pytest.mark.parametrize("tokenizer", ["hermes", "qwen3-coder", "gemma4"], indirect=True)
+@pytest.mark.parametrize("never", [False, {"$ref": "#/$defs/loop"}, {"$ref": "#/properties/a"}, {"$ref": "#"}])
+def test_a_loose_tool_that_no_arguments_can_meet_is_still_called(tokenizer, dialect, matcher_of, never):
+    schema = {"properties": {"a": never}, "required": ["a"], "$defs": {"loop": {"$ref": "#/$defs/loop"}}}
+    matcher, _ = matcher_of(Chat([], [Tool("f", None, schema)], ToolChoice("required")))
+    assert matcher.consume_tokens(tokenizer.encode(dialect.call_format.write([("f", {"a": {}})]), False))
+    assert matcher.is_accepting()
+
+
+def test_a_recursive_schema_that_can_be_met_stays_as_it_is():
+    node = {"properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "no": False}, "required": ["next"]}
+    assert without_dead_ends(node) == node
 
 
 @pytest.mark.parametrize("tokenizer", ["gemma4"], indirect=True)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Literal
 
-from kvtide.text.chat.cursor import Cursor, Reading, loosely
-from kvtide.text.chat.formats import TAG, CallFormat, Parameters
-from kvtide.text.chat.values import Schema, from_text, read_json, read_literal, retyped, to_json, types_of
+from kvtide.text.chat.cursor import TOOL_NAME, Cursor, Reading, loosely
+from kvtide.text.chat.elements import read_elements
+from kvtide.text.chat.formats import NAME, TAG, CallFormat, Parameters
+from kvtide.text.chat.values import Schema, from_text, member_of, read_json, read_literal, retyped, to_json, types_of
 
-_NAME = r"[\w.:/-]{1,256}"
 _QUOTED_NAME = r'[^"\\\x00-\x1f]{1,256}'
 _TAGGED_KEY = r'[^<>"\n]{1,256}'
 _BARE_KEY = r"""[^\s<>"'=:,(){}][^\n<>"'=:,(){}]{0,255}"""
@@ -106,9 +106,10 @@ class CallReader:
 
     def _head(self) -> Reading[re.Match[str] | None]:
         first, second = self._form.head
-        name = _QUOTED_NAME if self._form.is_object else _NAME
+        name = _QUOTED_NAME if self._form.is_object else TOOL_NAME
         head = yield from self._cursor.accept(loosely(first, name, second))
-        if not head and not self._form.parameters and TAG.search(second):  # an id or a content type is optional
+        # An id or a content type is optional.
+        if not head and not self._form.parameters and TAG.search(second) and NAME not in second:
             head = yield from self._cursor.accept(loosely(first, name + "+", second, skips=True))
         return head
 
@@ -184,10 +185,13 @@ class CallReader:
             is_marked = bool(key) and each.marks_strings and not each.escapes
             if not (key := key or (yield from cursor.accept(as_other))):
                 return False
-            self._add(f"{comma}{to_json(key[1].strip())}: ")
-            comma, types = ", ", self._types_of(name, key[1].strip())
-            if is_marked or each.other[1]:
-                is_whole = yield from self._delimited(each, is_marked, types)
+            argument = key[1].strip()
+            self._add(f"{comma}{to_json(argument)}: ")
+            comma, types = ", ", self._types_of(name, argument)
+            if each.nests and types != {"string"}:
+                is_whole = yield from self._element(each, argument, self._tools.get(name, {}))
+            elif is_marked or each.other[1]:
+                is_whole = yield from self._delimited(each.named(argument), is_marked, types)
             else:
                 is_whole = yield from self._literal(each, types)
             if not is_whole:
@@ -219,6 +223,18 @@ class CallReader:
             sink(cursor.take(len(marker)))
         return False
 
+    def _element(self, each: Parameters, key: str, root: Schema) -> Reading[bool]:
+        """A value that may hold others, even of its own name."""
+        opener, closer = each.key + key + each.other[0], each.named(key).other[1]
+        parts, depth = list[str](), 1
+        while marker := (yield from self._cursor.until((opener, closer), parts.append)):
+            self._cursor.take(len(marker))
+            if not (depth := depth + (-1 if marker == closer else 1)):
+                self._add(to_json(read_elements("".join(parts), each, member_of(key, root, root), root)))
+                return True
+            parts.append(marker)
+        return False
+
     def _literal(self, each: Parameters, types: frozenset[str]) -> Reading[bool]:
         quote, parts = "" if each.escapes else each.string[1], list[str]()
         quotes = (quote, *_JSON_QUOTES) if quote else _PYTHON_QUOTES
@@ -236,7 +252,8 @@ class CallReader:
 
     def _types_of(self, name: str, key: str) -> frozenset[str]:
         if (name, key) not in self._types:
-            self._types[name, key] = types_of(key, self._tools.get(name, {}))
+            root = self._tools.get(name, {})
+            self._types[name, key] = types_of(member_of(key, root, root), root)
         return self._types[name, key]
 
     def _add(self, arguments: str) -> None:

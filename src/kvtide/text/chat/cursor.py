@@ -5,12 +5,14 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from kvtide.text.chat.formats import ID, TAG, atoms
+from kvtide.text.chat.formats import ID, NAME, TAG, atoms
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # yields whenever it needs more of the text
 Sink = Callable[[str], object]
 
+TOOL_NAME = r"[\w.:/-]{1,256}"
+_SLOTS = {ID: r"[\w-]{1,64}", NAME: TOOL_NAME}
 _SPACE = re.compile(r"\s*")
 _GAP = r"\s{0,64}+"
 
@@ -28,7 +30,7 @@ def loosely(first: str, word: str = "", second: str = "", *, skips: bool = False
     """
     steps = [*_steps(first), *([_GAP, f"({word})"] if word else [])]
     if skips:
-        steps += [r"(?s:[^{]{0,64}?)", *_steps(TAG.findall(second)[-1])]
+        steps += [r"(?![\w.-])[^{]{0,64}?", *_steps(TAG.findall(second)[-1])]
     else:
         steps += _steps(second)
     is_closed = bool(steps) and len(steps[-1]) <= 2  # by a character, after which nothing can change the match
@@ -40,7 +42,7 @@ def _steps(text: str) -> Iterator[str]:
     for atom in atoms(text):
         if not atom.isspace():
             yield _GAP
-            yield from [r"[\w-]{1,64}"] if atom == ID else map(re.escape, atom)
+            yield from [_SLOTS[atom]] if atom in _SLOTS else map(re.escape, atom)
 
 
 @lru_cache(1024)

@@ -84,7 +84,7 @@ class Dialect:
     def expect(self, chat: Chat, prompt: str) -> Expectation:
         ending, thought = prompt[-64:].rstrip(), self.thought_format or THINK
         thinking: Thinking = "maybe"
-        if chat.continue_final_message or ending.endswith(thought.closer):
+        if chat.continue_final_message or (ending.endswith(thought.closer) and not thought.bridge):
             thinking = "never"
         elif ending.endswith(thought.opener) and self.thought_format:
             thinking = "begun"

@@ -59,6 +59,8 @@ def completed(tool: Mapping[str, Any]) -> dict[str, Any]:
         if depth and properties(schema):
             named = properties(schema).items()
             schema["properties"] = {name: {"description": "", **complete(one, depth - 1)} for name, one in named}
+        if schema["type"] == "object" and depth < _MAX_DEPTH:
+            schema.setdefault("additionalProperties", True)
         if depth and schema["type"] == "array":
             schema["items"] = complete(schema.get("items"), depth - 1)
         return schema

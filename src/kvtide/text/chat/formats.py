@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 ID = "\0"  # in a format's text, where the model writes a call's id or number
+NAME = "\1"  # and where it repeats the name of the tool, or of the argument
+ITEM = "item"  # the name of an array's items, where values nest as elements
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _ATOM = re.compile(rf"{TAG.pattern}|\w+|`+|.", re.DOTALL)
 
@@ -32,6 +34,9 @@ class ThoughtFormat:
     bridge: str = ""  # between two messages
     answer_head: str = ""
     preamble_head: str = ""  # of text that comes before a call
+    answer_tail: str = ""  # between an answer and the token that ends the reply
+    lead: str = ""  # begins a reply, if the prompt leaves that to the model
+    may_only_close: bool = False  # whether a reply without reasoning begins with the closer
     efforts: tuple[str, ...] = ()  # all that the model knows, if its template would write any
 
     @property
@@ -42,7 +47,7 @@ class ThoughtFormat:
     @cached_property
     def markers(self) -> frozenset[str]:
         """The texts that may be special tokens."""
-        return frozenset(TAG.findall("".join((self.opener, self.ending, self.answer_head))))
+        return frozenset(TAG.findall("".join((self.opener, self.ending, self.answer_head, self.answer_tail))))
 
 
 THINK = ThoughtFormat("<think>", "</think>")
@@ -54,7 +59,7 @@ HARMONY = ThoughtFormat(
     "<|start|>assistant",
     "<|channel|>final<|message|>",
     "<|channel|>commentary<|message|>",
-    ("low", "medium", "high"),
+    efforts=("low", "medium", "high"),
 )
 THOUGHT_FORMATS = (THINK, MISTRAL_THINK, GEMMA_THOUGHT, HARMONY)
 
@@ -79,10 +84,24 @@ class Parameters:
         """If not, only the schema tells 7 from "7"."""
         return self.string[0].strip() != self.other[0].strip()
 
+    @property
+    def nests(self) -> bool:
+        """Whether arguments are elements, whose closer names them. Arrays and objects then hold elements too."""
+        return NAME in self.other[1]
+
+    def named(self, name: str) -> "Parameters":
+        """For one argument."""
+        string, other = ((opener, closer.replace(NAME, name)) for opener, closer in (self.string, self.other))
+        return replace(self, string=string, other=other)
+
     def write(self, name: str, value: object) -> str:
+        own = self.named(name)
         if isinstance(value, str):
-            return self.key + name + (_json(value)[1:-1] if self.escapes else value).join(self.string)
-        return self.key + name + (repr(value) if self.escapes else _json(value)).join(self.other)
+            return self.key + name + (_json(value)[1:-1] if self.escapes else value).join(own.string)
+        if self.nests and isinstance(value, Mapping | list):
+            members = value.items() if isinstance(value, Mapping) else ((ITEM, item) for item in value)
+            return self.key + name + self.separator.join(self.write(*pair) for pair in members).join(own.other)
+        return self.key + name + (repr(value) if self.escapes else _json(value)).join(own.other)
 
 
 CDATA = ("<![CDATA[", "]]>")
@@ -135,7 +154,8 @@ class CallFormat:
 
     def write(self, calls: Iterable[tuple[str, object]]) -> str:
         """Each call is a name and its arguments."""
-        written = (name.join(self.head) + self._arguments(arguments) + self.tail for name, arguments in calls)
+        head = NAME.join(self.head)
+        written = (head.replace(NAME, name) + self._arguments(arguments) + self.tail for name, arguments in calls)
         return (self.before + self.between.join(written) + self.after).replace(ID, "0")
 
     def _arguments(self, arguments: object) -> str:
@@ -173,6 +193,14 @@ LFM2 = CallFormat(
     between=", ",
     after="]<|tool_call_end|>",
 )
+KIMI = CallFormat(
+    name="json",
+    opener="<|tool_calls_section_begin|>",
+    before="<|tool_calls_section_begin|><|tool_call_begin|>functions.",
+    head=("", f":{ID}<|tool_call_argument_begin|>"),
+    between="<|tool_call_end|><|tool_call_begin|>functions.",
+    after="<|tool_call_end|><|tool_calls_section_end|>",
+)
 # The model names the recipient after the channel. Its template names it before.
 HARMONY_CALLS = CallFormat(
     name="harmony",
@@ -182,8 +210,8 @@ HARMONY_CALLS = CallFormat(
     other_openers=("<|channel|>analysis to=",),
     first_opener="to=",
 )
-# For a template that shows tools and writes no calls: by words of its prompt, or else by the opener.
-ASKED_FOR = {GRANITE.opener: GRANITE, "List of tools: ": LFM2, HERMES.opener: HERMES}
+# For a template that shows tools and writes no calls, or fails to: by words of its prompt, or else by the opener.
+ASKED_FOR = {GRANITE.opener: GRANITE, "List of tools: ": LFM2, KIMI.opener: KIMI, HERMES.opener: HERMES}
 
 
 def _json(value: object) -> str:

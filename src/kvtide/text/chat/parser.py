@@ -79,15 +79,17 @@ class ReplyParser:
 
     def _reply(self) -> Reading[None]:
         cursor, thought, may_think = self._cursor, self._expected.thought, self._expected.thinking != "never"
-        ends = (thought.closer,) if may_think and thought.bridge else ()
+        ends = tuple(filter(None, (thought.bridge and thought.closer, thought.answer_tail))) if may_think else ()
+        if may_think and thought.lead and (yield from cursor.accept(loosely(thought.lead))):
+            cursor.taken.clear()
         while True:
             if may_think:
                 yield from self._thought(thought)
-            if ends:
+            if may_think and thought.bridge:
                 yield from self._channel(thought)
-            if not (yield from self._answer(ends)):
+            if not (end := (yield from self._answer(ends))):
                 break
-            yield from self._end_message(thought)
+            yield from self._end_message(end)
         cursor.take()
         text = "".join(cursor.taken)
         if not (self.num_calls and text.isspace()):
@@ -104,9 +106,11 @@ class ReplyParser:
                 cursor.taken.clear()
                 return
             self.is_reasoning = False
-            yield from self._end_message(form)
+            yield from self._end_message(form.closer)
             if not form.bridge:
                 return
+        if form.may_only_close and (yield from cursor.accept_exactly(form.closer)):
+            cursor.taken.clear()
 
     def _reasoning(self, closer: str) -> Reading[bool]:
         """Up to the closer, if that comes. If it never does, the calls with which the reasoning ends are meant."""
@@ -147,10 +151,10 @@ class ReplyParser:
             if not (yield from reader.read(is_announced=True)):
                 go_on(opener)
 
-    def _end_message(self, form: ThoughtFormat) -> Reading[None]:
+    def _end_message(self, end: str) -> Reading[None]:
         cursor = self._cursor
-        cursor.take(len(form.closer))
-        yield from cursor.accept(loosely(form.bridge))
+        cursor.take(len(end))
+        yield from cursor.accept(loosely(self._expected.thought.bridge))
         yield from cursor.space()
         cursor.taken.clear()
 
@@ -165,11 +169,11 @@ class ReplyParser:
             cursor.take()
             cursor.taken.clear()
 
-    def _answer(self, ends: tuple[str, ...]) -> Reading[bool]:
-        """Text and calls, up to one of the `ends` if that comes. Stops early once all the rest must be text."""
+    def _answer(self, ends: tuple[str, ...]) -> Reading[str]:
+        """Text and calls, up to one of the `ends`, which it returns. Stops early once all the rest must be text."""
         cursor, form, say = self._cursor, self._expected.calls, partial(self._say, "text", self._cursor)
         if not form:
-            return bool(ends and (yield from cursor.until(ends, say)))
+            return (yield from cursor.until(ends, say)) if ends else ""
         reader = CallReader(cursor, form, self._expected.tools, self._give, cursor.taken.clear, self._checked)
         if form.is_bare:
             yield from reader.read(is_announced=False)
@@ -179,7 +183,7 @@ class ReplyParser:
             self._say("text", cursor)
             marker = yield from cursor.until((*form.openers, *ends), say)
             if not marker or marker in ends:
-                return bool(marker)
+                return marker
             cursor.take(len(marker))
             yield from reader.read(is_announced=True)
 

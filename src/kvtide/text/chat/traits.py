@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat import formats
 from kvtide.text.chat.conversation import Call, assistant_message, tool_message
-from kvtide.text.chat.derive import CALLS, TOOLS, common_end, common_start, derive_calls
+from kvtide.text.chat.derive import CALLS, TEXT, THOUGHT, TOOLS, common_end, common_start, derive_calls, derive_thought
 from kvtide.text.chat.formats import GENERIC, HARMONY, HARMONY_CALLS, TAG, CallFormat, ThoughtFormat
 from kvtide.text.template import Message
 from kvtide.text.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 PLAIN_ROLES = ("user", "assistant", "user")  # a template that fails on these is too unusual to be helped
 _QUESTION = {"role": "user", "content": "Hi"}
 _TOOLS = [tool.for_template() for tool in TOOLS]
-_THOUGHT, _TEXT, _RESULT = "Pondering", "Ahoy", "Mud"
+_RESULT = "Mud"
 
 
 class ReplyStyle(NamedTuple):
@@ -60,10 +60,12 @@ class Traits:
         """None if the template knows no reasoning."""
         if known := next((form for form in formats.THOUGHT_FORMATS if form.opener in self.source), None):
             return known
-        text = self._round(CALLS[:1], ReplyStyle(self._reasoning_key), _THOUGHT)
-        found = re.search(rf"({TAG.pattern})\s*{_THOUGHT}\s*({TAG.pattern})", text)
-        if found and all(re.search("think|thought|reason", tag, re.IGNORECASE) for tag in found.groups()):
-            return ThoughtFormat(found[1], found[2])
+        style = ReplyStyle(self._reasoning_key)
+        plain, reasoned = (self._ending_in(style.apply(assistant_message(TEXT, one))) for one in (None, THOUGHT))
+        calling = self._round(CALLS[:1], style, THOUGHT, TEXT)
+        calling = calling if THOUGHT in calling else self._round(CALLS[:1], style, THOUGHT)
+        if form := derive_thought(self.render([_QUESTION], tools=_TOOLS), plain, reasoned, calling):
+            return form
         return formats.THINK if formats.THINK.closer in self.source else None
 
     @cached_property
@@ -101,7 +103,10 @@ class Traits:
 
     @cached_property
     def writes_results(self) -> bool:
-        return self.call_format is not GENERIC and _RESULT in self._round(CALLS[:1], self.style)
+        if self.call_format is GENERIC:
+            return False
+        text = self._round(CALLS[:1], self.style)
+        return _RESULT in text if text or self.writes_calls else self.takes_stray_results
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
@@ -118,7 +123,7 @@ class Traits:
     @cached_property
     def takes_text_beside_reasoning(self) -> bool:
         """In a reply with calls."""
-        return bool(self._round(CALLS[:1], self.style, _THOUGHT, _TEXT))
+        return bool(self._round(CALLS[:1], self.style, THOUGHT, TEXT))
 
     @cached_property
     def takes_unanswered_calls(self) -> bool:
@@ -143,7 +148,8 @@ class Traits:
         if not self.keeps("user", "system", "assistant", "system", "user", "user"):
             return not self.keeps(*PLAIN_ROLES)
         exchange = self._exchange(CALLS[:1], self.style)
-        return not self.writes_results or all(self.keeps(role, after=exchange) for role in ("system", "user"))
+        is_written = self.writes_results and self._round(CALLS[:1], self.style)
+        return not is_written or all(self.keeps(role, after=exchange) for role in ("system", "user"))
 
     @cached_property
     def takes_two_replies(self) -> bool:
@@ -160,7 +166,7 @@ class Traits:
         """By role: what stands for no text, since some templates refuse an empty message."""
 
         def takes(role: str, text: str) -> bool:
-            turns = [{"role": one, "content": text if one == role else _TEXT} for one in PLAIN_ROLES[:2]]
+            turns = [{"role": one, "content": text if one == role else TEXT} for one in PLAIN_ROLES[:2]]
             return bool(self.render([*turns, _QUESTION]))
 
         return {role: next(filter(partial(takes, role), ("", " ", "...")), "") for role in PLAIN_ROLES[:2]}
@@ -198,7 +204,7 @@ class Traits:
 
     @cached_property
     def _demands_reasoning(self) -> bool:
-        replies = (assistant_message(_TEXT, reasoning) for reasoning in (None, _THOUGHT))
+        replies = (assistant_message(TEXT, reasoning) for reasoning in (None, THOUGHT))
         without, with_it = (self._try([_QUESTION, reply, _QUESTION], True, {}) for reply in replies)
         return bool(with_it) and not without
 
@@ -215,8 +221,8 @@ class Traits:
     def _reasoning_key(self) -> str:
         keys = ("reasoning_content", "thinking", "reasoning", "content")
         for key in keys:
-            text = self._round(CALLS[:1], ReplyStyle(key), _THOUGHT)
-            if _THOUGHT in text and not re.search(f"[\"']{_THOUGHT}", text):  # quoted, it is a list that was dumped
+            text = self._round(CALLS[:1], ReplyStyle(key), THOUGHT)
+            if THOUGHT in text and not re.search(f"[\"']{THOUGHT}", text):  # quoted, it is a list that was dumped
                 return key
         return keys[0]
 
@@ -226,7 +232,7 @@ class Traits:
             return HARMONY_CALLS, ReplyStyle()
         tag = "<|python_tag|>"
         bare_opener = tag if tag in self._tokenizer.added_ids else ""
-        plain = self.render([_QUESTION, assistant_message(_TEXT), _QUESTION])
+        plain = self.render([_QUESTION, assistant_message(TEXT), _QUESTION])
         for has_text, needs_no_content in product((False, True), repeat=2):
             style = ReplyStyle(has_text_arguments=has_text, calls_need_no_content=needs_no_content)
             if form := derive_calls(partial(self._reply, style), plain, bare_opener):
@@ -235,18 +241,25 @@ class Traits:
 
     def _reply(self, style: ReplyStyle, calls: Sequence[Call]) -> str:
         """What the model itself writes of a reply of calls: it lies where a reply of text has its text."""
-        replies = (assistant_message(_TEXT), self._exchange(calls, style)[1])
-        plain, text = (self.render([_QUESTION, reply], False, tools=_TOOLS) for reply in replies)
-        opening, _, closing = plain.partition(_TEXT)
+        replies = (assistant_message(TEXT), self._exchange(calls, style)[1])
+        plain, text = map(self._ending_in, replies)
+        opening, _, closing = plain.partition(TEXT)
+        thought = self.thought_format or ThoughtFormat("", "")
+        opening, closing = opening.removesuffix(thought.answer_head), closing.removeprefix(thought.answer_tail)
         text = text.removeprefix(common_start(opening, text)).rstrip()
         if (end := common_end(closing.rstrip(), text)).strip():
             text = text.removesuffix(end)
         elif closing.strip():  # another token ends a reply of calls
             text = re.sub(rf"(?:{TAG.pattern})\Z", "", text)
-        if self.thought_format:
-            text = text.rpartition(self.thought_format.closer)[2]
+        if thought.bridge:  # an empty answer may come first
+            return text.removeprefix(thought.answer_head + thought.ending)
+        if thought.closer:
+            text = text.rpartition(thought.closer)[2]
         eos = self._tokenizer.named_tokens.get("eos_token")
         return (text.partition(eos)[0] if eos else text).strip()
+
+    def _ending_in(self, reply: Message) -> str:
+        return self.render([_QUESTION, reply], False, tools=_TOOLS)
 
     def _exchange(self, calls: Sequence[Call], style: ReplyStyle, reasoning: str = "", text: str = "") -> list[Message]:
         results = (tool_message(call.id, _RESULT) | {"name": call.name} for call in calls)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 import orjson
 
@@ -83,7 +84,7 @@ def branches(schema: object, root: Schema) -> Iterator[Schema]:
     while pending:
         one = pending.pop()
         key = next((key for key in ("$ref", "anyOf", "oneOf", "allOf", "type") if _has_parts(one, key)), None)
-        parts = [] if key is None else [_referred(one[key], root)] if key == "$ref" else one[key]
+        parts = [] if key is None else [referred(one[key], root)] if key == "$ref" else one[key]
         if not 0 < len(parts) <= room:
             yield one
             continue
@@ -100,9 +101,16 @@ def _has_parts(schema: Schema, key: str) -> bool:
     return isinstance(value, list) and (len(value) == 1 if key == "allOf" else bool(value))
 
 
-def _referred(reference: str, root: object) -> object:
-    for step in reference.split("/")[1:]:
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, Mapping) else None
+def referred(reference: object, root: Any) -> object:
+    """None, unless it names a part of the root."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    try:
+        for step in reference.split("/")[1:]:
+            name = unquote(step).replace("~1", "/").replace("~0", "~")
+            root = root[int(name) if isinstance(root, list) else name]
+    except (LookupError, TypeError, ValueError):
+        return None
     return root
 
 
@@ -116,14 +124,17 @@ def properties(branch: Schema) -> Schema:
     return found if isinstance(found, Mapping) else {}
 
 
-def types_of(name: str, root: Schema) -> frozenset[str]:
-    """Those that an argument may have. None at all, if the schema does not say.
+def member_of(name: str, owner: Schema, root: Schema) -> Schema:
+    return {"anyOf": [properties(whole)[name] for whole in branches(owner, root) if name in properties(whole)]}
+
+
+def types_of(schema: Schema, root: Schema) -> frozenset[str]:
+    """Those that a value may have. None at all, if the schema does not say.
 
     Beside other types, each string of an enum is named too, in quotes: so "7" is not taken for a number.
     """
     types, strings = set[str](), set[str]()
-    given = [properties(whole)[name] for whole in branches(root, root) if name in properties(whole)]
-    for branch in branches({"anyOf": given}, root):
+    for branch in branches(schema, root):
         if listed := (choices(branch) or [])[:_MAX_CHOICES]:
             types.update(map(type_of, listed))
             strings.update(f'"{value}"' for value in listed if isinstance(value, str))

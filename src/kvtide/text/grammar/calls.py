@@ -3,16 +3,18 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from kvtide.text.chat.conversation import Tool
-from kvtide.text.chat.formats import CallFormat, Parameters
+from kvtide.text.chat.formats import ITEM, NAME, CallFormat, Parameters
 from kvtide.text.chat.values import Schema, branches, choices, properties
-from kvtide.text.grammar.rules import ANYTHING, Rules, either, quoted
+from kvtide.text.grammar.rules import ANY_KEY, ANYTHING, Rules, either, quoted
+from kvtide.text.grammar.subschemas import without_dead_ends
 
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # as templates write
 _LOOSE_STYLE = {**_STYLE, "lenient": True, "coerce_one_of": True}  # passes over what it cannot express
-_MAX_DEPTH = 4  # of values in Gemma's notation; those within are JSON, which the parser reads too
+_MAX_DEPTH = 4  # of values in their format's own notation; those within are JSON, which the parser reads too
 _MAX_LOOSE_LENGTH = 4096  # a longer bound might not compile, which must not fail a loose tool
 _NOTES = {"type", "title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 _DATE, _TIME = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])", "([01][0-9]|2[0-3])(:[0-5][0-9]){2}"
@@ -28,7 +30,9 @@ _FORMATS = {
 def calls_rule(rules: Rules, form: CallFormat, tools: Sequence[Tool], is_parallel: bool) -> str:
     """All that follows the format's `before`."""
     options = (
-        f"{quoted(tool.name)} {rules.literal(form.head[1])} {_Arguments(rules, tool).rule(form)}" for tool in tools
+        f"{quoted(tool.name)} {rules.literal(form.head[1].replace(NAME, tool.name))} "
+        + _Arguments(rules, tool, form).rule()
+        for tool in tools
     )
     call = rules.define("call", f"{rules.literal(form.head[0])} {either(*options)} {rules.literal(form.tail)}")
     more = f"({rules.literal(form.between)} {call})*" if is_parallel and form.between else ""
@@ -36,36 +40,42 @@ def calls_rule(rules: Rules, form: CallFormat, tools: Sequence[Tool], is_paralle
 
 
 class _Arguments:
-    def __init__(self, rules: Rules, tool: Tool) -> None:
-        self._rules, self._is_strict = rules, tool.strict
-        schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    def __init__(self, rules: Rules, tool: Tool, form: CallFormat) -> None:
+        self._rules, self._is_strict, self._each = rules, tool.strict, form.parameters
+        schema: dict[str, Any] = {"type": "object", **(tool.parameters or {"properties": {}})}
+        if not tool.strict:
+            with suppress(RecursionError):
+                schema = without_dead_ends(schema)
         # JSON Schema allows any further property, but a function takes no argument that it has not named.
         self._root: Schema = {"additionalProperties": False, **schema} if "properties" in schema else schema
 
-    def rule(self, form: CallFormat) -> str:
-        if not form.parameters:
+    def rule(self) -> str:
+        if not self._each:
             return self._json(self._root)
         if self._is_strict:  # never reached, but compiled: so the same keywords are refused in every format
             self._json(self._root)
-        options = [self._members(one, form.parameters, 0) for one in branches(self._root, self._root)]
+        options = [self._members(one, self._each, 0) for one in branches(self._root, self._root)]
         return either(*filter(None, options)) + "?" * ("" in options) if any(options) else ""
 
     def _members(self, schema: Schema, each: Parameters, depth: int) -> str:
         """In the schema's order. Nothing, if it has none."""
         rules, separator = self._rules, self._rules.literal(each.separator)
         if "properties" not in schema:
-            member = rules.define("any", f"{rules.literal(each.key)} /[a-zA-Z_][\\w-]*/ {self._value({}, each, depth)}")
+            member = rules.define("any", f"{rules.literal(each.key)} {ANY_KEY} {self._value({}, each, depth)}")
             return f"({member} ({separator} {member})*)?"
         required = schema["required"] if isinstance(schema.get("required"), list) else []
         first = rest = ""  # the members from here on, if none or if some have come before
         may_be_empty = True
         for name, value in reversed([*properties(schema).items()]):
-            member = f"{rules.literal(each.key)} {quoted(name)} {self._value(value, each, depth)}"
-            member, is_optional = rules.define("member", member), name not in required
+            member, is_optional = self._member(name, value, each, depth), name not in required
             first = rules.define("first", f"{member} {rest}" + (f" | {first}" if first and is_optional else ""))
             rest = rules.define("rest", f"({separator} {member}){'?' * is_optional} {rest}")
             may_be_empty &= is_optional
         return first and first + "?" * may_be_empty
+
+    def _member(self, name: str, schema: object, each: Parameters, depth: int) -> str:
+        value = self._value(schema, each.named(name), depth)
+        return self._rules.define("member", f"{self._rules.literal(each.key)} {quoted(name)} {value}")
 
     def _value(self, schema: object, each: Parameters, depth: int) -> str:
         """From the end of its name."""
@@ -86,18 +96,26 @@ class _Arguments:
             if kind or not each.marks_strings:
                 return string
             return f"{string} | {opener} {self._json(schema)} {closer}"
-        if not (each.escapes or closer) and depth < _MAX_DEPTH and (nested := self._nested(schema, each, depth + 1)):
-            return f"{opener} {nested}"
+        if not each.escapes and depth < _MAX_DEPTH and (nested := self._nested(schema, each, depth + 1)):
+            return f"{opener} {nested} {closer}"
         return f"{opener} {self._json(schema)} {closer}"
 
     def _nested(self, schema: Schema, each: Parameters, depth: int) -> str:
-        """Gemma's arrays and objects have the notation of its arguments. Nothing, if only JSON can meet the schema."""
+        """An array or object in the notation of the arguments. Nothing, if it is JSON or only JSON can meet it."""
         keywords = schema.keys() - _NOTES
-        if schema.get("type") == "array" and keywords == {"items"}:
+        is_array = schema.get("type") == "array" and keywords == {"items"}
+        is_object = {"properties"} <= keywords <= {"properties", "required", "additionalProperties"}
+        if self._each and self._each.nests:
+            if is_array:
+                return self._member(ITEM, schema["items"], self._each, depth) + "*"
+            return self._members(schema, self._each, depth) if is_object else ""
+        if each.other[1]:
+            return ""
+        if is_array:
             bare = Parameters(string=(each.string[1],) * 2, other=("", ""), separator=each.separator)
             item = self._value(schema["items"], bare, depth)
             return f'"[" ({item} ({quoted(each.separator)} {item})*)? "]"'
-        if {"properties"} <= keywords <= {"properties", "required", "additionalProperties"}:
+        if is_object:
             named = Parameters(string=(":" + each.string[1], each.string[1]), other=(":", ""), separator=each.separator)
             return f'"{{" {self._members(schema, named, depth)} "}}"'
         return ""

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvtide.support.errors import InvalidRequestError
-from kvtide.text.chat.formats import ID
+from kvtide.text.chat.formats import ID, NAME
 
 MAX_CHARS = 2**20
 ANYTHING = "/(?s:.*)/"
+
+ANY_KEY = r"/[a-zA-Z_][\w-]*/"
 
 
 class Rules:
@@ -20,7 +22,8 @@ class Rules:
         self._names: dict[str, str] = {}  # by the rule's body
         self._lines: list[str] = []
         self._size = 0
-        self._symbols = {token: f"<[{number}]>" for token, number in special_ids.items()} | {ID: "/[0-9a-zA-Z]{1,9}/"}
+        self._symbols = {token: f"<[{number}]>" for token, number in special_ids.items()}
+        self._symbols |= {ID: "/[0-9a-zA-Z]{1,9}/", NAME: ANY_KEY}
         self._symbol = re.compile(f"({'|'.join(map(re.escape, sorted(self._symbols, key=len, reverse=True)))})")
 
     def lark(self, start: str) -> str:

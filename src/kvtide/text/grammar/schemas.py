@@ -5,22 +5,18 @@ llguidance itself is asked about each keyword, so no list here can fall behind i
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
-from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
+from kvtide.text.chat.values import referred
+from kvtide.text.grammar.subschemas import DEFINITIONS, Schema, rewritten
+
 _JSON_RULE = re.compile(r"%json (?=\{)")
 _OPTIONS = "x-guidance"
-_DEFINITIONS = "$defs", "definitions"
-_BY_NAME = {"properties", "patternProperties", "dependentSchemas", *_DEFINITIONS}
-_NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _FIRST = "type", "properties", "required", "items"  # of two keywords that clash, these are the ones to keep
 _MAX_TRIALS = 5000  # for one grammar; each takes about a millisecond
-
-Schema = dict[str, Any]
 
 
 def loosen_schemas(lark: str) -> str:
@@ -47,12 +43,12 @@ class _Loosener:
         if self._compiles(self._root):
             return self._root
         if not isinstance(options := self._options[_OPTIONS], dict) or not options.get("lenient"):
-            return _rewritten(self._root, self._without_unknown_format)
-        schema = _rewritten(self._root, self._fitted)
+            return rewritten(self._root, self._without_unknown_format)
+        schema = rewritten(self._root, self._fitted)
         if self._compiles(schema):
             return schema
         # What is left is a clash between a reference and its surroundings.
-        return _rewritten(schema, _without_references)
+        return rewritten(schema, _without_references)
 
     def _without_unknown_format(self, schema: Schema) -> Schema:
         if "format" in schema and not self._compiles({"type": "string", "format": schema["format"]}):
@@ -61,7 +57,7 @@ class _Loosener:
 
     def _fitted(self, schema: Schema) -> Schema:
         """Its subschemas are fitted already."""
-        if "$ref" in schema and not self._resolves(schema["$ref"]):
+        if "$ref" in schema and referred(schema["$ref"], self._root) is None:
             del schema["$ref"]
         if isinstance(named := schema.get("properties"), dict):  # one that is no schema must not cost the others
             schema["properties"] = {name: one if isinstance(one, dict | bool) else {} for name, one in named.items()}
@@ -75,20 +71,8 @@ class _Loosener:
             kept.pop("additionalProperties", None)
         return kept
 
-    def _resolves(self, reference: object) -> bool:
-        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-            return False
-        target: Any = self._root
-        try:
-            for step in reference.split("/")[1:]:
-                name = unquote(step).replace("~1", "/").replace("~0", "~")
-                target = target[int(name) if isinstance(target, list) else name]
-        except (LookupError, TypeError, ValueError):
-            return False
-        return True
-
     def _compiles_alone(self, schema: Schema) -> bool:
-        return self._compiles(_rewritten(schema, _without_references))
+        return self._compiles(rewritten(schema, _without_references))
 
     def _compiles(self, schema: Schema) -> bool:
         if next(self._trials, None) is None:
@@ -98,21 +82,4 @@ class _Loosener:
 
 
 def _without_references(schema: Schema) -> Schema:
-    return {name: value for name, value in schema.items() if name not in ("$ref", *_DEFINITIONS)}
-
-
-def _rewritten(schema: Schema, rewrite: Callable[[Schema], Schema]) -> Schema:
-    """A copy, with each subschema rewritten before the one that holds it."""
-
-    def visit(value: object) -> object:
-        if isinstance(value, list):
-            return [*map(visit, value)]
-        return _rewritten(value, rewrite) if isinstance(value, dict) else value
-
-    copy = dict(schema)
-    for name, value in schema.items():
-        if name in _BY_NAME and isinstance(value, dict):
-            copy[name] = {key: visit(one) for key, one in value.items()}
-        elif name in _NESTED:
-            copy[name] = visit(value)
-    return rewrite(copy)
+    return {name: value for name, value in schema.items() if name not in ("$ref", *DEFINITIONS)}

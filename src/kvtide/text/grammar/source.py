@@ -46,7 +46,7 @@ class GrammarWriter:
         structure = None if is_required else structure
         blamed = "tools" if not structure else f"{field} or tools" if form else field
         rules = Rules(self._special_ids, blamed)
-        head = "" if self._expected.thinking == "never" else rules.literal(self._expected.thought.answer_head)
+        head = "" if self._expected.thinking == "never" else self._head(rules, self._expected.thought.answer_head)
         replies = [f"{head} {_structure(rules, structure, field)}"] if structure else []
         if chat and form:
             calls = calls_rule(rules, form, chat.callable_tools, chat.choice.parallel)
@@ -58,25 +58,37 @@ class GrammarWriter:
         rules.count("".join(filter(None, inner)))
         return Constraint(blamed, rules.lark(f"{self._thought(rules)} {either(*replies)}"), *inner)
 
+    def _head(self, rules: Rules, text: str) -> str:
+        """The lexer never goes back, so what a message's head shares with a call's is a lexeme of its own."""
+        before = self._expected.calls.before if self._expected.calls else ""
+        shared = before if text.startswith(before) else ""
+        return f"{rules.literal(shared)} {rules.literal(text.removeprefix(shared))}".strip()
+
     def _thought(self, rules: Rules) -> str:
         if self._expected.thinking == "never":
             return ""
         form = self._expected.thought
         rest = rules.text_through(ANYTHING, form.closer) + " " + (rules.literal(form.bridge) or r"/\n{0,2}/")
-        return rest if self._expected.thinking == "begun" else f"({rules.literal(form.opener)} {rest})?"
+        if self._expected.thinking == "begun":
+            return rest
+        return f"({rules.literal(form.lead)})? " * bool(form.lead) + f"({self._head(rules, form.opener)} {rest})?"
 
     def _text_or_calls(self, rules: Rules, form: CallFormat, head: str, calls: str) -> list[str]:
         """Free text, until the model begins a call. With channels, the head has settled which it is."""
+        thought = self._expected.thought
         if head:
-            return [f"{head} {ANYTHING}", f"{rules.literal(form.before)} {calls}"]
-        starts = [self._expected.thought.opener] * (self._expected.thinking == "maybe")
+            calls = f"{rules.literal(form.before)} {calls}"
+            sequel = f"({rules.literal(thought.answer_tail)} ({rules.literal(thought.bridge)} {calls})?)?"
+            return [f"{head} {ANYTHING} {sequel * bool(thought.answer_tail)}", calls]
+        starts = [thought.opener] * (self._expected.thinking == "maybe")
         starts += [form.first_opener, (form.before + form.head[0])[:1] * form.is_bare]
         exclusions = (rf"~(/\s*/ {quoted(start)} {ANYTHING})" for start in starts if start)
         text = rules.define("TEXT", " & ".join([ANYTHING, *exclusions]))
         openings = [rules.text_through(text, opener) for opener in form.openers]
         openings += [quoted(form.first_opener)] * bool(form.first_opener)
         opening = either(*openings) + "?" * form.is_bare if openings else ""
-        return [text, f"{opening} {rules.literal(form.before.removeprefix(form.opener))} {calls}"]
+        texts = [text, rules.text_through(text, thought.answer_tail)] if thought.answer_tail else [text]
+        return [*texts, f"{opening} {rules.literal(form.before.removeprefix(form.opener))} {calls}"]
 
 
 def _structure(rules: Rules, structure: StructuredOutputsParams, field: str) -> str:
