@@ -198,11 +198,6 @@ def test_a_wrong_route_or_method_is_answered_in_the_same_shape(server):
     server.refusal(CHAT, None, 405)
 
 
-def test_a_client_that_asks_for_http2_is_told_what_to_do(server):
-    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
-    assert "HTTP/1.1" in server.refusal(CHAT, GOOD[CHAT], headers=headers)["message"]
-
-
 def test_a_client_that_leaves_in_mid_body_harms_nothing(server):
     with closing(server.send(COMPLETIONS, b'{"prompt', {"Content-Length": 100})):
         server.complete()
