@@ -94,7 +94,7 @@ Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValid
 Share = Annotated[float, BeforeValidator(_refuse_bool), Field(gt=0, le=1)]
 RetentionName = Annotated[Literal["window", "snapkv", "dms", "none"], _from_text(str.lower)]
 KVCacheDtype = Annotated[Literal["auto", "int8", "k8v4", "int4"], _from_text(str.lower)]
-Quantization = Annotated[Literal["w8a8", "int8", "int4"], _from_text(str.lower)]
+Quantization = Annotated[Literal["int8", "int4", "w8a8"], _from_text(str.lower)]
 
 
 class Settings(BaseModel):
