@@ -74,6 +74,7 @@ def _with_known_calls(messages: list[Message], traits: Traits) -> list[Message]:
     rounds = _rounds(messages)
     for number, (message, results) in enumerate(rounds, 1):
         calls = message.get("tool_calls") if message else None
+        results = _in_order_of(calls or (), results)
         if message and calls and traits.writes_calls:
             if not results and number < len(rounds) and not traits.takes_unanswered_calls:
                 results = [tool_message(call["id"], "") for call in calls]
@@ -97,6 +98,16 @@ def _rounds(messages: Iterable[Message]) -> list[tuple[Message | None, list[Mess
         else:
             rounds.append((message, []))
     return rounds
+
+
+def _in_order_of(calls: Sequence[Mapping[str, Any]], results: list[Message]) -> list[Message]:
+    """Many templates drop the ids, so only its place says which call a result answers. A stray one keeps its place."""
+    places = {call["id"]: at for at, call in enumerate(calls)}
+    if len(places) < len(calls):  # ids that repeat tell nothing
+        return results
+    answers = (result for result in results if result.get("tool_call_id") in places)
+    ordered = iter(sorted(answers, key=lambda result: places[result["tool_call_id"]]))
+    return [next(ordered) if result.get("tool_call_id") in places else result for result in results]
 
 
 def _native_round(message: Message, results: list[Message], traits: Traits) -> Iterator[Message]:
