@@ -47,6 +47,7 @@ def tokens_of(results):
 
 def test_a_program_for_vllm_runs(llm, tiny_model, capsys):
     keywords = {"tensor_parallel_size": 1, "trust_remote_code": True, "dtype": torch.bfloat16, "swap_space": 4}
+    keywords |= {"hf_token": True, "served_model_name": "tiny"}
     with LLM(model=tiny_model, override_generation_config={"top_k": 1}, **keywords) as other:
         assert other.get_default_sampling_params() == SamplingParams(top_k=1)
         results = other.generate([{"prompt": PROMPTS[0]}, {"prompt_token_ids": [5, 6]}], use_tqdm=True)
@@ -58,13 +59,54 @@ def test_a_program_for_vllm_runs(llm, tiny_model, capsys):
     assert (sample.cumulative_logprob, results[0].outputs[0].cumulative_logprob) == (sum(each), None)
 
 
+@pytest.mark.parametrize(
+    ("call", "name", "neutral", "other"),
+    [
+        ("params", "include_stop_str_in_output", False, True),
+        ("params", "best_of", 1, 2),
+        ("params", "bad_words", [], ["a"]),
+        ("params", "allowed_token_ids", None, np.arange(2)),
+        ("generate", "lora_request", None, object()),
+        ("generate", "priority", [1], [1, 2]),
+        ("chat", "chat_template", None, "{{ messages }}"),
+    ],
+)
+def test_a_keyword_of_vllms_is_harmless_or_refused_by_name(llm, call, name, neutral, other):
+    def run(**keywords):
+        if call == "params":
+            return SamplingParams(detokenize=True, stop=None, logit_bias=None, **keywords)
+        return getattr(llm, call)(CHAT if call == "chat" else "A", GREEDY, **keywords)[0].outputs
+
+    assert run(**{name: neutral}) == run()
+    with pytest.raises(InvalidRequestError, match=name):
+        run(**{name: other})
+
+
+@pytest.mark.parametrize(("method", "prompt"), [("generate", "A"), ("chat", CHAT)])
+def test_results_say_what_vllms_do(llm, method, prompt):
+    def run(token, **more):
+        params = SamplingParams(max_tokens=2, n=2, logprobs=0, logit_bias={token: 100}, **more)
+        return getattr(llm, method)(prompt, params)[0]
+
+    tokenizer = llm.get_tokenizer()
+    letter, end = tokenizer.decode([70]), tokenizer.eos_token_id
+    results = [run(70), run(end), run(70, stop=letter), run(70, stop_token_ids=[70])]
+    assert [result.outputs[1].stop_reason for result in results] == [None, None, letter, 70]
+    assert [int(result.request_id) - int(results[0].request_id) for result in results] == [0, 1, 2, 3]
+    assert all(result.finished for result in results)
+    assert results[0].outputs[0].logprobs[0][70].decoded_token == letter
+    texts = [run(end, ignore_eos=True, skip_special_tokens=skip).outputs[0].text for skip in (True, False)]
+    assert texts == ["", tokenizer.eos_token * 2]
+
+
 def test_the_tokenizer_answers_as_that_of_transformers(llm, tiny_model):
     def use(tokenizer):
         ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
         texts = tokenizer.apply_chat_template([CHAT, CHAT[1:]], tokenize=False)
         decoded = tokenizer.decode(ids), tokenizer.batch_decode([ids], skip_special_tokens=True)
         ends = tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids([tokenizer.eos_token])
-        return ids, texts, decoded, ends, tokenizer.encode(PROMPTS[0]), tokenizer(PROMPTS).input_ids
+        pieces = len(tokenizer), tokenizer.tokenize(PROMPTS[0]), tokenizer.convert_ids_to_tokens(ids)
+        return ids, texts, decoded, ends, pieces, tokenizer.encode(PROMPTS[0]), tokenizer(PROMPTS).input_ids
 
     assert use(llm.get_tokenizer()) == use(AutoTokenizer.from_pretrained(tiny_model))
 
@@ -181,6 +223,8 @@ def test_a_repeated_prompt_is_cached_within_its_salt(llm):
     cached = [llm.generate(prompt, GREEDY, cache_salt=salt)[0].num_cached_tokens for salt in ("a", "a", "b")]
     assert (cached[0], cached[2]) == (0, 0)
     assert cached[1] >= 64
+    assert llm.reset_prefix_cache()
+    assert llm.generate(prompt, GREEDY, cache_salt="a")[0].num_cached_tokens == 0
 
 
 def test_chat_renders_the_template_as_transformers_does(llm, tiny_model):
@@ -190,6 +234,9 @@ def test_chat_renders_the_template_as_transformers_does(llm, tiny_model):
     assert [result.prompt_token_ids for result in results] == ids
     assert tokens_of(results) == tokens_of(llm.generate(ids, GREEDY))
     assert llm.chat(CHAT, GREEDY)[0].outputs == results[0].outputs
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    first, second = llm.chat([[{"role": "user", "content": content}] for content in (parts, "a\nb")], GREEDY)
+    assert first.prompt_token_ids == second.prompt_token_ids
 
 
 def test_a_template_file_from_windows_is_used_with_its_variables(tiny_model, tmp_path):
@@ -207,6 +254,7 @@ def test_the_pieces_of_a_stream_join_to_the_whole(llm, method, inputs):
         assert "".join(piece.text for piece in pieces) == result.outputs[0].text != ""
         assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
         assert len(pieces) > 1
+    assert [update.finished for update in updates] == [bool(update.outputs[0].finish_reason) for update in updates]
 
 
 def test_threads_can_share_an_llm(llm):
@@ -229,6 +277,7 @@ def test_threads_can_share_an_llm(llm):
         ("chat", ["Hi"], "messages must be a list such as"),
         ("chat", [[{"content": "Hi"}]], "messages must be a list such as"),
         ("chat", [[CHAT[0], {"role": "user", "text": "Hi"}]], "messages[1] must have a string as its content"),
+        ("chat", [[{"role": "user", "content": [{"type": "image_url"}]}]], "reads only text"),
     ],
 )
 def test_a_wrong_call_is_refused_at_once_and_the_next_one_works(llm, method, arguments, message):

@@ -81,6 +81,7 @@ def test_one_file_serves_the_server_and_the_library(from_file):
         ("no-enable-prefix-caching: maybe", "must be a valid boolean"),
         ("server:\n  port: 1", "line 1: server is not a setting, and settings do not nest"),
         ("port:\n  a: 1", "line 1: settings do not nest"),
+        ("port:\n  a: 1\nmax-n: 1\nmax-n: 2", "do not nest; write `name: value` lines. (2) "),
         ("port=1", "must hold lines such as"),
         ("port: 1\n\tmax-n: 2", "line 2: not valid YAML"),
         ("port: \x07", "holds control characters"),
@@ -98,7 +99,7 @@ def test_a_fault_in_a_file_is_named_with_its_line(from_file, text, message):
         ({"model": None}, "no model given"),
         ({"model": ""}, "model must not be empty"),
         ({"max_model_length": 5}, "there is no setting 'max_model_length'; did you mean 'max_model_len'?"),
-        ({"port": 1}, "there is no setting 'port'"),
+        ({"port": 1}, "port is only for `kvtide serve`"),
         ({"threads": True}, "threads must be a number, not True"),
         ({"max_num_seqs": 0}, "max_num_seqs must be greater than 0, not 0"),
         ({"kv_cache_memory_bytes": "lots"}, "kv_cache_memory_bytes must be a size such as"),
@@ -121,7 +122,7 @@ def test_a_wrong_variable_is_named(monkeypatch):
         Settings.resolve({"model": "m"})
 
 
-@pytest.mark.parametrize("text", ["api-key:", "api-key: ''", "api-key: [a, '']", "api-key: [a, null]"])
+@pytest.mark.parametrize("text", ["api-key:", "api-key: ''", "api-key: [a, '']", "api-key: [a, null]", "api-key: []"])
 def test_an_empty_key_in_a_file_does_not_open_the_server(from_file, text):
     with pytest.raises(KvtideError, match="api-key must"):
         from_file(text)

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from kvtide.support.errors import InvalidRequestError
+from kvtide.support.keywords import Neutral, passes_over
 
 _INT32_MAX = 2**31 - 1
 _INTEGER_RANGES = {
@@ -30,8 +31,25 @@ _REAL_RANGES = {
     "repetition_penalty": (1e-3, 1e3),
 }
 _OPTIONAL = frozenset({"max_tokens", "seed", "logprobs", "prompt_logprobs", "thinking_token_budget"})
+_NEUTRAL: Neutral = {
+    **dict.fromkeys(("detokenize", "spaces_between_special_tokens", "output_kind", "stream_interval"), ...),
+    **dict.fromkeys(("flat_logprobs", "skip_clone", "watermarking"), ...),
+    **dict.fromkeys(("include_stop_str_in_output", "use_beam_search", "skip_reading_prefix_cache"), (False,)),
+    **dict.fromkeys(("bad_words", "logits_processors"), ([], ())),
+    **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens", "guided_decoding", "repetition_detection"), ()),
+    **dict.fromkeys(("prompt_logprob_token_ids", "prompt_logprob_start"), ()),
+    "best_of": (1,),
+    "length_penalty": (1, 1.0),
+    "extra_args": ({},),
+}
+_NEUTRAL_IN_A_STRUCTURE: Neutral = {
+    **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
+    **dict.fromkeys(("whitespace_pattern", "structural_tag"), ()),
+    "disable_fallback": ...,
+}
 
 
+@passes_over(_NEUTRAL_IN_A_STRUCTURE)
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """Exactly one of the fields. The names are vLLM's."""
@@ -55,6 +73,7 @@ class StructuredOutputsParams:
             raise _refusal("must have a non-empty list of strings as choice")
 
 
+@passes_over(_NEUTRAL)
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """The names and meanings are OpenAI's and vLLM's. Logprobs are taken before penalties and temperature."""
@@ -74,6 +93,7 @@ class SamplingParams:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one
     prompt_logprobs: int | None = None  # likewise for the prompt's tokens
     logprob_token_ids: Sequence[int] | None = None  # the tokens to report in place of the likeliest
@@ -86,6 +106,9 @@ class SamplingParams:
                 if getattr(self, name) is not None or name not in _OPTIONAL:
                     _check_number(name, getattr(self, name), kind, low, high)
                     object.__setattr__(self, name, plain(getattr(self, name)))  # NumPy's integers overflow
+        for name in ("logit_bias", "stop", "stop_token_ids"):
+            if getattr(self, name) is None:  # vLLM's default
+                object.__setattr__(self, name, ())
         # Copied, so that what was checked is what the engine's thread reads.
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids))

@@ -221,7 +221,7 @@ def test_generate_ends_quietly_when_its_reader_leaves(tiny_model):
 def test_a_launch_line_for_vllm_starts_and_one_line_says_what_became_of_it(kvtide, served, tiny_model, caplog):
     flags = "-tp 1 --dtype half --gpu-memory-utilization .9 --kv-cache-dtype fp8 --trust-remote-code --port 0"
     assert kvtide("serve", "--model", tiny_model, *flags.split())[0] == 0
-    assert caplog.messages == [
+    assert [line for line in caplog.messages if not line.startswith("Measuring")] == [
         "Taking --kv-cache-dtype fp8 as int8. "
         "No effect here: --tensor-parallel-size, --trust-remote-code, --dtype float16, --gpu-memory-utilization"
     ]

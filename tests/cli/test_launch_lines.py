@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvtide.cli.launch_line import read_launch_line
+from kvtide.cli.serve import _checks
 from kvtide.settings import ServerSettings, flag
 from kvtide.settings.vllm_flags import FLAGS, SHORT_FORMS
 from kvtide.support.errors import KvtideError
@@ -19,7 +20,7 @@ NGRAM = """'{"method": "ngram", "num_speculative_tokens": 5}'"""
 def resolve(words):
     line = read_launch_line(shlex.split(words))
     [model] = line.rest or [None]
-    return ServerSettings.resolve({"model": model} | line.flags, as_flags=True)
+    return ServerSettings.resolve({"model": model} | line.flags, as_flags=True, checks=_checks())
 
 
 def asked(words):
@@ -91,6 +92,21 @@ def test_what_would_change_an_answer_or_a_protection_is_refused_as_is_a_slip(wor
     with pytest.raises(KvtideError, match=re.escape(message)) as failure:
         resolve(f"m {words}")
     assert "hunter2" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("--enforce-eager=maybe --enable-lora --port", ["--enforce-eager", "--enable-lora", "--port"]),
+        ("--override-generation-config.temperature -1 --ssl-keyfile k.pem", ["temperature", "--ssl-keyfile"]),
+        ("--port a --kv-tier /a --no-enable-prefix-caching", ["--port", "--kv-tier"]),
+        ("--config absent.yaml --generation-config absent", ["absent.yaml", "--generation-config"]),
+    ],
+)
+def test_one_message_lists_faults_of_every_sort(words, names):
+    with pytest.raises(KvtideError, match=f"^{len(names) + 1} things") as failure:
+        resolve(f"m -tp 2 {words}")
+    assert [name for name in ("--tensor-parallel-size", *names) if name not in str(failure.value)] == []
 
 
 def test_a_config_file_takes_the_same_and_flags_beat_it(tmp_path):

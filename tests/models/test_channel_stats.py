@@ -52,6 +52,12 @@ def test_a_bad_file_is_replaced_by_the_same_statistics(tiny_model, home, damage)
     assert path.read_bytes()[-64:] == data[-64:]
 
 
+def test_only_a_start_that_measures_says_so(tiny_model, home, caplog):
+    for _ in range(2):
+        load(tiny_model)
+    assert [record.levelname for record in caplog.records if "Measuring" in record.message] == ["WARNING"]
+
+
 def test_a_home_that_cannot_be_written_costs_only_a_warning(tiny_model, home, caplog):
     home.write_text("a file")
     assert load(tiny_model).key_scales.all()

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import socket
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -13,6 +15,8 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from kvtide import LLM
+from kvtide.cli.main import app
 from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.checkpoints.hub import locate
 from kvtide.models.checkpoints.safetensors import INDEX_FILE, SINGLE_FILE
@@ -30,6 +34,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
+        hub.authorization = self.headers["Authorization"]
         match = re.fullmatch(rf"/api/models/{NAME}(?:/revision/(\w+))?|/{NAME}/resolve/(\w+)/(.+)", path)
         if not match:
             self.reply(401, code="RepoNotFound")
@@ -116,6 +121,21 @@ def test_a_first_start_downloads_what_it_needs_and_says_so(hub, tiny_model, caps
     output = capsys.readouterr()
     assert re.search(rf"Downloading {NAME}: model\.safetensors, [\d.]+ KiB\n", output.err)
     assert output.out == ""
+
+
+@pytest.mark.parametrize("user", ["server", "library"])
+def test_a_download_uses_the_given_token_and_folder_and_leaves_neither_set(hub, tmp_path, monkeypatch, user):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setattr("kvtide.server.run.serve", lambda *_: None)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
+    monkeypatch.setenv("HF_TOKEN", "usual")
+    if user == "server":
+        app(["serve", NAME, "--port=0", "--hf-token=given", f"--download-dir={tmp_path}/own"], standalone_mode=False)
+    else:
+        LLM(NAME, hf_token="given", download_dir=tmp_path / "own").close()
+    assert hub.authorization == "Bearer given"
+    assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.glob("*/models--*")] == ["own"]
+    assert (os.environ["HF_TOKEN"], Path(constants.HF_HUB_CACHE).name) == ("usual", "cache")
 
 
 @pytest.mark.parametrize("revision", [None, "v1", COMMIT])

@@ -63,7 +63,8 @@ def test_values_are_counted_outside_strings_only(monkeypatch, slice_bytes):
         body.parse_object(json.dumps(fits | {"c": 0}).encode(), 64, 5)
 
 
-def test_only_allowed_origins_may_call_and_their_preflight_needs_no_key(tiny_model, shared_server):
+@pytest.mark.parametrize("cookies", [None, "true"])
+def test_only_allowed_origins_may_call_and_their_preflight_needs_no_key(tiny_model, shared_server, cookies):
     def preflight(server, origin):
         asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
         with closing(server.send("/health")) as connection:
@@ -73,10 +74,11 @@ def test_only_allowed_origins_may_call_and_their_preflight_needs_no_key(tiny_mod
 
     page = "https://chat.example.com"
     assert preflight(shared_server, page) is None
-    with serving(tiny_model, api_key="k", allowed_origins=page) as server:
+    with serving(tiny_model, api_key="k", allowed_origins=page, allow_credentials=bool(cookies)) as server:
         assert (preflight(server, page), preflight(server, "https://other.example.com")) == (page, None)
         refused = server.fetch("/v1/models", headers={"Origin": page})
         assert (refused.status, refused.getheader("Access-Control-Allow-Origin")) == (401, page)
+        assert refused.getheader("Access-Control-Allow-Credentials") == cookies
 
 
 @pytest.mark.parametrize(

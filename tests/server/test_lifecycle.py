@@ -57,10 +57,10 @@ def test_a_signal_lets_running_requests_finish_and_admits_no_more(tiny_model):
         assert not server.server.bridge.thread._thread.is_alive()
 
 
-@pytest.mark.parametrize(("num_signals", "drain_seconds"), [(2, 10 * PATIENCE), (1, 0.01)])
-def test_a_second_signal_or_the_deadline_cuts_requests_off(tiny_model, monkeypatch, num_signals, drain_seconds):
-    monkeypatch.setattr(run, "DRAIN_SECONDS", drain_seconds)
-    with serving(tiny_model) as server:
+@pytest.mark.parametrize(("num_signals", "timeout"), [(2, None), (1, 0)])
+def test_a_second_signal_or_the_deadline_cuts_requests_off(tiny_model, monkeypatch, num_signals, timeout):
+    monkeypatch.setattr(run, "DRAIN_SECONDS", 10 * PATIENCE)
+    with serving(tiny_model, shutdown_timeout=timeout) as server:
         server.backend.allow(0)
         stalled_upload = server.send(COMPLETIONS, b"{", {"Content-Length": 100})
         with closing(stalled_upload), server.complete(stream=True) as stream:

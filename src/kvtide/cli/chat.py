@@ -1,12 +1,12 @@
 """kvtide chat"""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Self
 
 import typer
 
 from kvtide.cli.options import takes_settings
-from kvtide.settings import Settings, flag
+from kvtide.settings import Check, Settings, flag
 from kvtide.support.endpoint import Endpoint
 from kvtide.support.errors import KvtideError
 
@@ -17,9 +17,9 @@ _NO_MODEL = "\0"
 
 class _ChatSettings(Settings):
     @classmethod
-    def resolve(cls, given: Mapping[str, object], *, as_flags: bool = False) -> Self:
+    def resolve(cls, given: Mapping[str, object], *, as_flags: bool = False, checks: Iterable[Check] = ()) -> Self:
         if given.get("model") is not None:
-            return super().resolve(given, as_flags=as_flags)
+            return super().resolve(given, as_flags=as_flags, checks=checks)
         for name in (name for name, value in given.items() if value is not None):
             raise KvtideError(f"{flag(name)} is for loading a model; name one, or give the flag to `kvtide serve`")
         return cls(model=_NO_MODEL)

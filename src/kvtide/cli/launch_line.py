@@ -27,10 +27,7 @@ class LaunchLine:
 
 class ServeCommand(TopicalHelp):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        try:
-            line = read_launch_line(args)
-        except KvtideError as error:
-            ctx.fail(str(error))
+        line = read_launch_line(args)
         rest = super().parse_args(ctx, line.rest)
         ctx.params.update(line.flags)
         return rest
@@ -39,7 +36,7 @@ class ServeCommand(TopicalHelp):
         try:
             return super().invoke(ctx)
         except KvtideError as error:
-            if ctx.params.keys() - _TAKES.keys():  # an unknown flag has a status of its own
+            if ctx.params.keys() - _TAKES.keys():  # an unknown or malformed flag has a status of its own
                 ctx.fail(str(error))
             raise
 
@@ -55,38 +52,45 @@ def read_launch_line(arguments: Sequence[str]) -> LaunchLine:
         if not _is_flag(word) or word.partition("=")[0] in ("-h", "--help"):
             line.rest.append("--help" if _is_flag(word) else word)
             continue
-        written, equals, attached = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
-        head, dot, path = written.partition(".")
-        name, is_negated = _find(head)
-        if name not in _TAKES or _TAKES[name] == "many":
-            values = [attached] if equals else _take_values(words)
-            line.flags[name] = values
-            continue
-        if _TAKES[name] == "nothing":
-            has_value = not equals and words and words[0].lower() in ("true", "false")
-            is_on = read_switch(words.popleft() if has_value else attached if equals else True)
-            if is_on is None or dot:
-                raise KvtideError(f"{flag(name)} is a switch; give it alone, or as --no-{flag(name)[2:]}")
-            line.flags[name] = is_on != is_negated
-            continue
-        if not equals and (not words or words[0].startswith("--") or words[0] in SHORT_FORMS):
-            if name == "hf_token":  # alone, it asks for the saved token, which is the default
-                continue
-            raise KvtideError(f"{written} needs a value")
-        value = attached if equals else words.popleft()
-        if dot:
-            line.flags[name] = with_key(line.flags.get(name), path, value, written)
-        elif name == "model":
-            line.rest.append(value)
-        elif name in _REPEATING:
-            # Only once MODEL is given can a loose word not be the model.
-            more = _take_values(words) if name in _LISTS and (line.rest or has_model_flag) else []
-            line.flags[name] = [*line.flags.get(name, ()), value, *more]
-        elif isinstance(line.flags.get(name), dict):
-            raise KvtideError(f"{written} would replace the keys that were set before it; put it first")
-        else:
-            line.flags[name] = value
+        try:
+            _read_flag(word, words, line, has_model_flag)
+        except KvtideError as error:  # the settings list it with all other faults
+            line.flags[str(error)] = error
     return line
+
+
+def _read_flag(word: str, words: deque[str], line: LaunchLine, has_model_flag: bool) -> None:
+    written, equals, attached = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
+    head, dot, path = written.partition(".")
+    name, is_negated = _find(head)
+    if name not in _TAKES or _TAKES[name] == "many":
+        values = [attached] if equals else _take_values(words)
+        line.flags[name] = values
+        return
+    if _TAKES[name] == "nothing":
+        has_value = not equals and words and words[0].lower() in ("true", "false")
+        is_on = read_switch(words.popleft() if has_value else attached if equals else True)
+        if is_on is None or dot:
+            raise KvtideError(f"{flag(name)} is a switch; give it alone, or as --no-{flag(name)[2:]}")
+        line.flags[name] = is_on != is_negated
+        return
+    if not equals and (not words or words[0].startswith("--") or words[0] in SHORT_FORMS):
+        if name == "hf_token":  # alone, it asks for the saved token, which is the default
+            return
+        raise KvtideError(f"{written} needs a value")
+    value = attached if equals else words.popleft()
+    if dot:
+        line.flags[name] = with_key(line.flags.get(name), path, value, written)
+    elif name == "model":
+        line.rest.append(value)
+    elif name in _REPEATING:
+        # Only once MODEL is given can a loose word not be the model.
+        more = _take_values(words) if name in _LISTS and (line.rest or has_model_flag) else []
+        line.flags[name] = [*line.flags.get(name, ()), value, *more]
+    elif isinstance(line.flags.get(name), dict):
+        raise KvtideError(f"{written} would replace the keys that were set before it; put it first")
+    else:
+        line.flags[name] = value
 
 
 def _find(written: str) -> tuple[str, bool]:

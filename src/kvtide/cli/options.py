@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from inspect import Parameter
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -10,7 +10,7 @@ import typer
 from pydantic.fields import FieldInfo
 from typer.core import TyperCommand
 
-from kvtide.settings import Settings, flag
+from kvtide.settings import Check, Settings, flag
 from kvtide.support.sizes import format_size
 
 Command = Callable[..., None]
@@ -46,10 +46,13 @@ def takes_only(*names: str) -> Callable[[Command], Command]:
     return lambda command: takes_settings(command, names)
 
 
-def takes_settings(command: Command, names: Sequence[str] = ()) -> Command:
+def takes_settings(
+    command: Command, names: Sequence[str] = (), checks: Callable[[], Iterable[Check]] = tuple
+) -> Command:
     """Replace the command's first parameter, annotated with a Settings class, by MODEL, --config and the flags.
 
-    Flags reach the settings as text, so that they are read exactly as variables and config keys are.
+    Flags reach the settings as text, so that they are read exactly as variables and config keys are. `checks` is
+    called only when the command runs, since its imports are slow.
     """
     first, *own = inspect.signature(command).parameters.values()
     settings: type[Settings] = first.annotation
@@ -70,7 +73,7 @@ def takes_settings(command: Command, names: Sequence[str] = ()) -> Command:
     @functools.wraps(command)
     def run(**values: object) -> None:
         arguments = {parameter.name: values.pop(parameter.name) for parameter in own}
-        command(settings.resolve(values, as_flags=True), **arguments)
+        command(settings.resolve(values, as_flags=True, checks=checks()), **arguments)
 
     parameters = [model, *(parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in own), *added]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -1,34 +1,34 @@
 """kvtide serve"""
 
-import os
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kvtide import __version__
 from kvtide.cli.options import takes_settings
-from kvtide.settings import ServerSettings
-from kvtide.settings.given import read_switch
+from kvtide.settings import Check, ServerSettings
 from kvtide.support.sizes import format_size
 
 if TYPE_CHECKING:
     from kvtide.runtime import Runtime
 
 
-@takes_settings
-def serve(settings: ServerSettings) -> None:
-    """Serve a model over the OpenAI and Anthropic APIs. The flags of `vllm serve` are taken too."""
-    # The hub's client reads these as it is imported, here and in replicas.
-    for variable, value in (("HF_HUB_CACHE", settings.download_dir), ("HF_TOKEN", settings.hf_token)):
-        if value and read_switch(value) is None:  # vLLM's `hf-token: true` asks for the saved one
-            os.environ[variable] = value
-
-    from kvtide.runtime import load
-    from kvtide.server import run
+def _checks() -> list[Check]:
+    from kvtide.runtime.loading import CHECKS
     from kvtide.server.http.tls import tls_context
 
-    # A wrong certificate or a busy port should not be found out after a long download.
-    tls_context(settings)
-    with run.bind(settings.host, settings.port) as sock:
+    return [*CHECKS, tls_context]
+
+
+@partial(takes_settings, checks=_checks)
+def serve(settings: ServerSettings) -> None:
+    """Serve a model over the OpenAI and Anthropic APIs. The flags of `vllm serve` are taken too."""
+    from kvtide.runtime import load
+    from kvtide.runtime.hub_access import hub_access
+    from kvtide.server import run
+
+    # A busy port should not be found out after a long download.
+    with run.bind(settings.host, settings.port) as sock, hub_access(settings.download_dir, settings.hf_token):
         if settings.replicas or settings.ray_address:
             from kvtide.cluster.launch import serve_replicas
 

@@ -236,7 +236,9 @@ class Engine:
         else:
             self._accept(sequence, draft, result, draw, delta)
         if reader := sequence.reader:
-            (delta.pieces, delta.reasoning_tokens), delta.stop_string = reader.take(), reader.stop_string
+            delta.pieces, delta.reasoning_tokens = reader.take()
+        if delta.finish_reason and sequence.text:
+            delta.stop_string = sequence.text.stop_string
         self.cache.advance(kv, known_end, max(0, len(delta.tokens) - 1), gates)
         if request.forced and result.logits is not None:
             delta.prediction = Prediction(result.logits[draw], self.cache.held_by(kv), kv.mean_rows)

@@ -25,6 +25,9 @@ class TextStream(Protocol):
     def stopped(self) -> bool:
         """Whether a stop string has appeared."""
 
+    @property
+    def stop_string(self) -> str | None: ...
+
     def push(self, token: int, may_stop: bool) -> str:
         """Return the text that is now certain. Stop strings count only while `may_stop`."""
 
@@ -34,9 +37,6 @@ class TextStream(Protocol):
 
 class Reader(TextStream, Protocol):
     """A text stream that tells reasoning, text and calls apart, and so can close the reasoning at its budget."""
-
-    @property
-    def stop_string(self) -> str | None: ...
 
     @property
     def forced_token(self) -> int | None:

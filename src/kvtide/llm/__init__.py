@@ -5,20 +5,33 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from os import PathLike
-from typing import Any, Self, Unpack, cast
+from typing import Any, Self, Unpack
 
 from kvtide.engine.request import Delta, Request
-from kvtide.llm.inputs import ChatKeywords, Keywords, as_batch, check_keywords, options_for, read_chat, read_prompts
+from kvtide.llm.inputs import (
+    NEUTRAL,
+    NEUTRAL_IN_A_CHAT,
+    ChatKeywords,
+    Keywords,
+    as_batch,
+    options_for,
+    read_chat,
+    read_prompts,
+)
 from kvtide.llm.progress import with_progress
-from kvtide.llm.results import RequestOutput, Stream, TurnReader, gather, output_of
+from kvtide.llm.results import OutputWriter, RequestOutput, Stream, TurnReader, gather
 from kvtide.llm.shared import CLOSED, SharedEngine
 from kvtide.llm.tokenizer import LibraryTokenizer
 from kvtide.runtime import load
+from kvtide.runtime.hub_access import hub_access
 from kvtide.runtime.intake import Turn, naming_prompt
+from kvtide.runtime.loading import CHECKS
 from kvtide.sampling_params import SamplingParams
-from kvtide.settings import Settings
+from kvtide.settings import LibrarySettings, Settings
 from kvtide.support.errors import EngineDeadError
+from kvtide.support.keywords import check_keywords
 from kvtide.text.grammar.source import Constraint
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -30,11 +43,16 @@ class LLM:
     """A loaded model, which any number of threads may share. The keywords are the command line's flags, and vLLM's."""
 
     def __init__(self, model: str | PathLike[str] | Settings, **settings: object) -> None:
-        is_resolved = isinstance(model, Settings) and not settings
-        runtime = load(cast(Settings, model) if is_resolved else Settings.resolve({"model": model, **settings}))
+        if isinstance(model, Settings) and not settings:
+            runtime = load(model)
+        else:
+            resolved = LibrarySettings.resolve({"model": model, **settings}, checks=CHECKS)
+            with hub_access(resolved.download_dir, resolved.hf_token):
+                runtime = load(resolved)
         engine = SharedEngine(runtime)
         self._sampling = runtime.sampling
-        self._tokenizer = LibraryTokenizer(runtime.tokenizer)
+        self._tokenizer = LibraryTokenizer(runtime.tokenizer, runtime.model_config.vocab_size)
+        self._new_writer = partial(OutputWriter, ids=count(), tokenizer=runtime.tokenizer)
         self._engine: SharedEngine | None = engine
         self._close = weakref.finalize(self, engine.close)  # also when collected, and at exit
 
@@ -57,7 +75,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, **keywords: Unpack[Keywords]
     ) -> Stream:
         """As `generate`, piece by piece. Closing or dropping the stream aborts what is unfinished."""
-        check_keywords(keywords, Keywords)
+        check_keywords(keywords, Keywords.__annotations__, NEUTRAL)
         intake = self._open_engine().intake
         batch = read_prompts(prompts)
         each = options_for(len(batch), self._or_default(sampling_params), keywords)
@@ -76,7 +94,7 @@ class LLM:
         **keywords: Unpack[ChatKeywords],
     ) -> Stream:
         """As `chat`, piece by piece. Closing or dropping the stream aborts what is unfinished."""
-        check_keywords(keywords, ChatKeywords)
+        check_keywords(keywords, ChatKeywords.__annotations__, NEUTRAL_IN_A_CHAT)
         chats = [read_chat(chat, keywords) for chat in as_batch("messages", messages, Mapping)]
         new_turn = partial(self._open_engine().intake.turn, checked=True)
         turns = [*map(new_turn, chats, options_for(len(chats), self._or_default(sampling_params), keywords))]
@@ -91,6 +109,12 @@ class LLM:
 
     def get_tokenizer(self) -> LibraryTokenizer:
         return self._tokenizer
+
+    def reset_prefix_cache(self, *, reset_connector: bool = False, **keywords: object) -> bool:
+        """Forget the pool's cached blocks, and with `reset_connector` the tiers' too. True, as vLLM's is on success."""
+        check_keywords(keywords, ["reset_connector"], {"reset_running_requests": (False,)})
+        self._open_engine().reset_cache(tiers=reset_connector)
+        return True
 
     def close(self) -> None:
         """Stop the engine and free the model's memory. Unfinished calls and later ones raise."""
@@ -118,24 +142,24 @@ class LLM:
             request.grammar = grammars[constraint].result() if constraint else None
 
     def _completions(self, requests: list[Request], texts: Sequence[str | None]) -> Stream:
-        indices = {request: index for index, request in enumerate(requests)}
+        writer = self._new_writer(requests)
         with closing(self._open_engine().run(requests)) as deltas:
             for delta in deltas:
-                index = indices[delta.request]
-                yield output_of(delta, index, texts[index])
+                update = writer.write(delta)
+                update.prompt = texts[update.index]
+                yield update
 
     def _answers(self, turns: Sequence[Turn]) -> Stream:
         engine = self._open_engine()
-        indices = {turn.request: index for index, turn in enumerate(turns)}
-        readers = [*map(TurnReader, turns)]
+        requests = [turn.request for turn in turns]
+        writer, readers = self._new_writer(requests), [*map(TurnReader, turns)]
         said: dict[int, list[Delta]] = {at: [] for at, turn in enumerate(turns) if engine.intake.wants_next_turn(turn)}
-        with closing(engine.run(list(indices))) as deltas:
+        with closing(engine.run(requests)) as deltas:
             for delta in deltas:
-                index = indices[delta.request]
-                if index in said:
+                update = writer.write(delta)
+                if (index := update.index) in said:
                     said[index].append(delta)
                     if delta.finish_reason and (next_turn := engine.intake.next_turn(turns[index], said.pop(index))):
                         engine.start(next_turn)
-                update = output_of(delta, index, None)
                 readers[index].split(update.outputs[0], delta.pieces)
                 yield update

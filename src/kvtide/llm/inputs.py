@@ -9,12 +9,13 @@ from kvtide.llm.progress import UseTqdm
 from kvtide.runtime.intake import Options
 from kvtide.sampling_params import SamplingParams
 from kvtide.support.errors import InvalidRequestError
+from kvtide.support.keywords import Neutral
 from kvtide.text.chat.conversation import Call, Chat, Tool, ToolChoice, assistant_message
 
 
 class Keywords(TypedDict, total=False):
     use_tqdm: UseTqdm
-    priority: int
+    priority: int | list[int] | None
     cache_salt: str
     kv_cache: Mapping[str, Any] | None
 
@@ -28,9 +29,11 @@ class ChatKeywords(Keywords, total=False):
     continue_final_message: bool
 
 
-def check_keywords(given: Mapping[str, object], known: type) -> None:
-    for name in given.keys() - known.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {name!r}; the keywords are {', '.join(known.__annotations__)}")
+NEUTRAL: Neutral = {
+    **dict.fromkeys(("lora_request", "prompt_adapter_request", "guided_options_request"), ()),
+    **dict.fromkeys(("tokenization_kwargs", "mm_processor_kwargs"), ({},)),
+}
+NEUTRAL_IN_A_CHAT: Neutral = {**NEUTRAL, "chat_template": (), "chat_template_content_format": ...}
 
 
 def as_batch(name: str, value: object, part: type) -> list[Any]:
@@ -48,9 +51,17 @@ def options_for(count: int, params: object, keywords: Keywords) -> list[Options]
     if len(each) != count or not all(isinstance(one, SamplingParams) for one in each):
         message = f"sampling_params must be a SamplingParams, or a list of {count}: one a prompt"
         raise InvalidRequestError(message, "sampling_params")
-    priority, salt = keywords.get("priority", 0), keywords.get("cache_salt", "")
+    priority, salt = keywords.get("priority"), keywords.get("cache_salt", "")
+    priorities = priority if isinstance(priority, list) else [priority or 0] * count
+    if len(priorities) != count:
+        raise InvalidRequestError(f"priority must be an integer, or a list of {count}: one a prompt", "priority")
     kv_cache = _cache_options(keywords.get("kv_cache"))
-    return [Options(params=one, priority=priority, cache_salt=salt, kv_cache=kv_cache) for one in each]
+    return [
+        Options(
+            params=one, priority=level, cache_salt=salt, kv_cache=kv_cache, skip_special_tokens=one.skip_special_tokens
+        )
+        for one, level in zip(each, priorities, strict=True)
+    ]
 
 
 def read_prompts(prompts: object) -> list[str | list[int]]:
@@ -97,10 +108,24 @@ def _message(index: int, given: Mapping[str, Any]) -> dict[str, Any]:
         message["role"] = "system"
     calls = [_call(index, call) for call in message.pop("tool_calls", ())]
     text = message.get("content", "" if calls else None)
-    # Many templates would print a list of parts as Python writes it, and skip a misspelt key.
+    if isinstance(text, list | tuple):
+        text = message["content"] = "\n".join(_part_text(index, part) for part in text)
+    # Many templates would print another value as Python writes it, and skip a misspelt key.
     if not isinstance(text, str):
-        raise InvalidRequestError(f"messages[{index}] must have a string as its content", "messages")
+        raise InvalidRequestError(
+            f"messages[{index}] must have a string as its content, or a list of text parts", "messages"
+        )
     return message | assistant_message(text, calls=calls) if calls else message
+
+
+def _part_text(index: int, given: Any) -> str:
+    match given:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    example = '{"type": "text", "text": "Hi"}'
+    raise InvalidRequestError(
+        f"kvtide reads only text: each part of messages[{index}] must be like {example}", "messages"
+    )
 
 
 def _call(index: int, given: Any) -> Call:

@@ -1,22 +1,24 @@
 """What the library's calls return."""
 
 import json
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kvtide.engine.logprobs import TokenLogprobs
-from kvtide.engine.request import Delta, FinishReason
+from kvtide.engine.request import Delta, FinishReason, Request
 from kvtide.runtime.intake import Turn
 from kvtide.text.chat.conversation import Call, assistant_message
 from kvtide.text.chat.parser import Piece, assemble
+from kvtide.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
     logprob: float
     rank: int | None  # from 1; None for a token outside the likeliest that were asked for
+    decoded_token: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,7 @@ class CompletionOutput:
     finish_reason: FinishReason | Literal["tool_calls"] | None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_reason: str | int | None = None  # the one of `stop` or `stop_token_ids` that ended it
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -60,6 +63,8 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None  # the first token has none
     num_cached_tokens: int
     outputs: list[CompletionOutput]
+    request_id: str = field(compare=False)  # a number, which counts the prompts of one LLM
+    finished: bool  # whether all samples are
 
 
 Stream = Generator[RequestOutput, None, None]
@@ -82,26 +87,44 @@ class TurnReader:
             output.finish_reason = "tool_calls"
 
 
-def output_of(delta: Delta, index: int, prompt: str | None) -> RequestOutput:
-    read = _unranked if delta.request.params.logprob_token_ids else _ranked
-    logprobs = None if delta.logprobs is None else [read(entry) for entry in delta.logprobs]
-    return RequestOutput(
-        index=index,
-        prompt=prompt,
-        prompt_token_ids=delta.request.prompt,
-        prompt_logprobs=None if delta.prompt_logprobs is None else [None, *map(_ranked, delta.prompt_logprobs)],
-        num_cached_tokens=delta.cached_tokens,
-        outputs=[CompletionOutput(delta.index, delta.text, list(delta.tokens), logprobs, delta.finish_reason)],
-    )
+class OutputWriter:
+    """Turns the deltas of one call into results."""
 
+    def __init__(self, requests: Sequence[Request], ids: Iterator[int], tokenizer: Tokenizer) -> None:
+        self._indices = {request: index for index, request in enumerate(requests)}
+        self._ids = [str(next(ids)) for _ in requests]
+        self._num_unfinished = [request.params.n for request in requests]
+        self._tokenizer = tokenizer
 
-def _ranked(entry: TokenLogprobs) -> dict[int, Logprob]:
-    top = {token: Logprob(logprob, rank) for rank, (token, logprob) in enumerate(entry.top, 1)}
-    return {entry.token: Logprob(entry.logprob, None), **top}
+    def write(self, delta: Delta) -> RequestOutput:
+        index, params = self._indices[delta.request], delta.request.params
+        is_ranked = not params.logprob_token_ids
+        logprobs = None if delta.logprobs is None else [self._entry(entry, is_ranked) for entry in delta.logprobs]
+        sample = CompletionOutput(delta.index, delta.text, list(delta.tokens), logprobs, delta.finish_reason)
+        if delta.finish_reason == "stop":
+            is_asked = delta.tokens and delta.tokens[-1] in params.stop_tokens
+            sample.stop_reason = delta.tokens[-1] if is_asked else delta.stop_string
+        self._num_unfinished[index] -= bool(delta.finish_reason)
+        return RequestOutput(
+            index=index,
+            prompt=None,
+            prompt_token_ids=delta.request.prompt,
+            prompt_logprobs=None if delta.prompt_logprobs is None else [None, *map(self._entry, delta.prompt_logprobs)],
+            num_cached_tokens=delta.cached_tokens,
+            outputs=[sample],
+            request_id=self._ids[index],
+            finished=not self._num_unfinished[index],
+        )
 
-
-def _unranked(entry: TokenLogprobs) -> dict[int, Logprob]:
-    return {token: Logprob(logprob, None) for token, logprob in ((entry.token, entry.logprob), *entry.top)}
+    def _entry(self, entry: TokenLogprobs, is_ranked: bool = True) -> dict[int, Logprob]:
+        return {
+            token: Logprob(
+                logprob,
+                rank if rank and is_ranked else None,
+                self._tokenizer.token_bytes(token).decode(errors="replace"),
+            )
+            for rank, (token, logprob) in enumerate(((entry.token, entry.logprob), *entry.top))
+        }
 
 
 def gather(stream: Stream) -> list[RequestOutput]:
@@ -110,14 +133,14 @@ def gather(stream: Stream) -> list[RequestOutput]:
     with closing(stream):
         for update in stream:
             new = update.outputs.pop()
-            results.setdefault(update.index, update)
+            results.setdefault(update.index, update).finished = update.finished
             sample = samples.setdefault((update.index, new.index), new)
             if sample is not new:
                 sample.text += new.text
                 sample.reasoning += new.reasoning
                 sample.tool_calls += new.tool_calls
                 sample.token_ids += new.token_ids
-                sample.finish_reason = new.finish_reason
+                sample.finish_reason, sample.stop_reason = new.finish_reason, new.stop_reason
                 if sample.logprobs is not None:
                     sample.logprobs += new.logprobs or []
     for (index, _), sample in sorted(samples.items()):

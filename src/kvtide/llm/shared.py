@@ -65,6 +65,11 @@ class SharedEngine:
         """Run a request that nobody waits for."""
         self._thread.call(lambda engine: engine.add(request))
 
+    def reset_cache(self, *, tiers: bool) -> None:
+        _, erasures = self._thread.call(lambda engine: engine.reset_cache("", tiers=tiers)).result()
+        for erasure in erasures:
+            erasure.result()
+
     def run(self, requests: list[Request]) -> Generator[Delta, None, None]:
         unfinished = {request: request.params.n for request in requests}
 

@@ -1,6 +1,7 @@
 """What programs written for vLLM use of transformers' tokenizer, which kvtide does not depend on."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from kvtide.text.tokenizer import Tokenizer
@@ -13,8 +14,9 @@ class Encoding(dict[str, Any]):
 
 
 class LibraryTokenizer:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
+        self._vocab_size = vocab_size  # the model's, which may be padded
         self.bos_token, self.eos_token, self.pad_token = names = [
             tokenizer.named_tokens.get(f"{kind}_token") for kind in ("bos", "eos", "pad")
         ]
@@ -24,6 +26,16 @@ class LibraryTokenizer:
         if isinstance(text, str):
             return Encoding(input_ids=self.encode(text, add_special_tokens))
         return Encoding(input_ids=[self.encode(one, add_special_tokens) for one in text])
+
+    def __len__(self) -> int:
+        return self._num_tokens
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str | None]:
+        return [*map(self._tokenizer.piece, self.encode(text, add_special_tokens))]
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> str | list[str | None] | None:
+        piece = self._tokenizer.piece
+        return [*map(piece, map(int, ids))] if isinstance(ids, Iterable) else piece(int(ids))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens)
@@ -63,6 +75,11 @@ class LibraryTokenizer:
 
         is_batch = conversation and not isinstance(conversation[0], Mapping)
         return [*map(apply, conversation)] if is_batch else apply(conversation)
+
+    @cached_property
+    def _num_tokens(self) -> int:
+        ids = {*range(self._vocab_size), *self._tokenizer.added_ids.values()}
+        return sum(self._tokenizer.piece(token) is not None for token in ids)
 
     def _id_of(self, token: str | None) -> int | None:
         return None if token is None else self._tokenizer.token_id(token)

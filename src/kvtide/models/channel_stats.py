@@ -89,7 +89,7 @@ def load_stats(
     except (KvtideError, OSError) as error:
         logger.warning("%s; the channel statistics will be worked out again", error)
     if artifact is None or artifact.model != model:
-        logger.info("measuring the model for --kv-cache-dtype, this once; the result is kept in %s", path.parent)
+        logger.warning("Measuring the model for --kv-cache-dtype, this once; the result is kept in %s", path.parent)
         artifact = Artifact(_KIND, _VERSION, model, _measure(config, checkpoint, tokens))
         try:
             artifact.write(path)

@@ -32,7 +32,7 @@ from kvtide.runtime.codecs import basis_bytes, make_codecs, make_joint_codecs, r
 from kvtide.runtime.formats import Format, FormatList
 from kvtide.runtime.memory import MemoryPlan, require_one_sequence, swap_blocks
 from kvtide.runtime.retention import context_length, offer_policies
-from kvtide.runtime.sampling import SamplingDefaults, read_sampling_defaults
+from kvtide.runtime.sampling import SamplingDefaults, check_generation_config, read_override, read_sampling_defaults
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
 from kvtide.telemetry.timeline import Timeline
@@ -61,14 +61,22 @@ class Runtime:
             self.gpu.close()
 
 
+def _check_tiers(settings: Settings) -> None:
+    if settings.kv_tier and not settings.enable_prefix_caching:
+        raise KvtideError("--kv-tier needs prefix caching; leave out either it or --no-enable-prefix-caching")
+
+
+CHECKS = (_check_tiers, read_override, check_generation_config)  # all that needs neither the model nor a device
+
+
 def load(settings: Settings, *, memory_share: float = 1, widened: bool = False) -> Runtime:
     """Whatever can be refused is refused before the weights are read.
 
     `memory_share` scales the default pool, for an engine that has the machine in common with others. `widened` is as
     for a Checkpoint.
     """
-    if settings.kv_tier and not settings.enable_prefix_caching:
-        raise KvtideError("--kv-tier needs prefix caching; leave out either it or --no-enable-prefix-caching")
+    for check in CHECKS:
+        check(settings)
     with ExitStack() as on_failure:
         tiers = [on_failure.enter_context(closing(open_tier(url))) for url in settings.kv_tier]
         timeline = on_failure.enter_context(closing(Timeline(settings.profile))) if settings.profile else None

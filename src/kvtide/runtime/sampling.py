@@ -43,11 +43,9 @@ class SamplingDefaults:
 def read_sampling_defaults(settings: Settings, model: Path) -> SamplingDefaults:
     """As in vLLM, a model's `max_new_tokens` is a default, and the operator's is a limit."""
     source, override = settings.generation_config, settings.override_generation_config
-    if override.get("skip_special_tokens") is False:
-        raise KvtideError("--override-generation-config cannot show special tokens; leave out skip_special_tokens")
+    values = read_override(settings)
     if unused := [key for key in override if key not in _NAMES]:
         logger.warning("--override-generation-config takes %s; no effect: %s", ", ".join(_NAMES), ", ".join(unused))
-    values = _checked(override, "--override-generation-config", "correct it")
     limit = values.get("max_tokens")
     if source.lower() != "vllm":
         is_own = source.lower() == "auto"
@@ -56,6 +54,17 @@ def read_sampling_defaults(settings: Settings, model: Path) -> SamplingDefaults:
         values = _checked(stored, str(path), "correct the file, or pass it over with --generation-config vllm") | values
         limit = limit if is_own else values.get("max_tokens")
     return SamplingDefaults(values, limit)
+
+
+def read_override(settings: Settings) -> dict[str, Any]:
+    if settings.override_generation_config.get("skip_special_tokens") is False:
+        raise KvtideError("--override-generation-config cannot show special tokens; leave out skip_special_tokens")
+    return _checked(settings.override_generation_config, "--override-generation-config", "correct it")
+
+
+def check_generation_config(settings: Settings) -> None:
+    if settings.generation_config.lower() not in ("auto", "vllm"):
+        _read(Path(settings.generation_config) / _FILE, is_own=False)
 
 
 def _read(path: Path, is_own: bool) -> Mapping[str, Any]:

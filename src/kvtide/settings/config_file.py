@@ -13,12 +13,18 @@ from kvtide.support.files import read_text
 CONFIG_VERSION = "1"
 
 
-def read_config(path: Path, *, switches: Collection[str], scalars: Collection[str]) -> dict[str, Given]:
-    """By name, known or not. `scalars` are the names that take no JSON."""
+class _OtherVersionError(KvtideError):
+    """No other line of such a file can be judged."""
+
+
+def read_config(
+    path: Path, faults: list[str], *, switches: Collection[str], scalars: Collection[str]
+) -> dict[str, Given]:
+    """By name, known or not. A wrong line goes to `faults`. `scalars` are the names that take no JSON."""
     found: dict[str, Given] = {}
     lines: dict[str, int] = {}
-    # The version first, since another may have other keys.
-    for key, node in sorted(_read_yaml(path), key=lambda entry: str(entry[0].value).lower() != "version"):
+
+    def read(key: yaml.Node, node: yaml.Node) -> None:
         line = key.start_mark.line + 1
         head, dot, inner = str(key.value).strip().partition(".")
         name, origin = head.lower().lstrip("-").replace("-", "_"), f"{path}, line {line}: {key.value}"
@@ -35,11 +41,20 @@ def read_config(path: Path, *, switches: Collection[str], scalars: Collection[st
             earlier = lines.get(full_name) or next(at for known, at in lines.items() if known.startswith(f"{name}."))
             raise KvtideError(f"{origin} is already set on line {earlier}; keep one of them")
         lines[full_name] = line
+        if name == "version" and value != CONFIG_VERSION:
+            raise _OtherVersionError(f"{path} has version {value!r}, but this kvtide reads version {CONFIG_VERSION}")
         if name != "version":
             whole = found[name].value if name in found else None
             found[name] = Given(with_key(whole, inner, value, origin) if dot else value, origin)
-        elif value != CONFIG_VERSION:
-            raise KvtideError(f"{path} has version {value!r}, but this kvtide reads version {CONFIG_VERSION}")
+
+    # The version first, since another may have other keys.
+    for key, node in sorted(_read_yaml(path), key=lambda entry: str(entry[0].value).lower() != "version"):
+        try:
+            read(key, node)
+        except _OtherVersionError:
+            raise
+        except KvtideError as error:
+            faults.append(str(error))
     return found
 
 
