@@ -18,7 +18,8 @@ def call(server, path, body=None, key="a"):
 
 
 def cached_tokens(server, path=COMPLETIONS, key="a", **body):
-    usage = call(server, path, {"prompt": DOCUMENT, "max_tokens": 1, **body}, key)["usage"]
+    prompt = {} if "messages" in body else {"prompt": DOCUMENT}
+    usage = call(server, path, {**prompt, "max_tokens": 1, **body}, key)["usage"]
     wait_until(lambda: not any(tier["queued_writes"] for tier in call(server, "/v1/cache")["tiers"]))
     return usage["prompt_tokens_details"]["cached_tokens"]
 

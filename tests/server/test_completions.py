@@ -115,6 +115,7 @@ def test_characters_and_stop_strings_may_be_split_across_tokens(server):
     parts = [chunk.choices[0] for chunk in server.complete(stop=stop, max_tokens=99, stream=True)]
     assert whole.text == "".join(part.text for part in parts) == "潮 🌊 EN, "
     assert whole.finish_reason == parts[-1].finish_reason == "stop"
+    assert whole.stop_reason == parts[-1].stop_reason == "END"
 
 
 @pytest.mark.parametrize(
@@ -126,11 +127,13 @@ def test_characters_and_stop_strings_may_be_split_across_tokens(server):
         ({"logit_bias": {"70": 100}, "stop_token_ids": [70]}, 1, "stop"),
         ({"max_tokens": 3.0}, 3, "length"),
         ({"max_tokens": None}, 16, "length"),
+        ({"max_tokens": None, "max_completion_tokens": 3}, 3, "length"),
     ],
 )
 def test_fields_decide_where_a_reply_ends(server, fields, num_tokens, reason):
     reply = server.complete(**fields)
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (num_tokens, reason)
+    assert reply.choices[0].stop_reason == fields.get("stop_token_ids", [None])[0]
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}])

@@ -1,6 +1,7 @@
 """What a client sends again with every request reads as the text that stands for it."""
 
 import json
+import re
 
 import pytest
 
@@ -58,7 +59,7 @@ def test_media_read_as_a_note_unless_the_user_has_just_attached_them(server, pat
         part = {"type": kind}
         for history in (result(part), [*result("Seen"), user(part)], [user("See", part), user("Never mind")]):
             assert left_out(medium) in prompt_of(server, path, history)
-        response = server.fetch(path, {"input": [user(part)], "messages": [user(part)], "max_tokens": 1})
+        response = server.fetch(path, {"input" if path == RESPONSES else "messages": [user(part)], "max_tokens": 1})
         assert response.status == 400
         assert "reads only text" in json.loads(response.data)["error"]["message"]
 
@@ -95,6 +96,27 @@ def test_media_read_as_a_note_unless_the_user_has_just_attached_them(server, pat
 )
 def test_an_odd_part_of_a_history_is_read_as_text(server, path, history, text):
     assert text in prompt_of(server, path, history)
+
+
+def calls_and_results(path, ids, answered):
+    """Each result's text is its id."""
+    if path == CHAT:
+        calls = [{"id": one, "function": {"name": "read"}} for one in ids]
+        results = [{"role": "tool", "tool_call_id": one, "content": f"<{one}>"} for one in answered]
+        return [user("Go"), {"role": "assistant", "tool_calls": calls}, *results]
+    if path == MESSAGES:
+        calls = [{"type": "tool_use", "id": one, "name": "read", "input": {}} for one in ids]
+        results = [{"type": "tool_result", "tool_use_id": one, "content": f"<{one}>"} for one in answered]
+        return [user("Go"), assistant(*calls), user(*results)]
+    calls = [{"type": "function_call", "call_id": one, "name": "read", "arguments": "{}"} for one in ids]
+    results = [{"type": "function_call_output", "call_id": one, "output": f"<{one}>"} for one in answered]
+    return [user("Go"), *calls, *results]
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
+def test_results_are_read_in_the_order_of_their_calls(server, path):
+    for ids, sent, read in ("cab", "cab", "cab"), ("cab", "abc", "cab"), ("ab", "bxa", "axb"), ("aba", "aba", "aba"):
+        assert re.findall("<([abcx])>", prompt_of(server, path, calls_and_results(path, ids, sent))) == [*read]
 
 
 def test_only_the_lone_halves_of_a_body_are_replaced():

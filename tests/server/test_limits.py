@@ -37,7 +37,10 @@ def strict(tiny_model):
 def test_a_product_is_served_up_to_its_limit_and_refused_beyond(strict, monkeypatch, body, more, field, words):
     monkeypatch.setattr(limits, "MAX_BIASES", 100)
     monkeypatch.setattr(limits, "MAX_GRAMMAR_CHARS", 1000)
-    path, body = CHAT if "messages" in body else COMPLETIONS, {"prompt": "a", "max_tokens": 1} | body
+    path, body = (
+        CHAT if "messages" in body else COMPLETIONS,
+        {"prompt": None if "messages" in body else "a", "max_tokens": 1} | body,
+    )
     assert strict.fetch(path, body).status == 200
     error = strict.refusal(path, body | more)
     assert error["param"] == field

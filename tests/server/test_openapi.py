@@ -82,7 +82,7 @@ def api(server):
 def test_the_document_is_valid_and_has_each_routes_fields(api):
     api.validate()
     assert {*RICH, COMPLETIONS, "/v1/models", "/health", "/tokenize", "/v1/cache"} <= api.raw_schema["paths"].keys()
-    assert api.raw_schema["components"]["schemas"]["MessagesFields"]["required"] == ["messages", "max_tokens"]
+    assert api.raw_schema["components"]["schemas"]["MessagesFields"]["required"] == ["max_tokens", "messages"]
 
 
 @pytest.mark.parametrize("mode", GenerationMode if EFFORT > 1 else [GenerationMode.POSITIVE])

@@ -59,8 +59,8 @@ def test_only_the_operator_learns_that_a_passage_was_in_anothers_prompt(tiny_mod
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT, "/v1/responses", "/v1/messages"])
 def test_a_request_that_is_not_to_be_stored_leaves_no_text(server, path, fields):
     words, prompt_history = "The vault opens at dawn. " * 20, server.runtime.engine.meter.prompt_history
-    body = (
-        {"prompt": words} if path == COMPLETIONS else {"input": words, "messages": [{"role": "user", "content": words}]}
+    body = {COMPLETIONS: {"prompt": words}, "/v1/responses": {"input": words}}.get(
+        path, {"messages": [{"role": "user", "content": words}]}
     )
     prompt_history._by_tenant.clear()
     call(server, path, body | fields | {"max_tokens": 2, "max_output_tokens": 16})

@@ -19,7 +19,7 @@ def thinker(tiny_model):
     defaults = {"enable_thinking": True, "mood": "calm"}
     settings = {
         "default_chat_template_kwargs": defaults,
-        "override_generation_config": {"temperature": 0.5, "top_k": 9},
+        "override_generation_config": {"temperature": 0.5, "top_k": 9, "max_new_tokens": 50},
     }
     with serving(tiny_model, chat_template=SWITCHED, speculate=4, **settings) as running:
         yield running
@@ -52,6 +52,7 @@ def test_a_stop_string_in_what_only_looked_like_a_tag_still_stops(server):
     server.backend.say(tokens)
     choice = server.chat(stop=["h"], max_tokens=len(tokens)).choices[0]
     assert (choice.message.content, choice.finish_reason) == ("<t", "stop")
+    assert choice.stop_reason == "h"
 
 
 @pytest.mark.parametrize("kind", AGENTS)
@@ -101,6 +102,10 @@ def test_reasoning_has_two_names_is_counted_and_can_be_left_out(thinker):
         ({}, " calm<think>"),
         ({"enable_thinking": False}, " calm"),
         ({"reasoning_effort": "none"}, " calm"),
+        ({"thinking": {"type": "disabled"}}, " calm"),
+        ({"reasoning": {"effort": "none"}}, "none calm"),
+        ({"reasoning": {"enabled": False}}, " calm"),
+        ({"output_config": {"effort": "high"}}, "high calm<think>"),
         ({"reasoning_effort": "low"}, "low calm<think>"),
         ({"enable_thinking": False, "chat_template_kwargs": {"enable_thinking": True, "mood": "wild"}}, " wild<think>"),
     ],
@@ -118,11 +123,16 @@ def test_what_a_request_gives_wins_over_the_servers_sampling_defaults(thinker, p
     monkeypatch.setattr(
         thinker.backend, "edit", lambda step, _: draws.extend(step.draws[["temperature", "top_k"]].tolist())
     )
-    body = {"max_tokens": 1, "max_output_tokens": 1, "input": "Hi", "messages": HELLO}
-    body |= {"prompt": "Hi"} if path == "/v1/completions" else {}
+    inputs = {"/v1/completions": {"prompt": "Hi"}, "/v1/responses": {"input": "Hi"}}
+    body = {"max_tokens": 1, **inputs.get(path, {"messages": HELLO})}
     for given in ({"temperature": None}, {"temperature": 1}, {"top_k": 0}):
         assert thinker.fetch(path, body | given).status == 200
     assert draws == [(0.5, 9), (1, 9), (0.5, 0)]
+
+
+def test_max_new_tokens_is_the_default_of_all_but_completions_as_in_vllm(thinker):
+    replies = thinker.chat(max_tokens=None), thinker.complete(max_tokens=None), thinker.complete(max_tokens=60)
+    assert [reply.usage.completion_tokens for reply in replies] == [50, 16, 50]
 
 
 def test_a_fault_of_the_parser_does_not_end_the_engine(shared_server, monkeypatch):

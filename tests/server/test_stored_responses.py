@@ -31,6 +31,8 @@ def test_a_chain_has_the_prompt_of_its_whole_history_without_earlier_instruction
     question = {"role": "user", "content": "And?"}
     whole = prompt_of(server, RESPONSES, {"input": [*history, question]})
     assert prompt_of(server, RESPONSES, {"input": "And?", "previous_response_id": previous}) == whole
+    count = server.client.responses.input_tokens.count(input="And?", previous_response_id=previous)
+    assert count.input_tokens == respond(server.client, [*history, question]).usage.input_tokens
     referring = [{"type": "item_reference", "id": item["id"]} if "id" in item else item for item in history]
     assert prompt_of(server, RESPONSES, {"input": [*referring, question]}) == whole
 

@@ -13,7 +13,7 @@ from kvtide.server.admin import status
 from kvtide.server.apis import routes as apis
 from kvtide.server.http.access import CheckSource
 from kvtide.server.http.auth import Authenticate
-from kvtide.server.http.errors import EXPECTED, describe
+from kvtide.server.http.errors import EXPECTED, describe, not_served
 from kvtide.server.http.prefix import StripPrefix
 from kvtide.server.service import Service
 from kvtide.settings import ServerSettings
@@ -55,4 +55,7 @@ async def _not_found(request: Request) -> Response:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    return describe(error).response(request.scope["path"])
+    path = request.scope["path"]
+    is_unrouted = isinstance(error, HTTPException) and error.status_code in (404, 405)
+    problem = describe(error)
+    return (not_served(problem, request.method, path) if is_unrouted else problem).response(path)

@@ -1,16 +1,17 @@
 """The fields that all APIs share. Types are checked here, and ranges by `SamplingParams`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from kvtide.kv.table import CacheOptions
 from kvtide.runtime.intake import Options
 from kvtide.sampling_params import SamplingParams, StructuredOutputsParams
 from kvtide.server.apis.history import mend_history
+from kvtide.server.apis.unsupported import UNSUPPORTED, refuse_unread
 from kvtide.server.http.body import MEDIA, Fields
 from kvtide.server.service import Service
 from kvtide.support.errors import InvalidRequestError
@@ -20,28 +21,12 @@ MAX_SALT_CHARS = 4096
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 Schema = dict[str, Any]
-Harmless = Mapping[str, tuple[object, ...]]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r'^[^"\\\x00-\x1f]+$')]  # of a tool
 # JSON has one kind of number, and some clients write 40 as 40.0.
 Integer = Annotated[int, BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)]
 _BUDGET_NAMES = AliasChoices("thinking_token_budget", "thinking_budget_tokens", "thinking_budget")
-
-# Fields of OpenAI, vLLM and llama.cpp that would change the output, each with the values at which it does not.
-_UNSUPPORTED: Harmless = {
-    **dict.fromkeys(("functions", "documents", "bad_words", "logits_processors", "lora"), ([],)),
-    **dict.fromkeys(("json_schema", "allowed_token_ids", "chat_template", "audio", "web_search_options"), ()),
-    **dict.fromkeys(("moderation", "repetition_detection"), ()),
-    **dict.fromkeys(("prompt_embeds", "prompt_logprobs", "truncate_prompt_tokens"), ()),
-    **dict.fromkeys(("suffix", "grammar"), ("",)),
-    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
-    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_prompt_text"), (False,)),
-    **dict.fromkeys(("length_penalty", "repeat_penalty", "typical_p"), (1,)),
-    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), (0,)),
-    "function_call": ("none", "auto"),
-    "n_predict": (-1,),
-    "modalities": (["text"],),
-    "verbosity": ("medium",),
-}
+_LIMIT_NAMES = "max_completion_tokens", "max_tokens", "max_output_tokens"
 
 
 def _refuse_media(kind: object) -> object:
@@ -89,11 +74,50 @@ class StructureFields(Fields):
     choice: Items[str] | None = None
     grammar: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_neutral(cls, given: object) -> object:
+        """`refuse_unread` has let these pass."""
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if f"structured_outputs.{name}" not in UNSUPPORTED}
+
+
+class Thinking(Fields):
+    """Anthropic's, which DeepSeek and GLM take in chats."""
+
+    type: Literal["enabled", "adaptive", "auto", "between_tools", "disabled"] | None = None
+    budget_tokens: Integer | None = None
+    display: str = "summarized"
+    clear_thinking: bool | None = None  # a variable of GLM's templates
+
+
+class EffortFields(Fields):
+    effort: Effort | None = None
+
+
+class Reasoning(EffortFields):
+    """The Responses API's, with what OpenRouter adds."""
+
+    enabled: bool | None = None
+    max_tokens: Integer | None = None
+    exclude: bool = False
+
+
+class OutputFormat(Fields):
+    type: Literal["json_schema"]
+    schema_: Schema = Field(alias="schema")
+
+
+class OutputConfig(EffortFields):
+    format: OutputFormat | None = None
+
 
 class SamplingFields(Fields):
     """A field reaches the engine by having the name of one of `SamplingParams`; the model gives its default."""
 
-    also_unsupported: ClassVar[Harmless] = {}
+    limit_field: ClassVar[str] = "max_tokens"  # it wins over the other APIs' names for it
+    passed_over: ClassVar[frozenset[str]] = frozenset()
 
     model: str | None = None
     stream: bool = False
@@ -103,7 +127,14 @@ class SamplingFields(Fields):
     kv_cache: CacheFields = Field(default_factory=CacheFields)
     skip_special_tokens: bool = True
     structured_outputs: StructureFields | None = None
+    guided_json: Schema | str | None = None  # vLLM's earlier names for structured_outputs
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
 
+    max_tokens: Integer | None = None
+    max_completion_tokens: Integer | None = None
+    max_output_tokens: Integer | None = None
     min_tokens: Integer | None = None
     temperature: float | None = None
     top_k: Integer | None = None
@@ -135,15 +166,16 @@ class SamplingFields(Fields):
 
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:
-        for name, harmless in (*_UNSUPPORTED.items(), *cls.also_unsupported.items(), ("best_of", (1, body.get("n")))):
-            if body.get(name) is not None and body[name] not in harmless:
-                raise unsupported(name)
+        refuse_unread(body, cls.model_fields.keys() | cls.passed_over)
         return super().read(body)
 
     def structures(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each field that constrains the reply, with what it says in the terms of `StructuredOutputsParams`."""
         if self.structured_outputs:
             yield "structured_outputs", self.structured_outputs.model_dump(by_alias=True)
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                yield f"guided_{kind}", {kind: value}
 
     def options(self, service: Service, tenant: str, **own: Any) -> Options:
         """`own` holds the sampling parameters that each route spells in its own way. None is not given."""
@@ -156,8 +188,13 @@ class SamplingFields(Fields):
             raise InvalidRequestError(f"cache_salt is limited to {MAX_SALT_CHARS:,} characters", "cache_salt")
         own = {name: value for name, value in own.items() if value is not None}
         shared = {name: getattr(self, name) for name in _SHARED & self.model_fields_set}
+        limit = next(
+            (name for name in (self.limit_field, *_LIMIT_NAMES) if name in self.model_fields_set), "max_tokens"
+        )
+        with fields_renamed(max_tokens=limit):
+            params = service.runtime.sampling.params(**shared | {"max_tokens": getattr(self, limit)} | own)
         return Options(
-            params=service.runtime.sampling.params(**shared | own),
+            params=params,
             priority=self.priority,
             cache_salt=self.cache_salt,
             tenant=tenant,
@@ -179,6 +216,10 @@ class TurnFields(SamplingFields):
     chat_template_kwargs: dict[str, Any] | None = None
     enable_thinking: bool | None = None
     include_reasoning: bool = True
+    thinking: Thinking = Field(default_factory=Thinking)
+    reasoning: Reasoning = Field(default_factory=Reasoning)
+    reasoning_effort: Effort | None = None
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
 
     @classmethod
     def read(cls, body: dict[str, Any]) -> Self:
@@ -186,20 +227,38 @@ class TurnFields(SamplingFields):
             mend_history(history)
         return super().read(body)
 
+    @property
+    def effort(self) -> Effort | None:
+        return self.reasoning_effort or self.reasoning.effort or self.output_config.effort
+
+    def structures(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        yield from super().structures()
+        if self.output_config.format:
+            yield "output_config.format", {"json": self.output_config.format.schema_}
+
     def options(self, service: Service, tenant: str, **own: Any) -> Options:
-        return replace(super().options(service, tenant, **own), include_reasoning=self.include_reasoning)
+        budgets = {
+            "thinking.budget_tokens": None if self.thinking.type == "disabled" else self.thinking.budget_tokens,
+            "reasoning.max_tokens": self.reasoning.max_tokens,
+        }
+        field = next((name for name, budget in budgets.items() if budget is not None), "thinking_token_budget")
+        with fields_renamed(thinking_token_budget=field):
+            options = super().options(service, tenant, thinking_token_budget=budgets.get(field), **own)
+        return replace(options, include_reasoning=self.include_reasoning and not self.reasoning.exclude)
 
-    def variables(self, is_wanted: bool | None = None, effort: str | None = None) -> dict[str, Any]:
-        """The template's, given what the API's own fields say of thinking. The most direct field wins."""
-        switches = self.enable_thinking, is_wanted, effort and effort != "none"
+    def variables(self, effort: str | None, otherwise: bool | None = None) -> dict[str, Any]:
+        """The template's. The most direct field wins. `otherwise` says whether to think if no switch is set."""
+        switches = (
+            self.enable_thinking,
+            self.thinking.type and self.thinking.type != "disabled",
+            self.reasoning.enabled,
+            None if self.reasoning.max_tokens is None else True,
+            otherwise,
+            effort and effort != "none",
+        )
         switch = next((one for one in switches if one is not None), None)
-        said = {"enable_thinking": switch, "reasoning_effort": effort}
+        said = {"enable_thinking": switch, "reasoning_effort": effort, "clear_thinking": self.thinking.clear_thinking}
         return {name: value for name, value in said.items() if value is not None} | (self.chat_template_kwargs or {})
-
-
-def unsupported(field: str) -> InvalidRequestError:
-    message = f"{field} is not supported, and ignoring it would change the reply; leave it out"
-    return InvalidRequestError(message, field, "unsupported_parameter")
 
 
 @contextmanager

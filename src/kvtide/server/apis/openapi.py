@@ -26,6 +26,7 @@ _BODIES: dict[str, list[type[Fields]]] = {
     **{path: [fields] for path, fields in _GENERATING.items()},
     **{path: [*_GENERATING.values()] for path in ("/v1/cache/warm", "/v1/cache/explain")},
     "/v1/messages/count_tokens": [CountFields],
+    "/v1/responses/input_tokens": [ResponsesFields],
     "/tokenize": [TokenizeFields, ChatFields],
     "/detokenize": [DetokenizeFields],
 }

@@ -37,7 +37,7 @@ def translate_any(service: Service, body: dict[str, Any], tenant: str) -> Job:
 def _is_anthropics(body: dict[str, Any]) -> bool:
     blocks = [block for message in _objects(body["messages"]) for block in _objects(message.get("content"))]
     return (
-        any(body.get(name) is not None for name in ("system", "thinking", "stop_sequences"))
+        any(body.get(name) is not None for name in ("system", "stop_sequences", "output_format"))
         or any("name" in tool for tool in _objects(body.get("tools")))
         or any(block.get("type") in ("tool_use", "tool_result", "thinking") for block in blocks)
     )

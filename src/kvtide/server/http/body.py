@@ -20,6 +20,7 @@ INLINE_BYTES = 4096
 MEDIA = ("image", "audio", "video", "file", "document")  # in the type of a part that is no text
 _SLICE_BYTES = 2**18
 BODY_SECONDS = 120.0  # without a byte
+_REASONS = {"missing": "is required", "extra_forbidden": "is not a known field; check its spelling, or leave it out"}
 
 # As int8: +1 for an opening bracket, -1 for a closing one, 0 for a quote, 2 for a comma.
 _STEPS = bytes.maketrans(b'[{]}",', b"\x01\x01\xff\xff\x00\x02")
@@ -48,7 +49,7 @@ class Fields(BaseModel):
             fault = error.errors(include_input=False, include_url=False)[0]
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
         reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
-        raise InvalidRequestError(f"{field} {'is required' if fault['type'] == 'missing' else reason}", field)
+        raise InvalidRequestError(f"{field} {_REASONS.get(fault['type'], reason)}", field)
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:

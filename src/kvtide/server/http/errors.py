@@ -14,6 +14,7 @@ _STATUS_OF_CODE = {"invalid_api_key": 401, "model_not_found": 404, "request_too_
 _OPENAI_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_KINDS = {**_OPENAI_KINDS, 404: "not_found_error", 413: "request_too_large"}
 _MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
+_CLIENT_ROUTES = "/completions", "/messages", "/count_tokens", "/responses", "/models"
 
 # Those that are no fault of the server's code, and so are answered without a traceback in the log.
 EXPECTED = (
@@ -63,6 +64,14 @@ class Problem(NamedTuple):
 def named_event(event: dict[str, Any]) -> bytes:
     """A frame of a Messages or Responses stream."""
     return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event))
+
+
+def not_served(problem: Problem, method: str, path: str) -> Problem:
+    """The base URL is to blame only outside /v1, or where a client's route follows the wrong beginning."""
+    if problem.status == 404 and (not path.startswith("/v1/") or path.endswith(_CLIENT_ROUTES)):
+        return problem
+    message = f"this server does not serve {method} {path[:200]}; /openapi.json lists its routes"
+    return problem._replace(message=message, code="unsupported_endpoint")
 
 
 def describe(error: Exception) -> Problem:

@@ -31,15 +31,11 @@ def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
     service.check_counts(body, "messages", "tools")
     fields = MessagesFields.read(body)
     model = service.model_name(fields.model)
-    stops, thinking = [*fields.stop, *fields.stop_sequences], fields.thinking
-    budget = None if thinking.type == "disabled" else thinking.budget_tokens
-    names = {"thinking_token_budget": "thinking.budget_tokens"} if budget is not None else {}
-    with fields_renamed(stop="stop_sequences", prompt="messages", **names):
-        options = fields.options(
-            service, tenant, max_tokens=fields.max_tokens, stop=stops, thinking_token_budget=budget
-        )
+    with fields_renamed(stop="stop_sequences", prompt="messages"):
+        options = fields.options(service, tenant, stop=[*fields.stop, *fields.stop_sequences])
         turn = service.intake.turn(fields.chat(service.settings.default_chat_template_kwargs), options, checked=True)
-    return Job.of_turn(turn, MessagesWire(turn, model, shows_thoughts=thinking.display != "omitted"), fields.stream)
+    wire = MessagesWire(turn, model, shows_thoughts=fields.thinking.display != "omitted")
+    return Job.of_turn(turn, wire, fields.stream)
 
 
 def _count(service: Service, body: dict[str, Any], _: str) -> int:

@@ -8,8 +8,7 @@ from pydantic import Field, model_validator
 
 from kvtide.server.apis.anthropic.content import Blocks, TextBlock, ThinkingBlock, ToolResultBlock, ToolUseBlock
 from kvtide.server.apis.anthropic.tools import MessagesTool, MessagesToolChoice, declared
-from kvtide.server.apis.fields import Integer, Items, Schema, TurnFields, or_text
-from kvtide.server.apis.openai.fields import Effort
+from kvtide.server.apis.fields import EffortFields, Integer, Items, OutputFormat, TurnFields, or_text
 from kvtide.server.apis.transcript import Transcript
 from kvtide.server.http.body import Fields
 from kvtide.text.chat.conversation import Chat
@@ -17,15 +16,11 @@ from kvtide.text.chat.conversation import Chat
 _ROLES = {"tool_use": "assistant", "tool_result": "user"}
 
 
-class TurnConfig(Fields):
-    effort: Effort | None = None
-
-
 class InputMessage(Fields):
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field(default_factory=list)
     clear_at: Literal["never", "next_user_message"] = "never"  # these two are a system message's
-    output_config: TurnConfig | None = None
+    output_config: EffortFields | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -48,39 +43,17 @@ class InputMessage(Fields):
             transcript.say(self.role, "\n".join(texts))
 
 
-class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
-    budget_tokens: Integer | None = None
-    display: str = "summarized"
-
-
-class OutputFormat(Fields):
-    type: Literal["json_schema"]
-    schema_: Schema = Field(alias="schema")
-
-
-class OutputConfig(TurnConfig):
-    format: OutputFormat | None = None
-
-
 class CountFields(TurnFields):
-    also_unsupported: ClassVar = {
-        **dict.fromkeys(("container", "response_format", "thread"), ()),
-        "n": (1,),
-        "mcp_servers": ([],),
-        "resumption": ({"type": "disabled"},),
-    }
+    passed_over: ClassVar = frozenset({"compaction", "stop_sequences", "output_format"})  # they change no count
 
     messages: Items[InputMessage] = Field(min_length=1)
     system: Annotated[Items[TextBlock], or_text(TextBlock)] = Field(default_factory=list)
     tools: Items[MessagesTool] = Field(default_factory=list)
     tool_choice: MessagesToolChoice = Field(default_factory=MessagesToolChoice)
-    thinking: Thinking = Field(default_factory=Thinking)
-    output_config: OutputConfig = Field(default_factory=OutputConfig)
 
     def chat(self, defaults: Mapping[str, Any]) -> Chat:
         """`defaults` are the server's variables for the template."""
-        transcript, effort = Transcript(declared(self.tools)), self.output_config.effort
+        transcript, effort = Transcript(declared(self.tools)), self.effort
         if system := "\n".join(block.text for block in self.system):
             transcript.say("system", system)
         last_question = max((at for at, message in enumerate(self.messages) if message.role == "user"), default=0)
@@ -88,15 +61,15 @@ class CountFields(TurnFields):
             if message.clear_at == "never" or at > last_question:
                 message.add_to(transcript)
             effort = (message.output_config and message.output_config.effort) or effort
-        is_left_to_server = "thinking" not in self.model_fields_set and "enable_thinking" in defaults
-        is_wanted = defaults["enable_thinking"] if is_left_to_server else self.thinking.type != "disabled"
-        chat = transcript.chat(self.tool_choice.choice(), self.variables(is_wanted, effort))
+        # At Anthropic, output_config.effort does not turn thinking on. The other APIs' efforts do.
+        otherwise = None if self.reasoning_effort or self.reasoning.effort else defaults.get("enable_thinking", False)
+        chat = transcript.chat(self.tool_choice.choice(), self.variables(effort, otherwise))
         last = chat.messages[-1] if chat.messages else {}
         return replace(chat, continue_final_message=last.get("role") == "assistant" and "tool_calls" not in last)
 
 
 class MessagesFields(CountFields):
-    also_unsupported: ClassVar = CountFields.also_unsupported | {"compaction": ()}
+    passed_over: ClassVar = frozenset()
 
     max_tokens: Integer
     stop_sequences: Items[str] = Field(default_factory=list)
@@ -104,9 +77,5 @@ class MessagesFields(CountFields):
 
     def structures(self) -> Iterator[tuple[str, dict[str, Any]]]:
         yield from super().structures()
-        for field, given in (
-            ("output_config.format", self.output_config.format),
-            ("output_format", self.output_format),
-        ):
-            if given:
-                yield field, {"json": given.schema_}
+        if self.output_format:
+            yield "output_format", {"json": self.output_format.schema_}

@@ -21,8 +21,8 @@ from kvtide.server.apis.fields import (
 )
 from kvtide.server.apis.history import left_out
 from kvtide.server.apis.openai.custom import custom_call, custom_input, custom_tool
-from kvtide.server.apis.openai.fields import ChoicesFields, Effort, ToolChoiceFields
-from kvtide.server.apis.openai.wire import OpenAIWire, finite, token_label
+from kvtide.server.apis.openai.fields import ChoicesFields, ToolChoiceFields
+from kvtide.server.apis.openai.wire import OpenAIWire, finite, stop_reason, token_label
 from kvtide.server.bridge import Generation
 from kvtide.server.http.body import Fields
 from kvtide.server.reply import Job
@@ -138,15 +138,12 @@ class ChatTool(_FunctionOrCustom):
 
 
 class ChatFields(ChoicesFields, TurnFields):
-    also_unsupported: ClassVar = {"echo": (False,), "add_special_tokens": (False,)}  # only completions have these
+    limit_field: ClassVar = "max_completion_tokens"
 
     messages: Items[ChatMessage]
     tools: Items[ChatTool] = Field(default_factory=list)
     tool_choice: ToolChoiceFields | None = None
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
-    max_completion_tokens: Integer | None = None
-    max_tokens: Integer | None = None
     logprobs: bool = False
     top_logprobs: Integer = 0
     add_generation_prompt: bool | None = None
@@ -161,7 +158,7 @@ class ChatFields(ChoicesFields, TurnFields):
             [message.for_template() for message in self.messages],
             [tool.tool() for tool in self.tools],
             self.tool_choice.choice(parallel) if self.tool_choice else ToolChoice(parallel=parallel),
-            self.variables(effort=self.reasoning_effort),
+            self.variables(self.effort),
             self.add_generation_prompt is not False,
             self.continue_final_message,
         )
@@ -173,13 +170,11 @@ def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
     model = service.model_name(fields.model)
     if fields.top_logprobs and not fields.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    limit = "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
-    with fields_renamed(max_tokens=limit, logprobs="top_logprobs", prompt="messages"):
+    with fields_renamed(logprobs="top_logprobs", prompt="messages"):
         options = fields.options(
             service,
             tenant,
             n=fields.n,
-            max_tokens=getattr(fields, limit),
             logprobs=fields.top_logprobs if fields.logprobs else None,
             logprob_token_ids=fields.asked_tokens(fields.logprobs),
         )
@@ -227,7 +222,13 @@ class _ChatWire(OpenAIWire):
             if self._num_calls[index] and reason == "stop":
                 reason = "tool_calls"
         logprobs = None if delta.logprobs is None else {"content": map(self._entry, delta.logprobs)}
-        return {"index": index, self._key: message, "logprobs": logprobs, "finish_reason": reason}
+        return {
+            "index": index,
+            self._key: message,
+            "logprobs": logprobs,
+            "finish_reason": reason,
+            "stop_reason": stop_reason(delta),
+        }
 
     def _add(self, message: dict[str, Any], index: int, pieces: Sequence[Piece]) -> None:
         for kind, text in pieces:

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import field_validator
 
 from kvtide.engine.logprobs import TokenLogprobs
 from kvtide.engine.request import Delta, Request, TextStream
 from kvtide.runtime.intake import Options, naming_prompt
-from kvtide.server.apis.fields import Harmless, Integer
+from kvtide.server.apis.fields import Integer
 from kvtide.server.apis.openai.fields import ChoicesFields
-from kvtide.server.apis.openai.wire import OpenAIWire, finite, token_label
+from kvtide.server.apis.openai.wire import OpenAIWire, finite, stop_reason, token_label
 from kvtide.server.limits import within_limits
 from kvtide.server.reply import Job
 from kvtide.server.service import Service, while_wanted
@@ -23,14 +23,8 @@ Prompt = str | list[int]
 
 
 class CompletionFields(ChoicesFields):
-    also_unsupported: ClassVar[Harmless] = {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "reasoning_effort": ("none",),
-    }
-
     prompt: list[Prompt]
-    max_tokens: Integer = 16
+    max_tokens: Integer = 16  # as in vLLM, whatever the model's max_new_tokens
     logprobs: Integer | None = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -57,7 +51,6 @@ def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
         service,
         tenant,
         n=fields.n,
-        max_tokens=fields.max_tokens,
         logprobs=fields.logprobs,
         prompt_logprobs=scored,
         logprob_token_ids=fields.asked_tokens(fields.logprobs is not None),
@@ -115,7 +108,13 @@ class _CompletionWire(OpenAIWire):
 
     def choice(self, index: int, delta: Delta) -> dict[str, Any]:
         text, logprobs = (delta.text, None) if self._is_plain else self._with_echo_and_logprobs(index, delta)
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": stop_reason(delta),
+        }
 
     def _with_echo_and_logprobs(self, index: int, delta: Delta) -> tuple[str, dict[str, Iterator[Any]] | None]:
         request, echo = delta.request, ""

@@ -10,8 +10,6 @@ from kvtide.server.http.body import Fields
 from kvtide.support.errors import InvalidRequestError
 from kvtide.text.chat.conversation import ToolChoice
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
 
 class StreamOptions(Fields):
     include_usage: bool = False
@@ -95,10 +93,6 @@ class ChoicesFields(SamplingFields):
     logprob_token_ids: Items[Integer] | None = None
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     response_format: ResponseFormat | None = None
-    guided_json: Schema | str | None = None  # vLLM's earlier names for structured_outputs
-    guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
-    guided_grammar: str | None = None
 
     def asked_tokens(self, has_logprobs: bool) -> list[int] | None:
         if self.logprob_token_ids and not has_logprobs:
@@ -109,6 +103,3 @@ class ChoicesFields(SamplingFields):
         yield from super().structures()
         if self.response_format:
             yield from self.response_format.structures("response_format")
-        for kind in ("json", "regex", "choice", "grammar"):
-            if (value := getattr(self, f"guided_{kind}")) is not None:
-                yield f"guided_{kind}", {kind: value}

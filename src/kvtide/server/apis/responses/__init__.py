@@ -6,10 +6,11 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from kvtide.server.apis.fields import fields_renamed, unsupported
+from kvtide.server.apis.fields import fields_renamed
 from kvtide.server.apis.responses.fields import History, ResponsesFields, as_items
 from kvtide.server.apis.responses.state import State, why_missing
 from kvtide.server.apis.responses.wire import ResponsesWire
+from kvtide.server.apis.unsupported import unsupported
 from kvtide.server.http.errors import Problem
 from kvtide.server.reply import Job
 from kvtide.server.service import Service
@@ -27,6 +28,10 @@ def routes(service: Service) -> APIRouter:
     async def respond(http: Request) -> Response:
         return await service.answer(http, translate)
 
+    @router.post("/input_tokens")
+    async def count_input_tokens(http: Request) -> Response:
+        return JSONResponse({"object": "response.input_tokens", "input_tokens": await service.read(http, _count)})
+
     @router.get("/{response_id}")
     async def get_response(http: Request, response_id: str) -> Response:
         if http.query_params.get("stream") == "true":
@@ -43,9 +48,9 @@ def routes(service: Service) -> APIRouter:
     return router
 
 
-def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
+def _read(service: Service, body: dict[str, Any], state: State, items: object) -> ResponsesFields:
+    """With the stored history in front of the input."""
     service.check_counts(body, "input", "tools")
-    state, items = State(service.responses, tenant), as_items(body.get("input"))
     earlier = state.recall(body.get("previous_response_id"))
     if isinstance(items, list):
         state.resolve(items)
@@ -54,9 +59,22 @@ def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
     fields.input[:0] = History.read({"input": earlier}).input
     if not fields.input:
         raise InvalidRequestError("input is required, and must not be empty", "input")
+    return fields
+
+
+def _count(service: Service, body: dict[str, Any], tenant: str) -> int:
+    fields = _read(service, body, State(service.responses, tenant), as_items(body.get("input")))
+    service.model_name(fields.model)
+    with fields_renamed(messages="input"):
+        return len(service.count(fields.chat(), "input"))
+
+
+def translate(service: Service, body: dict[str, Any], tenant: str) -> Job:
+    state, items = State(service.responses, tenant), as_items(body.get("input"))
+    fields = _read(service, body, state, items)
     model = service.model_name(fields.model)
-    with fields_renamed(max_tokens="max_output_tokens", prompt="input", messages="input"):
-        max_tokens = 0 if fields.prompt_cache_options.prewarm else fields.max_output_tokens
+    with fields_renamed(prompt="input", messages="input"):
+        max_tokens = 0 if fields.prompt_cache_options.prewarm else None
         turn = service.intake.turn(
             fields.chat(), fields.options(service, tenant, max_tokens=max_tokens), checked=not fields.stream
         )

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from kvtide.server.apis.fields import Integer, Items, TurnFields
+from kvtide.server.apis.fields import Items, Reasoning, TurnFields
 from kvtide.server.apis.openai.fields import ToolChoiceFields
 from kvtide.server.apis.responses.items import (
     Conversation,
@@ -15,7 +15,6 @@ from kvtide.server.apis.responses.items import (
     InputItem,
     Item,
     OtherItem,
-    ReasoningUpdate,
     TextOptions,
 )
 from kvtide.server.apis.responses.tools import BUILT_INS, ResponsesTool, offers, qualified
@@ -23,7 +22,7 @@ from kvtide.server.http.body import Fields
 from kvtide.text.chat.conversation import Chat, ToolChoice
 
 
-class Reasoning(ReasoningUpdate):
+class ResponsesReasoning(Reasoning):
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
     mode: Literal["standard"] = "standard"
     experimental: object = None
@@ -45,12 +44,7 @@ class History(Fields):
 
 class ResponsesFields(TurnFields):
     history_field: ClassVar = "input"
-    also_unsupported: ClassVar = {
-        **dict.fromkeys(("conversation", "prompt", "response_format", "moderation", "background_options"), ()),
-        "n": (1,),
-        "background": (False,),
-        "top_logprobs": (0,),
-    }
+    limit_field: ClassVar = "max_output_tokens"
 
     input: Items[InputItem] = Field(default_factory=list)
     previous_response_id: str | None = None
@@ -58,9 +52,8 @@ class ResponsesFields(TurnFields):
     tools: Items[ResponsesTool] = Field(default_factory=list)
     tool_choice: ToolChoiceFields | None = None
     parallel_tool_calls: bool = True
-    max_output_tokens: Integer | None = None
     text: TextOptions = Field(default_factory=TextOptions)
-    reasoning: Reasoning = Field(default_factory=Reasoning)
+    reasoning: ResponsesReasoning = Field(default_factory=ResponsesReasoning)
     include: Items[str] = Field(default_factory=list)
     prompt_cache_options: PromptCacheOptions = Field(default_factory=PromptCacheOptions)
     metadata: dict[str, Any] = Field(default_factory=dict)
@@ -93,7 +86,7 @@ class ResponsesFields(TurnFields):
 
     @cached_property
     def conversation(self) -> Conversation:
-        conversation = Conversation(offers(self.tools, may_defer=True), self.reasoning.effort, self.text.format)
+        conversation = Conversation(offers(self.tools, may_defer=True), self.effort, self.text.format)
         conversation.note(self.instructions or "")
         for item in self.input:
             item.add_to(conversation)
@@ -113,7 +106,7 @@ class ResponsesFields(TurnFields):
             known = {offer.name: name for name, offer in conversation.offers.items() if offer.name != name}
             names = [name if name in conversation.offers else known.get(name, name) for name in choice.names]
             choice = replace(choice, names=names)
-        return conversation.transcript.chat(choice, self.variables(None, conversation.effort))
+        return conversation.transcript.chat(choice, self.variables(conversation.effort))
 
 
 def as_items(given: Any) -> Any:

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from kvtide.server.apis.fields import Items, NoMedia, Schema, or_text, require
+from kvtide.server.apis.fields import Effort, EffortFields, Items, NoMedia, Schema, or_text, require
 from kvtide.server.apis.history import left_out
 from kvtide.server.apis.openai.custom import custom_call
-from kvtide.server.apis.openai.fields import Effort, ResponseFormat
+from kvtide.server.apis.openai.fields import ResponseFormat
 from kvtide.server.apis.responses.tools import BUILT_INS, Offer, PastTool, offers, qualified
 from kvtide.server.apis.transcript import Transcript, as_text, by_type, readable
 from kvtide.server.http.body import Fields
@@ -172,13 +172,9 @@ class TextOptions(Fields):
     format: ResponseFormat | None = None
 
 
-class ReasoningUpdate(Fields):
-    effort: Effort | None = None
-
-
 class ConfigurationItem(Item):
     type: Literal["configuration_update"]
-    reasoning: ReasoningUpdate = Field(default_factory=ReasoningUpdate)
+    reasoning: EffortFields = Field(default_factory=EffortFields)
     text: TextOptions = Field(default_factory=TextOptions)
     tools: ToolUpdate = Field(default_factory=ToolUpdate)
 
