@@ -107,7 +107,8 @@ class Gateway:
                 if part.receipt:  # Ray sends a broadcast only once its results are asked for
                     sent = self._replicas.broadcast("confirm", part.receipt).results_async(return_exceptions=True)
                     with suppress(TimeoutError):  # another replica is stuck
-                        await asyncio.wait_for(sent, _ROLL_CALL_SECONDS)
+                        async with asyncio.timeout(_ROLL_CALL_SECONDS):
+                            await sent
         except BaseException:
             parts.cancel()
             raise

@@ -54,6 +54,7 @@ class ConversationRouter(RequestRouter):
         if load is None:
             with suppress(RayError, TimeoutError):
                 seconds = self.queue_len_response_deadline_s
-                load = await asyncio.wait_for(replica.get_queue_len(deadline_s=seconds), seconds)
+                async with asyncio.timeout(seconds):
+                    load = await replica.get_queue_len(deadline_s=seconds)
                 self.on_new_queue_len_info(replica.replica_id, load)
         return load

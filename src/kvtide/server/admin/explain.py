@@ -93,7 +93,8 @@ async def _find_other_format(tiers: Mapping[int, FormatList], request: Request, 
         return None
 
     with suppress(TimeoutError, TierError):
-        return await asyncio.wait_for(asyncio.to_thread(find), TIER_SECONDS)
+        async with asyncio.timeout(TIER_SECONDS):
+            return await asyncio.to_thread(find)
     return None
 
 

@@ -68,6 +68,7 @@ class Locator:
     async def _ask(self, name: str, connector: Connector, question: Callable[[], T]) -> T | None:
         if not connector.cost.is_stalled and connector.reads.allows_calls:
             with suppress(TimeoutError, TierError):
-                return await asyncio.wait_for(asyncio.to_thread(question), TIER_SECONDS)
+                async with asyncio.timeout(TIER_SECONDS):
+                    return await asyncio.to_thread(question)
         self.unreachable.append(name)
         return None

@@ -47,7 +47,8 @@ async def tier_usages(service: Service, patience: float = USAGE_SECONDS) -> list
             return None
         done, began = connector.usage.refresh()
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.wrap_future(done), began + patience - time.monotonic())
+            async with asyncio.timeout(began + patience - time.monotonic()):
+                await asyncio.wrap_future(done)
         return connector.usage.latest
 
     tiers = service.runtime.tiers
