@@ -38,7 +38,7 @@ def test_each_field_that_only_some_routes_read_is_listed():
 def test_a_field_that_a_route_does_not_read_is_refused_unless_its_value_is_neutral():
     for _, fields, good in APIS:
         for name, neutral in (ROUTE_FIELDS | UNSUPPORTED).items():
-            if name in fields.model_fields:
+            if name in fields.model_fields.keys() | fields.passed_over:
                 continue
             outer, _, inner = name.partition(".")
             odd, *others = [good | {outer: {inner: value} if inner else value} for value in (7, None, *neutral)]
@@ -47,6 +47,11 @@ def test_a_field_that_a_route_does_not_read_is_refused_unless_its_value_is_neutr
             assert (caught.value.field, caught.value.code) == (name, "unsupported_parameter")
             for body in others:
                 fields.read(body)
+
+
+def test_a_completion_takes_the_switches_of_a_chat_template():
+    body = {"prompt": "Hi", "chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "low"}
+    assert completions.CompletionFields.read(body).prompt == ["Hi"]
 
 
 def test_the_reference_lists_what_is_refused():

@@ -107,3 +107,10 @@ class Delta:
     pieces: list[Any] = field(default_factory=list)
     reasoning_tokens: int = 0
     stop_string: str | None = None
+
+    @property
+    def stop_reason(self) -> str | int | None:
+        """As in vLLM: which of the request's stop strings or stop tokens ended the sample."""
+        if self.finish_reason != "stop":
+            return None
+        return self.stop_string or next((t for t in self.tokens[-1:] if t in self.request.params.stop_tokens), None)

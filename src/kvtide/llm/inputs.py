@@ -57,9 +57,7 @@ def options_for(count: int, params: object, keywords: Keywords) -> list[Options]
         raise InvalidRequestError(f"priority must be an integer, or a list of {count}: one a prompt", "priority")
     kv_cache = _cache_options(keywords.get("kv_cache"))
     return [
-        Options(
-            params=one, priority=level, cache_salt=salt, kv_cache=kv_cache, skip_special_tokens=one.skip_special_tokens
-        )
+        Options(params=one, priority=level, cache_salt=salt, kv_cache=kv_cache)
         for one, level in zip(each, priorities, strict=True)
     ]
 

@@ -101,9 +101,7 @@ class OutputWriter:
         is_ranked = not params.logprob_token_ids
         logprobs = None if delta.logprobs is None else [self._entry(entry, is_ranked) for entry in delta.logprobs]
         sample = CompletionOutput(delta.index, delta.text, list(delta.tokens), logprobs, delta.finish_reason)
-        if delta.finish_reason == "stop":
-            is_asked = delta.tokens and delta.tokens[-1] in params.stop_tokens
-            sample.stop_reason = delta.tokens[-1] if is_asked else delta.stop_string
+        sample.stop_reason = delta.stop_reason
         self._num_unfinished[index] -= bool(delta.finish_reason)
         return RequestOutput(
             index=index,

@@ -44,7 +44,6 @@ class Options:
     tenant: str = ""
     kv_cache: CacheOptions = field(default_factory=CacheOptions)
     leaves_text: bool = True
-    skip_special_tokens: bool = True
     include_reasoning: bool = True
     structure_field: str = "structured_outputs"  # where the client put params.structured_outputs
 
@@ -81,7 +80,7 @@ class Intake:
             prompt = self._tokenizer.encode(prompt, add_special_tokens, context_length=limit)
         request = self._request(prompt, options, None)
         request.new_text_stream = new_stream = self._tokenizer.stream_factory(
-            prompt, options.params.stop, continues_prompt=True, skip_special_tokens=options.skip_special_tokens
+            prompt, options.params.stop, continues_prompt=True, skip_special_tokens=options.params.skip_special_tokens
         )
         if options.params.thinking_token_budget is not None and not options.params.structured_outputs:
             # A completion's text is not taken apart: its reader only keeps the budget.
@@ -119,7 +118,7 @@ class Intake:
             prompt,
             options.params.stop,
             continues_prompt=is_verbatim,
-            skip_special_tokens=options.skip_special_tokens,
+            skip_special_tokens=options.params.skip_special_tokens,
             shown=shown,
             scans_text=False,
         )

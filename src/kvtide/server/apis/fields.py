@@ -200,7 +200,6 @@ class SamplingFields(Fields):
             tenant=tenant,
             kv_cache=CacheOptions(**vars(self.kv_cache)),
             leaves_text=self.store,
-            skip_special_tokens=self.skip_special_tokens,
             structure_field=field,
         )
 

@@ -22,7 +22,7 @@ from kvtide.server.apis.fields import (
 from kvtide.server.apis.history import left_out
 from kvtide.server.apis.openai.custom import custom_call, custom_input, custom_tool
 from kvtide.server.apis.openai.fields import ChoicesFields, ToolChoiceFields
-from kvtide.server.apis.openai.wire import OpenAIWire, finite, stop_reason, token_label
+from kvtide.server.apis.openai.wire import OpenAIWire, finite, token_label
 from kvtide.server.bridge import Generation
 from kvtide.server.http.body import Fields
 from kvtide.server.reply import Job
@@ -227,7 +227,7 @@ class _ChatWire(OpenAIWire):
             self._key: message,
             "logprobs": logprobs,
             "finish_reason": reason,
-            "stop_reason": stop_reason(delta),
+            "stop_reason": delta.stop_reason,
         }
 
     def _add(self, message: dict[str, Any], index: int, pieces: Sequence[Piece]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import field_validator
 
@@ -12,7 +12,7 @@ from kvtide.engine.request import Delta, Request, TextStream
 from kvtide.runtime.intake import Options, naming_prompt
 from kvtide.server.apis.fields import Integer
 from kvtide.server.apis.openai.fields import ChoicesFields
-from kvtide.server.apis.openai.wire import OpenAIWire, finite, stop_reason, token_label
+from kvtide.server.apis.openai.wire import OpenAIWire, finite, token_label
 from kvtide.server.limits import within_limits
 from kvtide.server.reply import Job
 from kvtide.server.service import Service, while_wanted
@@ -23,6 +23,11 @@ Prompt = str | list[int]
 
 
 class CompletionFields(ChoicesFields):
+    # Clients send these with every request, and without a chat template they change nothing.
+    passed_over: ClassVar = frozenset(
+        {"chat_template_kwargs", "enable_thinking", "include_reasoning", "thinking", "reasoning", "reasoning_effort"}
+    )
+
     prompt: list[Prompt]
     max_tokens: Integer = 16  # as in vLLM, whatever the model's max_new_tokens
     logprobs: Integer | None = None
@@ -113,7 +118,7 @@ class _CompletionWire(OpenAIWire):
             "text": text,
             "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
-            "stop_reason": stop_reason(delta),
+            "stop_reason": delta.stop_reason,
         }
 
     def _with_echo_and_logprobs(self, index: int, delta: Delta) -> tuple[str, dict[str, Iterator[Any]] | None]:

@@ -104,13 +104,6 @@ def _dump_in_pieces(value: object) -> Iterator[bytes]:
         yield orjson.dumps(value)
 
 
-def stop_reason(delta: Delta) -> str | int | None:
-    """vLLM's field: which of the request's stop strings or stop tokens ended the sample."""
-    if delta.finish_reason != "stop":
-        return None
-    return delta.stop_string or next((t for t in delta.tokens[-1:] if t in delta.request.params.stop_tokens), None)
-
-
 def finite(logprob: float) -> float:
     return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB  # NaN fails the comparison too
 
