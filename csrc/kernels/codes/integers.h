@@ -55,7 +55,7 @@ struct IntegerCodes {
   using Staged = typename Inputs::Staged;
   static_assert(!Offsets || Run == Scaled);
   static constexpr int kBlockRows = 64;
-  static constexpr int kRowsAtOnce = Run < Scaled ? 3 : 4;
+  static constexpr int kRowsAtOnce = 4;
   static constexpr int kStreamedRows = kMaxStreamedRows ? 2 : 1;  // more run out of registers
 
   int centre;  // what the integer products subtract from each decoded byte
