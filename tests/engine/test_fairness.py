@@ -84,7 +84,7 @@ def test_slow_steps_of_bulk_work_shrink_and_most_while_somebody_wants_little():
     client.step(2)
     client.add(ask(text(4, 1), 2))
     client.step(3)
-    assert sizes == pytest.approx([120, 120, 40 + 4, 40 + 1, 120], abs=3)
+    assert sizes == pytest.approx([90, 90, 30 + 4, 30 + 1, 90], abs=3)
 
 
 def test_a_paused_call_draws_nothing_gives_way_and_goes_on_with_the_same_answer():

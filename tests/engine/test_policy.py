@@ -78,3 +78,13 @@ def test_a_tenant_gains_no_weight_by_its_number_of_replies():
 def test_a_prompt_advances_in_every_step_whatever_the_costs():
     assert prompt_tokens(StepCosts(1e-9, (1e-3,)), decoding=1, left=1) >= 4
     assert prompt_tokens(StepCosts(1e-9, (1e-3,)), decoding=40, left=1) >= 40
+
+
+@pytest.mark.parametrize(("depth", "num_tokens"), [(0, 177), (4000, 66)])
+def test_a_long_prompts_steps_shrink_as_its_attention_grows(depth, num_tokens):
+    shares = Shares()
+    call = shares.call_of(ask([1]))
+    shares.enqueue(runner := Simulated(call, (*call.rank, 0, 0), 4000, num_uncached=8000, num_computed=depth))
+    shares.seat(runner)
+    (chunk,) = Policy(max_tokens=256).split(shares.running, StepCosts(5e-3, (1.01e-3,), pair=4e-7))
+    assert chunk.num_known == num_tokens

@@ -26,7 +26,7 @@ PLACES_PER_DOUBLING = 12  # More lowers the mean latency and raises its tail: be
 _LEAST_CHUNK = 4  # tokens that a flow's prompts are sure of in every step
 _MOST_DECODED = BLOCK_TOKENS + 1  # in a step: a recurrent model computes its accepted drafts again
 _LONG_PROMPT_STEPS = 8
-_TURN_SECONDS = 0.08  # of a step, for a flow that holds up a smaller one
+_TURN_SECONDS = 0.06  # of a step, for a flow that holds up a smaller one
 _LONE_TURNS = 3  # in a step of bulk work that is alone, for which a newcomer has to wait
 
 
@@ -138,7 +138,9 @@ class Policy:
             for_prompts = _deal(best_prefill(prompts, decoding, least, budget, costs), for_prompts, weights)
 
         demands = {flow: sum(flow.decoding.values()) + for_prompts.get(flow, 0) for flow in weights}
-        turn = max(FEW_TOKENS, int(min(budget, _TURN_SECONDS / costs.row(budget))))
+        # Deep in a long prompt, a token's attention costs several times its row.
+        depth = max((runner.num_computed for flow in for_prompts for runner in flow.prompts), default=0)
+        turn = max(FEW_TOKENS, int(min(budget, _TURN_SECONDS / (costs.row(budget) + costs.pair * depth))))
         if len(flows) > 1:
             most = max(turn, min(demands.values()))
         else:
