@@ -25,6 +25,7 @@ class HostPool:
     """The base of a backend that computes in the caller's thread. A page is resident only once it is written."""
 
     overlaps = False
+    budget_obstacle: str | None = "this backend reads every page"
 
     def __init__(
         self, layout: CacheLayout, pages: Sequence[Pages] | None, num_blocks: int, overflow: OverflowFile | None = None

@@ -30,6 +30,10 @@ class Backend(Protocol):
         """Whether `submit` returns before the step is done. Only then may a step have `drawn`."""
 
     @property
+    def budget_obstacle(self) -> str | None:
+        """Why its steps may have no `read_budgets`, and what to do about it. None if they may."""
+
+    @property
     def weight_bytes(self) -> int: ...
 
     @property

@@ -79,6 +79,20 @@ class Masks(NamedTuple):
     allowed: Ints  # [M, ceil(vocabulary / 32)]: token t is bit t % 32 of word t // 32
 
 
+class ReadBudgets(NamedTuple):
+    """Tokens that read only some of their pages, which they choose as sketches.py defines.
+
+    A token does so alike wherever it stands: alone, as a draft, or in a chunk beside tokens that read all.
+    """
+
+    # [T]: the pages that the average KV head reads. 0 is all of them, with the same bits as in a step without budgets.
+    # Any other is at least LEAST_PAGES, and fewer than the token has.
+    pages: Ints
+    # Into Step.token_counts, increasing: those that skip pages now or will later. None has page lists. A backend may
+    # sketch their pages as they fill, which spares it reading them again.
+    sequences: Ints
+
+
 class Step(NamedTuple):
     """One ragged batch of T new tokens from S sequences.
 
@@ -105,6 +119,15 @@ class Step(NamedTuple):
     drawn: Ints | None = None
     further_rows: Sequence[Rows] = ()  # for each group after the first
     states: States | None = None  # if the model has any
+    read_budgets: ReadBudgets | None = None  # needs a backend without `Backend.budget_obstacle`
+
+
+class OverflowReads(NamedTuple):
+    """The overflow's pages that the tokens under a read budget attended to."""
+
+    hits: int  # were in memory
+    misses: int  # had to be waited for
+    num_bytes: int  # read from the file, for pages that were fetched ahead and not used too
 
 
 class StepResult(NamedTuple):
@@ -119,3 +142,4 @@ class StepResult(NamedTuple):
     # Into Step.token_counts, increasing: the sequences with a key or value that is out of range, as pages.py defines
     # it. Their new rows and their draws are wrong. A sequence that reads none of those rows is unaffected.
     out_of_range: Sequence[int] = ()
+    overflow_reads: OverflowReads | None = None

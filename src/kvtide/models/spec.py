@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from kvtide.contract.layout import CacheLayout, GroupLayout
+from kvtide.contract.sketches import CHANNEL_BYTES
 from kvtide.models.groups import AttentionGroup, group_layers
 from kvtide.models.layers import (
     AttentionSpec,
@@ -67,6 +68,17 @@ class ModelSpec:
     def pages_of(self, layer: int) -> tuple[int, int]:
         """The group, and the place in it, of an attention layer that has keys of its own."""
         return next((at, one.layers.index(layer)) for at, one in enumerate(self.groups) if layer in one.layers)
+
+    def attends_to_all(self, mixer: AttentionSpec) -> bool:
+        """Whether no context passes its window. A read budget holds for such layers of the first group."""
+        return mixer.window is None or mixer.window >= self.max_positions
+
+    @property
+    def sketch_bytes(self) -> int:
+        """For one block of the first group, with room for all its layers. 0 if a read budget holds for none."""
+        group = self.groups[0]
+        channels = group.num_layers * group.num_kv_heads * group.mixers[0].query_dim
+        return channels * CHANNEL_BYTES if any(map(self.attends_to_all, group.mixers)) else 0
 
     @property
     def num_layers(self) -> int:

@@ -45,6 +45,8 @@ class PendingStep:
 
 
 class TorchBackend:
+    budget_obstacle: str | None = "the torch backend reads every page; use --backend cpu"
+
     def __init__(self, model: Model, num_blocks: int, options: Options) -> None:
         self.model, self.device, self.pages, self.layout = model, model.device, model.pages, model.layout
         self.weight_bytes, self.weight_format = model.weight_bytes, model.weight_format
