@@ -1,13 +1,15 @@
 """The decoder in plain NumPy and float32: the standard that faster backends are tested against."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from kvtide.backends.base import HostPool
 from kvtide.backends.overflow_file import OverflowFile
+from kvtide.backends.reference_budget import skipped_rows
 from kvtide.backends.reference_sampling import sample
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import Halves, Pages
@@ -25,6 +27,7 @@ from kvtide.models.weights import load_weights
 
 class ReferenceBackend(HostPool):
     weight_format = "checkpoint"
+    budget_obstacle = None
 
     def __init__(
         self,
@@ -124,23 +127,35 @@ class _NumpyOps(ArrayOps):
 
         mixed = np.empty(queries.shape, np.float32)
         size = spec.num_heads // spec.num_kv_heads
-        for head in heads:
-            # Only rows that a token sees are gathered: the others may hold NaN, or have no block.
-            first = max(0, len(head.rows) - len(head.slots) + 1 - spec.window) if spec.window else 0
-            if (head.rows[first:] < 0).any():
-                raise ValueError("a row within the window has no block")
-            seen = pages.read(pool, head.rows[first:], first_head + head.kv_head, first)
-            stored_keys, stored_values = (np.vstack([np.zeros((first, spec.head_dim), np.float32), x]) for x in seen)
-            if spec.latent:
-                stored_keys = stored_values = np.hstack([stored_keys, stored_values])
-            group = slice(head.kv_head * size, (head.kv_head + 1) * size)
-            sinks = None if attention.sinks is None else attention.sinks[group]
-            weights = attention_weights(queries[head.tokens, group].swapaxes(0, 1), stored_keys, spec.window, sinks)
-            mixed[head.tokens, group] = (weights @ stored_values).swapaxes(0, 1)
-            if head.attention is not None and spec.keys_from is None:
-                for observed in weights[:, -head.num_observers :].sum(axis=0):
-                    head.attention[: len(observed)] += observed
+        budgets = self._step.read_budgets if not attention.group and self.spec.attends_to_all(spec) else None
+        for tokens, (*own_heads,) in groupby(heads, attrgetter("tokens")):
+            stored, skipped = [self._read(pool, head, attention) for head in own_heads], None
+            if budgets and budgets.pages[tokens].any():
+                all_keys = np.stack([stored_keys for stored_keys, _ in stored])
+                skipped = skipped_rows(queries[tokens], all_keys, attention.sinks, budgets.pages[tokens])
+            for head, (stored_keys, stored_values) in zip(own_heads, stored, strict=True):
+                group = slice(head.kv_head * size, (head.kv_head + 1) * size)
+                sinks = None if attention.sinks is None else attention.sinks[group]
+                hidden = False if skipped is None else skipped[head.kv_head]
+                own_queries = queries[tokens, group].swapaxes(0, 1)
+                weights = attention_weights(own_queries, stored_keys, spec.window, sinks, hidden)
+                mixed[tokens, group] = (weights @ stored_values).swapaxes(0, 1)
+                if head.attention is not None and spec.keys_from is None:
+                    for observed in weights[:, -head.num_observers :].sum(axis=0):
+                        head.attention[: len(observed)] += observed
         return mixed.reshape(len(mixed), spec.num_heads * spec.query_dim)
+
+    def _read(self, pool: Halves, head: _Head, attention: Attention[Weight]) -> tuple[Floats, Floats]:
+        """Its keys and values. Only rows that a token sees are gathered: the others may hold NaN, or have no block."""
+        spec, pages = attention.spec, self._pages[attention.group]
+        first = max(0, len(head.rows) - len(head.slots) + 1 - spec.window) if spec.window else 0
+        if (head.rows[first:] < 0).any():
+            raise ValueError("a row within the window has no block")
+        seen = pages.read(pool, head.rows[first:], attention.layer * spec.num_kv_heads + head.kv_head, first)
+        keys, values = (np.vstack([np.zeros((first, spec.head_dim), np.float32), x]) for x in seen)
+        if spec.latent:
+            keys = values = np.hstack([keys, values])
+        return keys, values
 
     def recur(self, array: int, num_tokens: int, advance: Advance) -> Floats:
         if (states := self._step.states) is None:

@@ -28,6 +28,7 @@ VERSION = 1  # of the sketch and the choice; part of the key of every row that i
 LATEST_PAGES = 2  # always read, as the first is
 LEAST_PAGES = LATEST_PAGES + 2  # one of them is chosen
 LEAST_ROWS = LEAST_PAGES * BLOCK_TOKENS
+WHY_LEAST = f"a head reads its first page of {BLOCK_TOKENS} rows, its last {LATEST_PAGES}, and at least one other"
 CHANNEL_BYTES = BLOCK_TOKENS // 4 + 4  # of a page's sketch: 2 bits a row, a mean and a step
 
 _HALF_MAX = float(np.finfo(np.float16).max)

@@ -287,11 +287,16 @@ def choose_experts(logits: Floats, experts: Experts[Any]) -> NDArray[np.bool_]:
     return np.asarray(best(scores, spec.top_k))
 
 
-def attention_weights(queries: Array, keys: Array, window: int | None, sinks: Array | None = None) -> Array:
-    """Of queries [..., tokens, width], which are the last of the rows, to keys [rows, width]. Sinks are [...]."""
+def attention_weights(
+    queries: Array, keys: Array, window: int | None, sinks: Array | None = None, hidden: Array | bool = False
+) -> Array:
+    """Of queries [..., tokens, width], which are the last of the rows, to keys [rows, width].
+
+    Sinks are [...]. `hidden` is [tokens, rows]: further rows that a token does not see.
+    """
     num_rows, width = keys.shape
     age = np.arange(num_rows - queries.shape[-2], num_rows)[:, None] - np.arange(num_rows)  # [tokens, rows]
-    scores = np.where((age < 0) | (age >= (window or num_rows)), -np.inf, queries @ keys.T / math.sqrt(width))
+    scores = np.where(hidden | (age < 0) | (age >= (window or num_rows)), -np.inf, queries @ keys.T / math.sqrt(width))
     if sinks is None:
         return softmax(scores)
     column = np.broadcast_to(np.asarray(sinks)[..., None, None], (*scores.shape[:-1], 1))
