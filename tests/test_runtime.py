@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
+from kvtide.kv.table import CacheOptions
 from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import load
@@ -15,6 +16,7 @@ from kvtide.sampling_params import SamplingParams
 from kvtide.settings import Settings
 from kvtide.support import host
 from kvtide.support.errors import KvtideError
+from tests.tiny import make_checkpoint
 
 MIB = 2**20
 
@@ -58,6 +60,26 @@ def test_settings_reach_the_engine_and_the_plan(tiny_model):
         config, plan = runtime.engine.config, runtime.plan
         assert (config.max_model_len, config.max_num_seqs, config.max_n) == (100, 3, 2)
         assert (plan.pool_bytes, plan.pool_tokens, runtime.engine.cache.blocks.num_blocks) == (80 * 1024, 320, 10)
+
+
+def test_the_operators_read_budget_takes_its_sketches_from_the_pools_size(tiny_model):
+    settings = Settings(model=tiny_model, backend="reference", kv_cache_memory_bytes="280KiB", kv_read_budget="1K")
+    with closing(load(settings)) as runtime:
+        assert (runtime.plan.pool_bytes, runtime.plan.sketch_bytes) == (256 * 1024, 24 * 1024)
+        assert runtime.engine.cache.read_budget(CacheOptions()) == 1024
+
+
+def test_a_read_budget_that_cannot_work_is_refused_with_the_cause(tiny_model, tmp_path, monkeypatch):
+    with pytest.raises(KvtideError, match="--kv-retention drops rows; leave out one"):
+        load(Settings(model=tiny_model, kv_read_budget=128, kv_retention="window", kv_budget=96))
+    with pytest.raises(KvtideError, match="--kv-read-budget cannot be used: each layer of the model has a sliding"):
+        load(Settings(model=make_checkpoint(tmp_path, "mistral", sliding_window=45), kv_read_budget=128))
+    monkeypatch.setattr(host, "available_memory", lambda: WORKING_BYTES + 4 * Checkpoint(tiny_model).num_values + MIB)
+    with (
+        closing(load(Settings(model=tiny_model, backend="reference", kv_cache_memory_bytes=MIB))) as runtime,
+        pytest.raises(KvtideError, match=r"sketches may take 96\.0 KiB, .* lower --kv-cache-memory-bytes"),
+    ):
+        runtime.engine.cache.read_budget(CacheOptions(read_budget=128))
 
 
 def test_the_plan_knows_that_the_reference_backend_widens_weights(tiny_model, monkeypatch):

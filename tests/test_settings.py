@@ -103,6 +103,8 @@ def test_a_fault_in_a_file_is_named_with_its_line(from_file, text, message):
         ({"threads": True}, "threads must be a number, not True"),
         ({"max_num_seqs": 0}, "max_num_seqs must be greater than 0, not 0"),
         ({"kv_cache_memory_bytes": "lots"}, "kv_cache_memory_bytes must be a size such as"),
+        ({"kv_read_budget": 127}, "kv_read_budget must be at least 128 ("),
+        ({"kv_read_budget": -1}, "kv_read_budget must be at least 128 ("),
         ({"quantization": "int3"}, "quantization must be 'int8'"),
         ({"data_parallel_size": 2}, "data_parallel_size is only for `kvtide serve`"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size 2 cannot be served"),

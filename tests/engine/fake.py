@@ -21,7 +21,7 @@ from kvtide.kv.blocks import BlockManager
 from kvtide.kv.cache import KVCache
 from kvtide.kv.retention import NO_POLICIES
 from kvtide.sampling_params import SamplingParams
-from tests.engine.fake_heads import VOCAB_SIZE, HeadsBackend
+from tests.engine.fake_heads import VOCAB_SIZE, HeadsBackend, describe_budget
 from tests.engine.fake_hybrid import MIXES, HybridBackend
 
 LAYOUT = BlockLayout(num_layers=1, num_kv_heads=1, head_dim=4)
@@ -61,7 +61,8 @@ class FakeBackend(HostPool):
             history = zlib.crc32(self._rows[slots[: num_rows - num_tokens]])
             for row in range(num_rows - num_tokens, num_rows):
                 at = len(contexts)
-                identity = hashlib.md5(b"%d %d %d" % (step.tokens[at], step.positions[at], history)).digest()
+                name = b"%d %d %d" % (step.tokens[at], step.positions[at], history)
+                identity = hashlib.md5(name + describe_budget(step, at)).digest()
                 self._rows[step.slots[at]] = _LEVELS[list(identity[: self._rows.shape[1]])]
                 history = zlib.crc32(self._rows[slots[row]], history)
                 contexts.append(slots[: row + 1])

@@ -27,6 +27,13 @@ def policies(swap_blocks=1000, **fields):
     return Policies(layout=LAYOUT, trained_length=TRAINED_LENGTH, offered=POLICIES, swap_blocks=swap_blocks, **fields)
 
 
+def describe_budget(step, at):
+    """What a token's rows depend on if it skips pages."""
+    pages = step.read_budgets.pages[at] if step.read_budgets else 0
+    assert pages <= step.positions[at] // BLOCK_TOKENS, "a token has no page to skip"
+    return b" reads %d" % pages if pages else b""
+
+
 class HeadsBackend(HostPool):
     """A row names its head, its token, its position and all that the head held before it, in order."""
 
@@ -61,7 +68,8 @@ class HeadsBackend(HostPool):
             history = zlib.crc32(self._rows[addresses[:first_row]])
             written += addresses[first_row:].tolist()
             for row, at in enumerate(tokens, first_row):
-                identity = hashlib.md5(b"%d %d %d %d" % (head, step.tokens[at], step.positions[at], history)).digest()
+                name = b"%d %d %d %d" % (head, step.tokens[at], step.positions[at], history)
+                identity = hashlib.md5(name + describe_budget(step, at)).digest()
                 self._rows[addresses[row]] = LEVELS[list(identity[:8])]
                 history = histories[at, head] = zlib.crc32(self._rows[addresses[row]], history)
                 gates[at, head] = identity[8] % 8 + _LEANINGS[head]  # with many ties

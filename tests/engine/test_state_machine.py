@@ -73,11 +73,22 @@ class EngineMachine(RuleBasedStateMachine):
     def admit(self, document, length, options):
         self.submit(ask(document[:length], **options))
 
+    @rule(
+        document=st.sampled_from(DOCUMENTS),
+        length=st.sampled_from([100, 128, 140]),
+        options=options,
+        budget=st.sampled_from([128, 133, 160]),
+    )
+    def admit_under_a_read_budget(self, document, length, options, budget):
+        options |= {"max_tokens": MAX_REPLY, "kv_cache": CacheOptions(read_budget=budget)}
+        self.submit(ask(document[:length], **options))
+
     @precondition(lambda self: self.requests)
     @rule(choice=choices, options=options)
     def send_a_reply_back(self, choice, options):
         earlier = pick(self.requests, choice)
-        self.submit(ask((earlier.prompt + self.client.tokens(earlier))[:MAX_PROMPT], **options))
+        length = MAX_PROMPT + MAX_REPLY - options["max_tokens"]
+        self.submit(ask((earlier.prompt + self.client.tokens(earlier))[:length], **options))
 
     @rule(count=st.sampled_from([1, 2, 5, 30]))
     def step(self, count):

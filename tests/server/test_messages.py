@@ -168,6 +168,7 @@ IMAGE = {"type": "image", "source": {"type": "url", "url": "http://127.0.0.1/a.p
         ({"system": 5}, "system must"),
         ({"tool_choice": {"type": "any"}}, "tool_choice requires"),
         ({"kv_cache": {"budget": "many"}}, "kv_cache.budget must"),
+        ({"kv_cache": {"read_budget": -1}}, "kv_cache.read_budget must be at least 128"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages[0].content[0].text is required"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type is 'image', which is not"),
         ({"messages": [{"role": "user", "content": [PDF]}]}, "messages[0].content[0].type is 'document', which is not"),

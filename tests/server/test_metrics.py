@@ -69,6 +69,12 @@ def test_compaction_is_counted_and_is_no_miss():
     assert read(client, "prompt_misses_total") == read(client, "recomputed_tokens_total") == {}
 
 
+def test_a_read_budget_counts_its_tokens_and_their_pages():
+    client = Client(make_engine()).run(ask(text(190), 5, kv_cache=CacheOptions(read_budget=128)), ask(text(190, 1), 5))
+    assert read(client, "budget_tokens_total") == {"": 4}
+    assert read(client, "budget_pages_total") == {"read": 4 * 4, "skipped": 2 + 2 + 3 + 3}
+
+
 def test_each_tier_counts_its_own_tokens_bytes_and_calls():
     rig = Rig(stored(DOCUMENT[:65]), stored(DOCUMENT))
     assert rig.ask(DOCUMENT) == 128

@@ -174,6 +174,7 @@ def test_a_stream_that_waits_for_its_prompt_shows_life_by_events(server, monkeyp
         ({"max_output_tokens": -1}, "max_output_tokens", "at least 0"),
         ({"background": True}, "background", "not supported"),
         ({"kv_cache": {"retention": "tide"}}, "kv_cache", "window"),
+        ({"kv_cache": {"read_budget": 64}}, "kv_cache", "at least 128"),
     ],
 )
 def test_a_bad_field_is_named(server, fields, field, words):

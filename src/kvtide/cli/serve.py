@@ -68,6 +68,9 @@ def _print_plan(runtime: "Runtime") -> None:
         table.add_row(
             "Overflow", f"up to {size} in {'host memory' if settings.backend == 'torch' else settings.kv_overflow}"
         )
+    if settings.kv_read_budget:
+        sketches = format_size(plan.sketch_bytes)
+        table.add_row("Read budget", f"{settings.kv_read_budget:,} rows a head, with up to {sketches} of sketches")
     if tiers := runtime.tiers:
         table.add_row("Tiers", ", ".join(connector.tier.name for connector in tiers.connectors))
     table.add_row("Context", context)

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
-from kvtide.contract.step import DRAW, EDIT, Ints, Masks, PageLists, Rows, States, Step
+from kvtide.contract.step import DRAW, EDIT, Ints, Masks, PageLists, ReadBudgets, Rows, States, Step
 from kvtide.engine.sampler import LogitEdits, uniform
 from kvtide.engine.scheduling.policy import Chunk
 from kvtide.engine.sequence import Sequence
 from kvtide.kv.groups.state import StateBlocks
+from kvtide.kv.table import BlockTable
 
 _NO_EDITS = np.empty(0, EDIT)
 
@@ -54,6 +55,25 @@ class _States:
         return States(*(np.array(part, np.int32) for part in parts)) if self._sources else None
 
 
+class _Budgets:
+    def __init__(self) -> None:
+        self._sequences: list[int] = []
+        self._runs: list[tuple[slice, int]] = []  # of the step's tokens, each with the pages that it reads
+
+    def add(self, sequence: int, table: BlockTable, rows: range, first_token: int) -> None:
+        self._sequences.append(sequence)
+        num_exact = max(0, table.skips_from - rows.start)
+        self._runs.append((slice(first_token + num_exact, first_token + len(rows)), table.read_pages))
+
+    def finish(self, num_tokens: int) -> ReadBudgets | None:
+        if not self._sequences:
+            return None
+        pages = np.zeros(num_tokens, np.int32)
+        for tokens, count in self._runs:
+            pages[tokens] = count
+        return ReadBudgets(pages, np.array(self._sequences, np.int32))
+
+
 class Batch:
     """A chunk's draws come in this order: its scored prompt tokens, its next token, and one after each draft.
     A chunk with `logprob_token_ids` has no drafts, and in their place a draw that reports on each of those.
@@ -73,7 +93,7 @@ class Batch:
         positions: list[int] = []
         token_counts: list[int] = []
         groups: defaultdict[int, _Rows] = defaultdict(_Rows)
-        states = _States()
+        states, budgets = _States(), _Budgets()
         page_lists: list[PageLists] = []
         wants_gates = wants_logits = False
         is_ahead = drawn is not None
@@ -98,6 +118,8 @@ class Batch:
                     groups[window.part].add(window.blocks, span)
                 if trail.state:
                     states.add(trail.state, span, known_end)
+            if kv.table.skips_from < sequence.group.max_len - 1:  # its last token is never computed
+                budgets.add(len(token_counts), kv.table, rows, self.first_tokens[-1])
             token_counts.append(len(rows))
             wants_gates |= kv.wants_gates
             wants_logits |= bool(sequence.group.request.forced)
@@ -120,6 +142,7 @@ class Batch:
             page_lists=page_lists,
             further_rows=further,
             states=states.finish(),
+            read_budgets=budgets.finish(len(tokens)),
             wants_gates=wants_gates,
             wants_logits=wants_logits,
             drawn=np.array(drawn, np.int32) if is_ahead else None,

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 
 from kvtide.contract.backend import Backend, Pending
+from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.step import Floats, StepResult
 from kvtide.engine.batch import Batch
 from kvtide.engine.config import EngineConfig
@@ -61,7 +62,10 @@ class Engine:
         """Refuse a request that could never finish, or else do, once, all the work that grows with its size."""
         if request.prepared is None:
             validate(request, self.config, *self._limits(request.kv_cache), may_drop=self.cache.policies.has_any)
+            read_budget = self.cache.read_budget(request.kv_cache)
             table = self.cache.blocks.open(request.prompt, request.tenant, request.cache_salt, request.kv_cache)
+            if read_budget:
+                table.read_pages, table.skips_from = read_budget // BLOCK_TOKENS, max(read_budget, len(request.prompt))
             if self.cache.blocks.prefix_caching:
                 table.keys()
             params, ends = request.params, self._end_tokens(request)
@@ -113,7 +117,7 @@ class Engine:
             pending = self.backend.submit(batch.step)
         self._ahead = self._submit_next(batch) if self.backend.overlaps else None
         result = pending.result()
-        self.meter.count_model(batch.step)
+        self.meter.count_model(batch.step, result)
         deltas += self._hand_out(batch, result)
         self._update_gauges()
         self.meter.end_step(batch.step)

@@ -275,6 +275,12 @@ class BlockManager:
                 self.pool.release(table.blocks, table.tenant)
             table.restart()
 
+    def withdraw_own(self, table: BlockTable) -> None:
+        """A table is about to end. No prompt can find the rows that it computed under a read budget, so they go too."""
+        for block in table.blocks[table.num_common_blocks :]:
+            if self.pool.references[block] == 1:
+                self.pool.withdraw(block)
+
     def make_room(self, key: bytes, tenant: bytes, num_blocks: int) -> None:
         """Have this many blocks empty for an evicted key's chain, as far as each one that leaves promises less."""
         # Beyond its own share, the policy could take from a tenant who has no more than that.

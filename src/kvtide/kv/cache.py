@@ -16,6 +16,7 @@ from kvtide.kv.groups.compacted.rows import CompactedRows
 from kvtide.kv.groups.full import FullGroup
 from kvtide.kv.groups.tableless import TablelessGroup
 from kvtide.kv.offload.warming import Warmer
+from kvtide.kv.read_budget import NO_READ_BUDGET, ReadPolicy
 from kvtide.kv.resuming.resumer import Resumer
 from kvtide.kv.retention import NO_POLICIES, Policies
 from kvtide.kv.snapshots.layout import SnapshotLayout
@@ -33,6 +34,7 @@ class KVCache:
         backend: Backend,
         policies: Policies = NO_POLICIES,
         *,
+        reads: ReadPolicy = NO_READ_BUDGET,
         warming: bool = False,
         context: int = 2**31,
     ) -> None:
@@ -40,6 +42,7 @@ class KVCache:
         self.blocks = blocks
         self.layout = backend.layout
         self.policies = policies
+        self._reads = reads
         self.compacted = CompactedGroup(policies, backend, blocks)
         self.snapshots = SnapshotLayout.of(self.layout, context, blocks.num_blocks)
         self.resumer = Resumer(self.snapshots, blocks) if self.snapshots else None
@@ -71,6 +74,10 @@ class KVCache:
             context = self.policies.max_sliding_len
         room = self.blocks.num_blocks - self.blocks.blocks_beside(context)  # without the overflow
         return context, context if schedule.num_blocks <= room else self._longest_sequence(context, overflows=False)
+
+    def read_budget(self, options: CacheOptions) -> int:
+        """The most rows that the average head reads for a generated token; 0 for all. It refuses what cannot be."""
+        return self._reads.budget_of(options, drops_rows=self.policies.schedule(options) is not None)
 
     def open(self, table: BlockTable, places: Sequence[tuple[int, Place]] = ()) -> Allocation:
         """For a sequence that joins the queue. `places` are those of its prompt that deserve a snapshot."""

@@ -1,10 +1,12 @@
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import NamedTuple, Self
 
+from kvtide.contract import sketches
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.kv.keys import block_key
+from kvtide.kv.keys import block_key, derived_key
 from kvtide.support.errors import InvalidRequestError
 
 
@@ -12,20 +14,32 @@ from kvtide.support.errors import InvalidRequestError
 class CacheOptions:
     """What one request asks of the cache."""
 
-    exact: bool = False  # refuse blocks that were stored lossily
+    exact: bool = False  # refuse blocks that were stored lossily, and skip no page
     store: bool = True  # let the tiers keep its blocks
     retention: str | None = None  # a policy that drops rows, or "none"; None leaves it to the operator
     budget: int | None = None  # the most rows a head keeps, on average; likewise
+    read_budget: int | None = None  # the most rows a head reads for a generated token, on average, or 0; likewise
 
     def __post_init__(self) -> None:
         for name, is_valid, kind in (
             ("exact", isinstance(self.exact, bool), "true or false"),
             ("store", isinstance(self.store, bool), "true or false"),
             ("retention", isinstance(self.retention, str | None), "a policy's name"),
-            ("budget", isinstance(self.budget, Integral | None) and not isinstance(self.budget, bool), "an integer"),
+            ("budget", _is_optional_integer(self.budget), "an integer"),
+            ("read_budget", _is_optional_integer(self.read_budget), "an integer"),
         ):
             if not is_valid:
                 raise InvalidRequestError(f"kv_cache.{name} must be {kind}, not {getattr(self, name)!r}", "kv_cache")
+        if self.read_budget and self.read_budget < sketches.LEAST_ROWS:
+            raise InvalidRequestError(
+                f"kv_cache.read_budget must be at least {sketches.LEAST_ROWS}, not {self.read_budget}: "
+                f"{sketches.WHY_LEAST}; 0 reads all rows",
+                "kv_cache.read_budget",
+            )
+
+
+def _is_optional_integer(value: object) -> bool:
+    return isinstance(value, Integral | None) and not isinstance(value, bool)
 
 
 class Piece(NamedTuple):
@@ -59,6 +73,8 @@ class BlockTable:
     num_loaded: dict[int, int] = field(default_factory=dict)  # those of them from each level of tier
     reused_until: int = 0  # the end of the last tokens that it found instead of computing
     lossy_until: int = 0  # likewise for inexact ones; all that it computes after them is inexact too
+    read_pages: int = 0  # if not 0, its read budget, which holds for the tokens from `skips_from` on
+    skips_from: int = sys.maxsize  # never within its prompt
     pieces: Sequence[Piece] = ()  # if it only serves to load these, which form no chain
     _keys: list[bytes] = field(default_factory=list)
 
@@ -95,13 +111,26 @@ class BlockTable:
         """The room in its blocks that no known token has a use for, in tokens."""
         return max(0, len(self.blocks) * BLOCK_TOKENS - len(self.tokens))
 
+    @property
+    def num_common_blocks(self) -> int:
+        """The most that any prompt can have in common with it. Later ones hold rows that skipped pages."""
+        return self.skips_from // BLOCK_TOKENS
+
     def name_packed_blocks(self, keys: list[bytes]) -> None:
         """The keys of the blocks that follow are chained to these."""
         self._keys, self.is_private = keys.copy(), False
 
     def keys(self) -> list[bytes]:
-        """The key of each block that the tokens fill."""
+        """The key of each block that the tokens fill.
+
+        The chain forks where pages are first skipped. Only a sequence that skips the same ones can follow it there, as
+        this one does after a preemption.
+        """
         keys = self._keys
         for start in range(len(keys) * BLOCK_TOKENS, len(self.tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
-            keys.append(block_key(keys[-1] if keys else self.root, self.tokens[start : start + BLOCK_TOKENS]))
+            parent = keys[-1] if keys else self.root
+            if start <= self.skips_from < start + BLOCK_TOKENS:
+                detail = b"read budget %d %d %d" % (sketches.VERSION, self.read_pages, self.skips_from)
+                parent = derived_key(parent, detail)
+            keys.append(block_key(parent, self.tokens[start : start + BLOCK_TOKENS]))
         return keys

@@ -96,7 +96,7 @@ def _cache_options(given: Mapping[str, Any] | None) -> CacheOptions:
     try:
         return CacheOptions(**given or {})
     except TypeError:
-        message = f"kv_cache must be a dict of exact, store, retention and budget, not {given!r}"
+        message = f"kv_cache must be a dict of exact, store, retention, budget and read_budget, not {given!r}"
         raise InvalidRequestError(message, "kv_cache") from None
 
 

@@ -18,7 +18,14 @@ from kvtide.kv.tiers.memory import MemoryTier
 from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime.codecs import GroupQuantizer
-from kvtide.runtime.memory import expected_weight_bytes, memory_beside, require_one_sequence, size_overflow, size_pool
+from kvtide.runtime.memory import (
+    expected_weight_bytes,
+    find_sketch_obstacle,
+    memory_beside,
+    require_one_sequence,
+    size_overflow,
+    size_pool,
+)
 from kvtide.settings import Settings, flag
 from kvtide.support import host
 from kvtide.support.errors import KvtideError
@@ -47,10 +54,15 @@ class BackendConfig:
         """That one sequence of the greatest length needs."""
         return blocks_for_sequence(self.layout, self.max_model_len, self.max_model_len)
 
+    @property
+    def block_cost(self) -> int:
+        """In bytes of the pool's size. Under the operator's read budget, that covers a block's sketches too."""
+        return self.layout.block_bytes + self.config.sketch_bytes * bool(self.settings.kv_read_budget)
+
     def size_host_pool(self, weight_bytes: int) -> int:
         num_blocks = size_pool(
             self.settings,
-            block_bytes=self.layout.block_bytes,
+            block_bytes=self.block_cost,
             context_blocks=self.context_blocks,
             weight_bytes=weight_bytes,
             available=memory_beside(self.tiers) - self.codec_bytes,
@@ -71,6 +83,7 @@ class LoadedBackend:
     resize_overflow: Callable[[int], None] | None = None
     quantizer: GroupQuantizer | None = None  # faster than NumPy's
     gpu: GpuMonitor | None = None
+    budget_obstacle: str | None = None  # beside the backend's own
 
 
 def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
@@ -113,8 +126,10 @@ def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
 def prepare_host_backend(wanted: BackendConfig) -> Callable[[Sequence[Pages]], LoadedBackend]:
     """Refuses what does not fit. What it returns reads the weights."""
     settings, config, checkpoint = wanted.settings, wanted.config, wanted.checkpoint
-    num_blocks = wanted.size_host_pool(expected_weight_bytes(settings, checkpoint))
+    num_blocks = wanted.size_host_pool(weight_bytes := expected_weight_bytes(settings, checkpoint))
     overflow_blocks, overflow = size_overflow(settings, wanted.layout, num_blocks, wanted.max_model_len), None
+    spare = memory_beside(wanted.tiers) - wanted.codec_bytes - weight_bytes - num_blocks * wanted.layout.block_bytes
+    obstacle = find_sketch_obstacle(settings, (num_blocks + overflow_blocks) * config.sketch_bytes, spare)
     if settings.kv_overflow:
         overflow = OverflowFile(settings.kv_overflow, overflow_blocks, wanted.layout.block_bytes)
 
@@ -144,6 +159,7 @@ def prepare_host_backend(wanted: BackendConfig) -> Callable[[Sequence[Pages]], L
             flops=THREAD_FLOPS * (threads or 1),
             resize_overflow=overflow.resize if overflow else None,
             quantizer=quantizer,
+            budget_obstacle=obstacle,
         )
 
     return build

@@ -161,7 +161,10 @@ class Intake:
             sequel = whole_characters(self.dialect.render_sequel(chat, reply))
             prompt = self._tokenizer.encode_rendered(sequel, self._engine.context_length(request.kv_cache))[:-1]
             del prompt[len(prompt) // BLOCK_TOKENS * BLOCK_TOKENS :]
-            if prompt == [*request.prompt, *(token for delta in said for token in delta.tokens)][: len(prompt)]:
+            cached = [*request.prompt, *(token for delta in said for token in delta.tokens)]
+            if budget := self._engine.cache.read_budget(request.kv_cache):
+                del cached[max(budget, len(request.prompt)) :]
+            if prompt == cached[: len(prompt)]:
                 return None
             params = SamplingParams(max_tokens=0)
             next_turn = Request(prompt, params, request.priority, request.cache_salt, request.tenant)

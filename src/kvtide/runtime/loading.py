@@ -31,6 +31,7 @@ from kvtide.runtime.backend import BackendConfig, LoadedBackend, choose_backend,
 from kvtide.runtime.codecs import basis_bytes, make_codecs, make_joint_codecs, read_calibrations
 from kvtide.runtime.formats import Format, FormatList
 from kvtide.runtime.memory import MemoryPlan, require_one_sequence, swap_blocks
+from kvtide.runtime.read_budget import check_read_budget, offer_read_budget
 from kvtide.runtime.retention import context_length, offer_policies
 from kvtide.runtime.sampling import SamplingDefaults, check_generation_config, read_override, read_sampling_defaults
 from kvtide.settings import Settings
@@ -66,7 +67,8 @@ def _check_tiers(settings: Settings) -> None:
         raise KvtideError("--kv-tier needs prefix caching; leave out either it or --no-enable-prefix-caching")
 
 
-CHECKS = (_check_tiers, read_override, check_generation_config)  # all that needs neither the model nor a device
+# All that needs neither the model nor a device.
+CHECKS = (_check_tiers, check_read_budget, read_override, check_generation_config)
 
 
 def load(settings: Settings, *, memory_share: float = 1, widened: bool = False) -> Runtime:
@@ -107,6 +109,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
     settings = settings.for_quantized_model() if checkpoint.is_quantized else settings
     refuse_requantizing(settings, checkpoint)
     policies, gates = offer_policies(settings, config, checkpoint)
+    reads = offer_read_budget(settings, config)
     layout = config.cache.in_format("float16" if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype)
     calibrations = read_calibrations(tiers, settings.model, config, checkpoint)
     build = _prepare_backend(
@@ -132,6 +135,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
         loaded = build(pages)
     backend, num_blocks = loaded.backend, loaded.num_blocks
     require_one_sequence(layout, num_blocks, max_model_len)  # a GPU's pool is sized only now
+    reads = replace(reads, obstacle=reads.obstacle or backend.budget_obstacle or loaded.budget_obstacle)
     if gates:
         backend.load_gates(gates.weight, gates.bias)
     block_seconds = 2 * checkpoint.num_values * BLOCK_TOKENS / loaded.flops
@@ -164,11 +168,12 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
         **settings.model_dump(include={each.name for each in fields(EngineConfig)} - {"max_model_len"}),
     )
     policies = replace(policies, block=layout.block, swap_blocks=swap_blocks(layout.block, num_blocks))
-    kv_cache = KVCache(cache, backend, policies, warming=settings.kv_warming, context=max_model_len)
+    kv_cache = KVCache(cache, backend, policies, reads=reads, warming=settings.kv_warming, context=max_model_len)
     engine = Engine(engine_config, backend, kv_cache)
     plan = MemoryPlan(
         weight_bytes=backend.weight_bytes,
         pool_bytes=num_blocks * layout.block_bytes,
+        sketch_bytes=(num_blocks + loaded.overflow_blocks) * config.sketch_bytes,
         num_blocks=num_blocks,
         layout=layout,
         max_model_len=max_model_len,

@@ -31,6 +31,7 @@ _QUANTIZED_BYTES = {"w8a8": 1.05, "int8": 1.1, "int4": 0.7}  # for each weight, 
 class MemoryPlan:
     weight_bytes: int
     pool_bytes: int
+    sketch_bytes: int  # the most that a read budget adds, for the pool and the overflow
     num_blocks: int
     layout: CacheLayout
     max_model_len: int
@@ -120,6 +121,17 @@ def size_pool(
             "beside the model; lower it or leave it out"
         )
     return blocks_in("--kv-cache-memory-bytes", asked, block_bytes)
+
+
+def find_sketch_obstacle(settings: Settings, sketch_bytes: int, spare: int) -> str | None:
+    """`spare` is what the weights and the pool leave of the memory."""
+    if sketch_bytes <= spare - WORKING_BYTES:
+        return None
+    lower = "--kv-cache-memory-bytes" + " or --kv-overflow-bytes" * bool(settings.kv_overflow)
+    return (
+        f"its sketches may take {format_size(sketch_bytes)}, but the model and the pool leave "
+        f"{format_size(max(0, spare - WORKING_BYTES))} of memory; start with a lower {lower}"
+    )
 
 
 def require_one_sequence(layout: CacheLayout, num_blocks: int, max_model_len: int) -> None:

@@ -24,6 +24,7 @@ from kvtide.settings.values import (
     Overrides,
     Positive,
     Quantization,
+    ReadBudget,
     RetentionName,
     RootPath,
     Share,
@@ -98,6 +99,8 @@ class Settings(BaseModel):
     """A folder on a fast disk. A context longer than the pool keeps its older blocks there, with the same results."""
     kv_overflow_bytes: Size | None = None
     """The most that the overflow may take, such as 20GiB. By default, one whole context."""
+    kv_read_budget: ReadBudget | None = None
+    """Keep every row, but have each KV head read only about this many for a generated token. This changes answers."""
     kv_retention: RetentionName | None = None
     """Drop rows of each sequence to stay within --kv-budget: window, snapkv or dms. This changes answers."""
     kv_budget: Count | None = None

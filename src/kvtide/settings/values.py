@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from kvtide.contract.sketches import LEAST_ROWS, WHY_LEAST
 from kvtide.settings.given import read_object, read_switch
 from kvtide.support.sizes import parse_count, parse_size
 
@@ -63,6 +64,12 @@ def _read_overrides(given: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _check_read_budget(rows: int) -> int:
+    if rows and rows < LEAST_ROWS:
+        raise ValueError(f"must be at least {LEAST_ROWS} ({WHY_LEAST}), or 0 to read all rows")
+    return rows
+
+
 def _read_root_path(path: str) -> str:
     return f"/{path.strip('/')}".rstrip("/")
 
@@ -70,6 +77,7 @@ def _read_root_path(path: str) -> str:
 Integer = Annotated[int, BeforeValidator(_refuse_bool)]
 Positive = Annotated[Integer, Field(gt=0)]
 Count = Annotated[Positive, from_text(parse_count)]
+ReadBudget = Annotated[Integer, from_text(parse_count), AfterValidator(_check_read_budget)]
 Size = Annotated[Positive, from_text(parse_size)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str | os.PathLike) else v)]

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Protocol
 
 from kvtide.contract.layout import BLOCK_TOKENS
-from kvtide.contract.step import Step
+from kvtide.contract.step import Step, StepResult
 from kvtide.kv.cache import KVCache
 from kvtide.kv.groups.base import Allocation
 from kvtide.kv.table import BlockTable
@@ -92,11 +92,13 @@ class Meter:
             if kv.computed_before and (lost := kv.computed_before - kv.num_computed) > 0:
                 self.stats.recomputed_after_preemption += min(lost, num_tokens)
 
-    def count_model(self, step: Step) -> None:
+    def count_model(self, step: Step, result: StepResult) -> None:
         """The step's result has just come."""
         count, seconds = len(step.tokens), self._blocks.clock() - self._lap_clock
         self.lap("model")
         self.stats.computed_tokens += count
+        if step.read_budgets:
+            self.stats.budget.count(step.positions, step.read_budgets.pages, result.overflow_reads)
         # In a step that mostly decodes, the time goes to reading weights and keys, and says little about prefill.
         if self._blocks.tiers and count >= BLOCK_TOKENS + 2 * len(step.draws):
             self._blocks.tiers.compute_per_block.observe(seconds * BLOCK_TOKENS / count)
@@ -152,10 +154,10 @@ class Meter:
         stats.finished[reason] += 1
         stats.prompt_lengths.observe(len(request.prompt))
         stats.output_lengths.observe(len(kv.tokens) - len(request.prompt))
-        if index == 0:
-            self._remember(request, kv.table, len(kv.tokens) - 1)  # the last was never computed
+        if index == 0:  # the last token was never computed, and no prompt finds those that skipped pages
+            self._remember(request, kv.table, min(len(kv.tokens) - 1, kv.table.skips_from))
         if kv.trail and self._blocks.prefix_caching and not kv.table.num_dropped:
-            self._snapshots.add(kv.table.keys(), [kv.num_computed // BLOCK_TOKENS])
+            self._snapshots.add(kv.table.keys(), [min(kv.num_computed, kv.table.skips_from) // BLOCK_TOKENS])
         if is_last:
             request.trace.finished_at = self._now
             stats.end_to_end.observe(self._now - request.arrival_time)

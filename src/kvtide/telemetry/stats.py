@@ -5,6 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.step import Ints, OverflowReads
 from kvtide.support.histogram import TOKEN_BOUNDS, Histogram
 from kvtide.telemetry.prompt_history import Cause, Comparison
 
@@ -32,6 +34,29 @@ class Trace:
     output_tokens: int = 0
     preemptions: int = 0
     is_ours: bool = False  # no client sent it
+
+
+@dataclass(slots=True)
+class BudgetStats:
+    """Of the tokens that skipped pages, drafts included."""
+
+    tokens: int = 0
+    pages_read: int = 0  # by the average KV head of one layer
+    pages_skipped: int = 0
+    overflow_hits: int = 0  # in pages, of all layers and heads
+    overflow_misses: int = 0
+    overflow_bytes: int = 0
+
+    def count(self, positions: Ints, pages: Ints, overflow: OverflowReads | None) -> None:
+        """A step, with its `ReadBudgets.pages`."""
+        skips = pages > 0
+        self.tokens += int(skips.sum())
+        self.pages_read += int(pages.sum())
+        self.pages_skipped += int((positions // BLOCK_TOKENS + 1 - pages)[skips].sum())
+        if overflow:
+            self.overflow_hits += overflow.hits
+            self.overflow_misses += overflow.misses
+            self.overflow_bytes += overflow.num_bytes
 
 
 @dataclass(slots=True)
@@ -65,3 +90,4 @@ class Stats:
     misses: dict[Cause, int] = field(default_factory=lambda: dict.fromkeys(get_args(Cause), 0))  # in prompts
     recomputed_after_eviction: int = 0  # in tokens
     recomputed_after_preemption: int = 0
+    budget: BudgetStats = field(default_factory=BudgetStats)

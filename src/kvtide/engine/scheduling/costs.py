@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from kvtide.contract.step import FEW_TOKENS, Step
+from kvtide.contract.layout import BLOCK_TOKENS
+from kvtide.contract.step import FEW_TOKENS, Ints, Step
 
 _SAMPLES, _QUORUM = 5, 3  # of one shape: how many are kept, and how many it takes to outvote a stall
 _REFIT_STEPS = 64
@@ -17,6 +18,14 @@ _HALF_LIFE_STEPS = 256
 _FORGOTTEN_STEPS = 16 * _HALF_LIFE_STEPS
 _GUESS_WEIGHT = 1e-3  # beside a shape that has just been measured
 _LEAST_FACTOR = 1e-3  # of its guess: no work is free
+_SKETCHES_PER_ROW = 8  # rows whose sketches cost about as much to score as one row does to read
+
+Counts = TypeVar("Counts", int, Ints)
+
+
+def budget_context(position: Counts, num_pages: Counts) -> Counts:
+    """The context in which a token that reads all would cost as much as this one under its read budget."""
+    return num_pages * BLOCK_TOKENS + position // _SKETCHES_PER_ROW
 
 
 class Work(NamedTuple):
@@ -29,8 +38,12 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, step: Step) -> "Work":
-        context = step.positions[step.token_counts.cumsum() - 1].sum()
-        return cls(len(step.tokens), len(step.draws), int(context), int(step.positions.sum()))
+        positions, own = step.positions, 0
+        if step.read_budgets:  # a token that chooses its pages reads them for itself alone
+            pages = step.read_budgets.pages
+            positions, own = positions * (pages == 0), int(budget_context(positions, pages)[pages > 0].sum())
+        context = positions[step.token_counts.cumsum() - 1].sum()
+        return cls(len(step.tokens), len(step.draws), int(context) + own, int(positions.sum()) + own)
 
     @classmethod
     def of_chunks(cls, chunks: Iterable[tuple[int, int, bool]]) -> "Work":

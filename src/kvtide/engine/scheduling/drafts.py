@@ -6,10 +6,11 @@ from heapq import heapify, heappop, heapreplace
 from itertools import islice
 
 from kvtide.contract.step import FEW_TOKENS
-from kvtide.engine.scheduling.costs import StepCosts, Work
+from kvtide.engine.scheduling.costs import StepCosts, Work, budget_context
 from kvtide.engine.scheduling.policy import Chunk
 from kvtide.engine.sequence import Sequence
 from kvtide.engine.speculation.drafter import Guess
+from kvtide.kv.groups.base import Allocation
 
 _LEAST_ODDS = 0.05  # below these, a row gains less than its price may be mismeasured by
 
@@ -28,7 +29,7 @@ def add_drafts(chunks: list[Chunk[Sequence]], max_tokens: int, num_running: int,
         return
     # Rows that are computed again were paid for when they were drafted.
     counts = {chunk.sequence: chunk.num_known for chunk in chunks} | {chunk.sequence: 1 for chunk in decoding}
-    work = Work.of_chunks((sequence.kv.num_computed, count, count == 1) for sequence, count in counts.items())
+    work = Work.of_chunks((_context(sequence.kv), count, count == 1) for sequence, count in counts.items())
     seconds, num_tokens = costs.seconds(work), float(work.rows)
     cheapest = min(costs.drafting(work.rows + ahead, work.pairs // work.rows) for ahead in (1, FEW_TOKENS))
     least_odds = max(_LEAST_ODDS, cheapest * num_tokens / seconds)
@@ -39,13 +40,20 @@ def add_drafts(chunks: list[Chunk[Sequence]], max_tokens: int, num_running: int,
     for nth, (at, token, odds, share) in enumerate(islice(_best_first(guesses), room), work.rows + 1):
         kv = decoding[at].sequence.kv
         pending.append((decoding[at].draft, token))
-        cost += costs.drafting(nth, kv.num_computed) + odds * costs.row(nth + 1) * kv.recomputes_drafts
+        cost += costs.drafting(nth, _context(kv)) + odds * costs.row(nth + 1) * kv.recomputes_drafts
+        if kv.num_computed >= kv.table.skips_from:  # it shares no reading with the token before it
+            cost += costs.context * _context(kv)
         gain, log_speedup = gain + odds, log_speedup + math.log1p(share)
         if gain * seconds > cost * num_tokens and log_speedup > num_running * math.log1p(cost / seconds):
             for draft, each in pending:
                 draft.append(each)
             seconds, num_tokens = seconds + cost, num_tokens + gain
             pending, cost, gain, log_speedup = [], 0, 0, 0
+
+
+def _context(kv: Allocation) -> int:
+    position = kv.num_computed
+    return budget_context(position, kv.table.read_pages) if position >= kv.table.skips_from else position
 
 
 def _best_first(guesses: list[Guess]) -> Iterator[tuple[int, int, float, float]]:

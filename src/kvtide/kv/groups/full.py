@@ -42,6 +42,8 @@ class FullGroup:
         self._blocks.advance(allocation.table, num_computed)
 
     def release(self, allocation: Allocation, *, for_good: bool) -> None:
+        if for_good:
+            self._blocks.withdraw_own(allocation.table)
         self._blocks.release(allocation.table)
 
     def check(self, running: Collection[Allocation], waiting: Collection[Allocation]) -> None:

@@ -167,6 +167,8 @@ class Offloader:
         self, table: BlockTable, piece: Piece, block: int, *, is_exact: bool, uses: int, source: Connector | None = None
     ) -> None:
         """Offer a published block, which must never have been through a lossy codec. Those take no packed one."""
+        if piece.depth >= table.num_common_blocks:
+            return
         for writer in self.writers:
             if writer.connector is source:
                 writer.mark_stored(block)

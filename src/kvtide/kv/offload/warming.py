@@ -56,7 +56,7 @@ class Warmer:
 
     def remember(self, table: BlockTable, prompt_len: int, anchor: int | None = None) -> None:
         """Learn from a table that has finished, before it is released. It is warmed up to `anchor`, if it has one."""
-        keys = table.keys()[: table.num_computed // BLOCK_TOKENS]
+        keys = table.keys()[: min(table.num_computed // BLOCK_TOKENS, table.num_common_blocks)]
         if anchor is not None:
             keys, prompt_len = keys[:anchor], anchor * BLOCK_TOKENS
         if not table.options.store or prompt_len < BLOCK_TOKENS:

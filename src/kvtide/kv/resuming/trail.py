@@ -44,7 +44,7 @@ class Trail:
     @property
     def anchor(self) -> int:
         """While it runs: the snapshot that the next turn can use, whatever its template does to the reply."""
-        return max(self._kept, key=lambda at: (self._kept[at] == "turn", at), default=0)
+        return max(self._common(), key=lambda at: (self._kept[at] == "turn", at), default=0)
 
     def blocks_to_start(self, boundary: int) -> int:
         return sum(group.blocks_to_start(boundary, len(self._allocation.tokens)) for group in self._groups)
@@ -100,6 +100,9 @@ class Trail:
             group.advance(num_computed, len(self._allocation.tokens))
         if num_computed // BLOCK_TOKENS > first:
             passed = range(first + 1, num_computed // BLOCK_TOKENS + 1)
+            last = self._allocation.whole.num_common_blocks  # under a read budget, as far as a next turn can use it
+            if last in passed and self._blocks.prefix_caching:
+                self.places.setdefault(last, "reply")
             if count := sum(self._take(boundary) for boundary in passed if boundary in self.places):
                 self._rate(self._kinds(), list(self._kept)[-count - 1 :])  # the one before them is the last no more
             for group in self._groups:
@@ -108,7 +111,9 @@ class Trail:
     def release(self, *, for_good: bool) -> None:
         """Of the table too: its rows stay cached for as long as a snapshot that needs them."""
         allocation, boundary = self._allocation, self.num_computed // BLOCK_TOKENS
-        if boundary and boundary not in self._kept and self._blocks.prefix_caching:
+        if for_good and boundary > allocation.whole.num_common_blocks:
+            self._kept = self._common()
+        elif boundary and boundary not in self._kept and self._blocks.prefix_caching:
             self.places[boundary] = "reply"
             self._take(boundary)
         kinds = self._kinds()
@@ -143,6 +148,10 @@ class Trail:
 
     def give_back(self, blocks: Iterable[int]) -> None:
         self._blocks.pool.release_pieces(blocks)
+
+    def _common(self) -> dict[int, Place]:
+        """The snapshots that a prompt can find."""
+        return {at: place for at, place in self._kept.items() if at <= self._allocation.whole.num_common_blocks}
 
     def _take(self, boundary: int) -> bool:
         if is_whole := all(group.keep(boundary) for group in self._groups):

@@ -32,9 +32,9 @@ class Policies:
         return not all(isinstance(policy, str) for policy in self.offered.values())
 
     def schedule(self, options: CacheOptions) -> Schedule | None:
-        """How a request loses rows, if it does. One that asks for exactness is spared the operator's policy."""
+        """How a request loses rows, if it does. One that asks to keep them is spared the operator's policy."""
         name = options.retention
-        if name is None and not (options.exact and options.budget is None):
+        if name is None and not ((options.exact or options.read_budget) and options.budget is None):
             name = self.retention
         budget = self.budget if options.budget is None and name not in (None, KEEP_ALL) else options.budget
         return self._schedule(name, budget, "kv_cache.retention", "kv_cache.budget")

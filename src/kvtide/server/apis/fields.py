@@ -63,6 +63,7 @@ class CacheFields(Fields):
     store: bool = CacheOptions.store
     retention: str | None = None
     budget: Integer | None = None
+    read_budget: Integer | None = None
 
 
 class StructureFields(Fields):

@@ -29,6 +29,7 @@ _TIER_GAUGES = {
 def cache_metrics(engine: Engine, usages: Sequence[Usage | None]) -> Iterator[Metric]:
     yield from _pool_gauges(engine)
     yield from _pool_counters(engine)
+    yield from _budget_counters(engine)
     if engine.cache.snapshots:
         yield from _kinds(engine)
     if tiers := engine.cache.blocks.tiers:
@@ -81,6 +82,17 @@ def _pool_counters(engine: Engine) -> Iterator[Metric]:
         yield split(Counter, f"kvtide_{name}", text, label, counts)
     yield Counter("kvtide_recomputed_blocks", "Computed again soon after eviction.", cache.thrash.num_recomputed)
     yield Counter("kvtide_compactions", "Times that a sequence dropped rows and was packed.", compacted["compactions"])
+
+
+def _budget_counters(engine: Engine) -> Iterator[Metric]:
+    stats = engine.stats.budget
+    yield Counter("kvtide_budget_tokens", "Tokens that skipped pages under a read budget.", stats.tokens)
+    pages = {"read": stats.pages_read, "skipped": stats.pages_skipped}
+    yield split(Counter, "kvtide_budget_pages", "Those tokens' pages, of one KV head.", "outcome", pages.items())
+    if engine.cache.blocks.overflow_blocks:
+        pages = {"hit": stats.overflow_hits, "miss": stats.overflow_misses}
+        yield split(Counter, "kvtide_overflow_pages", "The overflow's pages that they read.", "outcome", pages.items())
+        yield Counter("kvtide_overflow_read_bytes", "Read from the overflow for them.", stats.overflow_bytes)
 
 
 def _kinds(engine: Engine) -> Iterator[Metric]:
