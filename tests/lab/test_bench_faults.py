@@ -69,9 +69,13 @@ def test_a_rate_with_failures_stands_apart_in_the_plot(bench, scripted):
 
 
 def test_a_capacity_with_failures_is_no_base_for_shares(bench, scripted):
-    scripted.answer = lambda to, body, index: to.send(b"full", 429) if index == 1 else to.send(stream(body))
+    scripted.answer = lambda to, body, index: (
+        to.send(b"past the context length", 400) if index == 1 else to.send(stream(body))
+    )
     done = bench("--load", 0.7, "--limit", 3, "--url", scripted.url)
     assert (done.status, list(done.runs), len(scripted.bodies)) == (1, ["capacity"], 3)
+    assert "--load was not run" in done.err
+    assert "--max-length" in done.out
     assert "holds no capacity" in bench("--load", 1, "--load-of", "result.json", "--url", scripted.url, save=None).err
 
 
@@ -104,15 +108,16 @@ def test_a_server_that_is_down_is_named_and_an_old_result_is_kept(bench):
         ("--rate 1,x", "--rate must be a number"),
         ("--rate 1 --limit 1", "raise --limit"),
         ("--load 0.7 --limit 1", "raise --limit"),
-        ("--load 70", "write a share as 0.7 or 70%"),
-        ("--load 0%", "--load must be a number"),
-        ("--rate 1 --load-of 3", "--load-of needs the shares"),
+        ("--load 70", "as in 0.7,1 or 70%,100%, not '70'"),
+        ("--load 0,7", "not '0,7'"),
+        ("--load 70%%", "not '70%%'"),
+        ("--limit 3 --load-of 3", "--load-of needs the shares"),
         ("--load 1 --load-of 0", "--load-of must be a number"),
         ("--load 1 --load-of missing.json", "cannot read missing.json"),
         ("--load 1 --load-of a.json --json a.json", "--json would overwrite a.json"),
         ("--capacity --poisson", "--poisson does not go with --capacity"),
         ("--rate 1 --goodput itl:5", "--goodput takes each of ttft, tpot and e2el once"),
-        ("--rate 1 --goodput ttft:2s", "--goodput's ttft must be a number"),
+        ("--rate 1 --goodput ttft:2s", "--goodput's ttft, in milliseconds, must be a number"),
         ("--scale nan", "--scale must be a number"),
         ("--scale 100000", "lower --scale"),
         ("--trace missing.csv", "cannot read missing.csv"),
@@ -139,4 +144,6 @@ def test_a_command_that_cannot_work_sends_nothing(bench, scripted, arguments, wo
 )
 def test_a_bad_saved_result_is_named(bench, text, words):
     Path("saved.json").write_text(text)
-    assert f"saved.json {words}" in bench("--compare", "saved.json", save=None).err
+    error = bench("--compare", "saved.json", save=None).err
+    assert f"saved.json {words}" in error
+    assert "download" not in error

@@ -104,6 +104,10 @@ def test_two_servers_get_the_same_arrivals_at_shares_of_the_first_one_s_capacity
 
     both = bench("--compare", "a.json", "b.json", "--plot", "both.svg", save=None)
     assert all(words in both.out for words in ("s p99 latency", "(0.00x, -100%)", "differ in --goodput"))
+    assert "--load-of" not in both.out
+    first.result["runs"][0]["headline"]["value"] *= 2
+    Path("c.json").write_text(json.dumps(first.result))
+    assert "--load-of" in bench("--compare", "a.json", "c.json", save=None).out
     assert {"Goodput (requests/s)", "capacity (requests/s)"} <= set(ElementTree.parse("both.svg").getroot().itertext())
 
 

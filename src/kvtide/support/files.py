@@ -21,13 +21,13 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, remedy: str = "repair it or download it again") -> dict[str, Any]:
     try:
         value = json.loads(_read(path))
     except (ValueError, RecursionError) as error:
-        raise KvtideError(f"{path} is not valid JSON ({error}); repair it or download it again") from error
+        raise KvtideError(f"{path} is not valid JSON ({error}); {remedy}") from error
     if not isinstance(value, dict):
-        raise KvtideError(f"{path} must hold a JSON object; repair it or download it again")
+        raise KvtideError(f"{path} must hold a JSON object; {remedy}")
     return value
 
 

@@ -94,14 +94,14 @@ def bench(
     ] = False,
 ) -> None:
     """Measure any OpenAI-compatible server."""
+    if load_of is not None and not load:
+        raise KvtideError("--load-of needs the shares to run at, as in: --load 0.7,1")
     paces = [name for name, value in zip(_PACES, (rate, load, capacity), strict=True) if value]
     way = "--compare" if compare else " and ".join(["--trace"] * bool(trace) + paces[:1])
     _refuse_unused_flags(context, way or "named workloads")
     rates = [_positive("--rate", part) for text in rate or [] for part in text.split(",")]
-    shares = [_share(part) for text in load or [] for part in text.split(",")]
+    shares = [_share(part, text) for text in load or [] for part in text.split(",")]
     limits = _goodput_limits(goodput)
-    if load_of is not None and not shares:
-        raise KvtideError("--load-of needs the shares to run at, as in: --load 0.7,1")
     for name, value in (("--scale", scale), ("--time-scale", time_scale), ("--timeout", timeout)):
         _positive(name, value)
     if compare and not names:
@@ -161,7 +161,8 @@ def bench(
             if result.runs:
                 show_results([result], plot)
     if failed := sum(count for run in result.runs for count in run.failures.values()):
-        raise KvtideError(f"{failed} request{'s' * (failed > 1)} failed; the causes are under the table")
+        skipped = "; with no capacity found, --load was not run" if shares and not (load_of or result.capacity) else ""
+        raise KvtideError(f"{failed} request{'s' * (failed > 1)} failed; the causes are under the table{skipped}")
 
 
 def _refuse_unused_flags(context: typer.Context, way: str) -> None:
@@ -173,12 +174,13 @@ def _refuse_unused_flags(context: typer.Context, way: str) -> None:
         raise KvtideError("--serve starts its own server; give either it or --url")
 
 
-def _share(text: str) -> float:
-    number = text.strip().removesuffix("%")
-    share = _positive("--load", number) / (1 if number == text.strip() else 100)
-    if share > _MAX_SHARE:
-        raise KvtideError(f"--load {text} is {share:g} times the capacity; write a share as 0.7 or 70%")
-    return share
+def _share(part: str, given: str) -> float:
+    number = part.strip().removesuffix("%")
+    with suppress(ValueError):
+        share = float(number) / (1 if number == part.strip() else 100)
+        if 1e-6 <= share <= _MAX_SHARE:
+            return share
+    raise KvtideError(f"--load takes shares above 0 and up to {_MAX_SHARE:.0%}, as in 0.7,1 or 70%,100%, not {given!r}")
 
 
 def _goodput_limits(text: str) -> dict[str, float]:
@@ -189,7 +191,7 @@ def _goodput_limits(text: str) -> dict[str, float]:
             raise KvtideError(
                 f"--goodput takes each of ttft, tpot and e2el once, as in ttft:2000,tpot:100, not {text!r}"
             )
-        limits[name] = _positive(f"--goodput's {name}", limit)
+        limits[name] = _positive(f"--goodput's {name}, in milliseconds,", limit)
     return limits
 
 

@@ -16,6 +16,7 @@ from kvtide.support.files import read_json
 
 FORMAT_VERSION = 1
 CAPACITY = "capacity"  # the name of the run that measures it
+_REMEDY = "give a file that `kvtide bench --json` wrote"
 
 
 class Distribution(BaseModel, allow_inf_nan=False):
@@ -116,9 +117,9 @@ def save_json(figures: BaseModel, path: Path) -> None:
 
 
 def read_result(path: Path) -> Result:
-    fields = read_json(path)
+    fields = read_json(path, _REMEDY)
     if fields.get("format") != "kvtide-bench":
-        raise KvtideError(f"{path} is not a benchmark result; give a file that `kvtide bench --json` wrote")
+        raise KvtideError(f"{path} is not a benchmark result; {_REMEDY}")
     if fields.get("version") != FORMAT_VERSION:
         raise KvtideError(
             f"{path} has format version {fields.get('version')!r} but this kvtide reads {FORMAT_VERSION}; "

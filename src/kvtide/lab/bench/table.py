@@ -1,5 +1,6 @@
 """Show results on a terminal."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich import box
@@ -13,6 +14,7 @@ _NOTHING = "-"
 _LATE_S = 0.1
 _MAX_CAUSES = 5
 _LONG_DRAIN = 0.5  # of a run
+_TOO_LONG = re.compile("context (length|size)")  # as vLLM and llama.cpp put it
 
 
 def wide_console() -> Console:
@@ -32,6 +34,8 @@ def print_results(results: Sequence[Result]) -> None:
     if len(results) > 1:
         console.print(describe_work(results), end="\n\n")
         console.print(_comparison(results))
+        if len({result.capacity for result in results} - {None}) > 1:
+            console.print("\nFor the same arrivals on each server, give --load with --load-of and the first result.")
 
 
 def describe_work(results: Sequence[Result]) -> str:
@@ -86,7 +90,7 @@ def _throughput(runs: Sequence[Run]) -> Table:
         return [run.name, *pace, str(run.completed), str(sum(run.failures.values())), *measured, _headline(run)]
 
     rates = ["Req/s", *["Good\nreq/s"] * judged, "In\ntok/s", "Out\ntok/s"]
-    headers = ["Run", *["Time"] * paced, "Done", "Failed", *rates, "Cached", "Figure"]
+    headers = ["Run", *["Time\nscale"] * paced, "Done", "Failed", *rates, "Cached", "Figure"]
     return make_table(headers, map(row, runs))
 
 
@@ -109,6 +113,8 @@ def _warnings(runs: Sequence[Run]) -> Iterator[str]:
             yield f"{name}: {count} failed: {printable(cause)}"
         if counts[_MAX_CAUSES:]:
             yield f"{name}: {sum(count for _, count in counts[_MAX_CAUSES:])} more failed; --json keeps every cause"
+        if (run.time_scale or run.name == CAPACITY) and any(_TOO_LONG.search(cause) for cause, _ in counts):
+            yield f"{name}: to fit the server's context, lower --scale, or cut a trace's requests with --max-length"
         if not counts and run.headline.value is None:
             yield f"{name}: no decoding speed, because a reply came in one piece"
         if run.name == CAPACITY and run.figures and run.figures.latency_s.p99 > _LONG_DRAIN * run.figures.duration_s:

@@ -90,7 +90,9 @@ class Arrivals:
     def time_scale_for(self, rate: float) -> float:
         """The stretch that gives a mean of `rate` arrivals a second."""
         if self.rate is None:
-            raise KvtideError("a rate needs requests that arrive at different times; raise --limit")
+            raise KvtideError(
+                "a rate needs requests that arrive at different times; raise --limit, or give a longer trace"
+            )
         return self.rate / rate
 
 
