@@ -21,7 +21,8 @@ endif()
 nanobind_add_module(_native NOMINSIZE
   csrc/bindings.cpp csrc/experts.cpp csrc/isa.cpp csrc/matrices.cpp csrc/memory.cpp csrc/model.cpp
   csrc/operation_bindings.cpp csrc/operations.cpp csrc/recurrences.cpp csrc/step.cpp csrc/threads.cpp csrc/values.cpp
-  csrc/attention/bindings.cpp csrc/attention/layers.cpp csrc/attention/paged_attention.cpp csrc/attention/shape.cpp)
+  csrc/attention/bindings.cpp csrc/attention/layers.cpp csrc/attention/paged_attention.cpp csrc/attention/shape.cpp
+  csrc/attention/sparse/page_cache.cpp csrc/attention/sparse/sparse_attention.cpp)
 target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE -Wall -Wextra ${sanitize_flags})
 target_link_libraries(_native PRIVATE Threads::Threads)

@@ -69,7 +69,7 @@ bench-kernels:
 	mkdir -p build
 	$(CXX) -std=c++20 -O2 -ffp-contract=off -fno-math-errno -march=$(MARCH) -pthread -Icsrc -DKVTIDE_ISA=timed \
 		$(addprefix csrc/,experts.cpp matrices.cpp memory.cpp step.cpp threads.cpp) \
-		$(addprefix csrc/attention/,layers.cpp paged_attention.cpp shape.cpp) \
+		$(addprefix csrc/attention/,layers.cpp paged_attention.cpp shape.cpp sparse/page_cache.cpp sparse/sparse_attention.cpp) \
 		benchmarks/kernels.cpp -o build/kernels
 	build/kernels $(ARGS)
 

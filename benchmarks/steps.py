@@ -1,6 +1,6 @@
-"""Decode steps: Python's share of one, the time of one over long contexts, and what a shared prefix saves.
+"""Decode steps: Python's share of one, its time over long contexts, and what a shared prefix or a read budget saves.
 
-usage: python benchmarks/steps.py MODEL [python] [deep] [prefix] [--quantization Q] [--kv-cache-dtype FORMAT]
+usage: python benchmarks/steps.py MODEL [python] [deep] [prefix] [budget] [--quantization Q] [--kv-cache-dtype FORMAT]
 """
 
 import argparse
@@ -15,7 +15,7 @@ from kvtide import LLM, SamplingParams
 from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import ChannelStats, Pages
-from kvtide.contract.step import DRAW, EDIT, Step
+from kvtide.contract.step import DRAW, EDIT, ReadBudgets, Step
 from kvtide.models.checkpoints import hub
 from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
@@ -24,6 +24,8 @@ from kvtide.support import host
 
 SEQUENCES, PREFIX_BLOCKS = 16, 4096 // BLOCK_TOKENS
 DEEP_SEQUENCES, DEEP_BLOCKS = 8, 2048 // BLOCK_TOKENS
+BUDGET_BLOCKS = 8000 // BLOCK_TOKENS
+KINDS_OF_BLOCK = 61  # so that a budget's choice is scattered
 
 
 def python_share(args):
@@ -64,8 +66,9 @@ def filled_backend(args, num_blocks, share_pages=True):
         quantization=args.quantization,
         share_pages=share_pages,
     )
-    halves = np.random.default_rng(0).normal(size=group.layout.shape).astype(np.float16)
-    backend.pool[:] = backend.quantize_block(halves, 0) if stats else halves
+    for kind in range(KINDS_OF_BLOCK):
+        halves = np.random.default_rng(kind).standard_normal(group.layout.shape, np.float32).astype(np.float16)
+        backend.pool[kind::KINDS_OF_BLOCK] = backend.quantize_block(halves, 0) if stats else halves
     return backend
 
 
@@ -110,8 +113,21 @@ def shared_prefix(args):
     )
 
 
+def read_budget(args):
+    tables = np.arange(DEEP_SEQUENCES * (BUDGET_BLOCKS + 1)).reshape(DEEP_SEQUENCES, -1)
+    backend, step, pages = filled_backend(args, tables.size), decode_step(tables), BUDGET_BLOCKS // 8
+    budgets = ReadBudgets(np.full(DEEP_SEQUENCES, pages, np.int32), np.arange(DEEP_SEQUENCES, dtype=np.int32))
+    whole, eighth = median_milliseconds((backend, step), (backend, step._replace(read_budgets=budgets)))
+    halves_bytes = tables.size * ModelConfig.read(hub.locate(args.model)).cache.block_bytes
+    print(
+        f"{DEEP_SEQUENCES} contexts of {BUDGET_BLOCKS * BLOCK_TOKENS:,} tokens: {whole:.1f} ms a step with all read, "
+        f"{eighth:.1f} ms with {pages} pages a head ({whole / eighth:.2f}x); "
+        f"sketches take {backend.sketch_bytes / halves_bytes:.1%} of the 16-bit cache"
+    )
+
+
 if __name__ == "__main__":
-    parts = {"python": python_share, "deep": deep, "prefix": shared_prefix}
+    parts = {"python": python_share, "deep": deep, "prefix": shared_prefix, "budget": read_budget}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("parts", nargs="*", type=parts.get, default=parts.values(), help="by default, all")

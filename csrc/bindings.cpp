@@ -21,6 +21,7 @@ Pool to_pool(const PoolArray& pool) {
 using ListsTuple = std::tuple<int, Array<const int32_t, 3>, Array<const int32_t, 2>, int, std::optional<nb::handle>>;
 using RowsTuple = std::tuple<IntArray, IntArray, IntArray>;
 using StatesTuple = std::tuple<Array<const int32_t, 2>, IntArray, IntArray>;
+using BudgetsTuple = std::tuple<IntArray, IntArray>;
 using MasksTuple = std::tuple<IntArray, Array<const int32_t, 2>>;
 
 // `outputs` keeps the array that the result points into.
@@ -41,7 +42,8 @@ nb::tuple run(BoundModel& model, const IntArray& tokens, const IntArray& positio
               const ByteArray& draws, const ByteArray& edits, const Array<float>& logits,
               const std::vector<ListsTuple>& page_lists, const std::optional<MasksTuple>& masks,
               const std::optional<Array<float, 3>>& gate_logits, const std::vector<RowsTuple>& further_rows,
-              const std::optional<StatesTuple>& states) {
+              const std::optional<StatesTuple>& states, const std::optional<BudgetsTuple>& read_budgets,
+              const std::vector<int32_t>& spare_blocks) {
   Step step{copy<int32_t>(tokens), copy<int32_t>(positions), copy<int32_t>(token_counts), {},
             copy<Draw>(draws),     copy<Edit>(edits)};
   const auto add_rows = [&](const auto&... arrays) { step.rows.push_back({copy<int32_t>(arrays)...}); };
@@ -51,6 +53,11 @@ nb::tuple run(BoundModel& model, const IntArray& tokens, const IntArray& positio
     const auto& [blocks, sources, targets] = *states;
     step.states = {blocks.shape(1), copy<int32_t>(blocks), copy<int32_t>(sources), copy<int32_t>(targets)};
   }
+  if (read_budgets) {
+    const auto& [pages, sequences] = *read_budgets;
+    step.read_budgets = {copy<int32_t>(pages), copy<int32_t>(sequences)};
+  }
+  step.spare_blocks = spare_blocks;
   std::vector<Array<float, 3>> outputs;
   for (const ListsTuple& lists : page_lists) step.page_lists.push_back(to_page_lists(lists, outputs));
   if (masks) {
@@ -61,9 +68,11 @@ nb::tuple run(BoundModel& model, const IntArray& tokens, const IntArray& positio
   const auto gates = gate_logits ? std::span(gate_logits->data(), gate_logits->size()) : std::span<float>();
   StepResult result = without_gil([&] { return model.run(step, {logits.data(), logits.size()}, gates); });
   const size_t count = step.draws.size();
+  const auto [hits, misses, bytes] = result.overflow_reads;
   return nb::make_tuple(to_numpy(result.tokens, count), to_numpy(result.logprobs, count),
                         to_numpy(result.top_tokens, count, result.width),
-                        to_numpy(result.top_logprobs, count, result.width), result.out_of_range);
+                        to_numpy(result.top_logprobs, count, result.width), result.out_of_range,
+                        std::tuple(hits, misses, bytes));
 }
 
 }  // namespace
@@ -85,5 +94,6 @@ NB_MODULE(_native, module) {
           "isa"_a, "threads"_a, "pool"_a.noconvert(), "epsilon"_a)
       .def("run", run, "tokens"_a, "positions"_a, "slots"_a, "token_counts"_a, "row_counts"_a, "block_tables"_a,
            "draws"_a, "edits"_a, "logits"_a, "page_lists"_a = nb::tuple(), "masks"_a = nb::none(),
-           "gate_logits"_a.noconvert() = nb::none(), "further_rows"_a = nb::tuple(), "states"_a = nb::none());
+           "gate_logits"_a.noconvert() = nb::none(), "further_rows"_a = nb::tuple(), "states"_a = nb::none(),
+           "read_budgets"_a = nb::none(), "spare_blocks"_a = nb::tuple());
 }

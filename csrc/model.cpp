@@ -82,6 +82,16 @@ void Model::move_rows(std::span<const int64_t> sources, std::span<const int64_t>
   threads_.rest();
 }
 
+void Model::note_copy(int source, int target) {
+  const auto turn = take_turn();
+  attention_.note_copy(source, target);
+}
+
+size_t Model::sketch_bytes() {
+  const auto turn = take_turn();
+  return attention_.sketch_bytes();
+}
+
 std::unique_lock<std::mutex> Model::take_turn() {
   require(!threads_.is_forked(), "a model does not survive a fork; load it in the process that uses it");
   return std::unique_lock(mutex_);
@@ -106,6 +116,7 @@ StepResult Model::run(const Step& step, std::span<float> logits, std::span<float
     if (!gate_logits.empty()) run_gates(number, gate_logits);
   }
   StepResult result = sample(logits);
+  result.overflow_reads = attention_.finish();
   result.out_of_range = attention_.out_of_range();
   threads_.rest();
   return result;

@@ -85,7 +85,12 @@ class Model {
   // Copies rows, as if in order. An address is page * kPageRows + offset.
   void move_rows(std::span<const int64_t> sources, std::span<const int64_t> targets);
 
-  // Does not wait for a step to end.
+  // As in AttentionLayers.
+  void note_copy(int source, int target);
+  size_t sketch_bytes();
+
+  // These do not wait for a step to end.
+  void note_write(int block) { attention_.note_write(block); }
   void quantize_block(int group, std::span<const uint16_t> halves, int first_position,
                       std::span<uint16_t> block) const {
     attention_.quantize_block(group, halves, first_position, block);

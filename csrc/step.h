@@ -40,6 +40,11 @@ struct States {
   const int32_t* of(int state) const { return blocks.data() + state * width; }
 };
 
+// A step without any has no `pages`.
+struct ReadBudgets {
+  std::vector<int32_t> pages = {}, sequences = {};
+};
+
 // Copies, so that no other thread can change what has been checked.
 struct Step {
   std::vector<int32_t> tokens, positions, token_counts;
@@ -50,9 +55,15 @@ struct Step {
   std::vector<int32_t> masked_draws = {};
   std::span<const int32_t> allowed = {};  // a row of bits for each masked draw; any value is safe
   States states = {};
+  ReadBudgets read_budgets = {};
+  std::vector<int32_t> spare_blocks = {};
 
-  // All but the rows and the page lists, which attention checks.
+  // All but the rows, the page lists, the budgets and the spare blocks, which attention checks.
   void check(int pool_blocks, int embeddings, int vocab) const;
+};
+
+struct OverflowReads {
+  int64_t hits = 0, misses = 0, bytes = 0;
 };
 
 struct StepResult {
@@ -62,6 +73,7 @@ struct StepResult {
   std::vector<int32_t> top_tokens;
   std::vector<float> top_logprobs;
   std::vector<int32_t> out_of_range;
+  OverflowReads overflow_reads;
 };
 
 }  // namespace kvtide

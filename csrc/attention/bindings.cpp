@@ -54,6 +54,9 @@ void bind_attention(nb::class_<BoundModel>& model_class) {
            "has_keys"_a = true, "uses_rope"_a = nb::none())
       .def("set_overflow", [](BoundModel& model, int first, int end) { model.set_overflow(first, end); })
       .def("move_rows", move_rows)
+      .def("note_write", [](BoundModel& model, int block) { model.note_write(block); })
+      .def("note_copy", [](BoundModel& model, int source, int target) { model.note_copy(source, target); })
+      .def("sketch_bytes", [](BoundModel& model) { return model.sketch_bytes(); })
       .def("quantize_block", quantize_block, "halves"_a, "first_position"_a, "block"_a.noconvert(), "group"_a = 0);
 }
 

@@ -33,13 +33,16 @@ class Fetcher {
     thread_.join();
   }
 
-  void start(const Step& step) {
+  // `is_read(sequence, block, age)` is whether some layer is sure to read the block.
+  void start(const Step& step, const auto& is_read) {
     std::vector<Read> reads;
     const int32_t* table = step.rows[0].block_tables.data();
     for (size_t sequence = 0; sequence < step.token_counts.size(); ++sequence) {
       const int rows = step.rows[0].row_counts[sequence], old_rows = rows - step.token_counts[sequence];
       for (int end = kPageRows; end - kPageRows < rows; end += kPageRows, ++table) {
-        if (*table >= first_block_ && end - kPageRows < old_rows) reads.push_back({*table, old_rows - end + 1});
+        const Read read{*table, old_rows - end + 1};
+        if (read.block < first_block_ || end - kPageRows >= old_rows) continue;
+        if (is_read(int(sequence), read.block, read.age)) reads.push_back(read);
       }
     }
     is_wanted_ = !reads.empty();

@@ -1,12 +1,14 @@
 #include "attention/layers.h"
 
+#include <array>
+
 #include "attention/fetcher.h"
 #include "attention/move_plan.h"
 
 namespace kvtide {
 
 AttentionLayers::AttentionLayers(const Kernels& kernels, ThreadPool& threads, const Pool& pool, float epsilon)
-    : context_{*kernels.attention, threads, pool, epsilon}, usable_(pool) {
+    : context_{*kernels.attention, threads, pool, epsilon}, usable_(pool), first_file_block_(pool.blocks) {
   require(pool.blocks >= 1, "the pool must have blocks");
   require(reinterpret_cast<uintptr_t>(pool.data) % sizeof(float) == 0 && pool.block_bytes % sizeof(float) == 0,
           "the pool is misaligned");
@@ -35,6 +37,7 @@ int AttentionLayers::add_group(const Shape& shape, Rope rope, GroupSettings sett
   const Rotations& rotations = same != rotations_.end() ? *same : rotations_.emplace_back(Rotations{std::move(rope)});
   groups_.emplace_back(context_, shape, rotations, std::move(settings));
   windows_.emplace_back(shape.layers, 1);
+  if (!sparse_) sparse_.emplace(context_, shape);
   return int(groups_.size()) - 1;
 }
 
@@ -79,7 +82,9 @@ void AttentionLayers::set_overflow(int first_block, int end_block) {
   require(first_block >= 0 && first_block <= end_block && end_block <= context_.pool.blocks,
           "the overflow must lie within the pool");
   usable_.blocks = end_block;
-  if (!fetcher_) fetcher_ = std::make_unique<Fetcher>(context_.pool, layer_bytes, first_block, windows_[0]);
+  if (fetcher_) return;
+  first_file_block_ = first_block;
+  fetcher_ = std::make_unique<Fetcher>(context_.pool, layer_bytes, first_block, windows_[0]);
 }
 
 void AttentionLayers::plan(const Step& step) {
@@ -87,8 +92,15 @@ void AttentionLayers::plan(const Step& step) {
   for (size_t group = 0; group < groups_.size(); ++group) {
     check_rows(step, group, groups_[group].shape(), std::ranges::max(windows_[group]), usable_);
   }
+  if (sparse_) check_budgets(step, shape(0), usable_, first_file_block_);
   step_ = &step;
-  if (fetcher_) fetcher_->start(step);
+  if (sparse_) sparse_->plan(step, first_file_block_, attends_to_all(std::ranges::max(windows_[0])));
+  if (fetcher_) {
+    int widest = 0;  // of the layers that skip nothing
+    for (const int window : windows_[0]) widest = attends_to_all(window) ? widest : std::max(widest, window);
+    fetcher_->start(
+        step, [&](int sequence, int block, int age) { return age < widest || !sparse_->may_skip(sequence, block); });
+  }
   for (Rotations& rotations : rotations_) rotations.compute(step.positions, context_.threads);
   for (size_t group = 0; group < groups_.size(); ++group) groups_[group].plan(step, group);
 }
@@ -96,7 +108,24 @@ void AttentionLayers::plan(const Step& step) {
 void AttentionLayers::run(int number, float* qkv, float* mixed, bool only_drawn) {
   const AttentionLayer& layer = layers_[number];
   if (fetcher_ && layer.group == 0 && layer.has_keys) fetcher_->reach(layer.index);
-  groups_[layer.group].run(layer, qkv, mixed, only_drawn);
+  const bool is_budgeted = layer.group == 0 && !step_->read_budgets.pages.empty();
+  const bool skips = is_budgeted && attends_to_all(layer.window);
+  const Attention attention = groups_[layer.group].run(layer, qkv, mixed, only_drawn, skips);
+  if (is_budgeted && layer.has_keys && attends_to_all(windows_[0][layer.index]))
+    sparse_->sketch(attention, layer.index);
+  if (skips) sparse_->run(attention, layer.index, only_drawn);
+}
+
+OverflowReads AttentionLayers::finish() { return sparse_ ? sparse_->finish() : OverflowReads{}; }
+
+void AttentionLayers::note_write(int block) {
+  require(sparse_ && block >= 0 && block < context_.pool.blocks, "a block is outside the pool");
+  sparse_->note_write(block);
+}
+
+void AttentionLayers::note_copy(int source, int target) {
+  require(sparse_ && all_below(std::array{source, target}, context_.pool.blocks), "a block is outside the pool");
+  sparse_->note_copy(source, target);
 }
 
 std::vector<int32_t> AttentionLayers::out_of_range() const {
@@ -114,6 +143,7 @@ void AttentionLayers::move_rows(std::span<const int64_t> sources, std::span<cons
   require(sources.size() == targets.size(), "each row to move needs a target");
   require(std::ranges::all_of(sources, is_inside) && std::ranges::all_of(targets, is_inside),
           "a row is outside the pool");
+  for (const int64_t row : targets) sparse_->note_write(int(row / kPageRows / sparse_->pages_per_block()));
   const PageFormat format = shape(0).format();
   const auto page = [&](int64_t row) { return usable_.data + row / kPageRows * format.bytes; };
   for (const std::vector<MoveRange>& round : plan_moves(sources, targets)) {

@@ -47,7 +47,7 @@ void PagedAttention::plan(const Step& step, size_t group) {
     if (lists.num_observers) observed_.push_back(&lists);
   }
   for (const Draw& draw : step.draws) tokens_[draw.token_index].is_drawn = true;
-  for (auto& [window, dense] : dense_plans_) dense.is_current = false;
+  for (auto& [key, dense] : dense_plans_) dense.is_current = false;
 }
 
 void PagedAttention::scale_queries(const QueryScaling& scaling) {
@@ -94,16 +94,23 @@ void PagedAttention::quantize_block(std::span<const uint16_t> halves, int first_
   }
 }
 
-const AttentionPlan& PagedAttention::plan_dense(int window) {
-  auto found = dense_plans_.find(window);
-  if (found == dense_plans_.end()) found = dense_plans_.emplace(window, DensePlan{AttentionPlan(limits_)}).first;
+const AttentionPlan& PagedAttention::plan_dense(int window, bool has_budgets) {
+  const std::pair key(window, has_budgets);
+  auto found = dense_plans_.find(key);
+  if (found == dense_plans_.end()) found = dense_plans_.emplace(key, DensePlan{AttentionPlan(limits_)}).first;
   auto& [plan, is_current] = found->second;
   if (is_current) return plan;
   plan.start(window);
   const int32_t* table = rows_->block_tables.data();
   for (size_t sequence = 0; sequence < rows_->row_counts.size(); ++sequence) {
     const int rows = rows_->row_counts[sequence];
-    if (rows) plan.add(table, first_tokens_[sequence], step_->token_counts[sequence], rows);
+    const int end_token = first_tokens_[sequence] + step_->token_counts[sequence];
+    // Each run of tokens that read all their pages.
+    for (int first = first_tokens_[sequence], end; rows && first < end_token; first = end + 1) {
+      end = has_budgets ? first : end_token;
+      while (end < end_token && !step_->read_budgets.pages[end]) ++end;
+      if (end > first) plan.add(table, first, end - first, rows - (end_token - end));
+    }
     table += ceil_div(rows, kPageRows);
   }
   plan.finish();
@@ -144,6 +151,7 @@ Attention PagedAttention::describe(const AttentionLayer& layer, float* qkv, floa
   attention.value_norm = layer.value_norm;
   attention.sinks = or_null(layer.sinks);
   attention.window = layer.window;
+  attention.sketch_width = shape_.sketch_width();
   attention.pages = pool_ + layer.index * shape_.layer_stride();
   attention.block_stride = context_.pool.block_bytes / sizeof(uint16_t);
   attention.qkv = qkv;
@@ -245,9 +253,10 @@ void PagedAttention::observe(const Attention& dense, int layer, float* scratch, 
   });
 }
 
-void PagedAttention::run(const AttentionLayer& layer, float* qkv, float* mixed, bool only_drawn) {
+Attention PagedAttention::run(const AttentionLayer& layer, float* qkv, float* mixed, bool only_drawn,
+                              bool has_budgets) {
   const int kv_heads = shape_.kv_heads;
-  const AttentionPlan& plan = plan_dense(layer.window);
+  const AttentionPlan& plan = plan_dense(layer.window, has_budgets);
   const size_t partial_floats = size_t(shape_.split_heads()) * partial_stride_;
   const size_t num_partials = plan.num_partials() + plan_listed(layer);
   const int task_heads = limits_.task_queries * shape_.split_heads() / kv_heads;
@@ -281,6 +290,7 @@ void PagedAttention::run(const AttentionLayer& layer, float* qkv, float* mixed, 
     const auto [query, kv_head] = listed_split_[index - dense_folds];
     fold(paged, *query, kv_head);
   });
+  return dense;
 }
 
 }  // namespace kvtide

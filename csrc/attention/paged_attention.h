@@ -58,7 +58,8 @@ class PagedAttention {
 
   const Shape& shape() const { return shape_; }
   void plan(const Step& step, size_t group);
-  void run(const AttentionLayer& layer, float* qkv, float* mixed, bool only_drawn);
+  // With `has_budgets`, it only stores the tokens that have one. It returns the layer as the kernels saw it.
+  Attention run(const AttentionLayer& layer, float* qkv, float* mixed, bool only_drawn, bool has_budgets);
   bool is_in_range(int sequence) const;
   void quantize_block(std::span<const uint16_t> halves, int first_position, std::span<uint16_t> block) const;
 
@@ -83,7 +84,7 @@ class PagedAttention {
   bool keys_turn(int layer) const { return settings_.uses_rope.empty() || settings_.uses_rope[layer]; }
   Attention describe_coding(int layer, const int32_t* positions, const float* rotations) const;
   void scale_queries(const QueryScaling& scaling);
-  const AttentionPlan& plan_dense(int window);
+  const AttentionPlan& plan_dense(int window, bool has_budgets);
   size_t plan_listed(const AttentionLayer& layer);
   Attention describe(const AttentionLayer& layer, float* qkv, float* mixed);
   Attention listed(Attention attention, int kv_head) const;
@@ -105,9 +106,9 @@ class PagedAttention {
   const GroupRows* rows_ = nullptr;
   std::span<const PageLists> page_lists_;
   std::vector<Token> tokens_;
-  std::vector<int> first_tokens_;          // for each sequence
-  std::map<int, DensePlan> dense_plans_;   // by window; one serves all layers and heads
-  std::vector<AttentionPlan> head_plans_;  // of the page lists, made anew for each layer
+  std::vector<int> first_tokens_;                          // for each sequence
+  std::map<std::pair<int, bool>, DensePlan> dense_plans_;  // one serves all layers and heads that plan alike
+  std::vector<AttentionPlan> head_plans_;                  // of the page lists, made anew for each layer
   std::vector<ForHead<AttentionTask>> listed_tasks_;
   std::vector<ForHead<Query>> listed_split_;
   std::vector<const PageLists*> observed_;

@@ -1,9 +1,15 @@
 #include "attention/shape.h"
 
+#include <functional>
+
 namespace kvtide {
 namespace {
 
 constexpr int kMaxRows = 1 << 26;  // far above any real use, and low enough that no index overflows
+
+bool are_increasing(std::span<const int32_t> values, int64_t limit) {
+  return all_below(values, limit) && std::ranges::adjacent_find(values, std::greater_equal()) == values.end();
+}
 
 void check_lists(const PageLists& lists, const Shape& shape, int64_t pool_pages, int num_tokens) {
   const size_t heads = size_t(shape.layers) * shape.kv_heads;
@@ -62,6 +68,28 @@ void check_rows(const Step& step, size_t group, const Shape& shape, int window, 
   }
   require(lists == step.page_lists.end(), "page lists must name the step's sequences, in order");
   require(num_blocks == block_tables.size(), "the block tables do not match the row counts");
+}
+
+void check_budgets(const Step& step, const Shape& shape, const Pool& pool, int first_file_block) {
+  require(are_increasing(step.spare_blocks, first_file_block), "spare blocks must be the pool's own, in order");
+  const auto& [budgets, sequences] = step.read_budgets;
+  if (budgets.empty()) return;
+  require(shape.pages_in(pool) <= INT32_MAX, "the pool is too large for a read budget");
+  require(budgets.size() == step.tokens.size(), "each token needs a read budget");
+  require(are_increasing(sequences, step.token_counts.size()), "read budgets must name the step's sequences, in order");
+  const int32_t *table = step.rows[0].block_tables.data(), *budget = budgets.data();
+  for (int sequence = 0; sequence < int(step.token_counts.size()); ++sequence) {
+    const int rows = step.rows[0].row_counts[sequence], pages = ceil_div(rows, kPageRows);
+    const bool is_named = std::ranges::binary_search(sequences, sequence);
+    require(!is_named || (rows && all_below({table, size_t(pages)}, pool.blocks)),
+            "a sequence with a read budget needs all its blocks, and no page lists");
+    for (int end_row = rows - step.token_counts[sequence] + 1; end_row <= rows; ++end_row, ++budget) {
+      require(!*budget || is_named, "a token has a read budget, but its sequence is not named");
+      require(!*budget || (*budget > kCertainPages && *budget < ceil_div(end_row, kPageRows)),
+              "a read budget must be at least 4 pages, and fewer than its token has");
+    }
+    table += pages;
+  }
 }
 
 }  // namespace kvtide

@@ -17,6 +17,7 @@ struct Shape {
   int parts() const { return is_latent ? 2 : 1; }
   int split_heads() const { return parts() * heads; }
   PageFormat format() const { return describe_page(head_dim, key_bits, value_bits); }
+  int sketch_width() const { return round_up(parts() * head_dim, kSketchGroup); }
   size_t page_stride() const { return format().bytes / sizeof(uint16_t); }
   size_t layer_stride() const { return kv_heads * page_stride(); }
   size_t group_stride() const { return layers * layer_stride(); }
@@ -25,5 +26,7 @@ struct Shape {
 
 // Of a step that is otherwise checked. No layer of the group sees more than `window` rows.
 void check_rows(const Step& step, size_t group, const Shape& shape, int window, const Pool& pool);
+// Of a step whose rows are checked. `shape` is the first group's, and the overflow starts at `first_file_block`.
+void check_budgets(const Step& step, const Shape& shape, const Pool& pool, int first_file_block);
 
 }  // namespace kvtide

@@ -10,6 +10,8 @@
 #include "attention/layers.cpp"
 #include "attention/paged_attention.cpp"
 #include "attention/shape.cpp"
+#include "attention/sparse/page_cache.cpp"
+#include "attention/sparse/sparse_attention.cpp"
 #include "experts.cpp"
 #include "matrices.cpp"
 #include "memory.cpp"
@@ -155,6 +157,7 @@ int run() {
   for (int left = next; left > 0; --left) step.rows.push_back({next, next, next});
   for (int left = next; left > 0; --left) step.page_lists.push_back({next, next, next, next, receive<float>()});
   step.states = {next, next, next, next};
+  step.read_budgets = {next, next};
   const StepResult result = model->run(step, logits);
   send(std::span(pool)), send(logits);
   for (const PageLists& lists : step.page_lists) send(lists.attention);
@@ -178,6 +181,8 @@ int main() {
                                                           METHOD(place_codes),
                                                           METHOD(join_matrices),
                                                           METHOD(weight_bytes),
+                                                          METHOD(note_write),
+                                                          METHOD(note_copy),
                                                           METHOD(embed),
                                                           METHOD(norm),
                                                           METHOD(linear),

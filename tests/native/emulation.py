@@ -124,19 +124,18 @@ class PipedModel:
 
     def run(self, *arguments):
         tokens, positions, slots, token_counts, row_counts, block_tables, draws, edits, logits = arguments[:9]
-        page_lists, masks, gate_logits, further_rows, states = arguments[9:]
+        page_lists, masks, gate_logits, further_rows, states, read_budgets, _ = arguments[9:]
         assert masks is gate_logits is None, "the driver has neither"
         rows = (slots, row_counts, block_tables), *further_rows
         step = tokens, positions, token_counts, draws, edits, len(rows), rows, len(page_lists), tuple(page_lists)
-        self._send(
-            "run", self._pool, logits, step, (states.blocks.shape[1], states) if states else (0, None, None, None)
-        )
+        states = (states.blocks.shape[1], states) if states else (0, None, None, None)
+        self._send("run", self._pool, logits, step, states, read_budgets or (None, None))
         for output in (self._pool, logits, *(lists.attention for lists in page_lists)):
             output = np.empty(0) if output is None else output
             output[...] = self._receive(output.dtype).reshape(output.shape)
         tokens, logprobs, *tops, out_of_range, _ = map(self._receive, (np.int32, np.float32) * 2 + (np.int32,) * 2)
         tops = [top.reshape(len(tokens), top.size // max(len(tokens), 1)) for top in tops]
-        return tokens, logprobs, *tops, out_of_range.tolist()
+        return tokens, logprobs, *tops, out_of_range.tolist(), (0, 0, 0)
 
     def _call(self, *arguments):
         with self._pipe_lock:

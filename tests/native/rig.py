@@ -68,7 +68,8 @@ def add_matrix(model, matrix, target=FLOAT32, gated=False):
 
 def run(model, step, logits=ABSENT):
     arrays = *step[:6], step.draws.view(np.uint8), step.edits.view(np.uint8), logits
-    *samples, out_of_range = model.run(*arrays, step.page_lists, step.masks, None, step.further_rows, step.states)
+    options = step.page_lists, step.masks, None, step.further_rows, step.states, step.read_budgets, step.spare_blocks
+    *samples, out_of_range, _ = model.run(*arrays, *options)
     return StepResult(*samples, out_of_range=out_of_range)
 
 

@@ -41,6 +41,7 @@ MODELS = {
     "wide": sharing(512),
     "sinks": (AttentionSpec(4, 2, 20, ROPE, sinks=True), AttentionSpec(4, 2, 20, ROPE, window=33, sinks=True)),
     "many heads": (AttentionSpec(128, 1, 4, ROPE, window=50),),
+    "seven heads": (AttentionSpec(14, 2, 80, ROPE),),
     "latent": (AttentionSpec(3, 1, 18, PARTIAL, latent=LATENT, sinks=True, score_scale=0.2),),
     "wide latent": (AttentionSpec(2, 1, 288, PARTIAL, latent=LATENT),),
     "latent of many heads": (AttentionSpec(101, 1, 6, ROPE, window=35, latent=LATENT),),
@@ -50,7 +51,7 @@ MODELS = {
 class Layers(HostPool):
     """Each layer attends to an embedding of its own. The logits are a projection of all their outputs."""
 
-    def __init__(self, name, pool_format, kind=Pages):
+    def __init__(self, name, pool_format, kind=Pages, blocks=12):
         random, mixers = np.random.default_rng(1), MODELS[name]
         self.spec = spec = ModelSpec(VOCAB, 1, tuple(LayerSpec(mixer, None) for mixer in mixers), EPSILON, 2048, False)
 
@@ -63,7 +64,7 @@ class Layers(HostPool):
             stats = means[0], scales[0], means[1], scales[1], rope_frequencies(group)[0], "", means[2]
             return kind(replace(group.layout, format=pool_format), ChannelStats(*stats))
 
-        super().__init__(spec.cache, [pages_of(group) for group in spec.groups], 12 * len(spec.groups))
+        super().__init__(spec.cache, [pages_of(group) for group in spec.groups], blocks * len(spec.groups))
         self.layers = []
         for index, mixer in enumerate(mixers):
             has_keys = mixer.keys_from is None
@@ -85,8 +86,8 @@ class Reference(Layers):
 
 
 class Native(Layers):
-    def __init__(self, name, pool_format, isa, threads=2):
-        super().__init__(name, pool_format)
+    def __init__(self, name, pool_format, isa, threads=2, blocks=12):
+        super().__init__(name, pool_format, blocks=blocks)
         self.model = model = _native.Model(isa, threads, self.pool.view(np.uint16).reshape(len(self.pool), -1), EPSILON)
         add_groups(model, self.spec, self.pages, share_pages=True)
         mixed = [record_attention(model, model.embed(add_matrix(model, table)), layer) for table, layer in self.layers]

@@ -72,7 +72,9 @@ struct LatentTile : SpanTile {
 
  private:
   int written_rows(int page) const { return min(kPageRows, rows.end - page * kPageRows); }
-  PageSquares open(int page) const { return {attention, pages[page], written_rows(page), is_first_span && page == 0}; }
+  PageSquares open(int page) const {
+    return {attention, 0, pages[page], written_rows(page), is_first_span && page == 0};
+  }
 };
 
 // Padded, and in the space in which PageSquares gives the rows.

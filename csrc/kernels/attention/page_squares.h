@@ -39,10 +39,10 @@ inline void transpose(const Square& source, Square& target) {
 // Rows that were never written may come out as anything.
 class PageSquares {
  public:
-  PageSquares(const Attention& attention, const uint16_t* page, int written_rows, bool is_first_page)
+  PageSquares(const Attention& attention, int kv_head, const uint16_t* page, int written_rows, bool is_first_page)
       : attention_(attention), halves_(page), is_first_page_(is_first_page) {
     if (!attention.format.is_coded) return;
-    const HeadProfile profile(attention, 0);
+    const HeadProfile profile(attention, kv_head);
     enter(profile.value_means, profile.value_scales, value_centre_);
     for (int row = 0; row < written_rows; ++row) {
       if (row && anchor(row) == anchor(row - 1)) continue;

@@ -16,6 +16,11 @@ constexpr int kAttentionStride = 544;  // of scratch rows: holds a span or a par
 constexpr int kFineRows = 2, kHeaderBytes = 4, kAnchorTokens = 256, kAnchors = 4096, kNoFine = 0x88;
 constexpr int kProfileRows = 5;  // key means and scales, value means and scales, query means
 
+// As in sketches.py. A token under a read budget is certain to read its first page and its latest ones.
+constexpr int kLatestPages = 2, kCertainPages = kLatestPages + 1, kSketchChannelBytes = kPageRows / 4 + 4;
+// A sketch is its channels' float16 means, then their steps, then for each group of channels a word of codes a row.
+constexpr int kSketchGroup = 16;
+
 // The keys of a page, or its values.
 struct PageSide {
   int bits, row_bytes;
@@ -60,6 +65,7 @@ struct Attention {
   // If set, `attend` also leaves its base-2 scores here, as [the task's query heads][score_stride], in whole spans.
   float* scores = nullptr;
   size_t score_stride = 0;
+  int sketch_width = 0;  // channels, in whole groups
 };
 
 struct Query {
@@ -78,6 +84,18 @@ struct AttentionTask {
   const AttentionTask* next = nullptr;  // for prefetching
 };
 
+// Some pages, for one token's queries of one KV head.
+struct SketchTask {
+  int token, kv_head;
+  const uint8_t* const* sketches;  // each is `offset` further on
+  size_t offset;
+  int num_pages;
+  // [query head][2][stride]: each page's highest score, then the sum of its rows' weights beside that score.
+  float* scores;
+  size_t stride;                     // holds whole groups
+  const SketchTask* next = nullptr;  // for prefetching; it must be set
+};
+
 struct AttentionKernels {
   // Rotates one KV head's queries and key, and writes its key and value to the slot. False if they are out of range.
   bool (*rotate_and_store)(const Attention&, int token, int kv_head, int slot);
@@ -89,6 +107,16 @@ struct AttentionKernels {
   // Adds the softmax of these rows' scores, which it overwrites, to `sums`. Both are padded to whole pages.
   // The sink takes its share, unless it is -inf.
   void (*add_softmax)(float* scores, int first_row, int end_row, float sink, float* sums);
+
+  // Of a full page that is not its sequence's first.
+  void (*sketch_page)(const Attention&, int kv_head, const uint16_t* page, uint8_t* sketch);
+  void (*score_pages)(const Attention&, const SketchTask&);
+  // Turns all of a token's `scores`, which it overwrites, into `stride` shares, padded with zeros. The first partial of
+  // `certain` is that of the rows that are always read.
+  void (*sum_shares)(const Attention&, const Query& certain, int kv_head, float* scores, int num_pages, size_t stride,
+                     float* shares);
+  // Of whole groups of shares. The greatest has rank 1.
+  float (*nth_greatest)(const float* shares, size_t count, int rank);
 };
 
 }  // namespace kvtide

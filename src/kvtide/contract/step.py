@@ -120,6 +120,9 @@ class Step(NamedTuple):
     further_rows: Sequence[Rows] = ()  # for each group after the first
     states: States | None = None  # if the model has any
     read_budgets: ReadBudgets | None = None  # needs a backend without `Backend.budget_obstacle`
+    # Increasing: empty blocks of the pool, in which the backend may keep copies of the overflow's pages. It may count
+    # on a copy for as long as every step names its block, and nothing else writes there.
+    spare_blocks: Sequence[int] = ()
 
 
 class OverflowReads(NamedTuple):

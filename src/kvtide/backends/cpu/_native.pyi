@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.contract.step import Floats, Ints, Longs, Masks, PageLists, Rows, States
+from kvtide.contract.step import Floats, Ints, Longs, Masks, PageLists, ReadBudgets, Rows, States
 
 _Activation = tuple[int, float, float]  # kind, alpha, limit
 # Bits, group, levels, the scales' type, zero, has zeros, has factors, has offsets, whether factors form pairs.
@@ -115,6 +115,10 @@ class Model:
     def head(self, x: int, gain: Floats, matrix: int, /, scale: float = 1, cap: float | None = None) -> None: ...
     def set_gate(self, layer: int, x: int, gain: Floats, matrix: int, bias: Floats, /) -> None: ...
     def move_rows(self, sources: Longs, targets: Longs, /) -> None: ...
+    def note_write(self, block: int, /) -> None:
+        """The block has been written from outside. Any thread may call it, during a step too."""
+    def note_copy(self, source: int, target: int, /) -> None: ...
+    def sketch_bytes(self) -> int: ...
     def quantize_block(
         self, halves: NDArray[np.uint16], first_position: int, block: NDArray[np.uint16], /, group: int = 0
     ) -> None: ...
@@ -134,5 +138,7 @@ class Model:
         gate_logits: Floats | None = None,
         further_rows: Sequence[Rows] = (),
         states: States | None = None,
+        read_budgets: ReadBudgets | None = None,
+        spare_blocks: Sequence[int] = (),
         /,
-    ) -> tuple[Ints, Floats, Ints, Floats, list[int]]: ...
+    ) -> tuple[Ints, Floats, Ints, Floats, list[int], tuple[int, int, int]]: ...

@@ -10,7 +10,7 @@ from kvtide.backends.cpu.packing import ABSENT, CODES_VERSION, QUANTIZER_VERSION
 from kvtide.backends.cpu.recorder import FEATURES, Recorder
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.contract.pages import Halves, Pages
-from kvtide.contract.step import Floats, Longs, Step, StepResult
+from kvtide.contract.step import Floats, Longs, OverflowReads, Step, StepResult
 from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.checkpoints.weight import Weight
 from kvtide.models.config import ModelConfig
@@ -31,6 +31,8 @@ def choose_isa() -> str:
 
 class CpuBackend(HostPool):
     """Records the decoder at load. A step is then one native call, sampling included, without the GIL."""
+
+    budget_obstacle = None
 
     def __init__(
         self,
@@ -82,7 +84,7 @@ class CpuBackend(HostPool):
             gate_logits = np.empty((len(step.tokens), *self.pages[0].layout.shape[:2]), np.float32)
         self._follow_overflow()
         self._check_weights()  # reading a mapped file that was cut short would kill the process
-        tokens, logprobs, top_tokens, top_logprobs, out_of_range = self._model.run(
+        tokens, logprobs, top_tokens, top_logprobs, out_of_range, reads = self._model.run(
             *step[:6],
             step.draws.view(np.uint8),
             step.edits.view(np.uint8),
@@ -92,9 +94,26 @@ class CpuBackend(HostPool):
             gate_logits,
             step.further_rows,
             step.states,
+            step.read_budgets,
+            step.spare_blocks,
         )
         self._check_weights()  # before anything that the step computed is sent or stored
-        return StepResult(tokens, logprobs, top_tokens, top_logprobs, gate_logits, logits, out_of_range)
+        overflow_reads = OverflowReads(*reads) if any(reads) else None
+        return StepResult(tokens, logprobs, top_tokens, top_logprobs, gate_logits, logits, out_of_range, overflow_reads)
+
+    @property
+    def sketch_bytes(self) -> int:
+        """The memory that sketches have taken so far."""
+        return self._model.sketch_bytes()
+
+    def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
+        super().copy_blocks(copies)
+        for source, target in copies:
+            self._model.note_copy(source, target)
+
+    def write_block(self, block: int, contents: Halves) -> None:
+        super().write_block(block, contents)
+        self._model.note_write(block)
 
     def move_rows(self, sources: Longs, targets: Longs) -> None:
         self._follow_overflow()
