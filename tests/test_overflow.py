@@ -14,9 +14,9 @@ import pytest
 
 from kvtide import LLM, SamplingParams
 from kvtide.backends.overflow_file import OverflowFile
+from kvtide.contract.step import ReadBudgets
 from kvtide.models.config import ModelConfig
 from kvtide.support.errors import DiskFullError, KvtideError
-from testkit.page_cache import drop_page_cache
 from tests.backends.harness import logits_of, make_step
 from tests.native.rig import load_cpu, random_tokens
 from tests.server.harness import COMPLETIONS, MODEL, serving
@@ -48,6 +48,8 @@ def open_files(folder, process="self"):
     [
         {},
         {"speculate": 4},
+        {"kv_read_budget": 192},
+        {"kv_read_budget": 128, "speculate": 4, "kv_cache_dtype": "int4"},
         *({"kv_cache_dtype": name} for name in ("int8", "k8v4", "int4")),
         {"backend": "reference", "threads": None},
     ],
@@ -105,8 +107,48 @@ def test_blocks_that_have_left_the_page_cache_come_back_the_same(tiny_model, tmp
     file.resize(31)
     expected = logits_of(backend, make_step([PROMPT], tables=tables))
     for _ in range(3):
-        drop_page_cache(file, backend.pool)
+        file.drop_page_cache()
         assert np.array_equal(logits_of(backend, make_step([PROMPT], [999], tables)), expected)
+
+
+def test_chosen_pages_are_cached_in_spare_blocks_until_either_is_written(tiny_model, tmp_path):
+    file = OverflowFile(tmp_path, 31, ModelConfig.read(tiny_model).cache.block_bytes)
+    backend, plain = load_cpu(tiny_model, 9, overflow=file), load_cpu(tiny_model, 40)
+    file.resize(31)
+    tables, spare = [[*range(9, 40), 0]], range(1, 9)
+    pages = np.prod(backend.layout.block.shape[:2]) * 7  # the eighth is in the pool
+
+    def prefill(prompt):
+        for one in (backend, plain):
+            one.run(make_step([prompt], tables=tables)._replace(read_budgets=budgets([0] * len(prompt))))
+        assert backend.sketch_bytes
+
+    def budgets(pages):
+        return ReadBudgets(np.int32(pages), np.int32([0]))
+
+    def misses(spare):
+        step = make_step([PROMPT], [999], tables)._replace(read_budgets=budgets([8]), wants_logits=True)
+        result = backend.run(step._replace(spare_blocks=spare))
+        assert np.array_equal(result.logits, plain.run(step).logits)
+        hits, misses, num_bytes = result.overflow_reads
+        assert hits + misses == pages
+        assert num_bytes >= misses * backend.layout.block.page_bytes
+        return misses
+
+    backend.run(make_step([PROMPT], tables=tables))
+    assert backend.sketch_bytes == 0
+    prefill(PROMPT)
+    file.drop_page_cache()
+    assert [misses(()), misses(spare), misses(spare)] == [pages, pages, 0]
+    backend.write_block(1, np.full_like(backend.pool[0], np.nan))
+    assert [misses(spare) > 0, misses(spare)] == [True, 0]
+    backend.pool[1:3] = np.nan  # as by a step in which they are not spare
+    assert [misses(spare[2:]) > 0, misses(spare) > 0, misses(spare)] == [True, True, 0]
+    for one in (backend, plain):
+        one.copy_blocks([(block + 1, block) for block in range(9, 39)])
+    assert misses(spare) > pages / 2
+    prefill(PROMPT[::-1])
+    assert misses(spare) == pages
 
 
 def test_a_file_that_cannot_grow_fails_that_request_alone(tiny_model, small_pool, tmp_path, monkeypatch):

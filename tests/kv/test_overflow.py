@@ -14,6 +14,7 @@ from kvtide.engine.core import Engine
 from kvtide.kv.offload.offloader import Offloader
 from kvtide.kv.offload.overflow import OverflowManager
 from kvtide.kv.retention import NO_POLICIES
+from kvtide.kv.table import CacheOptions
 from kvtide.support.errors import DiskFullError, InvalidRequestError
 from tests.engine import test_state_machine as machines
 from tests.engine.fake import VOCAB_SIZE, Client, ask, make_backend, make_cache, text
@@ -34,12 +35,24 @@ class OverflowRig(Rig):
             guess = BLOCK_TOKENS * SECONDS_PER_TOKEN
             self.offloader = Offloader(tiers, backend.layout, backend, guess, clock=clock, start_workers=workers)
         self.cache = OverflowManager(
-            num_blocks, overflow_blocks, self._resize, prefix_caching=prefix_caching, tiers=self.offloader, clock=clock
+            num_blocks,
+            overflow_blocks,
+            self._resize,
+            caches_pages=True,
+            prefix_caching=prefix_caching,
+            tiers=self.offloader,
+            clock=clock,
         )
         defaults = {"vocab_size": VOCAB_SIZE, "max_model_len": 4096}
         cache = make_cache(self.cache, backend, policies, warming=config.pop("kv_warming", False))
         Client.__init__(self, Engine(EngineConfig(**defaults | config), backend, cache))
         self.errors, self.engine.step = {}, self._step_apart_from_errors
+        self._run, backend.run = backend.run, self._run_and_spoil_the_spare
+
+    def _run_and_spoil_the_spare(self, step):
+        self.spare = [*step.spare_blocks]
+        self.engine.backend.pool[self.spare] = np.nan
+        return self._run(step)
 
     def _resize(self, num_blocks):
         if num_blocks > max(self.disk_blocks, self.file_blocks):
@@ -79,6 +92,20 @@ def test_a_long_sequence_keeps_its_newest_blocks_in_half_the_pool_and_lets_short
     rig.run(short)
     assert rig.finish_order == [short, long]
     assert rig.engine.stats.preemptions == 0
+
+
+def test_a_long_sequence_that_skips_pages_lends_its_share_and_every_empty_block():
+    rig = OverflowRig(num_blocks=16)
+    rig.ask(text(500, 2))  # its cached blocks fill the pool
+    long, short = ask(text(1000), 300, kv_cache=CacheOptions(read_budget=128)), ask(text(300, 1), 4)
+    rig.add(long)
+    rig.step(50)
+    assert (sum(rig.in_pool()), len(rig.spare)) == (3, 5)
+    rig.run(short)
+    assert rig.finish_order[1:] == [short, long]
+    assert rig.engine.stats.preemptions == 0
+    rig.ask(text(1000))
+    assert not rig.spare
 
 
 def test_a_long_conversation_returns_to_its_cached_blocks_until_another_needs_their_room():

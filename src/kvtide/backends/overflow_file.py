@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from kvtide.support.errors import KvtideError
@@ -31,6 +32,8 @@ class OverflowFile:
         self.num_blocks = num_blocks
         self.num_reserved = 0
         self._block_bytes = block_bytes
+        self._mapping: Callable[[], mmap.mmap | None] = lambda: None
+        self._start = 0  # of the file in that
         try:
             if not os.path.lexists(self.folder):
                 self.folder = self.folder.parent
@@ -63,7 +66,15 @@ class OverflowFile:
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE, 0, start)
             memory.madvise(mmap.MADV_RANDOM, start, file_bytes)
+        self._mapping, self._start = weakref.ref(memory), start
         return memoryview(memory)[padding:]
+
+    def drop_page_cache(self) -> None:
+        """Make the file cold, for a measurement. Call it between steps."""
+        os.fsync(self.descriptor)
+        if memory := self._mapping():  # mapped pages stay cached whatever the advice
+            memory.madvise(mmap.MADV_DONTNEED, self._start)
+        os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def resize(self, num_blocks: int) -> None:
         """Reserve or give back disk space. After an OSError, nothing has changed."""

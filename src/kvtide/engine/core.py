@@ -113,6 +113,8 @@ class Engine:
             if not (chunks := self._schedule(deltas)):
                 return deltas
             batch = Batch(chunks)
+            if spare := self.cache.blocks.spare_blocks():
+                batch.step = batch.step._replace(spare_blocks=spare)
             self.meter.lap("prepare")
             pending = self.backend.submit(batch.step)
         self._ahead = self._submit_next(batch) if self.backend.overlaps else None

@@ -177,6 +177,10 @@ class BlockManager:
         copies, self._copies = self._copies, []
         return copies
 
+    def spare_blocks(self) -> Sequence[int]:
+        """For `Step.spare_blocks`, once the copies have been performed."""
+        return ()
+
     def receive(self) -> None:
         """Take in the blocks that the tiers have delivered."""
         if not self.tiers:

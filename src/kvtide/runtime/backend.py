@@ -81,6 +81,7 @@ class LoadedBackend:
     isa: str
     flops: float
     resize_overflow: Callable[[int], None] | None = None
+    caches_pages: bool = False  # of the overflow, in `Step.spare_blocks`
     quantizer: GroupQuantizer | None = None  # faster than NumPy's
     gpu: GpuMonitor | None = None
     budget_obstacle: str | None = None  # beside the backend's own
@@ -158,6 +159,7 @@ def prepare_host_backend(wanted: BackendConfig) -> Callable[[Sequence[Pages]], L
             isa=isa,
             flops=THREAD_FLOPS * (threads or 1),
             resize_overflow=overflow.resize if overflow else None,
+            caches_pages=isinstance(backend, CpuBackend),
             quantizer=quantizer,
             budget_obstacle=obstacle,
         )

@@ -143,7 +143,12 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
     codecs, joint = make_codecs(*coded), make_joint_codecs(*coded) or ()
     make_cache: Callable[..., BlockManager] = BlockManager
     if loaded.overflow_blocks:
-        make_cache = partial(OverflowManager, overflow_blocks=loaded.overflow_blocks, resize=loaded.resize_overflow)
+        make_cache = partial(
+            OverflowManager,
+            overflow_blocks=loaded.overflow_blocks,
+            resize=loaded.resize_overflow,
+            caches_pages=loaded.caches_pages,
+        )
     cache = make_cache(
         num_blocks,
         prefix_caching=settings.enable_prefix_caching,

@@ -15,6 +15,7 @@ from itertools import islice
 from typing import Any
 
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
+from kvtide.contract.sketches import LATEST_PAGES
 from kvtide.kv.blocks import BlockManager, Match
 from kvtide.kv.eviction.policy import EvictionPolicy
 from kvtide.kv.pool import BlockPool
@@ -44,6 +45,12 @@ class TwoRegionPool(BlockPool):
     @property
     def room(self) -> int:
         return len(self._vacant) + len(self._idle)
+
+    def spare(self, least: int, tenant: bytes) -> list[int]:
+        """The pool's empty blocks, of which evictions make at least this many if they can."""
+        for _ in range(min(least, self.num_free) - self.num_empty):
+            self.evict_one(tenant)
+        return sorted(self._empty)
 
     def reserve(self, count: int) -> int:
         """Have this many overflow blocks vacant, if the cap and the disk allow it. Return the room."""
@@ -130,15 +137,31 @@ class TwoRegionPool(BlockPool):
 
 
 class OverflowManager(BlockManager):
-    """Long tables together keep their newest blocks in half of the pool, which leaves the rest to short ones."""
+    """Long tables together keep their newest blocks in half of the pool, which leaves the rest to short ones.
+
+    One that skips pages keeps them only until they are sketched. The rest of its share is left empty, and the backend
+    caches its most wanted pages there, and in any other empty block until that is allocated.
+    """
 
     pool: TwoRegionPool
 
-    def __init__(self, num_blocks: int, overflow_blocks: int, resize: Resize | None = None, **options: Any) -> None:
-        """`resize` may be left out where the whole overflow exists from the start."""
+    def __init__(
+        self,
+        num_blocks: int,
+        overflow_blocks: int,
+        resize: Resize | None = None,
+        *,
+        caches_pages: bool = False,
+        **options: Any,
+    ) -> None:
+        """`resize` may be left out where the whole overflow exists from the start.
+
+        `caches_pages` is whether the backend has a use for spare blocks.
+        """
         super().__init__(num_blocks, **options)
         self.overflow_blocks = overflow_blocks
         self.pool = TwoRegionPool(num_blocks, self.policy, self._on_evict, overflow_blocks, resize or (lambda _: None))
+        self._caches_pages = caches_pages
         self._long: dict[BlockTable, None] = {}
         self._may_spill = self._may_trim = False
 
@@ -186,6 +209,13 @@ class OverflowManager(BlockManager):
             self.pool.trim()
         return super().take_copies()
 
+    def spare_blocks(self) -> Sequence[int]:
+        if not (tables := [table for table in self._long if self._lends(table)]):
+            return ()
+        # What a table shares with others cannot leave the pool, and takes up its share.
+        unused = (self._share(table) - sum(block < self.num_blocks for block in table.blocks) for table in tables)
+        return self.pool.spare(sum(unused), tables[0].tenant)
+
     def release(self, table: BlockTable) -> None:
         super().release(table)
         self._may_trim |= table in self._long or self._is_long(len(table.tokens))
@@ -207,17 +237,29 @@ class OverflowManager(BlockManager):
         """In the pool, for a table that has it to itself."""
         return self.num_blocks - self.blocks_beside(num_tokens)
 
+    def _share(self, table: BlockTable) -> int:
+        """Of the pool, for a long table."""
+        return max(1, self._room_for(len(table.tokens)) // (2 * len(self._long)))
+
+    def _lends(self, table: BlockTable) -> bool:
+        return self._caches_pages and len(table.tokens) >= table.skips_from
+
+    def _newest(self, table: BlockTable, room: int) -> int:
+        """How many of its blocks a long table keeps in this much room."""
+        return min(room, LATEST_PAGES + 1) if self._lends(table) else room
+
     def _extend(self, table: BlockTable, num_tokens: int) -> None:
         if self._is_long(num_tokens) and (count := blocks_for(num_tokens) - len(table.blocks)) > 0:
             self._long[table], self._may_spill = None, True
-            if (older := count - max(0, self.num_free - self.blocks_beside(num_tokens)) // 2) > 0:
+            room = max(0, self.num_free - self.blocks_beside(num_tokens)) // 2
+            if (older := count - self._newest(table, room)) > 0:
                 table.blocks += self.pool.allocate_overflow(min(older, self.pool.reserve(older)), table.tenant)
         super()._extend(table, num_tokens)
 
     def _spill(self, table: BlockTable) -> bool:
         """Move some of the table's oldest blocks out of the pool. Return whether more could follow."""
         in_pool = [index for index, block in enumerate(table.blocks) if block < self.num_blocks]
-        excess = in_pool[: -max(1, self._room_for(len(table.tokens)) // (2 * len(self._long)))]
+        excess = in_pool[: -self._newest(table, self._share(table))]
         # Other tables and the tiers' writers know a block by its number, so what they use stays where it is.
         busy = set(self.tiers.blocks_in_transfer()) if self.tiers and excess else set()
         movable = [
