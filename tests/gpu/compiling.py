@@ -22,14 +22,18 @@ from kvtide.backends.torch import kernels
 from kvtide.backends.torch.batch import make_batch, pack, unpack
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.blocks.pool import Pool
+from kvtide.backends.torch.blocks.sketches import SketchStore
 from kvtide.backends.torch.devices.base import Device, InlineStream
 from kvtide.backends.torch.kernels.products import multiply_experts
 from kvtide.backends.torch.model import Extras, Model
+from kvtide.backends.torch.operands import FarPages, Skipping
+from kvtide.backends.torch.readers import Reading
 from kvtide.backends.torch.sampling import sample
 from kvtide.backends.torch.weights.loading import Packer
 from kvtide.contract.step import EDIT, Masks, PageLists, States
 from kvtide.models.layers import ExpertsSpec, LatentSpec, LayerSpec, RecurrenceSpec, RopeSpec
 from kvtide.models.weights import load_weights
+from tests.gpu.check.budgets import with_budgets
 from tests.gpu.check.packed import random_weight
 from tests.gpu.check.rig import LLAMA_8B, RandomCheckpoint, make_pages, make_step, vary
 
@@ -105,8 +109,11 @@ def launch_everything(config, page_format):
         edits=np.zeros(1, EDIT),
         masks=Masks(np.zeros(1, np.int32), np.zeros((1, config.vocab_size // 32), np.int32)),
     )
-    batch = make_batch(step, model.tilings)
-    extras = Extras(observed=torch.empty(512, device="meta"))
+    step = with_budgets(step, [9] + [0] * 101)
+    batch, words = make_batch(step, model.tilings), SketchStore(device, model.heads[0], 100).words
+    batch = Reading(step, lambda _, entries: entries).add_to(batch, model.tilings[0])
+    far = FarPages(pool.layer_of(pool.storage, 0), 0, torch.empty(100, dtype=torch.int64, device="meta"))
+    extras = Extras(observed=torch.empty(512, device="meta"), skipping=lambda _: Skipping(words, far))
     batch = unpack(device.compute.upload(pack(batch)), batch)
     sample(model.forward(batch, pool.pages, batch.owners.new_empty(3), extras), weights.head, step, device)
     pool.move_rows(np.arange(3), np.arange(3, 6))

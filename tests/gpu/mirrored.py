@@ -18,7 +18,7 @@ class MirroredBackend:
     def __init__(self, config, checkpoint, num_blocks, pages=None, quantization=None):
         device = open_any_device(os.environ.get("KVTIDE_TEST_DEVICE", "cpu"))
         model = Model(config, read_weights(checkpoint, config, device, torch.float32, quantization), device, pages)
-        self._backend = TorchBackend(model, num_blocks, Options(graph_tokens=2))
+        self._backend = TorchBackend(model, num_blocks, Options(graph_tokens=2, has_sketches=True))
         self.pool = np.zeros((num_blocks, *model.layout.block.shape), np.float16)
 
     def __getattr__(self, name):

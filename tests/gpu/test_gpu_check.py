@@ -50,6 +50,7 @@ def test_it_runs_with_only_torch_and_numpy_and_says_what_it_skips(tmp_path):
         "ok       the order of copies and computations",
         "skipped  the conformance suite in tests/backends, for want of pytest, transformers",
         "measured decode attention, k8v4, 2 x 300 rows",
+        "measured the same with 4 pages read",
         "measured experts, a batch of 3",
         "measured one stream on Q4_K weights",
         "measured restoring 128 tokens",

@@ -45,10 +45,19 @@ INTERPRETED = [
     *(f"squeezing to {bits} bits, odd heads" for bits in (8, 4)),
     "copies to and from host memory",
     "a sequence out of range, in graphs and a step ahead",
+    "a read budget, int4, odd latent heads",
+    "a read budget, float16, odd heads",
+    "a read budget in graphs, a step ahead",
+    "a read budget over one layer's overflow",
     "a model with state, float16",
     "a model with windows, int8",
 ]
-_OF_PAGES = {"_store", "_attend", "_merge", "_observe", "_move", "_copy"}
+_OF_PAGES = {"_store", "_attend", "_merge", "_observe", "_move", "_copy"} | {
+    "_sketch",
+    "_score_pages",
+    "_choose",
+    "_fetch",
+}
 _OF_ALL = _OF_PAGES | {"_convert", "_route", "_group", "_multiply", "_combine", "_convolve", "_scan"}
 # Every kernel for both architectures, each format for one, and the wide heads where they take the most shared memory.
 COMPILED = {
@@ -115,7 +124,9 @@ def test_every_kernel_compiles_ahead_of_time(compiled, case):
     assert {each["name"] for each in kernels} == COMPILED[case]
     for kernel in kernels:
         assert kernel["binary_bytes"] > 1000 and kernel["shared_bytes"] <= LEAST_SHARED_BYTES, kernel
-        assert kernel["has_tensor_cores"] == (kernel["name"] in ("_attend", "_observe", *PRODUCTS)), kernel
+        assert kernel["has_tensor_cores"] == (kernel["name"] in ("_attend", "_observe", "_score_pages", *PRODUCTS)), (
+            kernel
+        )
         assert kernel["has_wide_loads"] or kernel["name"] not in ("_attend", "_copy", "_scan", *PRODUCTS), kernel
 
 

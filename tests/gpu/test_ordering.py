@@ -8,7 +8,7 @@ import pytest
 from kvtide.backends.torch import portable
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.contract.step import NO_BLOCK
-from tests.gpu.check import hybrids, steps
+from tests.gpu.check import budgets, hybrids, steps
 from tests.gpu.check.rig import TINY, make_step
 from tests.gpu.check.steps import Pair, random_tokens
 from tests.gpu.late import LateDevice, LateStream
@@ -26,6 +26,9 @@ SCENARIOS = {
     "decoding with state": partial(hybrids.check_model, config=hybrids.EVERYTHING),
     "restoring a hybrid": partial(hybrids.check_restoring, bits=8),
     "a hybrid's overflow": hybrids.check_overflow,
+    "a read budget": budgets.check_graphs,
+    "stale sketches": budgets.check_staleness,
+    "a read budget over the overflow": partial(budgets.check_overflow, config=TINY),
 }
 
 

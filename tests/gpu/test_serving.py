@@ -18,6 +18,7 @@ from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.backends.torch.model import choose_dtype
 from kvtide.engine.request import Request
 from kvtide.kv.offload.offloader import Offloader
+from kvtide.kv.table import CacheOptions
 from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import load
@@ -183,6 +184,29 @@ def test_a_gpu_serves_through_preemption(tiny_model, gpu, speculate):
         outputs = generate(runtime, prompt(30), prompt(10) * 3, prompt(28), max_tokens=45, temperature=0)
         assert runtime.engine.stats.preemptions
     assert_true_to(tiny_model, outputs)
+
+
+@pytest.mark.parametrize("settings", [{"speculate": 0}, {"num_blocks": 5, "kv_overflow": "memory"}])
+def test_a_read_budget_gives_what_it_gives_on_the_reference_backend(tiny_model, gpu, ahead, settings):
+    reply = {"max_tokens": 6, "logit_bias": {7: 100}}
+    with start(tiny_model, backend="reference", kv_read_budget=128) as runtime:
+        ((_, expected, _),) = generate(runtime, prompt(222), **reply)
+    with on_gpu(tiny_model, kv_read_budget=128, **settings) as runtime:
+        outputs = generate(runtime, prompt(222), **reply)
+        assert runtime.settings.kv_overflow or (ahead and runtime.engine.backend.steps["graph"] >= 5)
+    np.testing.assert_allclose(outputs[0][1], expected, atol=0.02)
+    with pytest.raises(AssertionError):
+        assert_true_to(tiny_model, outputs)
+
+
+def test_a_request_can_bring_a_read_budget_only_where_there_is_room_for_sketches(tiny_model, gpu):
+    request = Request(prompt(200), SamplingParams(), kv_cache=CacheOptions(read_budget=128))
+    with on_gpu(tiny_model) as runtime, pytest.raises(KvtideError, match="start with --kv-read-budget"):
+        runtime.engine.add(request)
+    with on_gpu(tiny_model, kv_read_budget=2048) as runtime:
+        runtime.engine.add(request)
+        held = runtime.plan.pool_bytes + runtime.engine.backend.blocks.sketches.words.nbytes
+        assert 63 * BLOCK_BYTES < held <= 64 * BLOCK_BYTES
 
 
 def test_dropping_rows_gives_what_it_gives_on_the_native_backend(tiny_model, gpu):

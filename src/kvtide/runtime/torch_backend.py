@@ -54,6 +54,7 @@ class TorchBuilder:
         self._options = Options(
             graph_tokens=graph_tokens * device.is_gpu,
             overflow_blocks=size_overflow(settings, layout, 0, wanted.max_model_len),
+            has_sketches=bool(settings.kv_read_budget),
         )
         self._buffers = {
             level: self._size_buffer(tier)
@@ -65,14 +66,14 @@ class TorchBuilder:
         self._check_overflow()
         asked = settings.kv_cache_memory_bytes
         if not device.is_gpu:
-            self._num_blocks = wanted.size_host_pool(weight_bytes + self._options.overflow_blocks * layout.block_bytes)
+            self._num_blocks = wanted.size_host_pool(weight_bytes + self._options.overflow_blocks * wanted.block_cost)
             return
         if asked is not None:
-            blocks_in("--kv-cache-memory-bytes", asked, layout.block_bytes)
+            blocks_in("--kv-cache-memory-bytes", asked, wanted.block_cost)
         self._budget = GpuMemoryBudget(
             cast("CudaDevice", device), settings.gpu_memory_utilization or DEFAULT_UTILIZATION
         )
-        pool = {"--kv-cache-memory-bytes": asked} if asked else {"one block": layout.block_bytes}
+        pool = {"--kv-cache-memory-bytes": asked} if asked else {"one block": wanted.block_cost}
         self._budget.require({"the weights": weight_bytes, "a step": RESERVED_BYTES, **self._beside_the_pool(), **pool})
 
     def build(self, pages: Sequence[Pages]) -> LoadedBackend:
@@ -84,7 +85,11 @@ class TorchBuilder:
             with self._budget.refusing_exhaustion():
                 model = self._load(pages)
                 num_blocks = self._budget.size_pool(
-                    model, settings.max_num_batched_tokens, self._beside_the_pool(), settings.kv_cache_memory_bytes
+                    model,
+                    settings.max_num_batched_tokens,
+                    self._beside_the_pool(),
+                    settings.kv_cache_memory_bytes,
+                    self._wanted.block_cost,
                 )
                 backend = TorchBackend(model, min(num_blocks, self._addressable_blocks()), self._options)
                 for level, (num_slots, _, is_on_device, bits) in self._buffers.items():
@@ -116,6 +121,9 @@ class TorchBuilder:
         return {
             "tiers": sum(each.num_slots * each.slot_bytes for each in self._buffers.values() if each.is_on_device),
             "two layers of the overflow": 2 * options.overflow_blocks * layout.block_bytes // layout.num_layers,
+            "the overflow's sketches": options.has_sketches
+            * options.overflow_blocks
+            * self._wanted.config.sketch_bytes,
         }
 
     def _check_overflow(self) -> None:

@@ -76,6 +76,8 @@ class Run:
             say(f"ok       the conformance suite: {output.splitlines()[-1]}")
 
     def measure_kernels(self):
+        from kvtide.contract.layout import blocks_for
+        from kvtide.contract.sketches import LEAST_PAGES
         from tests.gpu.check.measure import attention_rate, bandwidths, experts_rate, one_stream
         from tests.gpu.check.packed import SCHEMES
         from tests.gpu.check.rig import FORMATS
@@ -92,6 +94,10 @@ class Run:
             for num_sequences, num_rows in self.size.attention:
                 rate = attention_rate(self.device, self.size, page_format, num_sequences, num_rows)
                 report(f"decode attention, {page_format}, {num_sequences} x {num_rows:,} rows", rate)
+                if page_format == "float16":
+                    budget = max(LEAST_PAGES, blocks_for(num_rows) // 8)
+                    gain = attention_rate(self.device, self.size, page_format, num_sequences, num_rows, budget) / rate
+                    self.report(f"the same with {budget} pages read", f"{gain:.1f}x as fast", gain >= 2.5, "2.5x")
         for num_tokens in (1, self.size.batch):
             report(f"experts, a batch of {num_tokens}", experts_rate(self.device, self.size, num_tokens))
         for name in ("Q8_0", "Q4_K"):

@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from tests.gpu.check import experts, hybrids, kernels, packed, recurrences, steps
+from tests.gpu.check import budgets, experts, hybrids, kernels, packed, recurrences, steps
 from tests.gpu.check.rig import open_any_device
 
 _MAX_PROCESSES = 8  # each takes about 1 GiB of the GPU
@@ -30,7 +30,7 @@ def run_checks(device_name):
 @cache
 def _checks(device_name):
     device = open_any_device(device_name)
-    modules = kernels, experts, packed, recurrences, steps, hybrids
+    modules = kernels, experts, packed, recurrences, steps, hybrids, budgets
     return dict(each for module in modules for each in module.checks(device))
 
 

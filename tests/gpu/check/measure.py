@@ -10,8 +10,10 @@ import torch
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.batch import make_batch, pack, unpack
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
+from kvtide.backends.torch.blocks.sketches import SketchStore
 from kvtide.backends.torch.model import Model
-from kvtide.backends.torch.operands import ExpertWeights, Rope, Site
+from kvtide.backends.torch.operands import ExpertWeights, Rope, Site, Skipping
+from kvtide.backends.torch.readers import Reading
 from kvtide.backends.torch.weights.loading import Packer
 from kvtide.backends.torch.weights.packed import Packed, Run
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
@@ -28,6 +30,7 @@ from kvtide.models.config import ModelConfig
 from kvtide.models.layers import ExpertsSpec
 from kvtide.models.weights import load_weights
 from kvtide.sampling_params import SamplingParams
+from tests.gpu.check.budgets import with_budgets
 from tests.gpu.check.packed import random_weight
 from tests.gpu.check.rig import LLAMA_8B, TINY, RandomCheckpoint, make_heads, make_pages, make_step, vary
 
@@ -74,8 +77,11 @@ def bandwidths(device, size):
     return 2 * properties.memory_clock_rate * 1000 * properties.memory_bus_width / 8, copied
 
 
-def attention_rate(device, size, page_format, num_sequences, num_rows):
-    """Bytes of pages a second, in a decoding step over shuffled blocks. The time includes storing the new row."""
+def attention_rate(device, size, page_format, num_sequences, num_rows, budget=0):
+    """Bytes of pages a second, in a decoding step over shuffled blocks. The time includes storing the new row.
+
+    Under a `budget` of pages, those that are skipped count too. Their sketches are made beforehand.
+    """
     config = vary(size.config, windows=(None,) * _TIMED_LAYERS)
     (pages,), spec, random = make_pages(config, page_format), config.layers[0].mixer, np.random.default_rng(0)
     layout, heads = pages.layout, make_heads(config, pages, device)
@@ -87,18 +93,27 @@ def attention_rate(device, size, page_format, num_sequences, num_rows):
         own = tables[:, position // BLOCK_TOKENS : (position + ANCHOR_TOKENS) // BLOCK_TOKENS]
         blocks[device.compute.upload(own.ravel())] = block.to(device.place)
     step = make_step([np.zeros(num_rows)] * num_sequences, [num_rows - 1] * num_sequences, tables)
-    batch = make_batch(step, [heads.tiling])
-    batch = unpack(device.compute.upload(pack(batch)), batch)
+    step = with_budgets(step, [budget] * num_sequences)
+    skipping = Skipping(SketchStore(device, heads, tables.size).words) if budget else None
+
+    def upload(find_stale):
+        batch = make_batch(step, [heads.tiling])
+        batch = Reading(step, find_stale).add_to(batch, heads.tiling) if budget else batch
+        return unpack(device.compute.upload(pack(batch)), batch)
+
+    first, batch = upload(lambda _, entries: entries), upload(lambda _, entries: entries[:0])
     qkv = torch.randn(num_sequences, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim, device=device.place)
     angles = torch.randn(num_sequences, spec.head_dim // 2, device=device.place)
     rope, qkv = Rope(angles.cos(), angles.sin(), None, None, config.norm_eps), qkv.to(dtype_for(device))
     pool, out_of_range = blocks.view(-1, layout.page_bytes), batch.owners.new_zeros(num_sequences)
     layers = [*range(_TIMED_LAYERS)] * size.repeats**2
 
-    def attend():
+    def attend(batch=batch, layers=layers):
         for layer in layers:
-            device.kernels.attend(qkv, rope, batch, Site(heads, pool, 0, layer, spec, out_of_range), None)
+            site = Site(heads, pool, 0, layer, spec, out_of_range, skipping=skipping)
+            device.kernels.attend(qkv, rope, batch, site, None)
 
+    attend(first, range(_TIMED_LAYERS))
     return blocks.numel() * size.repeats**2 / seconds_of(device, device.capture([attend])[0], size.repeats)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.gpu.check import ABSENT
 
 NEEDS = ("pytest", "transformers", "tokenizers", "safetensors", "ml_dtypes", "xxhash")
-FILES = ("test_conformance.py", "test_sampling.py", "test_page_lists.py")
+FILES = ("test_conformance.py", "test_sampling.py", "test_page_lists.py", "test_read_budget.py")
 ROOT = Path(__file__).parents[3]
 
 

@@ -14,19 +14,28 @@ from torch import Tensor
 from kvtide.backends.torch.batch import Batch, make_batch, pack, rows_of, unpack, visible_blocks
 from kvtide.backends.torch.blocks.overflow import LayerStreamer
 from kvtide.backends.torch.blocks.pool import Pool, Uses
+from kvtide.backends.torch.blocks.sketches import SketchStore
 from kvtide.backends.torch.devices.base import Event
 from kvtide.backends.torch.graphs import Graphs
 from kvtide.backends.torch.model import AroundLayer, Extras, Model
+from kvtide.backends.torch.operands import Skipping
+from kvtide.backends.torch.readers import Reading
 from kvtide.backends.torch.sampling import sample
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Integers
 from kvtide.contract.step import Floats, Ints, Step, StepResult
+
+_NO_ROOM = (
+    "the GPU's pool has taken the memory that sketches need; start with --kv-read-budget, which changes no other "
+    "request if it is as large as the context"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     graph_tokens: int = 0  # steps of at most this many tokens are captured
     overflow_blocks: int = 0
+    has_sketches: bool = False  # from the start. A CPU can do without, and makes room at the first read budget
 
 
 class PendingStep:
@@ -45,14 +54,16 @@ class PendingStep:
 
 
 class TorchBackend:
-    budget_obstacle: str | None = "the torch backend reads every page; use --backend cpu"
-
     def __init__(self, model: Model, num_blocks: int, options: Options) -> None:
         self.model, self.device, self.pages, self.layout = model, model.device, model.pages, model.layout
         self.weight_bytes, self.weight_format = model.weight_bytes, model.weight_format
         self.blocks = Pool(model.device, model.layout, model.heads[0], num_blocks, options.overflow_blocks)
         self.steps = Counter[str]()  # by how they ran: graph or eager
-        self._graphs = Graphs(model, self.blocks.pages, options.graph_tokens) if options.graph_tokens else None
+        sketches = self._sketches().words if options.has_sketches else None
+        self._graphs = (
+            Graphs(model, self.blocks.pages, options.graph_tokens, sketches) if options.graph_tokens else None
+        )
+        self.budget_obstacle = _NO_ROOM if self.device.is_gpu and not options.has_sketches else None
         self.overlaps = self.device.is_gpu
         self._last: PendingStep | None = None
 
@@ -69,7 +80,10 @@ class TorchBackend:
             raise ValueError("the last step has no such draw")
         uses, is_far = self._blocks_of(step)
         outputs = PendingStep(step, self.model.config.vocab_size)
-        forward = self._prepare(step, is_far, outputs)
+        reading = None
+        if step.read_budgets and step.read_budgets.pages.any():
+            reading = Reading(step, partial(self._sketches().stale, written=uses.written))
+        forward = self._prepare(step, is_far, reading, outputs)
 
         def work(arriving: AroundLayer | None) -> None:
             hidden = forward(arriving)
@@ -79,8 +93,16 @@ class TorchBackend:
                 outputs.host |= {name: self.device.download(x) for name, x in drawn._asdict().items() if x is not None}
 
         outputs.end = self.blocks.compute_by_layer(work, uses)
+        if reading:
+            self._sketches().is_current[step.block_tables[reading.stale]] = True
         self._last = outputs
         return outputs
+
+    def _sketches(self) -> SketchStore:
+        pool = self.blocks
+        if not pool.sketches:
+            pool.sketches = SketchStore(self.device, self.model.heads[0], pool.num_blocks + len(pool.overflow))
+        return pool.sketches
 
     def _blocks_of(self, step: Step) -> tuple[Uses, bool]:
         """Those that the step touches, and whether some are in the overflow."""
@@ -108,10 +130,18 @@ class TorchBackend:
             return Uses(np.concatenate([first, others]), first[:0], np.concatenate(writes)), True
         return Uses(others, first, np.concatenate(writes)), False
 
-    def _prepare(self, step: Step, is_far: bool, outputs: PendingStep) -> Callable[[AroundLayer | None], Tensor]:
+    def _prepare(
+        self, step: Step, is_far: bool, reading: Reading | None, outputs: PendingStep
+    ) -> Callable[[AroundLayer | None], Tensor]:
         """The forward pass, which gives a row for each draw."""
-        streamer, last = LayerStreamer(self.blocks, step) if is_far else None, self._last
+        config, last, streamer, extras = self.model.config, self._last, None, Extras()
+        if is_far:
+            may_leave_out = reading and all(map(config.attends_to_all, config.groups[0].mixers))
+            streamer = LayerStreamer(self.blocks, step, reading.is_optional if reading and may_leave_out else None)
         batch = make_batch(streamer.step if streamer else step, self.model.tilings)
+        if reading:
+            batch, words = reading.add_to(batch, self.model.tilings[0]), self._sketches().words
+            extras = Extras(skipping=lambda layer: Skipping(words, streamer.far_pages(layer) if streamer else None))
         fitted = self._graphs.fit(batch) if self._graphs and not (streamer or step.wants_gates) else None
 
         def forward(arriving: AroundLayer | None) -> Tensor:
@@ -122,15 +152,16 @@ class TorchBackend:
                 self.steps["graph"] += 1
                 self._graphs.replay(*fitted, tokens)
                 return self._graph_rows(batch.chosen, len(step.token_counts), outputs)
-            return self._run_eagerly(step, batch, tokens, streamer.around_layer if streamer else arriving, outputs)
+            around = streamer.around_layer if streamer else arriving or extras.around_layer
+            return self._run_eagerly(step, batch, tokens, extras._replace(around_layer=around), outputs)
 
         return forward
 
     def _run_eagerly(
-        self, step: Step, batch: Batch[Ints], tokens: Tensor | None, around: AroundLayer | None, outputs: PendingStep
+        self, step: Step, batch: Batch[Ints], tokens: Tensor | None, extras: Extras, outputs: PendingStep
     ) -> Tensor:
         self.steps["eager"] += 1
-        device, extras = self.device, Extras(around) if around else Extras()
+        device = self.device
         if size := sum(lists.pages.size * BLOCK_TOKENS for lists in step.page_lists if lists.num_observers):
             extras = extras._replace(observed=torch.zeros(size, dtype=torch.float32, device=device.place))
         if step.wants_gates:

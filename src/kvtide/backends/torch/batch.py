@@ -1,9 +1,9 @@
 """A step as the kernels read it: one array of integers, built without a loop over dense sequences, sent in one copy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -25,7 +25,10 @@ SEQUENCE = np.dtype(
 # A sequence's queries to one KV head count token by token, and a tile is a run of them, from `first` on. Its rows are
 # split into parts, and one program attends to each. The tiles with several parts come first.
 PART = np.dtype([(name, np.int32) for name in ("sequence", "first", "index", "num_parts")])
-SEQUENCE_FIELDS, PART_FIELDS = SEQUENCE.itemsize // 4, PART.itemsize // 4
+# A token under a read budget, of `budget` pages. Its sequence's blocks are the entries from `first_block` on, even if
+# it has page lists. `first_page` counts the pages of the readers before it in its wave.
+READER = np.dtype([(name, np.int32) for name in ("token", "sequence", "row", "budget", "first_block", "first_page")])
+SEQUENCE_FIELDS, PART_FIELDS, READER_FIELDS = (record.itemsize // 4 for record in (SEQUENCE, PART, READER))
 
 SHORT_TOKENS = 32  # a sequence with more new tokens than this gets long tiles
 NO_WINDOW = 2**30
@@ -43,6 +46,24 @@ class GroupBatch(NamedTuple, Generic[A]):
     long_merges: A
 
 
+class Readers(NamedTuple, Generic[A]):
+    """One wave of the tokens under a read budget. In its parts, a sequence is a reader."""
+
+    records: A  # of READER; padding has a budget of 0
+    listed: A  # of SEQUENCE: each as a sequence of its own, whose page lists are still to be chosen
+    scoring: A  # of PART, over all its rows
+    parts: A  # of PART, over the chosen ones
+    merges: A
+
+
+class Budgeted(NamedTuple, Generic[A]):
+    """For the layers that a read budget holds for."""
+
+    stale: A  # where the blocks to sketch start in the tables, and their number. Each is a sequence, a page and a block
+    others: GroupBatch[A]  # the tiles that have tokens which read all
+    waves: tuple[Readers[A], ...]
+
+
 class Batch(NamedTuple, Generic[A]):
     tokens: A
     positions: A
@@ -52,6 +73,7 @@ class Batch(NamedTuple, Generic[A]):
     sources: A  # as in States, but the entry of the tables at which that state's blocks start
     targets: A
     groups: tuple[GroupBatch[A], ...]
+    budgeted: Budgeted[A] | None
     tables: A  # last, so that a graph's buffer need be filled only as far as this step's tables go
 
 
@@ -64,6 +86,8 @@ class Tiling:
     long_tile: int
     parts_wanted: int  # of all tiles together: enough to keep the device busy
     window: int | None = None
+    num_kv_heads: int = 1
+    scored_pages: int = 0  # by one wave of readers, in all
 
 
 def make_batch(step: Step, tilings: Sequence[Tiling]) -> Batch[Ints]:
@@ -77,10 +101,7 @@ def make_batch(step: Step, tilings: Sequence[Tiling]) -> Batch[Ints]:
         tables.append(blocks)
         if step.page_lists and not groups:
             tables += _list_pages(step.page_lists, sequences, len(blocks))
-        is_short = counts <= SHORT_TOKENS
-        short = _split(counts * is_short, sequences["num_rows"], tiling.short_tile, tiling)
-        long = _split(counts * ~is_short, sequences["num_rows"], tiling.long_tile, tiling)
-        groups.append(GroupBatch(rows.slots, sequences.view(np.int32), *short, *long))
+        groups.append(tile_group(rows.slots, sequences, counts, tiling))
     sources = targets = _NONE
     if states := step.states:
         start, width = sum(map(len, tables)), states.blocks.shape[1]
@@ -95,8 +116,17 @@ def make_batch(step: Step, tilings: Sequence[Tiling]) -> Batch[Ints]:
         sources,
         targets,
         tuple(groups),
+        None,
         np.concatenate(tables),
     )
+
+
+def tile_group(slots: Ints, sequences: np.ndarray, counts: Ints, tiling: Tiling) -> GroupBatch[Ints]:
+    """With tiles for the first `counts` of each sequence's tokens."""
+    is_short, num_old = sequences["num_tokens"] <= SHORT_TOKENS, sequences["num_rows"] - sequences["num_tokens"]
+    short = split_rows(counts * is_short, num_old, tiling.short_tile, tiling)
+    long = split_rows(counts * ~is_short, num_old, tiling.long_tile, tiling)
+    return GroupBatch(slots, sequences.view(np.int32), *short, *long)
 
 
 def rows_of(step: Step) -> list[Rows]:
@@ -122,14 +152,24 @@ def pad_batch(batch: Batch[Ints], num_tokens: int, tilings: Sequence[Tiling]) ->
         padded[: len(array)] = array
         return padded
 
+    def pad_parts(parts: Ints, merges: Ints, tiling: Tiling) -> tuple[Ints, Ints]:
+        num_tiles, wanted = num_tokens * -(-tiling.gqa_size // tiling.short_tile), tiling.parts_wanted
+        return pad(parts, (num_tiles + wanted) * PART_FIELDS), pad(merges, min(num_tiles, wanted // 2), -1)
+
     def pad_group(group: GroupBatch[Ints], tiling: Tiling) -> GroupBatch[Ints]:
-        num_tiles = num_tokens * -(-tiling.gqa_size // tiling.short_tile)
-        return group._replace(
-            slots=pad(group.slots, num_tokens),
-            sequences=pad(group.sequences, num_tokens * SEQUENCE_FIELDS),
-            short_parts=pad(group.short_parts, (num_tiles + tiling.parts_wanted) * PART_FIELDS),
-            short_merges=pad(group.short_merges, min(num_tiles, tiling.parts_wanted // 2), -1),
+        parts, merges = pad_parts(group.short_parts, group.short_merges, tiling)
+        slots, sequences = pad(group.slots, num_tokens), pad(group.sequences, num_tokens * SEQUENCE_FIELDS)
+        return group._replace(slots=slots, sequences=sequences, short_parts=parts, short_merges=merges)
+
+    def pad_budgeted(budgeted: Budgeted[Ints], tiling: Tiling) -> Budgeted[Ints]:
+        (wave,) = budgeted.waves
+        readers = Readers(
+            pad(wave.records, num_tokens * READER_FIELDS),
+            pad(wave.listed, num_tokens * SEQUENCE_FIELDS),
+            pad_parts(wave.scoring, _NONE, tiling)[0],
+            *pad_parts(wave.parts, wave.merges, tiling),
         )
+        return Budgeted(budgeted.stale, pad_group(budgeted.others, tiling), (readers,))
 
     return batch._replace(
         tokens=pad(batch.tokens, num_tokens),
@@ -139,6 +179,7 @@ def pad_batch(batch: Batch[Ints], num_tokens: int, tilings: Sequence[Tiling]) ->
         sources=pad(batch.sources, num_tokens, -1),
         targets=pad(batch.targets, num_tokens, -1),
         groups=tuple(map(pad_group, batch.groups, tilings)),
+        budgeted=batch.budgeted and pad_budgeted(batch.budgeted, tilings[0]),
     )
 
 
@@ -154,9 +195,8 @@ def unpack(packed: Tensor, like: Batch[Ints]) -> Batch[Tensor]:
     """Views of `packed`. The tables take all the rest of it."""
     sections = _sections(like)
     views = (packed[start : start + len(section)] for start, section in sections)
-    common = {name: next(views) for name in Batch._fields[:-2]}
-    groups = tuple(GroupBatch(*(next(views) for _ in group)) for group in like.groups)
-    return Batch(**common, groups=groups, tables=packed[sections[-1][0] :])
+    batch: Batch[Tensor] = _rebuild(like, views)
+    return batch._replace(tables=packed[sections[-1][0] :])
 
 
 def starts_of(sizes: Ints) -> Ints:
@@ -172,9 +212,24 @@ def ragged(sizes: Ints) -> tuple[Ints, Ints]:
 
 def _sections(batch: Batch[Ints]) -> list[tuple[int, Ints]]:
     """Each array, and where it starts when they are packed."""
-    arrays = [*batch[:-2], *(array for group in batch.groups for array in group), batch.tables]
+    arrays = [*_arrays(batch)]
     sizes = (-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays[:-1])
     return list(zip(accumulate(sizes, initial=0), arrays, strict=True))
+
+
+def _arrays(tree: tuple[Any, ...]) -> Iterator[Ints]:
+    for part in tree:
+        if isinstance(part, tuple):
+            yield from _arrays(part)
+        elif part is not None:
+            yield part
+
+
+def _rebuild(like: Any, views: Iterator[Tensor]) -> Any:
+    """The same tuples, with a view for each array."""
+    if not isinstance(like, tuple):
+        return None if like is None else next(views)
+    return getattr(like, "_make", tuple)([_rebuild(part, views) for part in like])
 
 
 def _list_pages(lists: Sequence[PageLists], sequences: np.ndarray, first_entry: int) -> list[Ints]:
@@ -189,13 +244,13 @@ def _list_pages(lists: Sequence[PageLists], sequences: np.ndarray, first_entry: 
     return tables
 
 
-def _split(counts: Ints, num_rows: Ints, tile: int, tiling: Tiling) -> tuple[Ints, Ints]:
+def split_rows(counts: Ints, num_old: Ints, tile: int, tiling: Tiling) -> tuple[Ints, Ints]:
     """Parts of about equal length, so that one long context among short ones does not hold up the step."""
     if not counts.any():
         return _NONE, _NONE
     sequences, places = ragged(-(-counts * tiling.gqa_size // tile))
     firsts = places * tile
-    rows = np.minimum((num_rows - counts)[sequences] + firsts // tiling.gqa_size, tiling.window or NO_WINDOW)
+    rows = np.minimum(num_old[sequences] + firsts // tiling.gqa_size, tiling.window or NO_WINDOW)
     # Rounded so that the tiles with several parts have at most `parts_wanted` between them.
     part_rows = max(_MIN_PART_ROWS, -(-int(rows.sum(dtype=np.int64)) // tiling.parts_wanted))
     num_parts = np.maximum(rows // part_rows, 1)

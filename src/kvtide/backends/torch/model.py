@@ -12,7 +12,7 @@ from torch.nn import functional
 from kvtide.backends.torch.activations import SQUASHES, activate
 from kvtide.backends.torch.batch import Batch
 from kvtide.backends.torch.devices.base import Device
-from kvtide.backends.torch.operands import ExpertWeights, Heads, Rope, ScanVectors, Site, Strips
+from kvtide.backends.torch.operands import ExpertWeights, Heads, Rope, ScanVectors, Site, Skipping, Strips
 from kvtide.backends.torch.weights.loading import Packer
 from kvtide.backends.torch.weights.packed import Matrix, Packed
 from kvtide.contract.pages import Pages
@@ -49,6 +49,7 @@ class Extras(NamedTuple):
     around_layer: AroundLayer = nullcontext
     observed: Tensor | None = None  # filled: see `portable.attend`
     gate_logits: list[Tensor] | None = None  # extended by one [tokens, KV heads] a layer
+    skipping: Callable[[int], Skipping] | None = None  # for each layer of the first group, if the batch has readers
 
 
 def choose_dtype(name: str, checkpoint: Checkpoint, device: Device) -> torch.dtype:
@@ -171,8 +172,9 @@ class _Ops:
         model, group, layer = self._model, attention.group, attention.layer
         query_gain, key_gain, sinks = map(self._vector, (attention.query_gain, attention.key_gain, attention.sinks))
         rope = Rope(*self._turns[group], query_gain, key_gain, model.config.norm_eps)
-        site = Site(model.heads[group], self._pool, group, layer, attention.spec, self._out_of_range, sinks)
         extras = Extras() if group else self._extras
+        skipping = extras.skipping(layer) if extras.skipping and model.config.attends_to_all(attention.spec) else None
+        site = Site(model.heads[group], self._pool, group, layer, attention.spec, self._out_of_range, sinks, skipping)
         observed = extras.observed if attention.spec.keys_from is None else None
         with extras.around_layer(layer):
             mixed: Tensor = self._kernels.attend(qkv, rope, self._batch, site, observed)

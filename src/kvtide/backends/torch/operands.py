@@ -12,10 +12,13 @@ from kvtide.backends.torch.batch import Tiling
 from kvtide.backends.torch.weights.packed import Matrix
 from kvtide.contract.layout import BLOCK_TOKENS, FINE_ROWS, HEADER_BYTES, BlockLayout
 from kvtide.contract.pages import Pages, rotation
+from kvtide.contract.sketches import CHANNEL_BYTES
 from kvtide.models.groups import AttentionGroup
 from kvtide.models.layers import AttentionSpec
 
 MIN_TILE = 16  # the least that a tensor core multiplies, on any side
+SKETCH_WORDS = CHANNEL_BYTES // 4
+_PAGE_SCORES = 2**23  # of float32, that a wave of readers may have: 8 million rows with 32 heads
 _TILE_SUMS = 2**14  # of float32, which a program's registers hold beside its queries and a run of rows
 
 
@@ -75,7 +78,8 @@ class Shape:
         sums, most = (_TILE_SUMS, 128) if self.key_bits == 16 else (_TILE_SUMS // 2, 64)
         long_tile = max(MIN_TILE, min(most, sums // (self.halves * self.lanes)))
         short_tile = max(MIN_TILE, min(long_tile, power_of_two(self.gqa_size)))
-        return Tiling(self.gqa_size, short_tile, long_tile, max(1, num_programs // self.num_kv_heads), window)
+        parts, scored_pages = max(1, num_programs // self.num_kv_heads), _PAGE_SCORES // self.num_heads
+        return Tiling(self.gqa_size, short_tile, long_tile, parts, window, self.num_kv_heads, scored_pages)
 
 
 class DeviceStats(NamedTuple):
@@ -125,6 +129,23 @@ class Rope(NamedTuple):
     eps: float
 
 
+class FarPages(NamedTuple):
+    """One layer of the overflow, whose blocks have places in a buffer but come there only as pages are chosen."""
+
+    pages: Tensor  # [blocks, KV heads * page bytes] of uint8, in host memory
+    first_page: int  # of the buffer, in the pool
+    blocks: Tensor  # of int64: for each place in the buffer its row of `pages`, or -1 if that has come already
+
+
+class Skipping(NamedTuple):
+    """For a layer in which tokens skip pages."""
+
+    # [blocks, layers, KV heads, halves, SKETCH_WORDS, head_dim] of int32. A channel's words are the codes of rows 0 to
+    # 15, those of rows 16 to 31, each from the lowest bits up, and then its mean in the low half and its step.
+    sketches: Tensor
+    far: FarPages | None = None
+
+
 class Site(NamedTuple):
     """Where and how one layer attends."""
 
@@ -135,6 +156,7 @@ class Site(NamedTuple):
     spec: AttentionSpec
     out_of_range: Tensor  # [sequences] of int32: set to 1, and never cleared, for each that stores such a row
     sinks: Tensor | None = None  # [heads] of float32
+    skipping: Skipping | None = None  # with it, the batch's `budgeted` holds
 
     @property
     def scale(self) -> float:

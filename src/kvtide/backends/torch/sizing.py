@@ -15,7 +15,7 @@ from kvtide.contract.step import DRAW, EDIT, Rows, States, Step
 from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import format_size
 
-RESERVED_BYTES = 512 * 2**20  # for what the profiling step does not show: graphs, split contexts, moves of rows
+RESERVED_BYTES = 512 * 2**20  # for what the profiling step does not show: graphs, split contexts, moves, page scores
 
 
 class MemoryStats(Protocol):
@@ -44,9 +44,10 @@ class GpuMemoryBudget:
                 f"is {self._utilization:g}; ask for less, or {remedy}"
             )
 
-    def size_pool(self, model: Model, max_tokens: int, others: dict[str, int], asked: int | None) -> int:
-        """The pool's blocks, once the weights are loaded. `others` are still to be allocated."""
-        block_bytes = model.layout.block_bytes
+    def size_pool(
+        self, model: Model, max_tokens: int, others: dict[str, int], asked: int | None, block_bytes: int
+    ) -> int:
+        """The pool's blocks of that cost each, once the weights are loaded. `others` are still to be allocated."""
         held = self._free - self._stats.free_and_total_bytes()[0]
         needs = {"the weights": held, "a step": self._profile(model, max_tokens) + RESERVED_BYTES, **others}
         self.require(needs | {"--kv-cache-memory-bytes" if asked else "one block": asked or block_bytes})

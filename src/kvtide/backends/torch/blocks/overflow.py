@@ -2,6 +2,8 @@
 
 copies    fetch 0 | fetch 1 | return 0, fetch 2 | return 1, fetch 3 | ...
 compute           | layer 0 | layer 1           | layer 2           | ...
+
+A block that only tokens under a read budget may read is left out. The layer itself fetches the pages that they choose.
 """
 
 from collections.abc import Iterator
@@ -9,9 +11,11 @@ from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvtide.backends.torch.batch import ragged, rows_of, starts_of, visible_blocks
 from kvtide.backends.torch.blocks.pool import Pool
+from kvtide.backends.torch.operands import FarPages
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.step import PageLists, Step
 
@@ -19,7 +23,8 @@ from kvtide.contract.step import PageLists, Step
 class LayerStreamer:
     """One step's use of the buffers. In `step`, the sequences that use them have page lists that point there."""
 
-    def __init__(self, pool: Pool, step: Step) -> None:
+    def __init__(self, pool: Pool, step: Step, is_optional: NDArray[np.bool_] | None = None) -> None:
+        """`is_optional` is as in `Reading`."""
         self._pool = pool
         num_layers, num_kv_heads = pool.num_layers, pool.layout.block.num_kv_heads
         tables, widths = step.block_tables, -(-step.row_counts // BLOCK_TOKENS)
@@ -28,7 +33,12 @@ class LayerStreamer:
         far = np.unique(visible[visible >= pool.num_blocks]).astype(np.int64)
         written = np.intersect1d(far, step.slots // BLOCK_TOKENS)
         upload = pool.device.copies.upload
-        self._fetched = upload(far - pool.num_blocks), upload(np.arange(len(far)))
+        is_needed = np.ones(len(far), bool) if is_optional is None else np.isin(far, tables[~is_optional])
+        places = np.flatnonzero(is_needed)
+        self._fetched = (upload(far[places] - pool.num_blocks), upload(places)) if len(places) else None
+        self._left = (
+            None if is_needed.all() else pool.device.compute.upload(np.where(is_needed, -1, far - pool.num_blocks))
+        )
         self._returned = (
             (upload(np.searchsorted(far, written)), upload(written - pool.num_blocks)) if written.size else None
         )
@@ -53,6 +63,13 @@ class LayerStreamer:
             block_tables=tables[~is_streamed[owners]],
             page_lists=sorted(lists, key=lambda each: each.sequence),
         )
+
+    def far_pages(self, layer: int) -> FarPages | None:
+        if self._left is None:
+            return None
+        pool = self._pool
+        first_page = pool.first_buffered + layer % 2 * len(pool.overflow) * pool.layout.block.num_kv_heads
+        return FarPages(pool.layer_of(pool.overflow, layer), first_page, self._left)
 
     @contextmanager
     def around_layer(self, layer: int) -> Iterator[None]:
@@ -82,7 +99,9 @@ class LayerStreamer:
                 pool.copying.hold(pool.computing, pool.copying.mark())
 
     def _fetch(self, layer: int) -> None:
-        pool, (sources, targets) = self._pool, self._fetched
-        source = pool.layer_of(pool.overflow, layer)
-        pool.device.copies.submit(partial(pool.device.kernels.copy, source, sources, self._buffers[layer % 2], targets))
+        pool = self._pool
+        if self._fetched:
+            (sources, targets), source = self._fetched, pool.layer_of(pool.overflow, layer)
+            copy = partial(pool.device.kernels.copy, source, sources, self._buffers[layer % 2], targets)
+            pool.device.copies.submit(copy)
         self._held[layer % 2] = layer, pool.copying.mark()

@@ -25,6 +25,7 @@ from torch import Tensor
 
 from kvtide.backends.torch.blocks.buffer import BlockBuffer, Form, Lease
 from kvtide.backends.torch.blocks.fences import Fence
+from kvtide.backends.torch.blocks.sketches import SketchStore
 from kvtide.backends.torch.devices.base import Device, Event, Work
 from kvtide.backends.torch.model import AroundLayer
 from kvtide.backends.torch.operands import Heads
@@ -65,6 +66,7 @@ class Pool:
         self.device, self.layout, self._heads = device, layout, heads
         self.num_blocks, self.num_layers = num_blocks, heads.pages.layout.num_layers
         self.savers: dict[int, Saver] = {}
+        self.sketches: SketchStore | None = None  # of the overflow's blocks too
         block = layout.block
         self.block_pages = block.num_layers * block.num_kv_heads
         self.first_buffered = num_blocks * self.block_pages
@@ -103,6 +105,7 @@ class Pool:
         self.device.compute.submit(partial(work, partial(self._await_layer, last) if is_streaming else None))
         with self.lock:
             self._used[whole] = self._used[by_layer] = self._written[written] = self.computing.mark()
+            self._outdate_sketches(written)
         return self.device.compute.record()
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
@@ -170,6 +173,11 @@ class Pool:
             if block in self._arrivals:  # the earlier one may fill more of it
                 self._send()
             self._arrivals[block] = lease
+            self._outdate_sketches(block)
+
+    def _outdate_sketches(self, blocks: Integers | int) -> None:
+        if self.sketches:
+            self.sketches.is_current[blocks] = False
 
     def _send(self) -> None:
         self._send_departures()  # first: an arrival may overwrite a block that departs, or come from its slot

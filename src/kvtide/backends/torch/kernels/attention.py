@@ -11,29 +11,22 @@ import triton.language as tl
 from torch import Tensor
 
 from kvtide.backends.torch.batch import NO_WINDOW, Batch
-from kvtide.backends.torch.kernels.coding import step_sizes
+from kvtide.backends.torch.kernels import skipping
 from kvtide.backends.torch.kernels.paging import (
-    ANCHOR_SHIFT,
+    FLOOR,
     NO_ANCHOR,
     PAGE_ROWS,
     PART_FIELDS,
     SEQUENCE_FIELDS,
-    add_centres,
     channels_of,
     find_head,
-    half_steps,
-    load_half_keys,
-    load_half_values,
-    load_headers,
-    load_key_levels,
-    load_value_words,
-    pages_of,
-    unpack_values,
+    load_queries,
+    score_run,
+    tile_queries,
 )
 from kvtide.backends.torch.kernels.store import Queries, store
 from kvtide.backends.torch.operands import MIN_TILE, Rope, Site
 
-FLOOR = tl.constexpr(-1e30)  # where running maxima start: -inf would make NaN of a query that has seen no row yet
 FINE_RUN = tl.constexpr(16)  # the rows that are read apart, since the first of them have fine codes
 MERGED_PARTS = tl.constexpr(16)  # at a time
 _RUN_NUMBERS = 2**13  # of the keys that a step of the softmax takes, and of the values
@@ -50,22 +43,32 @@ def attend_stored(
     mixed = torch.empty_like(queries.rotated, dtype=torch.float32 if stats else dtype)
     totals = mixed.new_empty(mixed.shape[:2], dtype=torch.float32)  # the base-2 log of each softmax's denominator
     scale, window = math.log2(math.e) * site.scale, site.spec.window or NO_WINDOW
-    common = (*queries, site.turns, site.pool, group.sequences, batch.tables, site.layer, window, scale)
     rows = max(MIN_TILE, min(2 * PAGE_ROWS.value, _RUN_NUMBERS // shape.lanes))
-    for parts, merges, tile in (
-        (group.short_parts, group.short_merges, tiling.short_tile),
-        (group.long_parts, group.long_merges, tiling.long_tile),
-    ):
-        if num_parts := len(parts) // PART_FIELDS.value:
-            held = (min(num_parts, tiling.parts_wanted) if len(merges) else 1, shape.num_kv_heads, tile)
-            outputs = mixed, totals, totals.new_empty((*held, shape.halves, shape.lanes)), totals.new_empty(held)
-            # Few stages keep a program within the 99 KiB of shared memory that the smaller cards have.
-            is_small = tile * shape.lanes * shape.halves <= 4096
-            options = {"num_warps": 4 if is_small else 8, "num_stages": 2 + (is_small and tile < 64)}
-            _attend[num_parts, shape.num_kv_heads](*common, parts, *outputs, shape, tile, rows, **options)
-            if len(merges):
-                grid = len(merges), shape.num_kv_heads, tile * shape.halves
-                _merge[grid](group.sequences, parts, merges, *outputs, shape, tile)
+
+    def attend_tiles(sequences: Tensor, tables: Tensor, layer: int, parts: Tensor, merges: Tensor, tile: int) -> None:
+        if not (num_parts := len(parts) // PART_FIELDS.value):
+            return
+        held = (min(num_parts, tiling.parts_wanted) if len(merges) else 1, shape.num_kv_heads, tile)
+        inputs = *queries, site.turns, site.pool, sequences, tables, layer, window, scale
+        outputs = mixed, totals, totals.new_empty((*held, shape.halves, shape.lanes)), totals.new_empty(held)
+        # Few stages keep a program within the 99 KiB of shared memory that the smaller cards have.
+        is_small = tile * shape.lanes * shape.halves <= 4096
+        options = {"num_warps": 4 if is_small else 8, "num_stages": 2 + (is_small and tile < 64)}
+        _attend[num_parts, shape.num_kv_heads](*inputs, parts, *outputs, shape, tile, rows, **options)
+        if len(merges):
+            _merge[len(merges), shape.num_kv_heads, tile * shape.halves](
+                sequences, parts, merges, *outputs, shape, tile
+            )
+
+    budgeted = site.skipping and batch.budgeted
+    tiles, own = budgeted.others if budgeted else group, (group.sequences, batch.tables, site.layer)
+    attend_tiles(*own, tiles.short_parts, tiles.short_merges, tiling.short_tile)
+    attend_tiles(*own, tiles.long_parts, tiles.long_merges, tiling.long_tile)
+    if budgeted:  # afterwards: a tile of the others may reach into the readers
+        skipping.sketch(batch, site)
+        for readers in budgeted.waves:
+            lists = skipping.choose(queries, readers, batch, site)
+            attend_tiles(readers.listed, lists, 0, readers.parts, readers.merges, tiling.short_tile)
     if site.sinks is not None:
         sinks = math.log2(math.e) * site.sinks
         if queries.centre_weights is not None:  # the kernels leave out what all of a query's scores have in common
@@ -74,7 +77,8 @@ def attend_stored(
     if observed is not None:
         grid = triton.cdiv(tiling.parts_wanted, len(batch.observers)), shape.num_kv_heads, len(batch.observers)
         constants = shape, MIN_TILE, min(rows, PAGE_ROWS.value)
-        _observe[grid](*common, batch.observers, totals, observed, *constants, num_stages=1)
+        inputs = *queries, site.turns, site.pool, *own, window, scale
+        _observe[grid](*inputs, batch.observers, totals, observed, *constants, num_stages=1)
     if stats:
         unrotated = (mixed @ stats.unrotate).unflatten(1, (shape.num_kv_heads, shape.gqa_size))
         mixed = torch.addcdiv(stats.result_means[site.layer], unrotated, stats.result_scales[site.layer]).flatten(1, 2)
@@ -84,70 +88,13 @@ def attend_stored(
 
 
 @triton.jit
-def _tile_queries(sequence, members, kv_head, S: tl.constexpr):
-    """For a sequence's queries: the token within the sequence, the query within the step, and whether there is one."""
-    tokens = members // S.gqa_size
-    queries = (tl.load(sequence) + tokens).to(tl.int64) * S.num_heads + kv_head * S.gqa_size + members % S.gqa_size
-    return tokens, queries, tokens < tl.load(sequence + 1)
-
-
-@triton.jit
-def _load_half(rotated, halves, is_live, S: tl.constexpr, BITS: tl.constexpr):
-    channels, is_real = channels_of(S, BITS)
-    mask = is_live[:, None] & is_real[None, :]
-    return tl.load(rotated + halves[:, None] * S.stored_dim + channels[None, :], mask=mask, other=0.0)
-
-
-@triton.jit
-def _load_queries(rotated, centre_weights, queries, is_live, S: tl.constexpr):
-    """What multiplies the keys, the values of a latent, and the turn of the keys' centre."""
-    for_keys, for_values, weights = _load_half(rotated, queries * S.halves, is_live, S, S.key_bits), 0.0, 0.0
-    if S.halves == 2:
-        for_values = _load_half(rotated, queries * 2 + 1, is_live, S, S.value_bits)
-    if centre_weights is not None:
-        lanes = tl.arange(0, S.lanes)[None, :]
-        mask = is_live[:, None] & (lanes < S.head_dim)
-        weights = tl.load(centre_weights + queries[:, None] * (S.halves * S.head_dim) + lanes, mask=mask, other=0.0)
-    return for_keys, for_values, weights
-
-
-@triton.jit
-def _score(query, centre, run, head, turns, pool, S: tl.constexpr, ROWS: tl.constexpr, FINE: tl.constexpr):
-    """Of one run of the rows: the scores, and the keys and values as [rows, lanes]. Only a latent's keys are whole."""
-    for_keys, for_values, weights = query
-    rows = run * ROWS + tl.arange(0, ROWS)
-    pages, is_read = pages_of(rows, head), (rows >= head[3]) & (rows <= head[4])
-    if turns is None:
-        values = load_half_values(pool, pages, rows, is_read, S)
-        keys = load_half_keys(pool, pages, rows, S)
-        scores = tl.dot(for_keys, keys)
-        if S.halves == 2:
-            keys = tl.where(is_read[None, :], keys, tl.zeros_like(keys))
-    else:
-        quads = run * (ROWS // 4) + tl.arange(0, ROWS // 4)
-        words = load_value_words(pool, pages_of(quads * 4, head), quads, S)
-        headers, value_headers = load_headers(pool, pages, rows, S)
-        keys = load_key_levels(pool, pages, rows, headers, S, FINE)
-        scores = tl.dot(for_keys, keys) * step_sizes(headers)[None, :]
-        anchors = tl.where(is_read, (headers >> ANCHOR_SHIFT) & (NO_ANCHOR - 1), NO_ANCHOR)
-        scores, known_anchor, known = add_centres(scores, weights, anchors, turns, centre[0], centre[1], S)
-        centre = known_anchor, known
-        values = unpack_values(words, pool, pages, rows, value_headers, is_read, S, FINE)
-        if S.halves == 2:
-            keys *= half_steps(headers, is_read, S.key_bits)[None, :]
-    if S.halves == 2:
-        scores = tl.dot(for_values, tl.trans(values), scores)
-    return scores, tl.trans(keys), values, centre
-
-
-@triton.jit
 def _absorb(
     state, centre, query, own_rows, run, head, turns, pool, window, scale,
     S: tl.constexpr, ROWS: tl.constexpr, FINE: tl.constexpr,
 ):  # fmt: skip
     """One step of the online softmax."""
     peak, total, of_keys, of_values = state
-    scores, keys, values, centre = _score(query, centre, run, head, turns, pool, S, ROWS, FINE)
+    scores, keys, values, centre = score_run(query, centre, run, head, turns, pool, S, ROWS, FINE)
     rows = run * ROWS + tl.arange(0, ROWS)
     ages = own_rows[:, None] - rows[None, :]
     is_seen = (ages >= 0) & (ages < window)
@@ -191,8 +138,8 @@ def _attend(
         return
     sequence, first = sequences + tl.load(part) * SEQUENCE_FIELDS, tl.load(part + 1)
     members = tl.arange(0, TILE)
-    tokens, queries, is_live = _tile_queries(sequence, first + members, kv_head, S)
-    query = _load_queries(rotated, centre_weights, queries, is_live, S)
+    tokens, queries, is_live = tile_queries(sequence, first + members, kv_head, S)
+    query = load_queries(rotated, centre_weights, queries, is_live, S)
     num_rows, entries, factor, term = find_head(sequence, tables, layer, kv_head, S)
     num_old = num_rows - tl.load(sequence + 1)
     own_rows = tl.where(is_live, num_old + tokens, -1)
@@ -230,7 +177,7 @@ def _merge(sequences, parts, merges, output, totals, part_outputs, part_totals, 
         return
     part = parts + first_part * PART_FIELDS
     sequence, num_parts = sequences + tl.load(part) * SEQUENCE_FIELDS, tl.load(part + 3)
-    _, query, is_live = _tile_queries(sequence, tl.load(part + 1) + member, kv_head, S)
+    _, query, is_live = tile_queries(sequence, tl.load(part + 1) + member, kv_head, S)
     if not is_live:
         return
     lanes = tl.arange(0, S.lanes)
@@ -269,10 +216,10 @@ def _observe(
         rows = run * ROWS + tl.arange(0, ROWS)
         sums = tl.zeros([ROWS], tl.float32)
         for first in range(first_observer * S.gqa_size, num_tokens * S.gqa_size, TILE):
-            tokens, queries, is_live = _tile_queries(sequence, first + tl.arange(0, TILE), kv_head, S)
-            query = _load_queries(rotated, centre_weights, queries, is_live, S)
+            tokens, queries, is_live = tile_queries(sequence, first + tl.arange(0, TILE), kv_head, S)
+            query = load_queries(rotated, centre_weights, queries, is_live, S)
             centre = tl.full([], NO_ANCHOR, tl.int32), tl.zeros([TILE], tl.float32)
-            scores = _score(query, centre, run, head, turns, pool, S, ROWS, 1)[0]
+            scores = score_run(query, centre, run, head, turns, pool, S, ROWS, 1)[0]
             ages = tl.where(is_live, num_old + tokens, -1)[:, None] - rows[None, :]
             logs = scores * scale - tl.load(totals + queries, mask=is_live, other=0.0)[:, None]
             sums += tl.sum(tl.exp2(tl.where((ages >= 0) & (ages < window), logs, -float("inf"))), axis=0)

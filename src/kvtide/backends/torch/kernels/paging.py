@@ -1,4 +1,4 @@
-"""Finding a head's pages in a batch, and reading their rows in place. pages.py defines the bytes."""
+"""Finding a head's pages in a batch, and reading and scoring their rows in place. pages.py defines the bytes."""
 
 # Triton gives annotations a meaning of its own.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -15,6 +15,7 @@ FINE_ROWS = tl.constexpr(layout.FINE_ROWS)
 ANCHOR_SHIFT = tl.constexpr(pages.ANCHOR_SHIFT)
 NO_ANCHOR = tl.constexpr(pages.ANCHORS)
 HALF_MAX = tl.constexpr(65504.0)
+FLOOR = tl.constexpr(-1e30)  # where running maxima start: -inf would make NaN of a query that has seen no row yet
 SEQUENCE_FIELDS = tl.constexpr(batch.SEQUENCE_FIELDS)
 PART_FIELDS = tl.constexpr(batch.PART_FIELDS)
 
@@ -153,3 +154,60 @@ def add_centres(scores, weights, anchors, turns, known_anchor, known, S: tl.cons
         scores += tl.where((anchors == anchor)[None, :], known[:, None], 0.0)
         anchor = tl.min(tl.where(anchors > anchor, anchors, NO_ANCHOR))
     return scores, known_anchor, known
+
+
+@triton.jit
+def tile_queries(sequence, members, kv_head, S: tl.constexpr):
+    """For a sequence's queries: the token within the sequence, the query within the step, and whether there is one."""
+    tokens = members // S.gqa_size
+    queries = (tl.load(sequence) + tokens).to(tl.int64) * S.num_heads + kv_head * S.gqa_size + members % S.gqa_size
+    return tokens, queries, tokens < tl.load(sequence + 1)
+
+
+@triton.jit
+def _load_half(rotated, halves, is_live, S: tl.constexpr, BITS: tl.constexpr):
+    channels, is_real = channels_of(S, BITS)
+    mask = is_live[:, None] & is_real[None, :]
+    return tl.load(rotated + halves[:, None] * S.stored_dim + channels[None, :], mask=mask, other=0.0)
+
+
+@triton.jit
+def load_queries(rotated, centre_weights, queries, is_live, S: tl.constexpr):
+    """What multiplies the keys, the values of a latent, and the turn of the keys' centre."""
+    for_keys, for_values, weights = _load_half(rotated, queries * S.halves, is_live, S, S.key_bits), 0.0, 0.0
+    if S.halves == 2:
+        for_values = _load_half(rotated, queries * 2 + 1, is_live, S, S.value_bits)
+    if centre_weights is not None:
+        lanes = tl.arange(0, S.lanes)[None, :]
+        mask = is_live[:, None] & (lanes < S.head_dim)
+        weights = tl.load(centre_weights + queries[:, None] * (S.halves * S.head_dim) + lanes, mask=mask, other=0.0)
+    return for_keys, for_values, weights
+
+
+@triton.jit
+def score_run(query, centre, run, head, turns, pool, S: tl.constexpr, ROWS: tl.constexpr, FINE: tl.constexpr):
+    """Of one run of the rows: the scores, and the keys and values as [rows, lanes]. Only a latent's keys are whole."""
+    for_keys, for_values, weights = query
+    rows = run * ROWS + tl.arange(0, ROWS)
+    pages, is_read = pages_of(rows, head), (rows >= head[3]) & (rows <= head[4])
+    if turns is None:
+        values = load_half_values(pool, pages, rows, is_read, S)
+        keys = load_half_keys(pool, pages, rows, S)
+        scores = tl.dot(for_keys, keys)
+        if S.halves == 2:
+            keys = tl.where(is_read[None, :], keys, tl.zeros_like(keys))
+    else:
+        quads = run * (ROWS // 4) + tl.arange(0, ROWS // 4)
+        words = load_value_words(pool, pages_of(quads * 4, head), quads, S)
+        headers, value_headers = load_headers(pool, pages, rows, S)
+        keys = load_key_levels(pool, pages, rows, headers, S, FINE)
+        scores = tl.dot(for_keys, keys) * step_sizes(headers)[None, :]
+        anchors = tl.where(is_read, (headers >> ANCHOR_SHIFT) & (NO_ANCHOR - 1), NO_ANCHOR)
+        scores, known_anchor, known = add_centres(scores, weights, anchors, turns, centre[0], centre[1], S)
+        centre = known_anchor, known
+        values = unpack_values(words, pool, pages, rows, value_headers, is_read, S, FINE)
+        if S.halves == 2:
+            keys *= half_steps(headers, is_read, S.key_bits)[None, :]
+    if S.halves == 2:
+        scores = tl.dot(for_values, tl.trans(values), scores)
+    return scores, tl.trans(keys), values, centre

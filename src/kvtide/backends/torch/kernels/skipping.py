@@ -1,0 +1,344 @@
+"""Chooses each reader's pages, as sketches.py defines it, and leaves them as page lists for attention.
+
+Scores are base-2 logarithms of what a page adds to a softmax's denominator. A reader has one for each query head and
+candidate. In the first page's place is that of all the rows which are always read.
+"""
+
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvtide.backends.torch import batch as batches
+from kvtide.backends.torch import operands
+from kvtide.backends.torch.batch import Batch, Readers
+from kvtide.backends.torch.kernels.coding import hadamard, step_sizes
+from kvtide.backends.torch.kernels.paging import (
+    ANCHOR_SHIFT,
+    FLOOR,
+    HALF_MAX,
+    NO_ANCHOR,
+    PAGE_ROWS,
+    PART_FIELDS,
+    SEQUENCE_FIELDS,
+    find_head,
+    load_half_keys,
+    load_half_values,
+    load_headers,
+    load_key_levels,
+    load_queries,
+    load_value_words,
+    score_run,
+    tile_queries,
+    unpack_values,
+)
+from kvtide.backends.torch.kernels.store import Queries
+from kvtide.backends.torch.operands import Site, power_of_two
+from kvtide.contract import sketches as definition
+
+LATEST_PAGES = tl.constexpr(definition.LATEST_PAGES)
+READER_FIELDS = tl.constexpr(batches.READER_FIELDS)
+SKETCH_WORDS = tl.constexpr(operands.SKETCH_WORDS)
+WORD_ROWS = tl.constexpr(16)
+LOG2_E = tl.constexpr(math.log2(math.e))
+RANKED = tl.constexpr(256)  # pages at a time
+RANK_DIGITS = tl.constexpr(7)  # of 4 bits: a share's float32 without its sign and its last three bits
+_TILE_NUMBERS = 2**13
+_FETCHING_PROGRAMS = 4  # for each reader and KV head
+
+
+def sketch(batch: Batch[Tensor], site: Site) -> None:
+    """The stale blocks' pages in this layer. The grid is fixed, since a graph may find any number of them."""
+    assert batch.budgeted and site.skipping
+    shape, stats, words = site.heads.shape, site.heads.stats, site.skipping.sketches
+    _sketch[site.heads.tiling.parts_wanted, shape.num_kv_heads](
+        *(site.pool, batch.groups[0].sequences, batch.tables, site.layer, batch.budgeted.stale),
+        *(*(stats[:4] if stats else [None] * 4), site.turns, words, words.stride(0), shape),
+        num_warps=4 if shape.lanes <= 128 else 8,
+        num_stages=1,
+    )
+
+
+def choose(queries: Queries, readers: Readers[Tensor], batch: Batch[Tensor], site: Site) -> Tensor:
+    """The tables that `readers.listed` point into, as those of a model with one layer."""
+    assert site.skipping
+    shape, tiling, words = site.heads.shape, site.heads.tiling, site.skipping.sketches
+    owners = batch.groups[0].sequences, batch.tables, site.layer
+    scores = words.new_empty(tiling.scored_pages * shape.num_heads, dtype=torch.float32)
+    ranks, lists = (words.new_empty(tiling.scored_pages * shape.num_kv_heads) for _ in range(2))
+    run_rows = _TILE_NUMBERS // (shape.lanes * shape.halves)
+    _score_pages[len(readers.scoring) // PART_FIELDS.value, shape.num_kv_heads](
+        *(_plain(queries, site), *queries, site.turns, site.pool, *owners, math.log2(math.e) * site.scale),
+        *(readers.records, readers.listed, readers.scoring, words, words.stride(0), scores, shape, tiling.short_tile),
+        PAGES=min(4, max(1, run_rows // PAGE_ROWS.value)),
+        ROWS=PAGE_ROWS.value // (1 if run_rows >= PAGE_ROWS.value else 2),
+        num_warps=4 if shape.lanes <= 256 else 8,
+        num_stages=1,
+    )
+    grid, members = (len(readers.records) // READER_FIELDS.value, shape.num_kv_heads), power_of_two(shape.gqa_size)
+    summed = min(RANKED.value, _TILE_NUMBERS // (4 * members))
+    _choose[grid](*owners, readers.records, scores, site.sinks, ranks, lists, shape, members, summed)
+    if far := site.skipping.far:
+        pool, host = site.pool.view(torch.int32), far.pages.view(torch.int32)
+        width = site.heads.pages.layout.page_bytes // 4
+        _fetch[(*grid, _FETCHING_PROGRAMS)](
+            *(readers.records, lists, pool, far.first_page, far.blocks, host, host.stride(0)),
+            *(shape.num_kv_heads, width, power_of_two(min(width, _TILE_NUMBERS // 2))),
+            num_warps=8,
+        )
+    return lists
+
+
+def _plain(queries: Queries, site: Site) -> Tensor:
+    """Sketches are of keys as the model made them, and not as a quantized page scales and rotates them."""
+    shape, stats = site.heads.shape, site.heads.stats
+    if not stats:
+        return queries.rotated
+    scales = stats.result_scales[site.layer] if shape.halves == 2 else stats.key_scales[site.layer][:, None, None]
+    unrotated: Tensor = (queries.rotated.float() @ stats.unrotate).unflatten(1, (shape.num_kv_heads, -1))
+    return (unrotated * scales).half()
+
+
+@triton.jit
+def _unrotate(rows, S: tl.constexpr, BITS: tl.constexpr):
+    if BITS == 4 and S.lanes != S.stored_dim:  # the inverse of `channels_of`
+        channels = tl.arange(0, S.lanes)
+        lanes = (channels // (S.stored_dim // 2) * (S.lanes // 2) + channels % (S.stored_dim // 2)) % S.lanes
+        rows = tl.gather(rows, tl.broadcast_to(lanes[None, :], rows.shape), axis=1)
+    return hadamard(rows, S)
+
+
+@triton.jit
+def _store_sketch(place, keys, S: tl.constexpr):
+    rows, lanes = tl.arange(0, PAGE_ROWS)[:, None], tl.arange(0, S.lanes)
+    means = tl.clamp(tl.sum(keys, axis=0) / PAGE_ROWS, -HALF_MAX, HALF_MAX).to(tl.float16)
+    centred = keys - means.to(tl.float32)[None, :]
+    steps = tl.minimum(tl.sqrt(tl.sum(centred * centred, axis=0) / PAGE_ROWS), HALF_MAX).to(tl.float16)
+    edge = steps.to(tl.float32)[None, :]
+    codes = (centred >= -edge).to(tl.int32) + (centred >= 0).to(tl.int32) + (centred >= edge).to(tl.int32)
+    codes <<= rows % WORD_ROWS * 2
+    for word in tl.static_range(2):
+        packed = tl.sum(tl.where(rows // WORD_ROWS == word, codes, 0), axis=0)
+        tl.store(place + word * S.head_dim + lanes, packed, mask=lanes < S.head_dim)
+    low, high = means.to(tl.int16, bitcast=True).to(tl.int32), steps.to(tl.int16, bitcast=True).to(tl.int32)
+    tl.store(place + 2 * S.head_dim + lanes, (low & 0xFFFF) | (high << 16), mask=lanes < S.head_dim)
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _sketch(
+    pool, sequences, tables, layer, stale,
+    key_means, key_scales, value_means, value_scales, turns, sketches, stride, S: tl.constexpr,
+):  # fmt: skip
+    kv_head = tl.program_id(1)
+    head = layer * S.num_kv_heads + kv_head
+    rows, lanes = tl.arange(0, PAGE_ROWS), tl.arange(0, S.lanes)[None, :]
+    half: tl.constexpr = S.head_dim // 2
+    is_real, own = lanes < S.head_dim, head * S.head_dim
+    for at in range(tl.program_id(0), tl.load(stale + 1), tl.num_programs(0)):
+        record = tables + tl.load(stale) + 3 * at
+        _, entries, factor, term = find_head(sequences + tl.load(record) * SEQUENCE_FIELDS, tables, layer, kv_head, S)
+        page = tl.load(entries + tl.load(record + 1)).to(tl.int64) * factor + term
+        pages = tl.zeros([PAGE_ROWS], tl.int64) + page
+        place = sketches + tl.load(record + 2).to(tl.int64) * stride + own * (S.halves * SKETCH_WORDS)
+        if turns is None:
+            keys = tl.trans(load_half_keys(pool, pages, rows, S)).to(tl.float32)
+        else:
+            headers, value_headers = load_headers(pool, pages, rows, S)
+            keys = tl.trans(load_key_levels(pool, pages, rows, headers, S, 0)).to(tl.float32)
+            keys = _unrotate(keys * step_sizes(headers)[:, None], S, S.key_bits)
+            keys /= tl.load(key_scales + own + lanes, mask=is_real, other=1.0)
+            turn = turns + ((headers >> ANCHOR_SHIFT) & (NO_ANCHOR - 1))[:, None] * S.head_dim + lanes % half
+            partners = tl.load(key_means + own + (lanes + half) % S.head_dim) * tl.where(lanes < half, -1.0, 1.0)
+            keys += tl.load(key_means + own + lanes, mask=is_real, other=0.0) * tl.load(turn)
+            keys += partners * tl.load(turn + half)
+        _store_sketch(place, keys, S)
+        if S.halves == 2:
+            if turns is None:
+                values = load_half_values(pool, pages, rows, rows >= 0, S).to(tl.float32)
+            else:
+                quads = tl.arange(0, PAGE_ROWS // 4)
+                words = load_value_words(pool, tl.zeros([PAGE_ROWS // 4], tl.int64) + page, quads, S)
+                values = unpack_values(words, pool, pages, rows, value_headers, rows >= 0, S, 0).to(tl.float32)
+                values = _unrotate(values, S, S.value_bits)
+                values /= tl.load(value_scales + own + lanes, mask=is_real, other=1.0)
+                values += tl.load(value_means + own + lanes, mask=is_real, other=0.0)
+            _store_sketch(place + SKETCH_WORDS * S.head_dim, values, S)
+
+
+@triton.jit
+def _load_sketched(places, S: tl.constexpr):
+    """[lanes, rows] of the pages whose sketches start there."""
+    lanes, rows = tl.arange(0, S.lanes)[:, None], tl.arange(0, PAGE_ROWS)[None, None, :]
+    words, is_real = places[None, :] + lanes, lanes < S.head_dim
+    early = tl.load(words, mask=is_real, other=0)[:, :, None]
+    late = tl.load(words + S.head_dim, mask=is_real, other=0)[:, :, None]
+    moments = tl.load(words + 2 * S.head_dim, mask=is_real, other=0)[:, :, None]
+    means = moments.to(tl.int16).to(tl.float16, bitcast=True)
+    steps = (moments >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+    # The bits make a float16 of 4 + code, as in `paging._levels`.
+    codes = (((tl.where(rows < WORD_ROWS, early, late) >> (rows % WORD_ROWS * 2)) & 3) << 8) | 0x4400
+    levels = codes.to(tl.int16).to(tl.float16, bitcast=True) - tl.full([], 5.5, tl.float16)
+    return tl.reshape(means + steps * levels, [S.lanes, places.shape[0] * PAGE_ROWS])
+
+
+@triton.jit
+def _load_plain(plain, halves, is_live, S: tl.constexpr):
+    lanes = tl.arange(0, S.lanes)[None, :]
+    return tl.load(
+        plain + halves[:, None] * S.head_dim + lanes, mask=is_live[:, None] & (lanes < S.head_dim), other=0.0
+    )
+
+
+@triton.jit
+def _add_logs(peak, total, logs):
+    """One step of an online sum of powers of two, along each row."""
+    new_peak = tl.maximum(peak, tl.max(logs, axis=1))
+    return new_peak, total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logs - new_peak[:, None]), axis=1)
+
+
+@triton.jit
+def _score_certain(query, head, turns, pool, scale, S: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr):
+    """The first page and the latest ones, by their stored rows."""
+    runs: tl.constexpr = PAGE_ROWS // ROWS  # in a page
+    row, total = head[4], tl.zeros([TILE], tl.float32)
+    peak, centre = total + FLOOR, (tl.full([], NO_ANCHOR, tl.int32), total)
+    for at in range((1 + LATEST_PAGES) * runs):
+        run = at + tl.where(at < runs, 0, (row // PAGE_ROWS - LATEST_PAGES) * runs)
+        logits, _keys, _values, centre = score_run(query, centre, run, head, turns, pool, S, ROWS, 1)
+        is_seen = run * ROWS + tl.arange(0, ROWS)[None, :] <= row
+        peak, total = _add_logs(peak, total, tl.where(is_seen, logits * scale, -float("inf")))
+    return peak + tl.log2(total)
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _score_pages(
+    plain, rotated, centre_weights, turns, pool, sequences, tables, layer, scale,
+    readers, listed, parts, sketches, stride, scores,
+    S: tl.constexpr, TILE: tl.constexpr, PAGES: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """A program takes a part of one reader's candidates, for a tile of its queries to one KV head."""
+    part, kv_head = parts + tl.program_id(0) * PART_FIELDS, tl.program_id(1)
+    index, num_parts = tl.load(part + 2), tl.load(part + 3)
+    if num_parts == 0:
+        return
+    reader, members = readers + tl.load(part) * READER_FIELDS, tl.load(part + 1) + tl.arange(0, TILE)
+    _, queries, is_live = tile_queries(listed + tl.load(part) * SEQUENCE_FIELDS, members, kv_head, S)
+    row = tl.load(reader + 2)
+    num_pages = row // PAGE_ROWS + 1
+    scores += tl.load(reader + 5) * S.num_heads + kv_head * S.gqa_size * num_pages
+
+    if index == num_parts - 1:  # which has the fewest candidates
+        owner = sequences + tl.load(reader + 1) * SEQUENCE_FIELDS
+        _rows, entries, factor, term = find_head(owner, tables, layer, kv_head, S)
+        query = load_queries(rotated, centre_weights, queries, is_live, S)
+        certain = _score_certain(query, (entries, factor, term, row * 0, row), turns, pool, scale, S, TILE, ROWS)
+        if S.halves == 2 and centre_weights is not None:  # `score_run` leaves out the product with the values' means
+            certain += scale * tl.sum(_load_plain(centre_weights, queries * 2 + 1, is_live, S), axis=1)
+        tl.store(scores + members * num_pages, certain, mask=is_live)
+
+    for_keys = _load_plain(plain, queries * S.halves, is_live, S)
+    if S.halves == 2:
+        for_values = _load_plain(plain, queries * 2 + 1, is_live, S)
+    blocks, end = tables + tl.load(reader + 4), num_pages - LATEST_PAGES
+    sketches += (layer * S.num_kv_heads + kv_head) * (S.halves * SKETCH_WORDS * S.head_dim)
+    share = tl.cdiv(tl.cdiv(end - 1, PAGES), num_parts) * PAGES
+    for first in range(1 + index * share, tl.minimum(1 + (index + 1) * share, end), PAGES):
+        pages = first + tl.arange(0, PAGES)
+        places = sketches + tl.load(blocks + tl.minimum(pages, end - 1)).to(tl.int64) * stride
+        logits = tl.dot(for_keys, _load_sketched(places, S))
+        if S.halves == 2:
+            logits = tl.dot(for_values, _load_sketched(places + SKETCH_WORDS * S.head_dim, S), logits)
+        logits = tl.reshape(logits * scale, [TILE, PAGES, PAGE_ROWS])
+        peaks = tl.max(logits, axis=2)
+        logs = peaks + tl.log2(tl.sum(tl.exp2(logits - peaks[:, :, None]), axis=2))
+        is_stored = is_live[:, None] & (pages < end)[None, :]
+        tl.store(scores + members[:, None] * num_pages + pages[None, :], logs, mask=is_stored)
+
+
+@triton.jit
+def _rank(scores, sinks, ranks, num_pages, kv_head, S: tl.constexpr, MEMBERS: tl.constexpr, SUMMED: tl.constexpr):
+    """Give each candidate an integer that grows with its share. NaN, from a row out of range, ranks as any other."""
+    members, end = tl.arange(0, MEMBERS), num_pages - LATEST_PAGES
+    is_live, own = members < S.gqa_size, scores + ((kv_head * S.gqa_size + members) * num_pages)[:, None]
+    peak, total = tl.full([MEMBERS], FLOOR, tl.float32), tl.full([MEMBERS], 1, tl.float32)
+    if sinks is not None:
+        peak = tl.load(sinks + kv_head * S.gqa_size + members, mask=is_live, other=0.0) * LOG2_E
+    for first in range(0, end, SUMMED):
+        pages = first + tl.arange(0, SUMMED)[None, :]
+        logs = tl.load(own + pages, mask=is_live[:, None] & (pages < end), other=-float("inf"))
+        peak, total = _add_logs(peak, total, logs)
+    totals = (peak + tl.log2(total))[:, None]
+    for first in range(1, end, SUMMED):
+        others = first + tl.arange(0, SUMMED)
+        logs = tl.load(own + others[None, :], mask=is_live[:, None] & (others < end)[None, :], other=-float("inf"))
+        shares = tl.sum(tl.exp2(logs - totals), axis=0)
+        tl.store(ranks + others, (shares.to(tl.int32, bitcast=True) & 0x7FFFFFFF) >> 3, mask=others < end)
+
+
+@triton.jit
+def _least_chosen(ranks, end, count):
+    """The least of the `count` greatest ranks, found a digit at a time, and how many are greater than it."""
+    digits, least, num_above = tl.arange(0, 16), tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    for place in range(RANK_DIGITS):
+        trials, reached = least + (digits << 4 * (RANK_DIGITS - 1 - place)), tl.zeros([16], tl.int32)
+        for first in range(1, end, RANKED):
+            pages = first + tl.arange(0, RANKED)
+            found = tl.load(ranks + pages, mask=pages < end, other=-1)
+            reached += tl.sum((found[None, :] >= trials[:, None]).to(tl.int32), axis=1)
+        least = tl.max(tl.where(reached >= count, trials, 0))
+        num_above = tl.max(tl.where(reached < count, reached, num_above))
+    return least, num_above
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _choose(
+    sequences, tables, layer, readers, scores, sinks, ranks, lists,
+    S: tl.constexpr, MEMBERS: tl.constexpr, SUMMED: tl.constexpr,
+):  # fmt: skip
+    """List one reader's pages for one KV head, in their order."""
+    reader, kv_head = readers + tl.program_id(0) * READER_FIELDS, tl.program_id(1)
+    row, budget, first_page = tl.load(reader + 2), tl.load(reader + 3), tl.load(reader + 5)
+    if budget == 0:
+        return
+    num_pages = row // PAGE_ROWS + 1
+    own, end, count = first_page * S.num_kv_heads + kv_head * num_pages, num_pages - LATEST_PAGES, budget - LATEST_PAGES
+    _rank(scores + first_page * S.num_heads, sinks, ranks + own, num_pages, kv_head, S, MEMBERS, SUMMED)
+    tl.debug_barrier()  # other threads read those ranks
+    least, num_above = _least_chosen(ranks + own, end, count - 1)
+
+    _, entries, factor, term = find_head(sequences + tl.load(reader + 1) * SEQUENCE_FIELDS, tables, layer, kv_head, S)
+    num_listed, num_ties = tl.zeros([], tl.int32), count - 1 - num_above
+    for first in range(0, num_pages, RANKED):
+        pages = first + tl.arange(0, RANKED)
+        is_candidate = (pages > 0) & (pages < end)
+        found = tl.load(ranks + own + pages, mask=is_candidate, other=-1)
+        ties = (found == least).to(tl.int32)
+        is_read = (found > least) | ((found == least) & (tl.cumsum(ties) <= num_ties))
+        is_read |= (pages == 0) | ((pages >= end) & (pages < num_pages))
+        numbers = (tl.load(entries + pages, mask=is_read, other=0).to(tl.int64) * factor + term) // S.page_units
+        tl.store(lists + own + num_listed + tl.cumsum(is_read.to(tl.int32)), numbers.to(tl.int32), mask=is_read)
+        num_listed += tl.sum(is_read.to(tl.int32))
+        num_ties -= tl.sum(ties)
+    tl.store(lists + own, (num_listed - 1) * PAGE_ROWS + row % PAGE_ROWS + 1)
+
+
+@triton.jit(do_not_specialize=["first_page"])
+def _fetch(
+    readers, lists, pool, first_page, blocks, host, stride, HEADS: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr
+):
+    """Copy the chosen pages that are still in host memory to their places in the layer's buffer."""
+    reader, kv_head = readers + tl.program_id(0) * READER_FIELDS, tl.program_id(1)
+    own = lists + tl.load(reader + 5) * HEADS + kv_head * (tl.load(reader + 2) // PAGE_ROWS + 1)
+    for at in range(tl.program_id(2), tl.cdiv(tl.load(own), PAGE_ROWS), tl.num_programs(2)):
+        page = tl.load(own + 1 + at).to(tl.int64)
+        block = tl.load(blocks + (page - first_page) // HEADS, mask=page >= first_page, other=-1)
+        if block >= 0:
+            for start in range(0, WIDTH, SPAN):
+                columns = start + tl.arange(0, SPAN)
+                words = tl.load(host + block * stride + kv_head * WIDTH + columns, mask=columns < WIDTH)
+                tl.store(pool + page * WIDTH + columns, words, mask=columns < WIDTH)
