@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kvtide.kv.codecs.base import CODECS
-from kvtide.lab.eval import evaluator, restoring
+from kvtide.lab.eval import engines, probe, restoring
 from kvtide.lab.eval.candidates import DEFAULTS, Candidate
-from kvtide.lab.eval.passages import DEPTHS, Passage, Sample, cut_texts, make_passages
+from kvtide.lab.eval.passages import DEPTHS, Passage, Sample, cut_texts, longest_passage, make_passages
 from kvtide.lab.eval.probe import Prediction
 from kvtide.lab.eval.scores import Scores
 from kvtide.models.config import ModelConfig
@@ -52,7 +52,7 @@ def test_the_exact_row_has_the_perplexity_that_transformers_finds(evaluate, tiny
 def test_kl_runs_from_the_exact_prediction_and_its_error_is_between_passages():
     same, other = Passage([0], [0]), Passage([0], [1])
     exact = np.log(np.array([[0.75, 0.25]], np.float32))
-    scores = Scores({same: exact, other: exact})
+    scores = Scores({(same, 0): exact[0], (other, 0): exact[0]})
     scores.add(Prediction(same, 0, exact[0] + 7))
     scores.add(Prediction(other, 0, np.log(np.array([0.1, 0.9], np.float32))))
     quality, kl = scores.quality(), 0.75 * np.log(7.5) + 0.25 * np.log(0.25 / 0.9)
@@ -60,9 +60,12 @@ def test_kl_runs_from_the_exact_prediction_and_its_error_is_between_passages():
     assert (quality.top1_agreement, quality.perplexity) == pytest.approx((0.5, (0.75 * 0.9) ** -0.5), rel=1e-4)
 
 
-def test_a_fact_lies_at_its_depth_and_counts_only_if_its_whole_code_is_predicted(tiny_model):
-    tokenizer, (plain, quiz) = passages_of(tiny_model, Sample(context=1024, passages=1, recall_passages=1))
-    assert len(quiz.prompt) == 1025
+@pytest.mark.parametrize(("context", "facts"), [(1024, 5), (1536, 15)])
+def test_a_fact_lies_at_its_depth_and_counts_only_if_its_whole_code_is_predicted(tiny_model, context, facts):
+    sample = Sample(context=context, passages=1, recall_passages=1, facts=facts)
+    tokenizer, (plain, quiz) = passages_of(tiny_model, sample)
+    assert len(quiz.prompt) == context + 1
+    assert len(quiz.prompt + quiz.targets) == longest_passage(tokenizer, sample)
     context = tokenizer.decode(quiz.prompt)
     for fact in quiz.facts:
         code = tokenizer.decode(quiz.targets[fact.answer]).strip()
@@ -70,12 +73,13 @@ def test_a_fact_lies_at_its_depth_and_counts_only_if_its_whole_code_is_predicted
         assert context.index(f" is {code}.") / len(context) == pytest.approx(fact.depth, abs=0.1)
 
     logits = np.eye(515, dtype=np.float32)
-    scores = Scores({plain: logits})
+    scores = Scores({(plain, 0): logits[0]})
     scores.add(Prediction(plain, 0, logits[0]))
     wrong = next(fact.answer.stop - 1 for fact in quiz.facts if fact.depth == 0.3)
     for index, target in enumerate(quiz.targets):
         scores.add(Prediction(quiz, index, logits[0 if index == wrong else target]))
-    assert [(each.depth, each.recalled) for each in scores.quality().recall] == [(at, at != 0.3) for at in DEPTHS]
+    counts = [(each.depth, each.planted, each.planted - each.recalled) for each in scores.quality().recall]
+    assert counts == [(at, facts // 5, at == 0.3) for at in DEPTHS]
 
 
 def test_formats_policies_and_codecs_are_measured_alone_and_together(evaluate, tiny_model, tmp_path):
@@ -97,6 +101,34 @@ def test_formats_policies_and_codecs_are_measured_alone_and_together(evaluate, t
     assert "int8+window" in (tmp_path / "a.svg").read_text()
 
 
+def test_a_read_budget_skips_pages_of_an_exact_prompt_in_the_pool_and_in_the_overflow(evaluate, tiny_model, tmp_path):
+    finished = evaluate("--kv", "read:2x,read:512,overflow:2x,overflow:2x+read:2x", "--kv-overflow", tmp_path)
+    assert finished.status == 0, finished.err
+    exact, half, whole, far, far_half = finished.rows.values()
+    assert whole["quality"] == far["quality"] == exact["quality"]
+    assert far_half["quality"] == half["quality"]
+    assert half["quality"]["kl"] > 0
+    assert (half["rows_read"], whole["rows_read"]) == (pytest.approx((96 + 7) / (256 + 7)), 1)
+    sketch_bytes = ModelConfig.read(tiny_model).sketch_bytes / 32
+    assert half["bytes_per_token"] == exact["bytes_per_token"] + sketch_bytes
+    assert far["smaller"] == pytest.approx(9 / 4)
+    assert far_half["bytes_per_token"] == pytest.approx(far["bytes_per_token"] + sketch_bytes)
+    assert finished.result["concurrency"] == 1
+
+
+def test_all_that_compute_a_prompt_alike_share_one_prefill(evaluate, monkeypatch):
+    computed, step = [], probe.Engine.step
+
+    def counting(engine):
+        computed.append(engine.stats)
+        return step(engine)
+
+    monkeypatch.setattr(probe.Engine, "step", counting)
+    assert evaluate("--kv", "read:128,read:192,tier:int8,tier:raw+read:128").status == 0
+    assert len(set(map(id, computed))) == 1
+    assert 2 * 256 < computed[0].computed_tokens < 3 * 256
+
+
 @pytest.mark.parametrize(
     ("family", "block", "beside", "stored"),
     [
@@ -108,7 +140,9 @@ def test_formats_policies_and_codecs_are_measured_alone_and_together(evaluate, t
 def test_a_hybrids_sizes_count_its_windows_and_state(kvtide, patient, tmp_path, family, block, beside, stored):
     settings = [
         "--kv",
-        "int4,window:2x,tier:raw,tier:int4,window:2x+tier:int4",
+        "int4,window:2x,tier:raw,tier:int4,window:2x+tier:int4,read:2x,overflow:2x+read:2x",
+        "--kv-overflow",
+        tmp_path,
         "--text",
         TEXT,
         "--scored",
@@ -118,7 +152,7 @@ def test_a_hybrids_sizes_count_its_windows_and_state(kvtide, patient, tmp_path, 
     ]
     finished = kvtide("eval", make_checkpoint(tmp_path / "model", family), *SMALL, *settings, save="result.json")
     assert finished.status == 0, finished.err
-    exact, quantized, window, raw, lossy, both = finished.rows.values()
+    exact, quantized, window, raw, lossy, both, skipping, far = finished.rows.values()
     assert exact["bytes_per_token"] == pytest.approx((9 + beside) * block / (9 * 32))
     assert window["smaller"] == pytest.approx((9 + beside) / (4 + beside))
     assert quantized["smaller"] == pytest.approx(exact["bytes_per_token"] / quantized["bytes_per_token"])
@@ -126,6 +160,8 @@ def test_a_hybrids_sizes_count_its_windows_and_state(kvtide, patient, tmp_path, 
     assert 0.97 < raw["smaller"] < 1 < lossy["smaller"]
     assert raw["quality"]["kl"] == 0 < min(lossy["quality"]["kl"], quantized["quality"]["kl"])
     assert both["smaller"] > 1
+    assert far["quality"]["kl"] == skipping["quality"]["kl"] > 0
+    assert skipping["smaller"] < min(1, far["smaller"])
 
 
 def test_a_context_that_is_computed_again_after_its_restore_is_not_passed_off_as_lossless(evaluate, monkeypatch):
@@ -154,7 +190,7 @@ def test_a_quantized_file_is_compared_on_floats_if_they_fit(kvtide, converted, t
         return kvtide("eval", model, *SMALL, "--context", 64, "--text", TEXT, "--kv", "int8", save="result.json")
 
     floats, widened = evaluate(rewrite(converted / "llama.gguf", tmp_path / "f32")), evaluate(converted / "llama.gguf")
-    monkeypatch.setattr(evaluator, "WORKING_BYTES", 2**50)
+    monkeypatch.setattr(engines, "WORKING_BYTES", 2**50)
     packed = evaluate(converted / "llama.gguf")
     assert [run.result["compared_on"] for run in (floats, widened, packed)] == ["checkpoint", "widened", "packed"]
     assert "include the rounding of their inputs" in packed.out
@@ -164,18 +200,17 @@ def test_a_quantized_file_is_compared_on_floats_if_they_fit(kvtide, converted, t
 
 
 def test_unquantized_weights_that_do_not_fit_are_named(evaluate, monkeypatch):
-    monkeypatch.setattr(evaluator, "Checkpoint", lambda _: SimpleNamespace(nbytes=2**50, is_quantized=False))
+    monkeypatch.setattr(engines, "Checkpoint", lambda _: SimpleNamespace(nbytes=2**50, is_quantized=False))
     assert "KL is measured on the unquantized weights" in evaluate("--quantization", "int8").err
 
 
 def test_codecs_that_share_a_load_and_waves_measure_as_they_do_alone(evaluate, monkeypatch):
     alone = evaluate("--kv", "tier:int4:3").rows["tier:int4:3"]
-    loads, load = [], evaluator.load
+    loads, load = [], engines.load
     monkeypatch.setattr(
-        evaluator, "load", lambda settings, **options: loads.append(settings) or load(settings, **options)
+        engines, "load", lambda settings, **options: loads.append(settings) or load(settings, **options)
     )
-    monkeypatch.setattr(evaluator, "_MOST_IN_A_WAVE", 1)
-    shared = evaluate("--kv", "tier:int8,window:2x,tier:int4:3,tier:raw").rows
+    shared = evaluate("--kv", "tier:int8,window:2x,tier:int4:3,tier:raw", "--concurrency", 1).rows
     assert len(loads) == 1
     assert shared["tier:int4:3"]["quality"]["kl"] == pytest.approx(alone["quality"]["kl"])
     assert shared["tier:int4:3"]["bytes_per_token"] == alone["bytes_per_token"]
@@ -206,15 +241,17 @@ def test_without_arguments_it_measures_all_that_the_model_allows_on_its_own_text
 
 def test_a_servers_config_is_measured_without_touching_its_tier(evaluate, tmp_path):
     (tmp_path / "serve.yaml").write_text("kv-cache-dtype: int8\nkv-tier: ./kv?codec=int4&quality=2\nport: 9\n")
-    assert list(evaluate("--config", "serve.yaml").rows) == ["exact", "int8", "int8+tier:int4:2"]
+    rows = evaluate("--config", "serve.yaml", "--kv-read-budget", 128).rows
+    assert list(rows) == ["exact", "int8+read:128", "int8+read:128+tier:int4:2"]
     assert not (tmp_path / "kv").exists()
 
 
 def test_a_setting_that_cannot_run_fails_the_command_but_not_the_others(evaluate):
-    finished = evaluate("--kv", "window:8,tier:svd,tier:int8")
+    finished = evaluate("--kv", "window:8,read:127,tier:svd,tier:int8")
     assert finished.status == 1
     assert list(finished.rows) == ["exact", "tier:int8"]
-    assert list(finished.result["refused"]) == ["window:8", SVD]
+    assert list(finished.result["refused"]) == ["window:8", "read:127", SVD]
+    assert "at least 128" in finished.result["refused"]["read:127"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -240,7 +277,7 @@ def test_text_reads_the_same_however_it_was_saved(evaluate, kvtide, tiny_model, 
     ],
 )
 def test_what_cannot_be_measured_is_refused_before_the_model_loads(evaluate, monkeypatch, arguments, message):
-    monkeypatch.delattr(evaluator, "load")
+    monkeypatch.delattr(engines, "load")
     finished = evaluate(*arguments)
     assert finished.status == 1
     assert message in finished.err
@@ -256,6 +293,9 @@ def test_what_cannot_be_measured_is_refused_before_the_model_loads(evaluate, mon
         "dms:nanx",
         "dms:infx",
         "int4+int8",
+        "read",
+        "read:0",
+        "overflow:4x+dms:4x",
         "tier",
         "tier:zip",
         "tier:svd:0",

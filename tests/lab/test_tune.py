@@ -50,6 +50,23 @@ def test_its_config_serves_the_load_within_the_memory(tune, tmp_path, share, dty
     serves_the_load(settings, share * EXACT_BYTES)
 
 
+def test_a_read_budget_is_held_to_the_bound_and_its_sketches_take_room(tune):
+    assert "raise or leave out --kv-read-budget" in tune(2, "--kv-read-budget", 128, "--max-kl", 1e-12).err
+    assert tune(1, "--kv-read-budget", 128, "--max-kl", 100).status == 0
+    settings = ServerSettings.resolve({"config": "kvtide-tuned.yaml"})
+    assert settings.kv_read_budget == 128 and settings.kv_cache_dtype != "auto"
+    serves_the_load(settings, EXACT_BYTES)
+
+
+@pytest.mark.parametrize(("max_kl", "read_budget"), [(100, CONTEXT // 2), (0, None)])
+def test_given_a_folder_it_keeps_every_row_there_before_it_drops_any(tune, tmp_path, max_kl, read_budget):
+    finished = tune(0.28, "--kv-overflow", ".", "--max-kl", max_kl)
+    assert finished.status == 0, finished.err
+    settings = ServerSettings.resolve({"config": "kvtide-tuned.yaml"})
+    assert (settings.kv_overflow, settings.kv_read_budget, settings.kv_retention) == (str(tmp_path), read_budget, None)
+    serves_the_load(settings, 0.28 * EXACT_BYTES)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
 def test_a_hybrid_is_given_room_for_its_windows_and_state(kvtide, tmp_path, family):
     folder = make_checkpoint(tmp_path / "model", family)
@@ -66,7 +83,7 @@ def test_a_hybrid_is_given_room_for_its_windows_and_state(kvtide, tmp_path, fami
 def serves_the_load(settings, pool_bytes):
     params = partial(SamplingParams, max_tokens=50, ignore_eos=True, temperature=0)
     with closing(load(settings)) as runtime:
-        assert runtime.plan.pool_bytes <= pool_bytes
+        assert runtime.plan.pool_bytes + runtime.plan.sketch_bytes * bool(settings.kv_read_budget) <= pool_bytes
         engine, requests = (
             runtime.engine,
             [Request([5 + index] * (CONTEXT - 50), params()) for index in range(CONCURRENCY)],

@@ -11,22 +11,36 @@ from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
 
 
-@takes_only(*MODEL_SETTINGS, "kv_cache_dtype", "kv_retention", "kv_budget", "kv_gates", "kv_tier")
+@takes_only(
+    *MODEL_SETTINGS,
+    "kv_cache_dtype",
+    "kv_retention",
+    "kv_budget",
+    "kv_read_budget",
+    "kv_gates",
+    "kv_tier",
+    "kv_overflow",
+)
 def evaluate(
     settings: Settings,
     kv: Annotated[
         list[str] | None,
         Option(
             metavar="SETTING,...",
-            help="What to compare: int4, dms:4x, snapkv:256, tier:svd, tier:svd:3, int4+dms:4x. Repeats. "
-            "By default, every format, codec and policy.",
+            help="What to compare: int4, read:8x, overflow:4x, dms:4x, snapkv:256, tier:svd:3, int4+dms:4x. Repeats. "
+            "By default, every format, codec and policy, and a read budget.",
         ),
     ] = None,
     texts: Texts = None,
     context: Annotated[int, Option(metavar="N", min=32, help="Tokens in the cache before any is scored.")] = 1024,
-    scored: Annotated[int, Option(metavar="N", min=2, help="Tokens scored after each context.")] = 128,
+    scored: Annotated[int, Option(metavar="N", min=3, help="Tokens scored after each context.")] = 128,
     passages: Annotated[int, Option(metavar="N", min=1, help="Contexts to score.")] = 4,
-    recall_passages: Annotated[int, Option(metavar="N", min=0, help="Contexts with five planted facts each.")] = 2,
+    recall_passages: Annotated[int, Option(metavar="N", min=0, max=1000, help="Contexts with planted facts.")] = 2,
+    facts: Annotated[int, Option(metavar="N", min=1, max=1000, help="Facts planted in each of those.")] = 5,
+    concurrency: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Passages that run together. By default up to 8, and 1 with overflow."),
+    ] = None,
     seed: Seed = 0,
     json: Annotated[Path | None, Option(metavar="FILE", help="Save the result.")] = None,
     plot: Annotated[
@@ -44,8 +58,12 @@ def evaluate(
     asked = choose_candidates(kv or [], settings, context)
     candidates = asked or choose_candidates(DEFAULTS, settings, context)
     json, plot = check_reports(json, plot, texts or [])
-    sample = Sample(context=context, scored=scored, passages=passages, recall_passages=recall_passages, seed=seed)
-    evaluator = Evaluator(settings, sample, texts or [], say)
+    sample = Sample(
+        context=context, scored=scored, passages=passages, recall_passages=recall_passages, facts=facts, seed=seed
+    )
+    if any(each.pool_tokens for each in candidates):  # such a pool holds one passage, and speeds should compare
+        concurrency = concurrency or 1
+    evaluator = Evaluator(settings, sample, texts or [], say, concurrency)
     try:
         evaluator.measure(candidates)
     finally:  # what was measured before a Ctrl-C is shown too

@@ -15,7 +15,7 @@ from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import parse_count, parse_size
 
 
-@takes_only(*MODEL_SETTINGS, "kv_gates")
+@takes_only(*MODEL_SETTINGS, "kv_gates", "kv_read_budget", "kv_overflow")
 def tune(
     settings: Settings,
     memory: Annotated[

@@ -1,8 +1,9 @@
 """What is measured: a context, which the cache holds, and the tokens that follow it."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import NamedTuple
 
 from kvtide.lab.needles import plant
@@ -21,7 +22,8 @@ class Sample:
     context: int = 1024
     scored: int = 128  # tokens after each context
     passages: int = 4
-    recall_passages: int = 2  # each has a fact at every depth
+    recall_passages: int = 2
+    facts: int = len(DEPTHS)  # in each of those, evenly spread
     seed: int = 0
 
     @property
@@ -34,7 +36,7 @@ class Sample:
 
 
 class Fact(NamedTuple):
-    depth: float
+    depth: float  # the nearest of DEPTHS
     answer: slice  # of the passage's targets
 
 
@@ -46,6 +48,12 @@ class Passage:
     salt: str = ""  # passages of one text must not share blocks, or their bytes and their work would count only once
 
 
+class _Quiz(NamedTuple):
+    statements: list[tuple[float, str]]  # each with its depth
+    questions: list[int]
+    facts: list[Fact]
+
+
 def cut_texts(tokenizer: Tokenizer, tokens: list[int], sample: Sample) -> list[list[int]]:
     """Consecutive stretches, each begun as the model expects a text to begin."""
     starts = range(0, sample.num_texts * sample.length, sample.length)
@@ -53,33 +61,44 @@ def cut_texts(tokenizer: Tokenizer, tokens: list[int], sample: Sample) -> list[l
 
 
 def make_passages(tokenizer: Tokenizer, texts: Sequence[list[int]], sample: Sample) -> list[Passage]:
-    rng, split = random.Random(sample.seed), sample.context + 1
-    plain = [Passage(text[:split], text[split:]) for text in texts[: sample.passages]]
-    quizzes = [_quiz(tokenizer, text, sample.context, rng) for text in texts[: sample.recall_passages]]
-    return [replace(passage, salt=str(at)) for at, passage in enumerate(plain + quizzes)]
+    split = sample.context + 1
+    passages = [Passage(text[:split], text[split:]) for text in texts[: sample.passages]]
+    for text, (statements, questions, facts) in zip(texts, _quizzes(tokenizer, sample), strict=False):
+        context = plant(tokenizer, text, statements, sample.context)
+        passages.append(Passage(context + questions[:1], questions[1:], facts))
+    return [replace(passage, salt=str(at)) for at, passage in enumerate(passages)]
 
 
-def _quiz(tokenizer: Tokenizer, text: list[int], context: int, rng: random.Random) -> Passage:
+def longest_passage(tokenizer: Tokenizer, sample: Sample) -> int:
+    """In tokens, whatever the text."""
+    return max([sample.length, *(sample.context + len(quiz.questions) for quiz in _quizzes(tokenizer, sample))])
+
+
+def _quizzes(tokenizer: Tokenizer, sample: Sample) -> Iterator[_Quiz]:
     """The questions come after the context, so no policy knows them when it chooses its rows."""
 
     def encode(words: str) -> list[int]:
         return tokenizer.encode(words, add_special_tokens=False)
 
-    facts = [
-        (depth, f"The secret code of the {made_up_name(rng)} {thing} is", str(rng.randint(10_000, 99_999)))
-        for depth, thing in zip(DEPTHS, rng.sample(_THINGS, len(DEPTHS)), strict=True)
-    ]
-    statements = [(depth, f" {opening} {code}.") for depth, opening, code in facts]
-    if (needed := 2 * sum(len(encode(statement)) for _, statement in statements)) > context:
-        raise KvtideError(
-            f"a context of {context:,} tokens is too short to hide {len(facts)} facts in; "
-            f"raise it to {needed:,}, or give --recall-passages 0"
-        )
-    questions, asked = encode("\n\n"), []
-    for depth, opening, code in rng.sample(facts, len(facts)):
-        # Encoded whole, since a tokenizer may join the space to the first digit.
-        start = len(questions) + len(encode(f" {opening}"))
-        questions += encode(f" {opening} {code}")
-        asked.append(Fact(depth, slice(start - 1, len(questions) - 1)))
-        questions += encode(".")
-    return Passage(plant(tokenizer, text, statements, context) + questions[:1], questions[1:], asked)
+    rng, count = random.Random(sample.seed), sample.facts
+    for _ in range(sample.recall_passages):
+        things = islice(cycle(rng.sample(_THINGS, min(count, len(_THINGS)))), count)
+        facts: dict[str, tuple[float, str]] = {}  # by their opening, which must be no other's
+        for at, thing in enumerate(things):
+            while (opening := f"The secret code of the {made_up_name(rng)} {thing} is") in facts:
+                pass
+            facts[opening] = (at + 0.5) / count, str(rng.randint(10_000, 99_999))
+        statements = [(depth, f" {opening} {code}.") for opening, (depth, code) in facts.items()]
+        if (needed := 2 * sum(len(encode(statement)) for _, statement in statements)) > sample.context:
+            raise KvtideError(
+                f"a context of {sample.context:,} tokens is too short to hide {count} facts in; "
+                f"raise it to {needed:,}, lower --facts, or give --recall-passages 0"
+            )
+        questions, asked = encode("\n\n"), []
+        for opening, (depth, code) in rng.sample([*facts.items()], count):
+            # Encoded whole, since a tokenizer may join the space to the first digit.
+            start = len(questions) + len(encode(f" {opening}"))
+            questions += encode(f" {opening} {code}")
+            asked.append(Fact(DEPTHS[int(depth * len(DEPTHS))], slice(start - 1, len(questions) - 1)))
+            questions += encode(".")
+        yield _Quiz(statements, questions, asked)

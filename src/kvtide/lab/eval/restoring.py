@@ -29,13 +29,18 @@ def raw_bytes(layout: CacheLayout, context: int, num_tokens: int) -> int:
     return rows + sum(2 * math.prod(layout.shape_of(part)) for part, _ in pieces)
 
 
+def clear(runtime: Runtime) -> None:
+    runtime.engine.reset_cache("", tiers=False)
+    for connector in runtime.tiers.connectors if runtime.tiers else ():
+        connector.tier.clear()
+
+
 def store(runtime: Runtime, passages: Sequence[Passage], options: CacheOptions) -> None:
-    """Leave these contexts, and nothing else, in every tier. One prefill serves them all."""
+    """Leave these contexts in every tier. One prefill serves them all, and the pool may have it already."""
     assert runtime.tiers
     runtime.tiers.compute_per_block.fixed = _FOREVER  # racing the tier by recomputing would hide the codec's loss
-    runtime.engine.reset_cache("", tiers=False)
-    for connector in runtime.tiers.connectors:
-        connector.tier.clear()
+    if options.retention or runtime.engine.cache.snapshots:  # a snapshot is stored only as it is taken
+        runtime.engine.reset_cache("", tiers=False)
     for passage in passages:
         _read(runtime, passage, replace(options, store=True))
         while any(writer.num_queued for writer in runtime.tiers.writers):

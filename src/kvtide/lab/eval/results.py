@@ -28,9 +28,10 @@ class Quality(BaseModel):
 class Row(BaseModel):
     name: str
     quality: Quality
-    bytes_per_token: float  # in the tier if there is a codec, and otherwise in the pool
+    bytes_per_token: float  # in the tier if there is a codec, and otherwise in the pool and its sketches
     smaller: float  # than with 16 bits and every row kept; windows and recurrent state count on both sides
     fewer_rows: float  # in the layers that retention applies to
+    rows_read: float | None = None  # as a share of all, in the layers that a read budget holds for
     prefill_tokens_per_s: float | None
     decode_tokens_per_s: float | None
     restore_tokens_per_s: float | None
@@ -44,6 +45,7 @@ class Report(BaseModel):
     quantization: str | None
     compared_on: ComparedOn = "checkpoint"
     machine: str
+    concurrency: int | None = None  # the most passages that ran together
     text: str
     sample: Sample
     rows: list[Row]  # the exact cache first

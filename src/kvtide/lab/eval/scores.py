@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from kvtide.contract.step import Floats
+from kvtide.lab.eval.logits import LogitFile, Place
 from kvtide.lab.eval.passages import DEPTHS, Passage
 from kvtide.lab.eval.probe import Prediction
 from kvtide.lab.eval.results import Quality, Recall
@@ -14,9 +15,9 @@ from kvtide.support.errors import KvtideError
 
 
 class Scores:
-    def __init__(self, exact: Mapping[Passage, Floats]) -> None:
-        """`exact` has the logits of the targets of each passage that is to be compared."""
-        self._exact = exact
+    def __init__(self, exact: Mapping[Place, Floats] | LogitFile, first_compared: int = 0) -> None:
+        """`exact` has the logits of the targets that are to be compared, from that place in each passage on."""
+        self._exact, self._first_compared = exact, first_compared
         self._divergences: dict[Passage, list[float]] = defaultdict(list)
         self._agreements: list[bool] = []
         self._surprises: list[float] = []
@@ -32,8 +33,8 @@ class Scores:
             return
         found = _log_softmax(logits)
         self._surprises.append(-float(found[target]))
-        if passage in self._exact:
-            wanted = _log_softmax(self._exact[passage][index])
+        if index >= self._first_compared and (exact := self._exact.get((passage, index))) is not None:
+            wanted = _log_softmax(exact)
             self._divergences[passage].append(max(0.0, float((np.exp(wanted) * (wanted - found)).sum())))
             self._agreements.append(best == wanted.argmax())
 
@@ -50,7 +51,7 @@ class Scores:
             top1_agreement=float(np.mean(compared._agreements)),
             perplexity=float(np.exp(np.mean(self._surprises).clip(max=700))),
             recall=[
-                Recall(depth=depth, recalled=facts.count((depth, True)), planted=len(self._hits))
+                Recall(depth=depth, recalled=facts.count((depth, True)), planted=sum(at == depth for at, _ in facts))
                 for depth in (DEPTHS if facts else ())
             ],
         )

@@ -28,7 +28,7 @@ def print_report(report: Report) -> None:
     columns = [_cells(row) for row in report.rows]
     headers = [header for header in columns[0] if any(cells[header] for cells in columns)]
     console = wide_console()
-    console.print(f"{describe(report)}; {report.machine}\n")
+    console.print(f"{describe(report)}; {report.machine}, {report.concurrency} at a time\n")
     console.print(make_table(headers, ([cells[header] or "-" for header in headers] for cells in columns)))
     for name, reason in report.refused.items():
         console.print(printable(f"Not measured, {name}: {reason}"))
@@ -45,6 +45,7 @@ def _cells(row: Row) -> dict[str, str | None]:
         "Bytes\n/token": number(row.bytes_per_token),
         "Smaller": number(row.smaller) + "x",
         "Fewer\nrows": optional(row.fewer_rows, "x") if row.fewer_rows > 1 else None,
+        "Rows\nread": None if row.rows_read is None else f"{row.rows_read:.1%}",
         "KL": format_kl(quality.kl),
         "+/-": format_kl(quality.kl_standard_error) if quality.kl_standard_error else None,
         "Top-1": f"{quality.top1_agreement:.1%}",
