@@ -113,8 +113,8 @@ def small_pool(model):
 
 
 def must_hit(case):
-    if case["restart"]:  # lossy tiers hold no compacted state, and dms computes its first rows again for their gates
-        return case["codec"] == "raw" or (case["codec"] and case["retention"] != "dms")
+    if case["restart"]:
+        return case["codec"]
     return not case["overflow"]  # that pool is too small, and a tier's write may still be under way
 
 

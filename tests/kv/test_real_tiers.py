@@ -22,6 +22,7 @@ from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
 from testkit.servers import Proxy
 from tests.engine.fake import ask, text
+from tests.engine.test_masked_reference import write_gates
 from tests.server import harness
 from tests.server.harness import wait_until
 
@@ -72,6 +73,22 @@ def test_after_a_restart_a_document_is_loaded_with_logprobs_equal_to_the_bit(
     cached, logprobs = ask_once(tiny_model, url)
     assert cached == 0
     assert ask_once(tiny_model, url) == (256, logprobs)
+
+
+@pytest.mark.parametrize(
+    ("policy", "pool", "codec"),
+    [("dms", "auto", "int4"), ("dms", "int4", "sparse"), ("window", "auto", "int8"), ("snapkv", "int8", "int4")],
+)
+def test_a_compacted_conversation_goes_on_from_a_lossy_disk_after_each_restart(
+    policy, pool, codec, tiny_model, tmp_path, patient
+):
+    gates, tier = write_gates(tiny_model, tmp_path / "gates"), f"{tmp_path / 'kv'}?codec={codec}"
+    settings = {"kv_retention": policy, "kv_budget": 512, "kv_gates": gates, "kv_cache_dtype": pool, "threads": 1}
+    for length, least in ((650, 0), (780, 640), (790, 768)):
+        cached, (restored,) = ask_once(tiny_model, tier, prompt=text(790)[:length], **settings)
+        assert cached == least
+    _, (computed,) = ask_once(tiny_model, prompt=text(790), **settings)
+    assert restored.logprob == pytest.approx(computed.logprob, abs=0.05 if pool == "auto" else 0)
 
 
 @pytest.mark.parametrize("change", ["nothing", "one weight", "rope", "quantization"])

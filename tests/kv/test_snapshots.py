@@ -7,6 +7,7 @@ from kvtide.kv.table import CacheOptions
 from kvtide.kv.tiers.base import Item
 from tests.engine.fake import ask, text
 from tests.engine.fake_heads import POLICIES, policies
+from tests.engine.fake_hybrid import MIXES
 from tests.kv.rig import Rig, Store, stored
 
 DMS = policies(retention="dms", budget=96)
@@ -75,8 +76,27 @@ def test_blocks_that_another_machine_packed_differently_are_never_mixed_in():
     assert sum(here[key] != there[key] for key in here.keys() & there.keys()) == 1
 
 
-def test_a_lossy_tier_gets_only_the_blocks_before_the_first_boundary():
-    assert len(stored(PROMPT, options="codec=int8", policies=DMS)) == 3
+@pytest.mark.parametrize("mix", [None, *(mix for mix in MIXES if mix.startswith("full"))])
+@pytest.mark.parametrize("name", POLICIES)
+def test_every_turn_goes_on_from_a_lossy_tier_but_no_exact_request_does(name, mix):
+    model = {"policies": policies(retention=name, budget=96), "mix": mix}
+    lossy, raw, prompt = stored(PROMPT, options="codec=int8", **model), Store(), PROMPT
+    for turn in (1, 2, 3):
+        rig, cached, prompt = Rig(lossy, raw, **model), len(prompt) // 32 * 32, prompt + text(64, turn)
+        request = ask(prompt, 1)
+        assert not rig.run(request).is_right(request)
+        assert rig.cached_tokens(request) == cached
+    assert rig.ask(prompt, kv_cache=CacheOptions(retention=name, exact=True, store=False)) == 0
+    assert Rig(raw, **model).ask(prompt) == 0
+
+
+def test_a_sequence_from_a_lossy_tier_is_still_inexact_after_a_swap():
+    rig, request = Rig(stored(PROMPT, options="codec=int8", policies=DMS), policies=DMS), ask(PROMPT, 10)
+    rig.add(request)
+    rig.step(6)
+    rig.engine.scheduler.preempt(rig.engine.scheduler.running[0])
+    assert rig.run().engine.cache.compacted.counts["swapped_in"]
+    assert rig.ask(PROMPT, kv_cache=CacheOptions(retention="dms", exact=True)) == 0
 
 
 def test_state_that_descends_from_a_lossy_block_never_serves_an_exact_request():

@@ -221,9 +221,9 @@ def test_codecs_that_share_a_load_and_waves_measure_as_they_do_alone(evaluate, m
 def test_compacted_state_from_a_tier_predicts_as_it_does_in_the_pool(evaluate, policy):
     finished = evaluate("--kv", f"{policy}:64,{policy}:64+tier:raw,{policy}:64+tier:int8")
     assert finished.status == 0, finished.err
-    _, pooled, raw, _ = finished.rows.values()
+    _, pooled, raw, lossy = finished.rows.values()
     assert raw["quality"]["kl"] == pytest.approx(pooled["quality"]["kl"])
-    assert raw["smaller"] > 1.5
+    assert lossy["smaller"] > 1.5 * raw["smaller"] > 1.5**2
 
 
 def test_without_arguments_it_measures_all_that_the_model_allows_on_its_own_text(kvtide, tiny_model, patient):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
 from kvtide.contract.pages import Pages
-from kvtide.kv.codecs import entropy, make_codec
+from kvtide.kv.codecs import entropy, make_codec, make_compacted_codec
 from kvtide.kv.codecs.base import CODECS, QUALITIES, CodecSpec
 from kvtide.kv.codecs.halves import narrow, widen
 from kvtide.kv.codecs.requantized import Requantized
@@ -290,3 +290,20 @@ def test_int8_is_within_half_a_step_of_every_finite_number(layout, order):
         half_step = np.abs(exact).max(axis=1, keepdims=True) / 254
         rounding = np.maximum(np.abs(restored) * 2.0**-11, 2.0**-25)
         assert (np.abs(restored - exact) <= (half_step + rounding) * 1.001).all()
+
+
+def test_compacted_rows_do_not_wear_out_however_often_they_are_moved_and_stored():
+    rng, codec = np.random.default_rng(0), make_compacted_codec(make_codec(CodecSpec("int8"), SMALL), SMALL)
+    exact = rng.normal(size=SMALL.shape).astype(np.float16)
+    block = exact
+    for _ in range(50):
+        order = rng.permutation(exact.size)
+        (block,) = round_trip(codec, [block.ravel()[order].reshape(SMALL.shape)], [0])
+        exact = exact.ravel()[order]
+    assert np.abs(exact).max() < 127 / 16
+    assert 0 < np.abs(block.ravel() - exact.ravel()).max() < 1 / 16
+
+    numbers = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    for part in np.array_split(numbers[np.isfinite(numbers)], 11):
+        block = np.resize(part, SMALL.shape)
+        np.testing.assert_allclose(round_trip(codec, [block], [0])[0], block, atol=np.abs(part).max() / 127)

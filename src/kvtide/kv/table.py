@@ -49,6 +49,9 @@ class Piece(NamedTuple):
     part: int  # as in CacheLayout
     depth: int  # the blocks of tokens before it
     parent: bytes | None  # the key of a block without which it is of no use
+    is_compacted: bool = (
+        False  # its sequence has dropped rows, so `depth` tells neither their heads nor their positions
+    )
 
 
 @dataclass(slots=True, eq=False)
@@ -91,7 +94,7 @@ class BlockTable:
         """Any thread may ask about a block whose key is known."""
         if self.pieces:
             return self.pieces[index]
-        return Piece(self.key_at(index), 0, index, self.key_at(index - 1) if index else None)
+        return Piece(self.key_at(index), 0, index, self.key_at(index - 1) if index else None, self.num_dropped > 0)
 
     def key_at(self, index: int) -> bytes:
         return (self._keys if index < len(self._keys) else self.keys())[index]

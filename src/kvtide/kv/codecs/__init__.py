@@ -5,7 +5,7 @@ from kvtide.contract.step import Floats
 from kvtide.kv.codecs.base import CODECS, Codec, CodecSpec
 from kvtide.kv.codecs.calibration import Calibration
 from kvtide.kv.codecs.int4 import Int4Codec
-from kvtide.kv.codecs.int8 import Int8Codec
+from kvtide.kv.codecs.int8 import Int8Codec, NestedInt8Codec
 from kvtide.kv.codecs.raw import RawCodec
 from kvtide.kv.codecs.sparse import SparseCodec
 from kvtide.kv.codecs.svd import SvdCodec
@@ -26,3 +26,11 @@ def make_codec(
         assert calibration
         return SvdCodec(layout, frequencies, quality, calibration)
     return (SparseCodec if spec.name == "sparse" else Int4Codec)(layout, frequencies, quality)
+
+
+def make_compacted_codec(codec: Codec, layout: BlockLayout) -> Codec:
+    """What stands in for a tier's codec once a sequence has dropped rows, in a pool of this layout.
+
+    A packed page may be any head's and its rows from anywhere, so neither RoPE nor a calibration can be undone.
+    """
+    return RawCodec(layout) if codec.is_lossless or layout.is_quantized else NestedInt8Codec(layout)

@@ -11,6 +11,7 @@ from kvtide.kv.codecs.halves import EXPONENT_GAP, Bits, widen
 
 _LEVELS = 127
 _MAX_FINITE = 0x7BFF  # the bits of 65504. Without their sign, a float16's bits sort as its magnitude does.
+_EXPONENT, _FRACTION_OF_127 = 0x7C00, 0x03F0
 _CHUNK_NUMBERS = 2**16  # so that temporaries stay in the processor's cache
 
 Codes = NDArray[np.int8]
@@ -38,8 +39,12 @@ class Int8Codec:
     def _encode(self, block: Block) -> memoryview:
         payload = np.empty(self.max_payload_bytes, np.uint8)
         for bits, peaks, codes in self._chunks(block, payload):
+            peaks[:] = self._choose_peaks(_largest(bits)).reshape(peaks.shape)
             _quantize(bits, peaks, codes)
         return payload.data
+
+    def _choose_peaks(self, largest: Bits) -> Bits:
+        return largest
 
     def _decode(self, payload: memoryview) -> Block:
         block = np.empty(self._layout.shape, np.float16)
@@ -61,10 +66,26 @@ class Int8Codec:
                 yield bits[pages, half].reshape(shape), half_peaks, codes[pages, half].reshape(shape)
 
 
-def _quantize(bits: Bits, peaks: Bits, codes: Codes) -> None:
+class NestedInt8Codec(Int8Codec):
+    """For rows that are decoded, moved to other pages and encoded again, in every turn of a conversation.
+
+    Its steps are powers of two, so a coarser grid's points lie on every finer one. A number changes again only on a
+    grid that is coarser than any before, and all its errors add up to less than one step of that.
+    """
+
+    def _choose_peaks(self, largest: Bits) -> Bits:
+        raised: Bits = (largest + (0x03FF - _FRACTION_OF_127)) & _EXPONENT | _FRACTION_OF_127
+        return raised.clip(max=_MAX_FINITE)
+
+
+def _largest(bits: Bits) -> Bits:
+    """The magnitude in each run, finite and above zero."""
     magnitudes = (bits & 0x7FFF).reshape(-1)
     largest = np.maximum.reduceat(magnitudes, np.arange(0, bits.size, bits.shape[-1]))  # quicker than max(axis=-1)
-    peaks[:] = largest.clip(1, _MAX_FINITE).reshape(peaks.shape)
+    return largest.clip(1, _MAX_FINITE)
+
+
+def _quantize(bits: Bits, peaks: Bits, codes: Codes) -> None:
     numbers = widen(bits)
     numbers *= (_LEVELS / widen(peaks))[..., None]
     codes[:] = np.rint(numbers, out=numbers)

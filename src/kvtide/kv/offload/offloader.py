@@ -166,13 +166,15 @@ class Offloader:
     def store(
         self, table: BlockTable, piece: Piece, block: int, *, is_exact: bool, uses: int, source: Connector | None = None
     ) -> None:
-        """Offer a published block, which must never have been through a lossy codec. Those take no packed one."""
+        """Offer a published block. Only a compacted sequence's may have rows that have been through a lossy codec."""
         if piece.depth >= table.num_common_blocks:
             return
         for writer in self.writers:
-            if writer.connector is source:
+            connector = writer.connector
+            is_welcome = (is_exact or connector.is_lossy) and (connector.takes_compacted or not table.num_dropped)
+            if connector is source:
                 writer.mark_stored(block)
-            elif table.options.store and (not table.num_dropped if writer.connector.is_lossy else is_exact):
+            elif table.options.store and is_welcome:
                 writer.offer(table.tenant, piece, block, uses)
 
     def let_go(self, block: int) -> None:

@@ -236,7 +236,7 @@ class Resumer:
             self.counts["absent"] += 1
         departure = max(num_rows, self._blocks.policy.history.count_known(allocation.whole.keys()))
         given = list(start.given)
-        if self._blocks.tiers and self._blocks.tiers.is_lossy:  # such a tier takes no packed rows
+        if self._blocks.tiers and not all(one.takes_compacted for one in self._blocks.tiers.connectors):
             given.append((allocation.last_whole * BLOCK_TOKENS, "interval"))
         places = choose_places(given, allocation.prompt_len, start.boundary, departure, self.layout.interval)
         for boundary, place in places.items():

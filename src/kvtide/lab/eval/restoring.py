@@ -68,7 +68,7 @@ def restore(
         costs.stored_tokens += num_cached
         costs.raw_bytes += raw_bytes(runtime.model_config.cache, runtime.plan.max_model_len, num_cached)
         restored.append(num_cached)
-        # Under retention a lossy tier holds only what comes before the first compaction.
+        # Under retention, the tokens since the last compaction may have to be computed again.
         if num_cached < (1 if options.retention else context - context % BLOCK_TOKENS):
             raise KvtideError(f"the tier gave back only {num_cached:,} of a context's {context:,} tokens")
     return restored

@@ -31,8 +31,8 @@ class CompactedGroup:
         self._running: dict[CompactedRows, None] = {}
         self._swapped: set[CompactedRows] = set()
         self._stuck: list[CompactedRows] = []
-        if policies.budget and blocks.tiers and all(connector.is_lossy for connector in blocks.tiers.connectors):
-            logger.warning("no tier will hold compacted state, which needs one with codec=raw")
+        if policies.budget and blocks.tiers and not any(one.takes_compacted for one in blocks.tiers.connectors):
+            logger.warning("no tier will hold compacted state, which a tier on the GPU does only with codec=raw")
 
     @property
     def deadline(self) -> float:
@@ -168,6 +168,7 @@ class CompactedGroup:
             self.perform_copies()
             rows.swapped = [self._backend.blocks.read_block(block).copy() for block in blocks]
             rows.num_swapped_rows = rows.table.num_computed
+            rows.was_inexact = rows.is_inexact  # its table is about to forget that
             self._swapped.add(rows)
             self.counts["swapped_out"] += len(blocks)
 

@@ -33,7 +33,7 @@ class Resumer:
         last = rows.schedule.compactions_before(limit) if self._blocks.prefix_caching else 0
         for stage in range(last, 0, -1):
             names = self._names(rows, stage)
-            if snapshot := next(filter(None, map(self._snapshots.in_pool, names)), None):
+            if snapshot := self._snapshots.in_pool(names, exact=rows.whole.options.exact):
                 break
             if other := self._ahead.get(names[0]):
                 other.stages_to_cache.add(stage)
@@ -153,12 +153,12 @@ class Resumer:
 
     def _names(self, rows: CompactedRows, stage: int) -> list[bytes]:
         tiers, key = self._blocks.tiers, rows.key(stage)
-        return [key, inexact(key)] if tiers and tiers.is_lossy and not rows.is_exact else [key]
+        return [key, inexact(key)] if tiers and tiers.is_lossy and not rows.whole.options.exact else [key]
 
     def _search(self, rows: CompactedRows, stages: range) -> Search:
         names = [name for stage in stages[:_MAX_STAGES_SEARCHED] for name in self._names(rows, stage)]
         stake = self._seconds_for(rows, stages.start) - self._seconds_for(rows, stages.stop)
-        return self._snapshots.search(rows.table.tenant, names, rows.schedule, stake)
+        return self._snapshots.search(rows.table, names, rows.schedule, stake)
 
     def _seconds_for(self, rows: CompactedRows, stage: int) -> float:
         """To compute all before a stage."""

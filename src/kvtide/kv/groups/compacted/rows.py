@@ -1,6 +1,5 @@
 """One sequence's state under a retention policy."""
 
-from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -36,7 +35,6 @@ class CompactedRows(Allocation):
         self.schedule = schedule
         self.wants_gates = schedule.policy.evidence == "gate"
         self.reach = schedule.budget if schedule.policy.slides else None
-        self.is_exact = table.options.exact
         self.swapped: list[Halves] = []  # while it is preempted: its blocks' contents,
         self.num_swapped_rows = 0  # and their rows
         self.stages_to_cache: set[int] = set()
@@ -138,7 +136,7 @@ class CompactedRows(Allocation):
             [0] * (self.schedule.num_packed * BLOCK_TOKENS * is_packed),
             whole.root,
             whole.tenant,
-            replace(whole.options, exact=True) if is_packed else whole.options,
+            whole.options,
             is_warming=previous.is_warming,
             is_first_run=False,
             is_private=is_packed,

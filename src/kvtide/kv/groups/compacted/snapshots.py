@@ -51,7 +51,7 @@ class Search:
 
 
 class Snapshots:
-    """Lossy codecs count on a page's layer and its rows' positions, so only the other tiers take part."""
+    """A packing is stored as it is in every tier. Blocks that come from a lossy one are inexact, as any others are."""
 
     def __init__(self, blocks: BlockManager, num_heads: int) -> None:
         self._blocks = blocks
@@ -59,12 +59,12 @@ class Snapshots:
         self._known: dict[bytes, Snapshot] = {}
         self._purge_at = 0
         tiers = blocks.tiers
-        self._readers = [reader for reader in tiers.readers if not reader.connector.is_lossy] if tiers else []
-        self._writers = [writer for writer in tiers.writers if not writer.connector.is_lossy] if tiers else []
+        self._readers = [reader for reader in tiers.readers if reader.connector.takes_compacted] if tiers else []
+        self._writers = [writer for writer in tiers.writers if writer.connector.takes_compacted] if tiers else []
 
-    def in_pool(self, key: bytes) -> Snapshot | None:
-        snapshot = self._known.get(key)
-        return snapshot if snapshot and self._is_whole(snapshot) else None
+    def in_pool(self, keys: list[bytes], *, exact: bool) -> Snapshot | None:
+        """The first of these that is whole."""
+        return next((one for one in map(self._known.get, keys) if one and self._is_whole(one, exact=exact)), None)
 
     def keep(self, snapshot: Snapshot, table: BlockTable) -> None:
         """The table has published the snapshot's blocks."""
@@ -73,18 +73,21 @@ class Snapshots:
             self._purge_at = len(self._known) * 5 // 4 + 1
         self._known[snapshot.key] = snapshot
         for writer in self._writers if table.options.store else ():
-            writer.call(partial(_store, writer.connector, table.tenant, snapshot))
+            if writer.connector.is_lossy or not table.lossy_until:  # or it would not get the blocks
+                writer.call(partial(_store, writer.connector, table.tenant, snapshot))
 
-    def search(self, tenant: bytes, keys: list[bytes], schedule: Schedule, stake: float) -> Search:
+    def search(self, table: BlockTable, keys: list[bytes], schedule: Schedule, stake: float) -> Search:
         """Ask each tier for the first of `keys` that it has. Without it, computing would take `stake` seconds."""
         readers = [reader for reader in self._readers if keys and reader.is_answering]
         answers = [
-            (one.connector, one.call(partial(self._fetch, one.connector, tenant, keys, schedule))) for one in readers
+            (one.connector, one.call(partial(self._fetch, one.connector, table.tenant, keys, schedule)))
+            for one in readers
+            if not (one.connector.is_lossy and table.options.exact)
         ]
         return Search(Wait(self._blocks.clock(), stake), answers)
 
-    def _is_whole(self, snapshot: Snapshot) -> bool:
-        return all(self._blocks.find(key, exact=True) is not None for key in reversed(snapshot.block_keys))
+    def _is_whole(self, snapshot: Snapshot, *, exact: bool = False) -> bool:
+        return all(self._blocks.find(key, exact=exact) is not None for key in reversed(snapshot.block_keys))
 
     def _fetch(self, connector: Connector, tenant: bytes, keys: list[bytes], schedule: Schedule) -> Snapshot | None:
         with connector.reads.guard(is_light=True):

@@ -109,6 +109,8 @@ class Connector:
             self.codings.append(Coding(layout, joint_codecs, is_joint=True))
         self.save = save
         self.is_lossy = not self.codec.is_lossless
+        # A backend's own lossy coding would wear out the rows that each turn of a conversation stores again.
+        self.takes_compacted = not (self.is_lossy and save)
         self._min_batch = BATCH_BLOCKS if save else self.codec.min_batch
         self.batch_blocks = min(max(self._min_batch, BATCH_BYTES // layout.block_bytes), BATCH_BLOCKS)
         # Apart, because a full disk can still be read.

@@ -131,7 +131,7 @@ class Reader:
                 whole.add(index)
             else:
                 with suppress(record.RecordError):
-                    payloads[index] = record.unpack(keys[index], coding.name(pieces[index].part), data)
+                    payloads[index] = record.unpack(keys[index], coding.name(pieces[index]), data)
         blocks = coding.decode(list(payloads.values()), [pieces[index] for index in payloads])
         for index, contents in zip(payloads, blocks, strict=True):
             if contents is not None:

@@ -201,13 +201,13 @@ class Writer:
         encoded = self.connector.coding.encode(list(blocks.values()), [write.piece for write in blocks])
         connector, payloads, items = self.connector, dict(zip(blocks, encoded, strict=True)), []
         for write, copy in copies.items():
-            key, part, depth, parent = write.piece
+            key, part, depth, parent, _ = write.piece
             parent = parent and connector.key(write.tenant, parent).digest
             item = Item(connector.key(write.tenant, key), (), depth + (part > 0), parent, write.uses)
             if isinstance(copy, SavedBlock):
                 items.append(item._replace(saved=copy))
             elif (payload := payloads.get(write, write.payload)) is not None:
-                items.append(item._replace(parts=record.pack(item.key, connector.coding.name(part), payload)))
+                items.append(item._replace(parts=record.pack(item.key, connector.coding.name(write.piece), payload)))
         return items
 
     def _copy_out(self, write: Write, at: int) -> Block | SavedBlock | None:
