@@ -7,12 +7,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from kvtide.lab.dms import training
+from kvtide.lab.dms import attention, training
 from kvtide.lab.dms.distill import Distiller
-from kvtide.lab.dms.fit import fit_start
-from kvtide.lab.dms.frozen import FrozenModel, Keeping
+from kvtide.lab.dms.fit import Fitter
+from kvtide.lab.dms.frozen import Cache, FrozenModel, Keeping
 from kvtide.lab.dms.recipe import Recipe
 from kvtide.models.array_ops import ArrayOps
 from kvtide.models.checkpoints.checkpoint import Checkpoint
@@ -25,10 +26,18 @@ from tests.tiny import PROSE, make_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(3, 500, 160).tolist()
 SMALL = ["--context", 160, "--window", 8, "--documents", 2, "--fit-steps", 2, "--steps", 4, "--device", "cpu"]
+SMALL += ["--span", 40]
 
 
 def frozen(folder):
     return FrozenModel(ModelConfig.read(folder), Checkpoint(folder), torch.device("cpu"), torch.float32)
+
+
+def after(model, first):
+    """A cache of TOKENS whose last span starts here, that span, and its logprobs."""
+    cache, span = Cache(model, TOKENS), range(first, len(TOKENS))
+    model.prefill(cache, first // 3)
+    return cache, span, model.run(cache, span)
 
 
 def found(folder, path=None):
@@ -37,7 +46,7 @@ def found(folder, path=None):
 
 @pytest.fixture
 def train(kvtide, tiny_model, monkeypatch):
-    monkeypatch.setattr(training, "_keep_freed_memory", lambda: None)  # it would outlast the test
+    monkeypatch.setattr(training, "_tune_process", lambda: None)  # it would outlast the test
     return partial(kvtide, "train-dms", tiny_model, "--threads", 1, *SMALL)
 
 
@@ -47,61 +56,116 @@ def test_the_trained_model_is_the_real_one_with_dropped_rows_masked(tmp_path, fa
     model, first, window = frozen(folder), 20, 8
     is_kept = torch.from_numpy(np.random.default_rng(1).random(len(TOKENS)) < 0.3)
     log_keep = torch.where(is_kept, 0.0, -1e9).expand(*model.config.cache.block.shape[:2], -1)
-    rerun = model.rerun(TOKENS, first, model.run(TOKENS, first), Keeping(log_keep, window))
+    log_keep = log_keep.clone().requires_grad_()
+    logprobs = model.rerun(*after(model, first)[:2], Keeping(log_keep, window))
 
     queries, rows = torch.arange(len(TOKENS))[:, None], torch.arange(len(TOKENS))
-    is_seen = (rows <= queries) & (is_kept | (queries - rows < window) | (queries < first))
+    plain = log_keep.detach().requires_grad_()
+    masks = torch.where((queries - rows >= window) & (queries >= first), plain[:, :, None], 0.0)
+    masks = masks.masked_fill(rows > queries, -1e9)
     oracle = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    )
-    mask = {"attention_mask": torch.where(is_seen, 0.0, -1e9)[None, None]}
-    for layer in oracle.model.layers:
-        if hasattr(layer, "self_attn"):
-            layer.self_attn.register_forward_pre_hook(lambda _, given, named: (given, named | mask), with_kwargs=True)
-    logits = oracle(torch.tensor([TOKENS])).logits
-    torch.testing.assert_close(rerun.logprobs, logits[0, first:].log_softmax(-1), atol=2e-3, rtol=0)
+    ).requires_grad_(False)
+    layers = [layer.self_attn for layer in oracle.model.layers if hasattr(layer, "self_attn")]
+    for layer, mask in zip(layers, masks, strict=True):
+        own = {"attention_mask": mask.repeat_interleave(oracle.config.num_attention_heads // len(mask), 0)[None]}
+        layer.register_forward_pre_hook(lambda _, given, named, own=own: (given, named | own), with_kwargs=True)
+    wanted = oracle(torch.tensor([TOKENS])).logits[0, first:].log_softmax(-1)
+    torch.testing.assert_close(logprobs, wanted, atol=2e-3, rtol=0)
+    for each in (logprobs, wanted):
+        each[:, 7].sum().backward()
+    assert (log_keep.grad - plain.grad).norm() < 1e-3 * plain.grad.norm()
+
+
+@pytest.mark.parametrize(
+    ("first", "delay", "sliding_window", "has_sinks"),
+    [(0, 1, None, False), (30, 5, None, True), (30, 40, None, False), (9, 2, 3, True), (30, 3, 20, False)],
+)
+def test_attention_in_tiles_has_the_gradients_of_the_plain_one(monkeypatch, first, delay, sliding_window, has_sinks):
+    monkeypatch.setattr(attention, "_QUERIES", 8)
+    draw, stop = partial(torch.randn, generator=torch.Generator().manual_seed(0)), first + 19
+    shapes = (2, 19, 3, 4), (2, stop, 4), (2, stop, 4), (2, stop)
+    queries, keys, values, log_keep = inputs = [draw(shape, requires_grad=True) for shape in shapes]
+    sinks, effects, given = draw(6) if has_sinks else None, torch.zeros(2, stop), draw(shapes[0])
+    context = attention.Context(keys[:, :first], values[:, :first], sliding_window, sinks, delay, effects)
+    mixed = attention.attend(queries, keys[:, first:], values[:, first:], log_keep, context)
+
+    age, terms = torch.arange(first, stop)[:, None] - torch.arange(stop), log_keep[:, None].expand(-1, 19, -1)
+    bias = (terms * (age >= delay)).masked_fill((age < 0) | (age >= (sliding_window or stop)), -torch.inf)
+    weights = (queries @ keys[:, None].mT + bias[:, :, None]).exp()
+    plain = weights @ values[:, None] / (weights.sum(-1, True) + (sinks.exp().view(2, 1, 3, 1) if has_sinks else 0))
+    *wanted, by_token = torch.autograd.grad(plain, [*inputs, terms], given)
+    wanted[1][:, :first] = wanted[2][:, :first] = 0
+    got = mixed, *torch.autograd.grad(mixed, inputs, given), effects
+    torch.testing.assert_close(got, (plain, *wanted, by_token.square().sum(1)), atol=1e-4, rtol=1e-4)
+
+
+def test_only_the_cache_grows_with_the_context(tiny_model):
+    model = frozen(tiny_model)
+
+    def largest_and_held(context):
+        sizes, held = [], []
+
+        class Watch(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, arguments=(), named=None):
+                result = function(*arguments, **named or {})
+                sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+                return result
+
+        cache, span = Cache(model, (TOKENS * 13)[:context]), range(context - 16, context)
+        keeping = Keeping(torch.zeros(2, 2, context, requires_grad=True), 8)
+        with Watch(), torch.autograd.graph.saved_tensors_hooks(lambda x: held.append(x.numel()) or x, lambda x: x):
+            model.run(cache, span, keeping).sum().backward()
+        return max(sizes), sum(held)
+
+    (largest, held), (larger, more) = map(largest_and_held, (1024, 2048))
+    assert larger <= 2.1 * largest and larger < 2048 * model.config.vocab_size
+    assert more - held == 2 * 2 * 1024, "the backward pass holds only `log_keep` of each earlier row"
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "nemotron_h", "gemma4_text", "gpt_oss", "deepseek_v3"])
 def test_it_goes_on_from_the_middle_as_the_decoder_does_and_has_the_slopes_of_its_loss(tmp_path, family):
     folder = make_checkpoint(tmp_path, family)
     model, first = frozen(folder), 70
-    config, whole = model.config, model.run(TOKENS, first)
+    config, (cache, span, whole) = model.config, after(model, first)
     weights = load_weights(Checkpoint(folder), config, lambda weight, role: weight)
     wanted = torch.from_numpy(decode(ArrayOps(config, TOKENS, np.arange(160)), weights))[first:].log_softmax(-1)
     log_keep = torch.zeros(*config.groups[0].layout.shape[:2], 160, requires_grad=True)
-    for logprobs in (whole.logprobs, model.rerun(TOKENS, first, whole, Keeping(log_keep, 8)).logprobs):
+    for logprobs in (whole, model.rerun(cache, span, Keeping(log_keep, 8))):
         torch.testing.assert_close(logprobs, wanted, atol=2e-3, rtol=0)
 
     logprobs[-3:, 7].sum().backward()
     error = 0.01 * log_keep.grad / log_keep.grad.norm()
-    up, down = (model.rerun(TOKENS, first, whole, Keeping(each, 8)).logprobs[-3:, 7].sum() for each in (error, -error))
+    up, down = (model.rerun(cache, span, Keeping(each, 8))[-3:, 7].sum() for each in (error, -error))
     assert (up - down).item() / 0.02 == pytest.approx(log_keep.grad.norm().item(), rel=0.05)
 
     narrow = FrozenModel(config, Checkpoint(folder), torch.device("cpu"), torch.bfloat16)
-    logprobs = narrow.rerun(TOKENS, first, narrow.run(TOKENS, first), Keeping(log_keep, 8)).logprobs
+    logprobs = narrow.rerun(*after(narrow, first)[:2], Keeping(log_keep, 8))
     logprobs.sum().backward()
     assert (logprobs - wanted).abs().median() < 0.2
     assert log_keep.grad.isfinite().all()
 
 
-def test_the_fit_and_then_distillation_each_choose_better_rows(tiny_model):
-    model, recipe = frozen(tiny_model), Recipe(context=160, window=8, ratio=3, steps=25, learning_rate=0.1)
-    whole = model.run(TOKENS, 80)
+@pytest.mark.parametrize("most", [80, 27])
+def test_the_fit_and_then_distillation_each_choose_better_rows(tiny_model, most):
+    model, recipe = frozen(tiny_model), Recipe(context=160, span=most, window=8, ratio=3, steps=25, learning_rate=0.1)
+    cache, span, whole = after(model, 80)
 
     def divergence(scores):
         log_keep = torch.where(scores > scores[..., :152].quantile(0.7), 0.0, -1e9)
-        logprobs = model.rerun(TOKENS, 80, whole, Keeping(log_keep, 8)).logprobs
-        return (whole.logprobs.exp() * (whole.logprobs - logprobs)).sum(1).mean().item()
+        logprobs = model.rerun(cache, span, Keeping(log_keep, 8))
+        return (whole.exp() * (whole - logprobs)).sum(1).mean().item()
 
     def exported():
         gates = distiller.export("", {})
         scores = [
-            (x.numpy() @ gates.weight[layer].T + gates.bias[layer]).T for layer, x in enumerate(whole.gate_inputs)
+            (x.numpy() @ gates.weight[layer].T + gates.bias[layer]).T for layer, x in enumerate(cache.gate_inputs)
         ]
         return divergence(torch.from_numpy(np.stack(scores)))
 
-    distiller = Distiller(model, fit_start(model, [TOKENS], recipe), recipe)
+    fitter = Fitter(model, recipe)
+    fitter.add(TOKENS)
+    distiller = Distiller(model, fitter.solve(), recipe)
     chance, fitted = divergence(torch.rand(2, 2, 160, generator=torch.Generator().manual_seed(0))), exported()
     for index in range(recipe.steps):
         distiller.step(index, TOKENS)
@@ -155,20 +219,21 @@ def test_gates_serve_the_layers_that_keep_every_row_at_the_served_context(tmp_pa
 
 def test_a_stopped_run_resumes_and_ends_as_an_unbroken_one(train, monkeypatch):
     assert train("--output", "unbroken.safetensors").status == 0
-    step = Distiller.step
+    monkeypatch.setattr(training, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(training, "_DOCUMENTS_AT_ONCE", 1)
+    write, said = training.Progress.write, ""
 
-    def interrupted(self, index, tokens):
-        if index == 2:
-            raise KeyboardInterrupt
-        return step(self, index, tokens)
+    def interrupted(*arguments):
+        write(*arguments)
+        raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch:
-        patch.setattr(training, "_CHECKPOINT_SECONDS", 0)
-        patch.setattr(Distiller, "step", interrupted)
-        assert train("--output", "resumed.safetensors").status == 130
-    resumed = train("--output", "resumed.safetensors")
-    assert "Resuming after step 2" in resumed.err
-    assert not any(done in resumed.err for done in ("writes", "fit 1/", "step 1/"))
+    monkeypatch.setattr(training.Progress, "write", interrupted)
+    for status in [130] * (2 + 2 + 1 + 4) + [0]:  # after each document, example, the fit's end and each step
+        finished = train("--output", "resumed.safetensors")
+        assert finished.status == status, finished.err
+        said += finished.err
+    for once in ("document 1/2", "document 2/2", "fit 1/2", "fit 2/2", *(f"after step {n}" for n in (1, 2, 3, 4))):
+        assert said.count(once) == 1
     first, second = (Gates.read(training.Path(f"{name}.safetensors")) for name in ("unbroken", "resumed"))
     np.testing.assert_allclose(second.weight, first.weight, rtol=5e-3, atol=1e-4)
 

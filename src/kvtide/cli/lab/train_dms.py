@@ -27,6 +27,9 @@ def train_dms(
         int, Option(metavar="N", min=0, help="Documents that the model writes for the others; 0 for --text alone.")
     ] = Recipe.documents,
     context: Annotated[int, Option(metavar="N", min=1, help="Tokens in an example.")] = Recipe.context,
+    span: Annotated[
+        int, Option(metavar="N", min=1, help="The most tokens that one step scores. An example gives several steps.")
+    ] = Recipe.span,
     window: Annotated[
         int, Option(metavar="N", min=1, help="The last rows, which are never dropped. 28, 60 or 124 fill whole pages.")
     ] = Recipe.window,
@@ -53,6 +56,7 @@ def train_dms(
         ratio=ratio,
         window=window,
         context=context,
+        span=span,
         documents=documents,
         fit_steps=fit_steps,
         steps=steps,

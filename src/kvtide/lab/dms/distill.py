@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from kvtide.contract.step import Floats
 from kvtide.lab.dms.fit import Start, count_readers
-from kvtide.lab.dms.frozen import FrozenModel, Keeping
+from kvtide.lab.dms.frozen import Cache, FrozenModel, Keeping
 from kvtide.lab.dms.recipe import NUM_SINKS, Recipe
 from kvtide.models.gates import Gates
 from kvtide.support.errors import KvtideError
@@ -33,22 +33,23 @@ class Distiller:
         self._model, self._start, self._recipe = model, start, recipe
         self._learned = {"weight": start.weight.clone().requires_grad_(), "bias": start.bias.clone().requires_grad_()}
         self._optimizer = torch.optim.Adam([{"params": [tensor]} for tensor in self._learned.values()], eps=1e-12)
-        readers = count_readers(recipe, model.device)
-        self._shares = readers / readers.sum()
+        self._cache = Cache(model, [])
 
     def step(self, index: int, tokens: list[int]) -> tuple[float, float]:
-        """Return the step's ratio and its KL."""
-        recipe, first = self._recipe, len(tokens) // 2
+        """Return the step's ratio and its KL. Successive steps on one example go through its spans."""
+        recipe, span = self._recipe, self._recipe.spans[index % len(self._recipe.spans)]
+        if (self._cache.tokens, self._cache.length) != (tokens, span.start):
+            self._cache = Cache(self._model, tokens)
         rng = random.Random(f"step {recipe.seed} {index}")
         ratio = max(1.25, recipe.ratio * 2 ** rng.uniform(-1, 1))
-        teacher = self._model.run(tokens, first)
-        scores = self._score(teacher.gate_inputs)
+        teacher = self._model.run(self._cache, span)
+        scores = self._score(self._cache.gate_inputs[:, : span.stop])
         noise = np.random.default_rng(rng.getrandbits(64)).logistic(size=scores.shape)
-        logits = scores - self._threshold(scores, ratio) + torch.from_numpy(noise).to(scores)
+        logits = scores - self._threshold(scores, span, ratio) + torch.from_numpy(noise).to(scores)
         log_keep = functional.logsigmoid(logits / _TEMPERATURE)
         log_keep = functional.pad(log_keep[..., NUM_SINKS:], (NUM_SINKS, 0))
-        student = self._model.rerun(tokens, first, teacher, Keeping(log_keep, recipe.window))
-        loss = functional.kl_div(student.logprobs, teacher.logprobs, reduction="batchmean", log_target=True)
+        student = self._model.rerun(self._cache, span, Keeping(log_keep, recipe.window))
+        loss = functional.kl_div(student, teacher, reduction="batchmean", log_target=True)
         if not loss.isfinite():
             raise KvtideError(f"the loss is {loss.item()} at step {index + 1}; lower --learning-rate")
         self._optimizer.zero_grad()
@@ -82,23 +83,25 @@ class Distiller:
         weight = self._start.basis @ self._learned["weight"]
         return weight, self._learned["bias"] - self._start.mean @ weight
 
-    def _score(self, inputs: list[Tensor]) -> Tensor:
+    def _score(self, inputs: Tensor) -> Tensor:
         """[layers, KV heads, tokens]."""
         weight, bias = self._unfold()
-        return torch.baddbmm(bias, torch.stack(inputs).float(), weight).mT
+        return torch.baddbmm(bias, inputs.float(), weight).mT
 
-    def _threshold(self, scores: Tensor, ratio: float) -> Tensor:
+    def _threshold(self, scores: Tensor, span: range, ratio: float) -> Tensor:
         """Where the expected rows, with the sinks and the window, are one in `ratio`."""
         recipe, fixed = self._recipe, scores.detach()
         protected = recipe.window + NUM_SINKS
-        wanted = max(0.01, (recipe.context / ratio - protected) / (recipe.context - protected))
+        wanted = max(0.01, (span.stop / ratio - protected) / (span.stop - protected))
+        readers = count_readers(span, recipe.window, scores.device)
+        shares = readers / readers.sum()
         low, high = fixed.min() - 20, fixed.max() + 20
         for _ in range(24):
             middle = (low + high) / 2
-            keeps_more = ((fixed - middle).sigmoid() @ self._shares).mean() > wanted
+            keeps_more = ((fixed - middle).sigmoid() @ shares).mean() > wanted
             low, high = torch.where(keeps_more, middle, low), torch.where(keeps_more, high, middle)
         # Raising a score raises the threshold for all the others. That is the price of a row.
-        slopes = (fixed - low).sigmoid() * (low - fixed).sigmoid() * self._shares
+        slopes = (fixed - low).sigmoid() * (low - fixed).sigmoid() * shares
         return low + ((scores - fixed) * slopes).sum() / slopes.sum()
 
 

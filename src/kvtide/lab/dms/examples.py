@@ -29,8 +29,7 @@ _WORDS = (
     *("lantern", "walnut", "harbour", "violet", "copper", "meadow", "falcon", "pepper", "winter", "saddle", "river"),
     *("marble", "candle", "tiger", "orchard", "yellow", "hammer", "cloud", "piano", "bridge", "silver", "onion"),
 )
-_MOST_FACTS = 4
-_TOKENS_FOR_EACH_FACT = 192
+_TOKENS_FOR_EACH_FACT = 256  # at least
 
 
 class Examples:
@@ -51,7 +50,7 @@ class Examples:
         else:
             tokens = self._documents[(index - index // 4 if self._text else index) % len(self._documents)]
         pieces = []
-        for _ in range(rng.randint(0, min(_MOST_FACTS, context // _TOKENS_FOR_EACH_FACT))):
+        for _ in range(rng.randint(0, context // _TOKENS_FOR_EACH_FACT)):
             words = {"name": made_up_name(rng), "thing": rng.choice(_THINGS), "value": _value(rng)}
             statement, question = (template.format(**words) for template in rng.choice(_FACTS))
             pieces += [(rng.uniform(0.02, 0.5), statement), (rng.uniform(0.6, 1), question)]

@@ -4,13 +4,12 @@ One backward pass gives a target for every row of every head, in one unit for al
 "keep everything" takes thousands of steps to learn as much.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvtide.lab.dms.frozen import FrozenModel, Keeping
+from kvtide.lab.dms.frozen import Cache, FrozenModel, Keeping
 from kvtide.lab.dms.recipe import NUM_SINKS, Recipe
 
 _DAMPING = 0.3  # of the inputs' mean variance: rare directions are learned slowly
@@ -27,56 +26,65 @@ class Start(NamedTuple):
     bias: Tensor  # [layers, 1, KV heads]
 
 
-def count_readers(recipe: Recipe, device: torch.device) -> Tensor:
-    """For each row, how many scored tokens see it only if it is kept. An example's second half is scored."""
-    rows = torch.arange(recipe.context, device=device)
-    readers = (recipe.context - (rows + recipe.window).clamp(min=recipe.context // 2)).clamp(min=0)
+def count_readers(scored: range, window: int, device: torch.device) -> Tensor:
+    """For each row, how many of these tokens see it only if it is kept."""
+    rows = torch.arange(scored.stop, device=device)
+    readers = (scored.stop - (rows + window).clamp(min=scored.start)).clamp(min=0)
     return torch.where(rows < NUM_SINKS, 0, readers).float()
 
 
-def fit_start(model: FrozenModel, examples: Iterable[list[int]], recipe: Recipe) -> Start:
-    group, readers = model.config.groups[0], count_readers(recipe, model.device)
-    size, shares = model.config.hidden_size, (readers / readers.sum())[:, None]
-    # Weighted sums of [input, target] and of its products with itself.
-    means = torch.zeros(group.num_layers, 1, size + group.num_kv_heads, device=model.device)
-    moments = means.mT @ means
-    unit, count = None, 0
-    for tokens in examples:
-        inputs, effects = _measure_effects(model, tokens, recipe.window)
-        effects = (effects / readers.clamp(min=1)).sqrt()
-        if unit is None:
-            unit = effects[..., readers > 0].mean().clamp(min=1e-20)
+class Fitter:
+    def __init__(self, model: FrozenModel, recipe: Recipe) -> None:
+        self._model, self._recipe = model, recipe
+        self._readers = count_readers(range(recipe.spans[0].start, recipe.context), recipe.window, model.device)
+        group = model.config.groups[0]
+        means = torch.zeros(group.num_layers, 1, model.config.hidden_size + group.num_kv_heads, device=model.device)
+        # Weighted sums of [input, target] and of its products with itself; the targets' unit; and the examples.
+        self.state = {
+            "means": means,
+            "moments": means.mT @ means,
+            "unit": means.new_zeros(1),
+            "count": means.new_zeros(1),
+        }
+
+    @property
+    def num_examples(self) -> int:
+        return int(self.state["count"])
+
+    def add(self, tokens: list[int]) -> None:
+        state, readers = self.state, self._readers
+        inputs, effects = self._measure_effects(tokens)
+        effects, shares = (effects / readers.clamp(min=1)).sqrt(), (readers / readers.sum())[:, None]
+        if not self.num_examples:
+            state["unit"] += effects[..., readers > 0].mean().clamp(min=1e-20)
         # Small effects are all alike to us, and the few huge ones must not take over the fit.
-        targets = (effects / unit).log1p()
+        targets = (effects / state["unit"]).log1p()
         for layer, layer_inputs in enumerate(inputs):
             joined = torch.cat([layer_inputs.float(), targets[layer].T], 1)
-            means[layer] += (joined * shares).sum(0)
-            moments[layer] += (joined * shares).T @ joined
-        count += 1
-    means /= count
-    covariance = moments / count - means.mT @ means
-    variances, directions = torch.linalg.eigh(covariance[:, :size, :size])
-    variances = variances.clamp(min=0)[..., None]  # [layers, hidden, 1]
-    typical = variances.mean(1, keepdim=True).clamp(min=1e-20)
-    weight = directions.mT @ covariance[:, :size, size:] / (variances + _RIDGE * typical)
-    bias = means[..., size:] - means[..., size:].mean()
-    spread = ((weight**2 * variances).sum(1, keepdim=True) + bias**2).mean().sqrt().clamp(min=1e-20)
-    lengths = (variances + _DAMPING * typical).sqrt()
-    return Start(
-        means[..., :size], directions / lengths.mT, weight * lengths * _SPREAD / spread, bias * _SPREAD / spread
-    )
+            state["means"][layer] += (joined * shares).sum(0)
+            state["moments"][layer] += (joined * shares).T @ joined
+        state["count"] += 1
 
+    def solve(self) -> Start:
+        size, means = self._model.config.hidden_size, self.state["means"] / self.num_examples
+        covariance = self.state["moments"] / self.num_examples - means.mT @ means
+        variances, directions = torch.linalg.eigh(covariance[:, :size, :size])
+        variances = variances.clamp(min=0)[..., None]  # [layers, hidden, 1]
+        typical = variances.mean(1, keepdim=True).clamp(min=1e-20)
+        weight = directions.mT @ covariance[:, :size, size:] / (variances + _RIDGE * typical)
+        bias = means[..., size:] - means[..., size:].mean()
+        spread = ((weight**2 * variances).sum(1, keepdim=True) + bias**2).mean().sqrt().clamp(min=1e-20)
+        lengths = (variances + _DAMPING * typical).sqrt()
+        return Start(
+            means[..., :size], directions / lengths.mT, weight * lengths * _SPREAD / spread, bias * _SPREAD / spread
+        )
 
-def _measure_effects(model: FrozenModel, tokens: list[int], window: int) -> tuple[list[Tensor], Tensor]:
-    """The gates' inputs, and for [layer, KV head, row] the loss's squared gradients, summed over the row's readers."""
-    group, first = model.config.groups[0], len(tokens) // 2
-    effects = torch.zeros(group.num_layers, group.num_kv_heads, len(tokens), device=model.device)
-
-    def add(layer: int, gradient: Tensor) -> None:
-        effects[layer, :, : gradient.shape[2]] += gradient.float().square().sum(1)
-
-    whole = model.run(tokens, first, predicts=False)
-    result = model.rerun(tokens, first, whole, Keeping(torch.zeros_like(effects, requires_grad=True), window, add))
-    following = torch.tensor(tokens[first + 1 :], device=model.device)
-    torch.autograd.backward(result.logprobs[:-1].gather(1, following[:, None]).sum())
-    return whole.gate_inputs, effects
+    def _measure_effects(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
+        """The gates' inputs, and for [layer, KV head, row] the loss's squared gradients, summed over its readers."""
+        model, group, cache = self._model, self._model.config.groups[0], Cache(self._model, tokens)
+        effects = torch.zeros(group.num_layers, group.num_kv_heads, len(tokens), device=model.device)
+        keeping = Keeping(torch.zeros_like(effects, requires_grad=True), self._recipe.window, effects)
+        for span in self._recipe.spans:
+            following = torch.tensor(tokens[span.start + 1 : span.stop + 1], dtype=torch.long, device=model.device)
+            torch.autograd.backward(model.run(cache, span, keeping).gather(1, following[:, None]).sum())
+        return cache.gate_inputs, effects

@@ -1,10 +1,10 @@
-"""A training run: the model writes its text, the gates are fitted, then distilled. Each stage can be resumed."""
+"""A training run: the model writes its text, the gates are fitted, then distilled. Each stage saves as it goes."""
 
 import ctypes
 import itertools
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from xxhash import xxh3_128
 
 from kvtide.lab.dms.distill import Distiller
 from kvtide.lab.dms.examples import Examples
-from kvtide.lab.dms.fit import Start, fit_start
+from kvtide.lab.dms.fit import Fitter, Start
 from kvtide.lab.dms.frozen import FrozenModel
 from kvtide.lab.dms.recipe import NUM_SINKS, Recipe
 from kvtide.lab.files import check_output, read_tokens
@@ -37,8 +37,9 @@ from kvtide.text.tokenizer import Tokenizer
 Tensors = dict[str, NDArray[np.float32]]
 
 _KIND = "training"
-_VERSION = 1
+_VERSION = 2  # of the checkpoints, and of what a step means
 _CHECKPOINT_SECONDS = 60
+_DOCUMENTS_AT_ONCE = 16
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
@@ -54,8 +55,13 @@ class Progress:
     """What a run has finished, in a folder named for all that decides it: only the same command resumes it."""
 
     def __init__(self, identity: object) -> None:
-        self._digest = xxh3_128(json.dumps(identity).encode()).hexdigest()
+        self._digest = xxh3_128(json.dumps([_VERSION, identity]).encode()).hexdigest()
         self.folder = artifacts.home() / _KIND / self._digest
+        self._saved_at = monotonic()
+
+    @property
+    def is_due(self) -> bool:
+        return monotonic() - self._saved_at >= _CHECKPOINT_SECONDS
 
     def read(self, stage: str) -> Tensors | None:
         path = self.folder / f"{stage}.safetensors"
@@ -66,6 +72,7 @@ class Progress:
 
     def write(self, stage: str, tensors: Mapping[str, NDArray[np.generic]]) -> None:
         Artifact(_KIND, _VERSION, self._digest, tensors).write(self.folder / f"{stage}.safetensors")
+        self._saved_at = monotonic()
 
 
 def train(job: Job, say: Callable[[str], None]) -> Path:
@@ -85,7 +92,7 @@ def train(job: Job, say: Callable[[str], None]) -> Path:
 
     examples = Examples(tokenizer, _documents(job, progress, say), text, recipe.context, recipe.seed)
     torch.set_num_threads(job.settings.threads or host.usable_threads())
-    _keep_freed_memory()
+    _tune_process()
     try:
         model = FrozenModel(config, checkpoint, device, dtype)
         distiller = Distiller(model, _start(model, examples, recipe, progress, say), recipe)
@@ -93,7 +100,9 @@ def train(job: Job, say: Callable[[str], None]) -> Path:
         notes = {"recipe": json.dumps({**asdict(recipe), "text": [path.name for path in job.texts]})}
         distiller.export(fingerprint, notes).write(output)
     except torch.OutOfMemoryError as error:
-        raise KvtideError(f"{device} is out of memory; lower --context, or choose another --device") from error
+        raise KvtideError(
+            f"{device} is out of memory; lower --span or --context, or choose another --device"
+        ) from error
     shutil.rmtree(progress.folder, ignore_errors=True)
     return output
 
@@ -116,8 +125,10 @@ def _check(job: Job, config: ModelConfig) -> None:
         )
 
 
-def _keep_freed_memory() -> None:
-    """glibc returns large tensors to the system, and faulting them in again takes a fifth of each step."""
+def _tune_process() -> None:
+    # The weights of dropped rows are denormal, which halves the speed of a softmax. New threads inherit this.
+    torch.set_flush_denormal(True)
+    # glibc returns large tensors to the system, and faulting them in again takes a fifth of each step.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
@@ -140,36 +151,45 @@ def _choose_device(name: str | None) -> tuple[torch.device, torch.dtype]:
 
 
 def _documents(job: Job, progress: Progress, say: Callable[[str], None]) -> list[list[int]]:
-    recipe = job.recipe
-    if not recipe.documents:
-        return []
-    if saved := progress.read("documents"):
-        return [[int(token) for token in document] for document in saved["tokens"]]
-    say(f"The model writes {recipe.documents} documents of {recipe.context:,} tokens")
+    recipe, saved = job.recipe, progress.read("documents")
+    count = min(recipe.documents, recipe.example_of(max(0, recipe.steps - 1)) + 1)  # no more than will be read
+    documents: list[list[int]] = saved["tokens"].astype(int).tolist() if saved else []
+    if len(documents) == count:
+        return documents
+    say(f"The model writes {count - len(documents)} documents of {recipe.context:,} tokens")
     settings = Settings(**job.settings.model_dump(include={"model", "revision", "device", "threads"}))
-    done = itertools.count(1)
+    done = itertools.count(len(documents) + 1)
     with closing(load(settings)) as runtime:
-        prompts = writing_prompts(runtime, recipe.documents, recipe.seed)
-        documents = write_documents(
-            runtime, prompts, recipe.context, recipe.seed, lambda: say(f"document {next(done)}/{recipe.documents}")
-        )
-    progress.write("documents", {"tokens": np.array(documents, np.int32)})
+        prompts = writing_prompts(runtime, count, recipe.seed)
+        for first in range(len(documents), count, _DOCUMENTS_AT_ONCE):
+            some, seed = prompts[first : first + _DOCUMENTS_AT_ONCE], recipe.seed + first
+            documents += write_documents(
+                runtime, some, recipe.context, seed, lambda: say(f"document {next(done)}/{count}")
+            )
+            progress.write("documents", {"tokens": np.array(documents, np.int32)})
     return documents
 
 
 def _start(
     model: FrozenModel, examples: Examples, recipe: Recipe, progress: Progress, say: Callable[[str], None]
 ) -> Start:
-    if saved := progress.read("start"):
-        return Start(**{name: torch.tensor(array, device=model.device) for name, array in saved.items()})
+    def read(stage: str) -> dict[str, torch.Tensor]:
+        return {name: torch.tensor(array, device=model.device) for name, array in (progress.read(stage) or {}).items()}
 
-    def announced() -> Iterator[list[int]]:
-        for index in range(recipe.fit_steps):
-            say(f"fit {index + 1}/{recipe.fit_steps}")
-            yield examples[index]
+    def write(stage: str, tensors: Mapping[str, torch.Tensor]) -> None:
+        progress.write(stage, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
 
-    start = fit_start(model, announced(), recipe)
-    progress.write("start", {name: tensor.cpu().numpy() for name, tensor in start._asdict().items()})
+    if saved := read("start"):
+        return Start(**saved)
+    fitter = Fitter(model, recipe)
+    fitter.state |= read("fit")
+    for index in range(fitter.num_examples, recipe.fit_steps):
+        say(f"fit {index + 1}/{recipe.fit_steps}")
+        fitter.add(examples[index])
+        if progress.is_due:
+            write("fit", fitter.state)
+    start = fitter.solve()
+    write("start", start._asdict())
     return start
 
 
@@ -181,12 +201,11 @@ def _distill(
         distiller.restore(saved)
         first = int(saved["done"].item())
         say(f"Resuming after step {first}")
-    began = saved_at = monotonic()
+    began = monotonic()
     for index in range(first, recipe.steps):
-        ratio, divergence = distiller.step(index, examples[recipe.fit_steps + index])
+        ratio, divergence = distiller.step(index, examples[recipe.example_of(index)])
         done, now = index + 1, monotonic()
-        if now - saved_at >= _CHECKPOINT_SECONDS or done == recipe.steps:
+        if progress.is_due or done == recipe.steps:
             progress.write("state", {**distiller.save(), "done": np.array([done], np.int32)})
-            saved_at = now
         minutes = (now - began) / (done - first) * (recipe.steps - done) / 60
         say(f"step {done}/{recipe.steps}: KL {divergence:.4f} at {ratio:.1f}x, {minutes:.0f} min left")
