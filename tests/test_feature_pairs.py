@@ -39,6 +39,15 @@ FEATURES = {
     "restart": [False, True],
     "overflow": [False, True],
 }
+UNDER_A_READ_BUDGET = [
+    {name: values[0] for name, values in FEATURES.items()}
+    | {"speculate": 3, "preempt": True, "read_budget": True}
+    | own
+    for own in (
+        {"format": "k8v4", "codec": "raw", "restart": True, "overflow": True},
+        {"model": "delta_net", "codec": "int4", "grammar": True},
+    )
+]
 PATTERN = r"([a-e]{1,3} ){200}"
 BUDGET = 96
 
@@ -106,10 +115,11 @@ class Saboteur:
         monkeypatch.setattr(Engine, "step", checked_step)
 
 
-def small_pool(model):
+def small_pool(model, has_sketches):
     """Six 16-bit blocks for the full rows, which alone can overflow."""
-    layout, num_tokens = ModelConfig.read(model).cache, 1024
-    return (6 + blocks_for_sequence(layout, num_tokens, 2048) - blocks_for(num_tokens)) * layout.block_bytes
+    config, num_tokens = ModelConfig.read(model), 1024
+    num_blocks = 6 + blocks_for_sequence(config.cache, num_tokens, 2048) - blocks_for(num_tokens)
+    return num_blocks * (config.cache.block_bytes + config.sketch_bytes * has_sketches)
 
 
 def must_hit(case):
@@ -123,7 +133,7 @@ def answers(results):
 
 
 @pytest.mark.usefixtures("patient")
-@pytest.mark.parametrize("case", list(cover_all_pairs(random.Random(SEED))), ids=name_of)
+@pytest.mark.parametrize("case", [*cover_all_pairs(random.Random(SEED)), *UNDER_A_READ_BUDGET], ids=name_of)
 def test_features_work_together(case, models, tmp_path, monkeypatch):
     model, fitted = models[case["model"]]
     rng = random.Random(f"{SEED} {name_of(case)}")
@@ -131,12 +141,14 @@ def test_features_work_together(case, models, tmp_path, monkeypatch):
     common = {"threads": 1, "kv_cache_dtype": case["format"], "kv_gates": fitted / "gates"}
     if case["retention"]:
         common |= {"kv_retention": case["retention"], "kv_budget": BUDGET}
+    if "read_budget" in case:
+        common["kv_read_budget"] = 128
     tested = common | {"speculate": case["speculate"], "max_num_batched_tokens": 53, "kv_cache_memory_bytes": "2MiB"}
     if case["codec"]:
         basis = f"&calibration={fitted / 'calibration'}" if case["codec"] == "svd" else ""
         tested["kv_tier"] = f"{tmp_path / 'tier'}?codec={case['codec']}{basis}"
     if case["overflow"]:
-        tested |= {"kv_overflow": tmp_path, "kv_cache_memory_bytes": small_pool(model)}
+        tested |= {"kv_overflow": tmp_path, "kv_cache_memory_bytes": small_pool(model, "read_budget" in case)}
     is_lossless = case["codec"] in (None, "raw")
     grammar = StructuredOutputsParams(regex=PATTERN) if case["grammar"] else None
     params = SamplingParams(

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 from itertools import takewhile
 from operator import eq
 
@@ -66,13 +67,18 @@ def answer(client, request, *beside):
     return client.run(request, *beside).answer(request)[0], client.cached_tokens(request)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logprobs_are_equal_to_the_bit_however_they_come_about(family, folders, patient):
-    with start(folders[family], enable_prefix_caching=False) as runtime:
+@pytest.mark.parametrize(
+    ("family", "read_budget"),
+    [*((family, 0) for family in FAMILIES), *((family, 128) for family in ("gemma4_text", "lfm2", "deepseek_v3"))],
+)
+def test_logprobs_are_equal_to_the_bit_however_they_come_about(family, read_budget, folders, patient):
+    begin = partial(start, folders[family], kv_read_budget=read_budget)
+    with begin(enable_prefix_caching=False) as runtime:
         alone, _ = answer(Client(runtime.engine), question())
-    with start(folders[family], kv_tier=[f"{folders[family]}/tier"]) as runtime:
+        assert bool(runtime.engine.stats.budget.tokens) == bool(read_budget)
+    with begin(kv_tier=[f"{folders[family]}/tier"]) as runtime:
         assert answer(Client(runtime.engine), question()) == (alone, 160), "restored"
-    with start(folders[family], max_num_batched_tokens=23, threads=2, speculate=4) as runtime:
+    with begin(max_num_batched_tokens=23, threads=2, speculate=4) as runtime:
         client, engine = Client(runtime.engine), fix_costs(runtime.engine)
         assert answer(client, question(), question(PROMPT[::-1]), question(PROMPT[:9])) == (alone, 0), "batched"
         assert answer(client, question(n=2)) == (alone, 160), "cached"

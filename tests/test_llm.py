@@ -141,6 +141,17 @@ def test_each_prompt_of_a_batch_has_its_own_structure(llm):
     assert [result.outputs[0].text for result in llm.generate(["a", "a"], params)] == words
 
 
+def test_a_read_budget_changes_answers_only_once_the_context_passes_it(llm):
+    def logprobs(**kv_cache):
+        params = SamplingParams(temperature=0, max_tokens=8, logprobs=1, ignore_eos=True)
+        return llm.generate([list(range(3, 303))], params, kv_cache=kv_cache)[0].outputs[0].logprobs
+
+    budgeted, exact = logprobs(read_budget=128), logprobs()
+    assert budgeted[0] == exact[0]
+    assert budgeted[1] != exact[1]
+    assert logprobs(read_budget=307) == logprobs(read_budget=10**30) == logprobs(read_budget=128, exact=True) == exact
+
+
 def test_a_retention_policy_is_asked_for_by_keyword(llm):
     [result] = llm.generate(PROSE, GREEDY, kv_cache={"retention": "window", "budget": 64})
     assert len(result.prompt_token_ids) > 2048  # the context
