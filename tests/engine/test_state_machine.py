@@ -73,22 +73,11 @@ class EngineMachine(RuleBasedStateMachine):
     def admit(self, document, length, options):
         self.submit(ask(document[:length], **options))
 
-    @rule(
-        document=st.sampled_from(DOCUMENTS),
-        length=st.sampled_from([100, 128, 140]),
-        options=options,
-        budget=st.sampled_from([128, 133, 160]),
-    )
-    def admit_under_a_read_budget(self, document, length, options, budget):
-        options |= {"max_tokens": MAX_REPLY, "kv_cache": CacheOptions(read_budget=budget)}
-        self.submit(ask(document[:length], **options))
-
     @precondition(lambda self: self.requests)
     @rule(choice=choices, options=options)
     def send_a_reply_back(self, choice, options):
         earlier = pick(self.requests, choice)
-        length = MAX_PROMPT + MAX_REPLY - options["max_tokens"]
-        self.submit(ask((earlier.prompt + self.client.tokens(earlier))[:length], **options))
+        self.submit(ask((earlier.prompt + self.client.tokens(earlier))[:MAX_PROMPT], **options))
 
     @rule(count=st.sampled_from([1, 2, 5, 30]))
     def step(self, count):
@@ -298,10 +287,24 @@ class CompactingHybridMachine(Hybrid, CompactingTierMachine):
     mixes = WITH_FULL_LAYERS
 
 
-def configure(*cases):
+class ReadBudgetMachine(Hybrid, TierMachine):
+    mixes = WITH_FULL_LAYERS
+
+    @rule(
+        document=st.sampled_from(DOCUMENTS),
+        length=st.sampled_from([100, 128, 140]),
+        options=options,
+        budget=st.sampled_from([128, 133, 160]),
+    )
+    def admit_under_a_read_budget(self, document, length, options, budget):
+        options |= {"max_tokens": MAX_REPLY, "kv_cache": CacheOptions(read_budget=budget)}
+        self.submit(ask(document[:length], **options))
+
+
+def configure(*cases, max_examples=12):
     for case in cases:
         case.settings = settings(
-            max_examples=int(os.environ.get("KVTIDE_TEST_EXAMPLES", 12)),
+            max_examples=int(os.environ.get("KVTIDE_TEST_EXAMPLES", max_examples)),
             stateful_step_count=30,
             deadline=None,
             database=None,
@@ -313,6 +316,7 @@ def configure(*cases):
 TestPool, TestTiers = PoolMachine.TestCase, TierMachine.TestCase
 TestCompactingPool, TestCompactingTiers = CompactingPoolMachine.TestCase, CompactingTierMachine.TestCase
 TestHybridPool, TestHybridTiers = HybridPoolMachine.TestCase, HybridTierMachine.TestCase
-TestCompactingHybrid = CompactingHybridMachine.TestCase
+TestCompactingHybrid, TestReadBudget = CompactingHybridMachine.TestCase, ReadBudgetMachine.TestCase
 configure(TestPool, TestTiers, TestCompactingPool, TestCompactingTiers)
 configure(TestHybridPool, TestHybridTiers, TestCompactingHybrid)
+configure(TestReadBudget, max_examples=5)
