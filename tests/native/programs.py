@@ -69,7 +69,7 @@ class Recorded:
         logits = np.empty((len(tokens), self._width), np.float32)
         step = tokens, tokens, none, np.int32([len(sequence) for sequence in sequences]), none, none
         draws = make_draws(range(len(tokens))).view(np.uint8)
-        self.model.run(*step, draws, ABSENT.view(np.uint8), logits.reshape(-1), (), None, None, (), states)
+        self.model.run(*step, draws, ABSENT.view(np.uint8), logits.reshape(-1), (), None, None, (), states, None, ())
         return logits
 
 
