@@ -34,6 +34,8 @@ def kvtide(tmp_path, monkeypatch, capsys):
 
     def run(command, *arguments, save=None):
         saving = ["--json", save] if save else []
+        if command == "train-dms":  # its tuning of the process would outlast the test
+            monkeypatch.setattr("kvtide.lab.dms.training._tune_process", lambda: None)
         monkeypatch.setattr(sys, "argv", ["kvtide", command, *saving, *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
             main()

@@ -45,8 +45,7 @@ def found(folder, path=None):
 
 
 @pytest.fixture
-def train(kvtide, tiny_model, monkeypatch):
-    monkeypatch.setattr(training, "_tune_process", lambda: None)  # it would outlast the test
+def train(kvtide, tiny_model):
     return partial(kvtide, "train-dms", tiny_model, "--threads", 1, *SMALL)
 
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from kvtide.contract.sketches import LEAST_ROWS, WHY_LEAST
 from kvtide.settings.given import read_object, read_switch
 from kvtide.support.sizes import parse_count, parse_size
 
@@ -65,6 +64,8 @@ def _read_overrides(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_read_budget(rows: int) -> int:
+    from kvtide.contract.sketches import LEAST_ROWS, WHY_LEAST  # --help must not wait for NumPy
+
     if rows and rows < LEAST_ROWS:
         raise ValueError(f"must be at least {LEAST_ROWS} ({WHY_LEAST}), or 0 to read all rows")
     return rows
