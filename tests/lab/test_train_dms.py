@@ -237,6 +237,19 @@ def test_a_stopped_run_resumes_and_ends_as_an_unbroken_one(train, monkeypatch):
     np.testing.assert_allclose(second.weight, first.weight, rtol=5e-3, atol=1e-4)
 
 
+def test_a_span_names_a_run_only_if_it_divides_the_examples(train, monkeypatch):
+    recipes = []
+
+    def stopped(identity):
+        recipes.append(identity[1])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(training, "Progress", stopped)
+    assert [train("--span", span).status for span in (40, 80)] == [130, 130]
+    released = ["ratio", "window", "context", "documents", "fit_steps", "steps", "learning_rate", "seed"]
+    assert (recipes[0]["span"], list(recipes[1])) == (40, released)
+
+
 def test_gates_of_another_model_or_damaged_ones_are_refused(train, tiny_model, tmp_path):
     path = tmp_path / "gates.safetensors"
     assert train("--steps", 0, "--output", path).status == 0

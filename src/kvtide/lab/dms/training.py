@@ -37,7 +37,7 @@ from kvtide.text.tokenizer import Tokenizer
 Tensors = dict[str, NDArray[np.float32]]
 
 _KIND = "training"
-_VERSION = 2  # of the checkpoints, and of what a step means
+_VERSION = 1
 _CHECKPOINT_SECONDS = 60
 _DOCUMENTS_AT_ONCE = 16
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
@@ -55,7 +55,7 @@ class Progress:
     """What a run has finished, in a folder named for all that decides it: only the same command resumes it."""
 
     def __init__(self, identity: object) -> None:
-        self._digest = xxh3_128(json.dumps([_VERSION, identity]).encode()).hexdigest()
+        self._digest = xxh3_128(json.dumps(identity).encode()).hexdigest()
         self.folder = artifacts.home() / _KIND / self._digest
         self._saved_at = monotonic()
 
@@ -87,7 +87,10 @@ def train(job: Job, say: Callable[[str], None]) -> Path:
     output = check_output(
         job.output or artifacts.default_path(gates.KIND, fingerprint), [*job.texts, *checkpoint.files]
     )
-    progress = Progress([fingerprint, asdict(recipe), text])
+    deciding = asdict(recipe)
+    if len(recipe.spans) == 1:  # any span that covers the example gives the same run
+        del deciding["span"]
+    progress = Progress([fingerprint, deciding, text])
     say(f"Training on {device} in {str(dtype).removeprefix('torch.')}. If it is stopped, the same command resumes it.")
 
     examples = Examples(tokenizer, _documents(job, progress, say), text, recipe.context, recipe.seed)
@@ -154,7 +157,7 @@ def _documents(job: Job, progress: Progress, say: Callable[[str], None]) -> list
     recipe, saved = job.recipe, progress.read("documents")
     count = min(recipe.documents, recipe.example_of(max(0, recipe.steps - 1)) + 1)  # no more than will be read
     documents: list[list[int]] = saved["tokens"].astype(int).tolist() if saved else []
-    if len(documents) == count:
+    if len(documents) >= count:
         return documents
     say(f"The model writes {count - len(documents)} documents of {recipe.context:,} tokens")
     settings = Settings(**job.settings.model_dump(include={"model", "revision", "device", "threads"}))
