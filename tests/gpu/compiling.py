@@ -59,7 +59,8 @@ MODELS = {
 
 
 class AbsentDriver:
-    capability = 0
+    def __init__(self, capability=0):
+        self.capability = capability
 
     def get_current_device(self):
         return self.capability

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from kvtide.backends.torch import portable
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.blocks.buffer import BlockBuffer, slot_bytes
+from kvtide.backends.torch.devices import probe
 from kvtide.backends.torch.devices.base import Device
 from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.backends.torch.graphs import MAX_TOKENS
 from kvtide.backends.torch.model import Model, choose_dtype, read_weights
 from kvtide.backends.torch.sizing import RESERVED_BYTES, GpuMemoryBudget
+from kvtide.backends.torch.startup.warmup import Workload
 from kvtide.backends.torch.weights.loading import Packer
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.pages import Pages
@@ -84,6 +87,8 @@ class TorchBuilder:
         else:
             with self._budget.refusing_exhaustion():
                 model = self._load(pages)
+                if device.kernels is not portable:
+                    self._prepare_kernels(model)
                 num_blocks = self._budget.size_pool(
                     model,
                     settings.max_num_batched_tokens,
@@ -109,6 +114,22 @@ class TorchBuilder:
         wanted, device = self._wanted, self._device
         weights = read_weights(wanted.checkpoint, wanted.config, device, self._dtype, wanted.settings.quantization)
         return Model(wanted.config, weights, device, pages)
+
+    def _prepare_kernels(self, model: Model) -> None:
+        """Before the pool takes the memory that is left."""
+        # These import Triton, which a CPU does without.
+        from kvtide.backends.torch.startup.selfcheck import prepare_kernels
+        from kvtide.backends.torch.startup.verdicts import Verdicts
+
+        settings = self._wanted.settings
+        workload = Workload(
+            options=self._options,
+            max_tokens=settings.max_num_batched_tokens,
+            max_sequences=settings.max_num_seqs,
+            max_context=self._wanted.max_model_len,
+            buffers=[(each.is_on_device, each.bits) for each in self._buffers.values()],
+        )
+        prepare_kernels(model, workload, Verdicts(self._device.name, probe.driver_version()))
 
     def _addressable_blocks(self) -> int:
         """A row's address is 32 bits."""

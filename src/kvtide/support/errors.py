@@ -34,3 +34,8 @@ class KVRangeError(KvtideError):
 
 class EngineDeadError(KvtideError):
     """The engine has stopped and will answer nothing more."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may go on with advice for programmers."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -73,6 +73,9 @@ class Device:
         """Of the whole process: torch has one pool of them."""
         torch.set_num_threads(count)
 
+    def synchronize(self) -> None:
+        """Wait for all streams."""
+
     def memory(self, num_bytes: int) -> Tensor:
         """Bytes on the device, which both streams may use at once."""
         return self.host_memory(num_bytes)

@@ -57,6 +57,9 @@ class CudaDevice(Device):
         self.copies = CudaStream(torch.cuda.Stream(index, priority=-1))
         self._capturing = torch.cuda.Stream(index)
 
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.place)
+
     def memory(self, num_bytes: int) -> Tensor:
         memory = torch.zeros(num_bytes, dtype=torch.uint8, device=self.place)
         torch.cuda.synchronize(self.place)

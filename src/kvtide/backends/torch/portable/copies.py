@@ -47,5 +47,10 @@ def expand(source: Tensor, sources: Tensor, target: Tensor, targets: Tensor, hea
     target[targets] = torch.cat([keys.flatten(1), values.mT.flatten(1)], dim=1).view(torch.uint8).view(len(targets), -1)
 
 
+# For the check at the start: the kernels' bytes may differ from these by rounding.
+for _twin in (squeeze, expand):
+    vars(_twin)["rounds_bytes"] = True
+
+
 def squeezed_channel_bytes(bits: int) -> int:
     return 4 + BLOCK_TOKENS * bits // 8

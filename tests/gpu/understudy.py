@@ -1,0 +1,36 @@
+"""A device without a GPU on which kernels are chosen as on Hopper, and `portable/` then does their work."""
+
+from functools import partial
+from types import SimpleNamespace
+
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from kvtide.backends.torch import kernels, portable
+from kvtide.backends.torch.startup.comparison import run_on_copies
+from kvtide.backends.torch.startup.compiler import Compiler
+from tests.gpu.compiling import AbsentDriver
+from tests.gpu.late import LateDevice
+
+
+class Uncompiled(Compiler):
+    def job(self, variant, args, options):
+        return lambda: SimpleNamespace(kernel=repr(variant).encode())
+
+
+def understudy(monkeypatch):
+    """Its `launched` has the variants that would have run."""
+    device = LateDevice(late=())
+    device.launched, device.num_programs = set(), 1056
+
+    def launch(kernel, *args, grid, warmup, **options):
+        device.launched.add(Compiler.variant_of(kernel, args, options))
+
+    def call(name, *args, **options):
+        run_on_copies(getattr(kernels, name), (args, options), to_host=True)
+        return getattr(portable, name)(*args, **options)
+
+    monkeypatch.setattr(driver, "_active", AbsentDriver(90))
+    monkeypatch.setattr(JITFunction, "run", launch)
+    device.kernels = SimpleNamespace(__all__=kernels.__all__, **{name: partial(call, name) for name in kernels.__all__})
+    return device
