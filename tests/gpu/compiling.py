@@ -65,6 +65,9 @@ class AbsentDriver:
     def get_current_device(self):
         return self.capability
 
+    def set_current_device(self, device):
+        pass
+
     def get_current_stream(self, device):
         return 0
 

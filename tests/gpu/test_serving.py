@@ -322,12 +322,26 @@ def test_what_does_not_fit_or_does_not_apply_is_refused_by_name(tiny_model, gpu,
         start(tiny_model, **settings)
 
 
-def test_running_out_of_memory_at_start_is_an_error_with_the_sizes(tiny_model, gpu, monkeypatch):
-    def exhaust(num_bytes):
-        raise torch.OutOfMemoryError
+def test_a_gpu_that_others_have_filled_is_not_blamed_on_a_setting(tiny_model, gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "free_and_total_bytes", lambda: (400 * MIB, 600 * MIB))
+    with pytest.raises(KvtideError, match=r"is too full: only 400.0 MiB of its 600.0 MiB are free; stop what else"):
+        start(tiny_model, gpu_memory_utilization=0.5)
 
-    monkeypatch.setattr(gpu, "memory", exhaust)
-    with pytest.raises(KvtideError, match=r"ran out of memory at start, with 600.0 MiB of 600.0 MiB free"):
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (torch.OutOfMemoryError(), "ran out of memory at start, with 600.0 MiB of 600.0 MiB free"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), "ran out of memory"),
+        (RuntimeError("CUDA error: ECC error\nFor debugging..."), r"failed at start \(CUDA error: ECC error\); check"),
+    ],
+)
+def test_a_failure_of_the_gpu_at_start_is_one_line(tiny_model, gpu, monkeypatch, error, message):
+    def fail(num_bytes):
+        raise error
+
+    monkeypatch.setattr(gpu, "memory", fail)
+    with pytest.raises(KvtideError, match=message):
         start(tiny_model)
 
 
@@ -338,17 +352,31 @@ def test_running_out_of_memory_at_start_is_an_error_with_the_sizes(tiny_model, g
         ("13.0", 0, None, "cuda", "needs an NVIDIA GPU and a driver for CUDA 13.0"),
         ("13.0", 2, None, "cuda:2", "--device cuda:2 needs a GPU of that number, but there are only 2"),
         ("13.0", 1, (7, 5), "cuda", r"8.0 \(Ampere\) or newer, but Tesla T4 has 7.5"),
+        ("13.0", 1, (7, 5), None, "the GPU is too old: .*; use a newer one or --backend cpu"),
         ("12.6", 1, (9, 0), "cuda", "needs a driver for CUDA 13 to load .* this one is for CUDA 12.8; upgrade"),
     ],
 )
 def test_a_missing_gpu_is_named(tiny_model, monkeypatch, cuda, count, capability, device, message):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(probe, "driver_release", lambda: (12, 8))
+    monkeypatch.setattr(probe, "count_gpus", lambda: count)
     answers = {"is_available": count > 0, "device_count": count, "get_device_capability": capability}
     for name, answer in (answers | {"get_device_name": "Tesla T4"}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     with pytest.raises(KvtideError, match=message):
         start(tiny_model, device=device)
+
+
+def test_a_gpu_too_full_for_a_context_is_named(tiny_model, monkeypatch):
+    def refuse(index):
+        raise torch.AcceleratorError("CUDA error: out of memory\nFor debugging...")
+
+    monkeypatch.setattr(opening, "find_obstacle", lambda name: None)
+    monkeypatch.setattr(probe, "driver_release", lambda: (13, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
+    monkeypatch.setattr(torch.cuda, "set_device", refuse)
+    with pytest.raises(KvtideError, match=r"cannot be opened \(CUDA error: out of memory\); .* stop what else uses it"):
+        start(tiny_model, device="cuda")
 
 
 def test_a_gpu_is_refused_where_the_only_assembler_miscompiles(tiny_model, monkeypatch):
@@ -371,6 +399,8 @@ def test_without_torch_a_gpu_is_refused_if_asked_for_and_passed_over_if_not(tiny
     monkeypatch.setattr(probe, "count_gpus", lambda: 1)
     with pytest.raises(KvtideError, match=r"--device cuda needs the package torch; run: pip install 'kvtide\[torch\]'"):
         start(tiny_model, device="cuda")
+    with pytest.raises(KvtideError, match="a tier with device=cuda needs the GPU, which needs the package torch"):
+        start(tiny_model, kv_tier=["memory://?device=cuda"])
     with caplog.at_level(logging.WARNING), start(tiny_model) as runtime:
         assert runtime.plan.threads
     assert "running on the CPU: the GPU needs the package torch" in caplog.text

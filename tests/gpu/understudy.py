@@ -4,13 +4,15 @@ from functools import partial
 from types import SimpleNamespace
 
 from triton.runtime import driver
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, KernelInterface
 
 from kvtide.backends.torch import kernels, portable
 from kvtide.backends.torch.startup.comparison import run_on_copies
 from kvtide.backends.torch.startup.compiler import Compiler
 from tests.gpu.compiling import AbsentDriver
 from tests.gpu.late import LateDevice
+
+_LAUNCHER = KernelInterface.__getitem__
 
 
 class Uncompiled(Compiler):
@@ -24,9 +26,12 @@ def understudy(monkeypatch):
     device.launched, device.num_programs = set(), 1056
 
     def launch(kernel, *args, grid, warmup, **options):
-        device.launched.add(Compiler.variant_of(kernel, args, options))
+        if not warmup:
+            device.launched.add(Compiler.variant_of(kernel, args, options))
 
     def call(name, *args, **options):
+        if KernelInterface.__getitem__ is not _LAUNCHER:  # the start is only collecting
+            return getattr(kernels, name)(*args, **options)
         run_on_copies(getattr(kernels, name), (args, options), to_host=True)
         return getattr(portable, name)(*args, **options)
 

@@ -90,8 +90,11 @@ class LoadedBackend:
 def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
     """If torch is to compute, the result names it and its device."""
     backend, device = settings.backend, settings.device
+    has_gpu_tier = any(isinstance(tier, MemoryTier) and tier.is_on_gpu for tier in tiers)
     if backend in ("auto", "torch") and device is None and probe.count_gpus():
         if obstacle := opening.find_obstacle("cuda"):
+            if has_gpu_tier:
+                raise KvtideError(f"a tier with device=cuda needs the GPU, which {obstacle}")
             logger.warning("running on the CPU: the GPU %s", obstacle)
         else:
             device = "cuda"
@@ -112,7 +115,7 @@ def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
     if backend == "reference":
         lacks = {"quantization": settings.quantization, "threads": settings.threads}
         _refuse(lacks, "the reference backend", "use --backend cpu")
-    if not is_gpu and any(isinstance(tier, MemoryTier) and tier.is_on_gpu for tier in tiers):
+    if not is_gpu and has_gpu_tier:
         raise KvtideError("a tier with device=cuda needs a model on the GPU; leave that out or use --device cuda")
     if backend == "cpu":
         return settings

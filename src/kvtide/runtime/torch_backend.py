@@ -85,7 +85,7 @@ class TorchBuilder:
             device.use_threads(self._threads)
             backend = TorchBackend(self._load(pages), self._num_blocks, self._options)
         else:
-            with self._budget.refusing_exhaustion():
+            with self._budget.explaining_failures():
                 model = self._load(pages)
                 if device.kernels is not portable:
                     self._prepare_kernels(model)

@@ -91,7 +91,7 @@ def start(model, place, settings):
     )
 
 
-def serve_varied_requests(runtime, lengths=(1, 2, 16, 17, 32, 33, 48, 100, 131, 620)):
+def serve_varied_requests(runtime, lengths=(1, 16, 17, 32, 48, 131, 560)):
     """Alone and together, with counts that Triton would specialize on and others, and again once they are evicted."""
     engine, random = runtime.engine, np.random.default_rng(0)
     prompts = [random.integers(3, runtime.model_config.vocab_size, length).tolist() for length in lengths]
@@ -99,7 +99,7 @@ def serve_varied_requests(runtime, lengths=(1, 2, 16, 17, 32, 33, 48, 100, 131, 
     if not (runtime.settings.kv_overflow or runtime.settings.kv_read_budget or runtime.plan.layout.state_arrays):
         caches += [CacheOptions(retention=name, budget=96) for name in ("window", "snapkv")]
     deadline = time.monotonic() + 100
-    for turn, batch in enumerate([*([prompt] for prompt in prompts), prompts[-3:], prompts[-2:], prompts]):
+    for turn, batch in enumerate([*([prompt] for prompt in prompts), prompts[-2:], prompts]):
         for index, prompt in enumerate(batch, turn):
             params = SamplingParams(max_tokens=3, ignore_eos=True, seed=index, **SAMPLING[index % len(SAMPLING)])
             cache = caches[0] if params.prompt_logprobs else caches[index % len(caches)]

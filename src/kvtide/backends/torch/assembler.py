@@ -1,15 +1,17 @@
-"""Which ptxas turns Triton's output into machine code.
+"""Triton's tools: a C compiler for its launchers, and the ptxas that turns its output into machine code.
 
-Before CUDA 13.3 it miscompiles products on Hopper's tensor cores, into illegal accesses or wrong sums: see
-triton-lang/triton issue 11366 and pull request 11781. Triton 3.7 brings 12.8 and 13.1.
+Before CUDA 13.3, ptxas miscompiles products on Hopper's tensor cores, into illegal accesses or wrong sums: see
+triton-lang/triton issue 11366 and pull request 11781. Triton 3.6 and 3.7 use 12.8 there.
 """
 
 from importlib.metadata import distributions
+from subprocess import CalledProcessError
 
 from triton import knobs
 from triton.backends.nvidia.compiler import get_ptxas_version
+from triton.runtime import driver
 
-from kvtide.support.errors import KvtideError
+from kvtide.support.errors import KvtideError, first_line
 
 LEAST_RELEASE = (13, 3)
 PACKAGE = "nvidia-cuda-nvcc"
@@ -37,3 +39,19 @@ def select_assembler() -> None:
 
 def release_of(tool: knobs.NvidiaTool) -> tuple[int, ...]:
     return tuple(map(int, tool.version.split(".")))
+
+
+def require_toolchain() -> None:
+    """Triton builds a module at its first use, which would otherwise come after the weights are read."""
+    try:
+        driver.active.get_current_target()
+    except (RuntimeError, OSError, CalledProcessError, AssertionError) as error:
+        raise KvtideError(f"the GPU's kernels {explain_toolchain(error)}") from error
+
+
+def explain_toolchain(error: BaseException) -> str:
+    cause = f"{error.cmd[0]} failed" if isinstance(error, CalledProcessError) else first_line(error)
+    return (
+        f"cannot be built ({cause}); install a C compiler and Python's headers, such as gcc and python3-dev, and let "
+        f"Triton write to {knobs.cache.dir} or set TRITON_CACHE_DIR"
+    )

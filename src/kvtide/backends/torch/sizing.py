@@ -1,5 +1,6 @@
 """How a GPU's memory is shared between the weights, a step's work, the tiers on it and the pool."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -12,10 +13,11 @@ from kvtide.backends.torch.devices.base import Work
 from kvtide.backends.torch.model import Model
 from kvtide.contract.layout import blocks_for
 from kvtide.contract.step import DRAW, EDIT, Rows, States, Step
-from kvtide.support.errors import KvtideError
+from kvtide.support.errors import KvtideError, first_line
 from kvtide.support.sizes import format_size
 
 RESERVED_BYTES = 512 * 2**20  # for what the profiling step does not show: graphs, split contexts, moves, page scores
+_USABLE_SHARE = 0.97  # about what the driver and our context leave of an idle card
 
 
 class MemoryStats(Protocol):
@@ -36,13 +38,17 @@ class GpuMemoryBudget:
         """`needs` names each part."""
         if (total := sum(needs.values())) > self._allowed:
             parts = ", ".join(f"{format_size(size)} for {name}" for name, size in needs.items() if size)
-            is_shared = self._allowed == self._free
-            remedy = "stop what else uses it" if is_shared else "raise --gpu-memory-utilization"
-            raise KvtideError(
-                f"the GPU needs {format_size(total)} ({parts}) but has {format_size(self._allowed)}: "
-                f"{format_size(self._free)} of its {format_size(self._total)} are free, and --gpu-memory-utilization "
-                f"is {self._utilization:g}; ask for less, or {remedy}"
-            )
+            free = f"{format_size(self._free)} of its {format_size(self._total)} are free"
+            if total <= self._free:
+                lack = (
+                    f"has {format_size(self._allowed)}: {free}, and --gpu-memory-utilization is {self._utilization:g}"
+                )
+                remedy = "raise that, or ask for less"
+            elif total <= self._total * _USABLE_SHARE:
+                lack, remedy = f"is too full: only {free}", "stop what else uses it, or ask for less"
+            else:
+                lack, remedy = f"is too small: {free}", "ask for less, as with --quantization, or use a larger one"
+            raise KvtideError(f"the GPU needs {format_size(total)} ({parts}) but {lack}; {remedy}")
 
     def size_pool(
         self, model: Model, max_tokens: int, others: dict[str, int], asked: int | None, block_bytes: int
@@ -54,10 +60,19 @@ class GpuMemoryBudget:
         return (asked or self._allowed - sum(needs.values())) // block_bytes
 
     @contextmanager
-    def refusing_exhaustion(self) -> Iterator[None]:
+    def explaining_failures(self) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            # Only torch's own allocator has a class for this. cuBLAS, graphs and Triton's loader have words.
+            if not isinstance(error, torch.OutOfMemoryError) and not re.search(
+                "out of memory|ALLOC_FAILED", str(error)
+            ):
+                if "CUDA" not in str(error):
+                    raise
+                raise KvtideError(
+                    f"the GPU failed at start ({first_line(error)}); check it with nvidia-smi, or use --backend cpu"
+                ) from error
             free, total = self._stats.free_and_total_bytes()
             raise KvtideError(
                 f"the GPU ran out of memory at start, with {format_size(free)} of {format_size(total)} free; "

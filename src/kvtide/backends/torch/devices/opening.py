@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from kvtide.backends.torch.devices import probe
-from kvtide.support.errors import KvtideError
+from kvtide.support.errors import KvtideError, first_line
 
 if TYPE_CHECKING:
     from kvtide.backends.torch.devices.base import Device
@@ -20,13 +20,24 @@ def open_device(name: str) -> "Device":
         from kvtide.backends.torch.devices.base import Device
 
         return Device()
+    _require_age(_index(name))
+    from kvtide.backends.torch.assembler import require_toolchain
     from kvtide.backends.torch.devices.cuda import CudaDevice
 
-    return CudaDevice(_index(name))
+    try:
+        device = CudaDevice(_index(name))
+        device.memory(1)
+    except RuntimeError as error:
+        raise KvtideError(
+            f"the GPU cannot be opened ({first_line(error)}); see with nvidia-smi whether it is full or taken, and "
+            "stop what else uses it, or choose another with --device cuda:N"
+        ) from error
+    require_toolchain()
+    return device
 
 
 def find_obstacle(name: str) -> str | None:
-    """What the device needs and lacks, as the end of a sentence."""
+    """What must be installed before torch can look at the device, as the end of a sentence."""
     for package in ("torch",) if name == "cpu" else ("torch", "triton"):
         if not find_spec(package):
             return f"needs the package {package}; run: pip install 'kvtide[torch]'"
@@ -41,24 +52,30 @@ def find_obstacle(name: str) -> str | None:
             f"needs an NVIDIA GPU and a driver for CUDA {torch.version.cuda}, but torch finds none; "
             "check nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
-    if (index := _index(name)) >= count:
+    if _index(name) >= count:
         return f"needs a GPU of that number, but there {'is only cuda:0' if count == 1 else f'are only {count}'}"
-    if (capability := torch.cuda.get_device_capability(index)) < LEAST_CAPABILITY:
-        return (
-            f"needs compute capability {LEAST_CAPABILITY[0]}.0 (Ampere) or newer, "
-            f"but {torch.cuda.get_device_name(index)} has {capability[0]}.{capability[1]}"
-        )
     from kvtide.backends.torch import assembler
 
-    if not (tool := assembler.find_assembler()):
-        return assembler.MISSING
-    # A driver loads the machine code of any release with its own major number, or a lower one.
-    if (driver := probe.driver_release())[0] < (major := assembler.release_of(tool)[0]):
-        return (
-            f"needs a driver for CUDA {major} to load what ptxas {tool.version} builds, "
-            f"but this one is for CUDA {driver[0]}.{driver[1]}; upgrade NVIDIA's driver"
+    return None if assembler.find_assembler() else assembler.MISSING
+
+
+def _require_age(index: int) -> None:
+    import torch
+
+    from kvtide.backends.torch import assembler
+
+    if (capability := torch.cuda.get_device_capability(index)) < LEAST_CAPABILITY:
+        raise KvtideError(
+            f"the GPU is too old: kvtide needs compute capability {LEAST_CAPABILITY[0]}.0 (Ampere) or newer, but "
+            f"{torch.cuda.get_device_name(index)} has {capability[0]}.{capability[1]}; use a newer one or --backend cpu"
         )
-    return None
+    tool = assembler.find_assembler()
+    # A driver loads the machine code of any release with its own major number, or a lower one.
+    if tool and (driver := probe.driver_release())[0] < (major := assembler.release_of(tool)[0]):
+        raise KvtideError(
+            f"the GPU needs a driver for CUDA {major} to load what ptxas {tool.version} builds, but this one is for "
+            f"CUDA {driver[0]}.{driver[1]}; upgrade NVIDIA's driver, or use --backend cpu"
+        )
 
 
 def _index(name: str) -> int:

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Of errors relative to a number's size plus the mean size in its row, which an outlier neither hides nor inflates.
+# Of errors relative to a number's size plus the usual size in its row, so that an outlier hides nothing.
 ROW_ERROR = 0.04  # their root mean square: ten times what bfloat16 rounds by
 WORST_ERROR = 0.5
 WRONG_BYTES = 0.02  # of those written: a number half way between two codes may get either
+_OUTLIER = 16  # times the mean
+_FLOOR = 1e-4  # a sure token's logprob is next to 0, by cancellation
 _NUMBERS_AT_ONCE = 2**24
 
 
@@ -96,8 +98,8 @@ def _compare_floats(own: Tensor, other: Tensor, old: Tensor | None) -> str:
     for pieces in zip(*(_rows(x).split(size) for x in (own, other, other if old is None else old)), strict=True):
         found, wanted, former = (x.float() for x in pieces)
         sizes = wanted.abs().nan_to_num_(0, 0)
-        # Logprobs and the like are near 0 by cancellation, so a lone row has a floor.
-        scale = sizes.mean(dim=1, keepdim=True) + sizes.mean() / 16 + 1e-3 * (own.dim() < 2)
+        usual = sizes.clamp(max=_OUTLIER * sizes.mean(dim=1, keepdim=True)).mean(dim=1, keepdim=True)
+        scale = usual + usual.mean() / _OUTLIER + _FLOOR
         errors = (found - wanted).abs_() / (torch.maximum(sizes, former.abs().nan_to_num_(0, 0)) + scale)
         errors = errors.nan_to_num_(torch.inf, torch.inf).masked_fill_((found == wanted) | wanted.isnan(), 0)
         worst, worst_row = max(worst, float(errors.max())), max(worst_row, float(errors.square().mean(1).max()) ** 0.5)

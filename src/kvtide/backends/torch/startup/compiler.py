@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
+from subprocess import CalledProcessError
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from triton.runtime import OutOfResources, driver
 from triton.runtime.jit import KernelInterface
 
+from kvtide.backends.torch.assembler import explain_toolchain
 from kvtide.backends.torch.devices.base import Work
 from kvtide.support import host
 from kvtide.support.errors import KvtideError
@@ -125,8 +127,8 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, OutOfResources):
         lack = f"{error.required:,} of {error.name}, but this card has {error.limit:,}"
         return f"needs {lack}; use another card or --backend cpu"
-    if isinstance(error, OSError):
-        return f"cannot be kept in {cache} ({error}); set TRITON_CACHE_DIR to a writable folder with room"
+    if isinstance(error, OSError | CalledProcessError) or "C compiler" in str(error):
+        return explain_toolchain(error)
     if "out of memory" in str(error):
         return "cannot be loaded, since the GPU's memory is full; stop what else uses it, or use a smaller model"
     return (

@@ -105,7 +105,7 @@ class _Warmup:
                 yield "retention", self._with_page_lists(self._step(counts, far + 2), 0)
                 yield "observed attention", self._with_page_lists(self._step(counts, far + 2), 2)
             if workload.options.has_sketches:
-                yield "a read budget", _with_budgets(self._step(counts, far))
+                yield "a read budget", _with_budgets(self._step(counts, far), 1)
             if self._has_overflow:
                 yield from self._overflow_steps(counts)
         for draw in _DRAWS:
@@ -185,7 +185,7 @@ class _Warmup:
         yield "a prompt in the overflow", moved(self._step([min(self._workload.max_tokens, 96)], 0))
         yield "the overflow", moved(self._step(counts, self._far))
         for name in ("sketching the overflow", "a read budget over the overflow") * self._workload.options.has_sketches:
-            yield name, _with_budgets(moved(self._step(counts, self._far)))
+            yield name, _with_budgets(moved(self._step(counts, self._far)), 0)
 
     def _copies(self) -> Iterator[tuple[str, Work]]:
         """Each brings the spare block something other than it holds."""
@@ -219,10 +219,10 @@ class _Warmup:
                 yield f"restoring in way {index}", drained(partial(copy, int(block), part))
 
 
-def _with_budgets(step: Step) -> Step:
-    """The last token reads all its pages, unless it is alone."""
+def _with_budgets(step: Step, num_whole: int) -> Step:
+    """So many tokens at its end read all their pages, but never the first."""
     pages = np.full(len(step.tokens), LEAST_PAGES + 2, np.int32)
-    pages[max(1, len(pages) - 1) :] = 0
+    pages[max(1, len(pages) - num_whole) :] = 0
     return step._replace(read_budgets=ReadBudgets(pages, np.arange(len(step.token_counts), dtype=np.int32)))
 
 
