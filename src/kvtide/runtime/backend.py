@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from kvtide.backends.cpu.backend import CpuBackend
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.backends.torch.devices import opening, probe
@@ -129,6 +128,8 @@ def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
 
 def prepare_host_backend(wanted: BackendConfig) -> Callable[[Sequence[Pages]], LoadedBackend]:
     """Refuses what does not fit. What it returns reads the weights."""
+    from kvtide.backends.cpu.backend import CpuBackend  # a GPU serves without the native module
+
     settings, config, checkpoint = wanted.settings, wanted.config, wanted.checkpoint
     num_blocks = wanted.size_host_pool(weight_bytes := expected_weight_bytes(settings, checkpoint))
     overflow_blocks, overflow = size_overflow(settings, wanted.layout, num_blocks, wanted.max_model_len), None

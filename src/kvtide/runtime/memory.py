@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvtide.backends.cpu.packing import packed_bytes
 from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, CacheLayout, blocks_for
 from kvtide.kv.snapshots.layout import SnapshotLayout
 from kvtide.kv.tiers.base import Tier
@@ -61,6 +60,8 @@ def expected_weight_bytes(settings: Settings, checkpoint: Checkpoint) -> int:
     if settings.backend == "reference":
         return 4 * checkpoint.num_values  # it widens to float32
     if checkpoint.is_quantized:
+        from kvtide.backends.cpu.packing import packed_bytes  # a GPU serves without the native module
+
         return packed_weight_bytes(checkpoint, ModelConfig.read(checkpoint.path), packed_bytes)
     return checkpoint.nbytes
 
