@@ -1,21 +1,33 @@
 """`make gpu-check`, at a tiny size on the CPU; and a start without a GPU."""
 
+import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from importlib.metadata import packages_distributions, requires
 from pathlib import Path
 
+import psutil
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.gpu.check import __main__ as gpu_check
-from tests.gpu.check import checking, suite
+from tests.gpu.check import checking, suite, timings
+from tests.gpu.check.measure import SIZES
+from tests.gpu.check.rig import open_any_device
+from tests.gpu.check.running.plan import Task, choose
+from tests.gpu.check.running.processes import Ending, run_all
+from tests.gpu.check.running.report import Figure, Report, Target
+from tests.gpu.check.serving.checkpoint import Folders, write_checkpoint
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
 ROOT = Path(__file__).parents[2]
+CPU = open_any_device("cpu")
+CHECKS = {name: check for part, name, check in checking.find_checks(CPU) if part not in ("suite", "equality")}
 
 
 def not_on_a_bare_machine():
@@ -30,51 +42,106 @@ def not_on_a_bare_machine():
     return ["kvtide.backends.cpu._native", *(module for module in absent if module not in sys.stdlib_module_names)]
 
 
-def make(arguments, **variables):
-    command = ["make", "--silent", "gpu-check", f"PYTHON={sys.executable}", f"ARGS={arguments}"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-
-
 def test_it_runs_with_only_torch_and_numpy_and_says_what_it_skips(tmp_path):
     hiding = f"import sys; sys.modules.update(dict.fromkeys({not_on_a_bare_machine()}))"
     (tmp_path / "sitecustomize.py").write_text(hiding)
-    done = make("--device cpu --size tiny", PYTHONPATH=str(tmp_path))
+    arguments = f"--device cpu --size tiny --layers 1 --output {tmp_path}/all.json"
+    arguments += " 'equality read budget' 'suite sampling' serve timings"
+    command = ["make", "--silent", "gpu-check", f"PYTHON={sys.executable}", f"ARGS={arguments}"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=250)
     assert done.returncode == 0, done.stdout + done.stderr
     for line in (
-        "This is not a GPU",
-        "ok       attention, int4, 8B heads",
-        "ok       the delta rule in bfloat16, published size",
-        "ok       a model with a latent, k8v4",
-        "ok       packed experts in bfloat16",
-        "ok       the order of copies and computations",
-        "skipped  the conformance suite in tests/backends, for want of pytest, transformers",
-        "measured decode attention, k8v4, 2 x 300 rows",
-        "measured the same with 4 pages read",
-        "measured experts, a batch of 3",
-        "measured one stream on Q4_K weights",
-        "measured restoring 128 tokens",
-        "measured kvtide, 3 requests of 20 + 16 tokens",
-        "skipped  the comparison with transformers",
-        "Nothing failed",
+        "Not a GPU",
+        "ok       equality: equal logprobs, under a read budget",
+        "skipped  suite: sampling, for want of pytest, transformers",
+        "skipped  serve: kvtide serve over HTTP, with two layers, for want of ml_dtypes",
+        "(target 210; through the engine)",
     ):
         assert line in done.stdout
+    report = json.loads((tmp_path / "all.json").read_text())
+    assert (report["version"], report["is_finished"], report["card"]) == (1, True, None)
+    assert report["versions"].keys() >= {"kvtide", "torch", "triton"}
+    with_targets = {figure["key"] for figure in report["figures"] if figure["target"]}
+    assert timings.TARGETS.keys() - with_targets == {"restore.disk.long"}  # a disk tier needs more packages
+    assert [len(profile["kernels"]) for profile in report["profiles"]] == [10] * 3
 
 
-def test_with_transformers_it_also_runs_the_suite_and_a_failed_check_fails_it(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(checking, "run_checks", lambda device: [("a kernel", "its traceback")])
-    monkeypatch.setattr(suite, "FILES", suite.FILES[:1])
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    assert gpu_check.main(["--device", "cpu", "--size", "tiny", "-k", "tied"]) == 1
-    output = capsys.readouterr().out
-    assert "ok       the conformance suite: 1 passed" in output
-    assert "measured transformers' generate" in output
-    assert "FAILED   a kernel\nits traceback" in output and "1 failed: a kernel, in" in output
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_checks_pass_on_a_cpu(name):
+    CHECKS[name]()
+
+
+def test_with_the_servers_packages_it_times_a_real_server(tmp_path):
+    write_checkpoint(SIZES["tiny"].config, tmp_path / "model")
+    figures = {figure.key: figure for figure in timings.serve(CPU, SIZES["tiny"], Folders(tmp_path, tmp_path))}
+    assert figures["start"].value > 0 and figures["streams"].note.endswith("of a core; over HTTP")
+
+
+def test_with_transformers_it_runs_the_conformance_suite():
+    endings = dict(run_all(["tied", "no such case"], lambda words: run_suite(words) or (), 1, 200))
+    assert [ending.status for ending in endings.values()] == ["ok", "failed"], endings
+
+
+def run_suite(words):
+    suite.check(CPU, "conformance", f"torch and {words.replace(' ', '_')}")
+
+
+def misbehave(job):
+    yield subprocess.Popen(["sleep", "100"]).pid
+    print("its last words")
+    if job == "crash":
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(100 * (job == "hang"))
+    assert job != "fail", "the wrong sum"
+
+
+def test_a_crash_or_a_hang_hides_no_other_check_and_leaves_no_process():
+    results = [*run_all(["crash", "fail", "pass"], misbehave, 2, 100), *run_all(["hang"], misbehave, 1, 1)]
+    endings = {job: result for job, result in results if isinstance(result, Ending)}
+    assert (endings["pass"].status, endings["pass"].detail) == ("ok", "")
+    for job, cause in {"crash": "ended with SIGKILL", "fail": "the wrong sum", "hang": "did not end in 1 s"}.items():
+        assert endings[job].status == "failed" and cause in endings[job].detail
+    assert "its last words" in endings["crash"].detail
+    children, deadline = {result for _, result in results if isinstance(result, int)}, time.monotonic() + 30
+    assert len(children) >= 3
+    while any(each.pid in children and each.info["status"] != "zombie" for each in psutil.process_iter(["status"])):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_at_the_deadline_running_and_waiting_checks_are_unfinished():
+    results = dict(run_all(["hang", "pass"], misbehave, 1, 100, time.monotonic() + 0.3))
+    assert [ending.status for ending in results.values()] == ["unfinished"] * 2
+
+
+def test_the_file_has_each_result_as_it_comes_and_only_a_check_can_fail_the_run(tmp_path):
+    tasks, path = [Task("kernels", "one"), Task("timings", "other")], tmp_path / "new" / "all.json"
+    report = Report(path, {}, tasks, {"rate": Target(10), "time": Target(10, is_ceiling=True)}, is_judged=True)
+    report.add(tasks[0], Ending("ok"))
+    for key in ("rate", "time", "neither"):
+        report.add(tasks[1], Figure(key, key, 9, "units"))
+    so_far = json.loads(path.read_text())
+    assert [check["status"] for check in so_far["checks"]] == ["ok", "unfinished"] and not so_far["is_finished"]
+    assert [figure["is_met"] for figure in so_far["figures"]] == [False, True, None]
+    for status, has_passed in {"unfinished": False, "failed": False, "skipped": True, "ok": True}.items():
+        report.add(tasks[1], Ending(status))
+        assert report.finish() == has_passed
+
+
+def test_words_choose_checks_in_their_order_and_a_timing_brings_its_warm_up():
+    short, long, other = Task("kernels", "moves"), Task("kernels", "attention, int4"), Task("steps", "int4 blocks")
+    warm_up, timing = Task("warm-up", "pages"), Task("timings", "attention", ("pages",))
+    tasks = [short, long, other, warm_up, timing]
+    assert choose(tasks, ["Steps", "kernels"], []) == ([other, long, short], [])
+    assert choose(tasks, ["attention"], ["int4 kernels"]) == ([warm_up], [timing])
+    with pytest.raises(LookupError, match="no check has the words 'int'; the parts are kernels, steps"):
+        choose(tasks, ["int"], [])
 
 
 def test_without_a_gpu_it_says_so():
     with pytest.raises(SystemExit, match="--device cuda:99 needs"):
-        gpu_check.main(["--device", "cuda:99"])
+        gpu_check.run(gpu_check.parse(["--device", "cuda:99"]), None)
 
 
 def test_auto_imports_no_torch_where_there_is_no_gpu(tiny_model):

@@ -1,166 +1,160 @@
-"""Checks the torch backend, and then measures it. Fails if a check does; a missed target is only reported."""
+"""Checks the torch backend, and then times it. Fails if a check does; a missed target is only marked."""
 
 import argparse
-import gc
-import subprocess
+import math
+import os
+import re
+import signal
 import sys
-import tempfile
 import time
-import traceback
-from contextlib import contextmanager
+from contextlib import closing, suppress
+from datetime import UTC, datetime
 from functools import partial
-from importlib.util import find_spec
+from importlib import import_module
+from inspect import isgenerator
+from pathlib import Path
 
 from kvtide.backends.torch.devices.opening import find_obstacle
-from tests.gpu.check import ABSENT
+from tests.gpu.check.running.plan import Task, choose
+from tests.gpu.check.running.processes import Ending, run_all
+from tests.gpu.check.running.report import Compiled, Report
 
-SUITE_SECONDS = 600
-BANDWIDTH_SHARE, THROUGHPUT_FACTOR, RESTORE_FACTOR = 0.7, 3, 10  # the targets
-
-say = partial(print, flush=True)
+PROCESS_BYTES = 4 * 2**30  # of the card, that a check may take
 
 
-class Run:
-    def __init__(self, device_name, size_name):
-        import torch
+def parse(arguments):
+    parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
+    add = parser.add_argument
+    add("wanted", nargs="*", metavar="WORDS", help="run what has all these words in its part or name, in this order")
+    add("--skip", action="append", default=[], metavar="WORDS", help="leave out what has them; repeats")
+    add("--list", action="store_true", help="only name what would run")
+    add("--device", default="cuda", help="cuda, cuda:N or cpu")
+    add("--size", default="8B", choices=["8B", "tiny"], help="the shape of the model that is timed")
+    add("--layers", type=_positive, help="fewer of its layers, for a smaller card")
+    add("--processes", type=_positive, help="checks at a time; by default one for each core and 4 GiB of the card")
+    add("--limit", type=_positive, default=240, metavar="SECONDS", help="for each check")
+    add("--checks-for", type=_positive, default=math.inf, metavar="SECONDS", help="then go on to the timings")
+    add("--output", type=Path, default=Path("build/gpu-check.json"), metavar="FILE")
+    options = parser.parse_intermixed_args(arguments)
+    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", options.device):
+        parser.error("--device must be cpu, cuda or cuda:N")
+    return options
 
-        from tests.gpu.check.measure import SIZES
-        from tests.gpu.check.rig import open_any_device
 
-        self.name, self.device, self.size = device_name, open_any_device(device_name), SIZES[size_name]
-        self.failures = []
-        say(f"{self.device.name}, torch {torch.__version__}, random weights of shape {size_name}")
-        if not self.device.is_gpu:
-            say("This is not a GPU: the figures below only show that the measurements run.")
+def _positive(text):
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
 
-    @contextmanager
-    def part(self, name):
-        """One part's failure leaves the others to run, with its memory."""
-        import torch
 
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            self.failures.append(name)
-            say(f"FAILED   {name}: out of memory; an 8B model needs a free card of 24 GiB")
-        except Exception:
-            self.failures.append(name)
-            say(f"FAILED   {name}\n{traceback.format_exc()}")
-        gc.collect()
-        torch.cuda.empty_cache()
+def import_for_all():
+    """Once here, and not in each process."""
+    from tests.gpu.check.checking import MODULES
 
-    def check(self, selection):
-        from tests.gpu.check import checking, suite
+    for name in MODULES:
+        with suppress(Exception):  # `find_checks` reports it
+            import_module(f"{__package__}.{name}")
 
-        with tempfile.TemporaryFile("w+") as log:
-            deadline, missing = time.monotonic() + SUITE_SECONDS, suite.missing()
-            process = None if missing else suite.start(self.name, log, selection)
-            for name, failure in checking.run_checks(self.name):
-                say(f"FAILED   {name}\n{failure}" if failure else f"ok       {name}")
-                self.failures += [name] * bool(failure)
-            if process is None:
-                say(f"skipped  the conformance suite in tests/backends, for want of {', '.join(missing)}")
-                return
-            try:
-                process.wait(max(1, deadline - time.monotonic()) if self.device.is_gpu else None)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
-            log.seek(0)
-            output = log.read().strip()
-        if process.returncode:
-            self.failures.append("the conformance suite")
-            ending = f" did not end in {SUITE_SECONDS} s" if process.returncode < 0 else ""
-            say(f"FAILED   the conformance suite{ending}\n{output[-6000:]}")
-        else:
-            say(f"ok       the conformance suite: {output.splitlines()[-1]}")
 
-    def measure_kernels(self):
-        from kvtide.contract.layout import blocks_for
-        from kvtide.contract.sketches import LEAST_PAGES
-        from tests.gpu.check.measure import attention_rate, bandwidths, experts_rate, one_stream
-        from tests.gpu.check.packed import SCHEMES
-        from tests.gpu.check.rig import FORMATS
+def load_compiler():
+    """Likewise. Triton hashes its own files, some hundred megabytes, for the keys of its cache."""
+    from triton.runtime.cache import triton_key
 
-        rated, copied = bandwidths(self.device, self.size)
-        say(f"memory   {copied / 1e9:,.0f} GB/s in a copy" + (f", {rated / 1e9:,.0f} GB/s rated" if rated else ""))
+    import_module("kvtide.backends.torch.devices.cuda")
+    triton_key()
 
-        def report(what, rate):
-            share = rate / (rated or copied)
-            figures = f"{rate / 1e9:,.0f} GB/s, {share:.0%} of {'rated' if rated else 'a copy'}"
-            self.report(what, figures, share >= BANDWIDTH_SHARE, f"{BANDWIDTH_SHARE:.0%}")
 
-        for page_format in FORMATS:
-            for num_sequences, num_rows in self.size.attention:
-                rate = attention_rate(self.device, self.size, page_format, num_sequences, num_rows)
-                report(f"decode attention, {page_format}, {num_sequences} x {num_rows:,} rows", rate)
-                if page_format == "float16":
-                    budget = max(LEAST_PAGES, blocks_for(num_rows) // 8)
-                    gain = attention_rate(self.device, self.size, page_format, num_sequences, num_rows, budget) / rate
-                    self.report(f"the same with {budget} pages read", f"{gain:.1f}x as fast", gain >= 2.5, "2.5x")
-        for num_tokens in (1, self.size.batch):
-            report(f"experts, a batch of {num_tokens}", experts_rate(self.device, self.size, num_tokens))
-        for name in ("Q8_0", "Q4_K"):
-            tokens, num_bytes = one_stream(self.device, self.size, SCHEMES[name])
-            report(f"one stream on {name} weights, {tokens:,.0f} tokens/s", tokens * num_bytes)
+def open_tasks(options, folders):
+    """The device, and each task's function."""
+    from tests.gpu.check.checking import find_checks
+    from tests.gpu.check.measure import size_of
+    from tests.gpu.check.rig import open_any_device
+    from tests.gpu.check.timings import tasks
 
-    def measure_engine(self):
-        """Returns the throughput."""
-        from tests.gpu.check.measure import dtype_for, our_throughput, restoring
-        from tests.gpu.check.rig import large_model
+    device = open_any_device(options.device)
+    found = {Task(part, name): check for part, name, check in find_checks(device)}
+    return device, found | dict(tasks(device, size_of(options.size, options.layers), folders))
 
-        size = self.size
-        model = large_model(size.config, self.device, dtype_for(self.device))
-        for num_tokens in size.restored_tokens:
-            with self.part(f"restoring {num_tokens:,} tokens"):
-                computed, restored, num_loaded = restoring(model, size, num_tokens)
-                figures = f"{1000 * restored:,.1f} ms with {num_loaded:,} loaded, against {1000 * computed:,.1f} ms"
-                figures += f" to compute: {computed / restored:.1f}x"
-                is_met = computed / restored >= RESTORE_FACTOR
-                self.report(f"restoring {num_tokens:,} tokens", figures, is_met, f"{RESTORE_FACTOR}x")
-        rate, steps = our_throughput(model, size)
-        work = f"{size.batch} requests of {size.prompt_tokens} + {size.new_tokens} tokens"
-        say(f"measured kvtide, {work}: {rate:,.0f} new tokens/s; steps by kind: {dict(steps)}")
-        return rate
 
-    def measure_transformers(self, ours):
-        from tests.gpu.check.measure import transformers_throughput
+def survey(options, folders, _):
+    from tests.gpu.check.running.machine import describe
 
-        if "safetensors" in ABSENT or not find_spec("transformers"):
-            say("skipped  the comparison with transformers, which is not installed")
-            return
-        rate = transformers_throughput(self.device, self.size)
-        figures = f"{rate:,.0f} new tokens/s, so kvtide has {ours / rate:.1f}x"
-        self.report("transformers' generate", figures, ours / rate >= THROUGHPUT_FACTOR, f"{THROUGHPUT_FACTOR}x")
+    if obstacle := find_obstacle(options.device):
+        yield f"--device {options.device} {obstacle}"
+        return
+    device, found = open_tasks(options, folders)
+    yield describe(device), list(found)
 
-    def report(self, what, figures, is_met, target):
-        verdict = ("met" if is_met else "MISSED") if self.device.is_gpu else "measured"
-        say(f"{verdict:8} {what}: {figures} (target {target})")
+
+def perform(options, folders, task):
+    """Its figures, and then the kernels that it compiled."""
+    device, found = open_tasks(options, folders)
+    compiled = []
+
+    def note(*, metadata, times, cache_hit, **_):
+        if not cache_hit:
+            compiled.append(Compiled(metadata["name"], metadata["hash"][:8], round(times.total / 1e6, 1)))
+
+    if device.is_gpu:
+        import_module("triton").knobs.compilation.listener = note
+    try:
+        if isgenerator(results := found[task]()):
+            yield from results
+        device.compute.record().synchronize()  # a kernel's fault may show only now
+    finally:
+        yield from compiled
+
+
+def run(options, folders):
+    from tests.gpu.check.timings import TARGETS
+
+    deadline = time.monotonic() + options.checks_for
+    (_, found), *_ = run_all([None], partial(survey, options, folders), 1, options.limit)
+    if isinstance(found, str | Ending):
+        sys.exit(getattr(found, "detail", found))
+    machine, tasks = found
+    try:
+        checks, timings = choose(tasks, options.wanted, options.skip)
+    except LookupError as error:
+        sys.exit(str(error))
+    if options.list:
+        print(*checks, *timings, sep="\n")
+        return True
+    card = machine["card"]
+    count = options.processes or max(1, min(machine["cores"], card["memory_bytes"] // PROCESS_BYTES if card else 2))
+    header = {"started": datetime.now(UTC).isoformat(timespec="seconds"), **machine, "targets_for": "NVIDIA H200"}
+    header["options"] = {name: getattr(options, name) for name in ("device", "size", "layers", "wanted", "skip")}
+    header["options"]["processes"] = count
+    is_judged = bool(card) and options.size == "8B" and not options.layers
+    try:
+        report = Report(options.output, header, [*checks, *timings], TARGETS, is_judged)
+    except OSError as error:
+        sys.exit(f"cannot write {options.output}: {error.strerror}; give another --output")
+    versions = ", ".join(f"{name} {release}" for name, release in machine["versions"].items() if release)
+    print(f"{card['name'] if card else 'Not a GPU, so the figures only show that the timings run'}; {versions}")
+    print("The targets are an H200's, for an 8B Llama's shape in bfloat16.", flush=True)
+    if card:
+        load_compiler()
+    work = partial(perform, options, folders)
+    for results in run_all(checks, work, count, options.limit, deadline), run_all(timings, work, 1, options.limit):
+        with closing(results):
+            for task, result in results:
+                report.add(task, result)
+    return report.finish()
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
-    parser.add_argument("--device", default="cuda", help="cuda, cuda:N or cpu")
-    parser.add_argument("--size", default="8B", choices=["8B", "tiny"], help="the model's shape")
-    parser.add_argument("-k", default="", metavar="WORDS", help="select within the conformance suite, as in pytest")
-    options, start = parser.parse_args(arguments), time.monotonic()
-    if options.device != "cpu" and not (options.device == "cuda" or options.device.removeprefix("cuda:").isdecimal()):
-        parser.error("--device must be cpu, cuda or cuda:N")
-    if obstacle := find_obstacle(options.device):
+    options = parse(arguments)
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", HF_HUB_OFFLINE="1")  # each process has one core
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # and clean up
+    if obstacle := find_obstacle("cpu"):
         sys.exit(f"--device {options.device} {obstacle}")
-    run, rate = Run(options.device, options.size), None
-    with run.part("the checks"):
-        run.check(f"torch and ({options.k})" if options.k else "torch")
-    with run.part("the kernels' bandwidth"):
-        run.measure_kernels()
-    with run.part("the engine's throughput"):
-        rate = run.measure_engine()
-    if rate:
-        with run.part("transformers' throughput"):
-            run.measure_transformers(rate)
-    outcome = f"{len(run.failures)} failed: {'; '.join(run.failures)}" if run.failures else "Nothing failed"
-    say(f"{outcome}, in {time.monotonic() - start:.0f} s.")
-    return 1 if run.failures else 0
+    from tests.gpu.check.measure import size_of
+    from tests.gpu.check.serving.checkpoint import scratch_folders
+
+    import_for_all()
+    with scratch_folders(size_of(options.size, options.layers).config) as folders:
+        return 0 if run(options, folders) else 1
 
 
 if __name__ == "__main__":

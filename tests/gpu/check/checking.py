@@ -1,42 +1,39 @@
-"""Runs the checks. On a GPU their time goes to compiling kernels, so several processes share them."""
+"""Finds the checks: each module here that has `checks(device)` is a part, and yields names and functions."""
 
-import multiprocessing
-import os
 import traceback
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
 
-import torch
-
-from tests.gpu.check import budgets, experts, hybrids, kernels, packed, recurrences, steps
 from tests.gpu.check.rig import open_any_device
+from tests.gpu.check.running.plan import LISTING
 
-_MAX_PROCESSES = 8  # each takes about 1 GiB of the GPU
-
-
-def run_checks(device_name):
-    """Each check's name, and its traceback if it failed."""
-    names = list(_checks(device_name))
-    if not device_name.startswith("cuda"):
-        yield from ((name, run_check(device_name, name)) for name in names)
-        return
-    count = max(1, min(_MAX_PROCESSES, len(os.sched_getaffinity(0)) // 2))
-    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        futures = [pool.submit(run_check, device_name, name) for name in names]
-        for name, future in zip(names, futures, strict=True):
-            yield name, repr(error) if (error := future.exception()) else future.result()
+MODULES = sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py"))
 
 
-@cache
-def _checks(device_name):
-    device = open_any_device(device_name)
-    modules = kernels, experts, packed, recurrences, steps, hybrids, budgets
-    return dict(each for module in modules for each in module.checks(device))
+def find_checks(device):
+    """Each one's part, name and function. A module that is broken is one check that fails."""
+    for part in MODULES:
+        try:
+            found = list(getattr(import_module(f"{__package__}.{part}"), "checks", lambda _: ())(device))
+        except Exception as error:
+            found = [(LISTING, partial(_raise, error))]
+        yield from ((part, name, check) for name, check in found)
 
 
 def run_check(device_name, name):
+    """In this process. Returns its traceback if it fails."""
     try:
-        _checks(device_name)[name]()
+        _by_name(device_name)[name]()
     except Exception:
         return traceback.format_exc()
     return None
+
+
+@cache
+def _by_name(device_name):
+    return {name: check for _, name, check in find_checks(open_any_device(device_name))}
+
+
+def _raise(error):
+    raise error

@@ -1,7 +1,7 @@
-"""The kernels' share of the memory's bandwidth, throughput beside transformers, and restoring beside recomputing."""
+"""The sizes of what is timed, and the rates of single kernels and of packed weights."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -47,12 +47,30 @@ class Size:
     new_tokens: int
     restored_tokens: tuple[int, ...]
     repeats: int
+    streams: int
+    retention: tuple[int, int, int, int]  # requests, the tokens of a prompt and of a reply, and the budget
 
 
 SIZES = {
-    "8B": Size(LLAMA_8B, ((64, 2048), (1, 32_768)), (128, 8, 2048, 768), 64, 256, 256, (2048, 16_384), 3),
-    "tiny": Size(TINY, ((2, 300),), (6, 2, 48, 32), 3, 20, 16, (128,), 1),
+    "8B": Size(
+        LLAMA_8B,
+        ((64, 2048), (1, 32_768)),
+        (128, 8, 2048, 768),
+        64,
+        256,
+        256,
+        (2048, 16_384),
+        3,
+        256,
+        (8, 2048, 64, 512),
+    ),
+    "tiny": Size(TINY, ((2, 200), (1, 300)), (6, 2, 48, 32), 3, 20, 4, (64, 128), 1, 3, (2, 200, 4, 128)),
 }
+
+
+def size_of(name, num_layers=None):
+    size = SIZES[name]
+    return replace(size, config=vary(size.config, num_layers=num_layers))
 
 
 def seconds_of(device, work, repeats):
@@ -67,14 +85,10 @@ def seconds_of(device, work, repeats):
     return min(times[1:])
 
 
-def bandwidths(device, size):
-    """In bytes a second: the card's rated one, if it has one, and what a plain copy reaches."""
+def copy_rate(device, size):
+    """Bytes read and written a second."""
     source = device.memory(2**30 if device.is_gpu else 2**20)
-    copied = 2 * len(source) / seconds_of(device, partial(torch.empty_like(source).copy_, source), size.repeats)
-    if not device.is_gpu:
-        return None, copied
-    properties = torch.cuda.get_device_properties(device.place)
-    return 2 * properties.memory_clock_rate * 1000 * properties.memory_bus_width / 8, copied
+    return 2 * len(source) / seconds_of(device, partial(torch.empty_like(source).copy_, source), size.repeats)
 
 
 def attention_rate(device, size, page_format, num_sequences, num_rows, budget=0):
@@ -163,44 +177,6 @@ def dtype_for(device):
 
 def prompts_of(size, count, length):
     return np.random.default_rng(length).integers(size.config.vocab_size, size=(count, length))
-
-
-def our_throughput(model, size):
-    """New tokens a second through the engine, prompts included, and how its steps ran."""
-    total = size.prompt_tokens + size.new_tokens
-    num_blocks = size.batch * (1 + blocks_for(total))
-    backend = TorchBackend(model, num_blocks, Options(graph_tokens=size.batch))
-    engine = _engine(backend, BlockManager(num_blocks, prefix_caching=False), total)
-    prompts = prompts_of(size, size.batch, size.prompt_tokens)
-    seconds = seconds_of(model.device, partial(_generate, engine, prompts, size.new_tokens), 1)
-    return size.batch * size.new_tokens / seconds, backend.steps
-
-
-def transformers_throughput(device, size):
-    """The same work in one batch. All lengths are equal, so it wastes nothing on padding."""
-    from transformers import AutoModelForCausalLM, LlamaConfig
-
-    config, spec = size.config, size.config.layers[0].mixer
-    settings = LlamaConfig(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.layers[0].feed_forward.size,
-        num_hidden_layers=config.num_layers,
-        num_attention_heads=spec.num_heads,
-        num_key_value_heads=spec.num_kv_heads,
-        head_dim=spec.head_dim,
-        eos_token_id=None,
-    )
-    with device.place:
-        model = AutoModelForCausalLM.from_config(settings, dtype=dtype_for(device)).eval()
-    prompts = torch.from_numpy(prompts_of(size, size.batch, size.prompt_tokens)).to(device.place)
-
-    def generate():
-        options = {"max_new_tokens": size.new_tokens, "do_sample": False, "pad_token_id": 0}
-        tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), **options)
-        assert tokens.shape == (size.batch, size.prompt_tokens + size.new_tokens)
-
-    return size.batch * size.new_tokens / seconds_of(device, generate, 1)
 
 
 def restoring(model, size, num_tokens):

@@ -1,31 +1,35 @@
-"""Runs tests/backends on the device. Also a pytest plugin, in place of conftest.py, which needs the whole install."""
+"""The conformance suite of tests/backends on the device, without conftest.py, which needs the whole install."""
 
 import os
-import subprocess
-import sys
+import tempfile
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import SkipTest
 
 from tests.gpu.check import ABSENT
 
-NEEDS = ("pytest", "transformers", "tokenizers", "safetensors", "ml_dtypes", "xxhash")
-FILES = ("test_conformance.py", "test_sampling.py", "test_page_lists.py", "test_read_budget.py")
-ROOT = Path(__file__).parents[3]
+NEEDS = ("pytest", "transformers", "tokenizers", "safetensors", "ml_dtypes", "xxhash", "threadpoolctl")
+# Each model compiles its own kernels, so each of these is a check. What has none of a file's words is one more.
+FILES = {
+    "conformance": ("mistral", "qwen2", "qwen3", "granitemoe"),
+    "page_lists": ("mistral", "qwen2"),
+    "read_budget": ("int4", "qwen3_5_text", "gemma4_text", "gpt_oss", "deepseek_v3"),
+    "sampling": (),
+}
+FOLDER = Path(__file__).parents[2] / "backends"
 
 
-def missing():
-    return [name for name in NEEDS if name in ABSENT or not find_spec(name)]
+def checks(device):
+    for file, words in FILES.items():
+        for word in words:
+            yield f"{file}, {word}", partial(check, device, file, f"torch and {word}")
+        yield file + ", the rest" * bool(words), partial(check, device, file, " and not ".join(["torch", *words]))
 
 
-def start(device_name, log, selection="torch"):
-    files = [f"tests/backends/{name}" for name in FILES]
-    options = ["--noconftest", "-p", __name__, "-p", "no:cacheprovider", "-q", "--tb=short", "-k", selection]
-    environment = os.environ | {"KVTIDE_TEST_DEVICE": device_name, "HF_HUB_OFFLINE": "1", "PYTEST_ADDOPTS": ""}
-    command = [sys.executable, "-m", "pytest", *options, *files]
-    return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT)
-
-
-def pytest_configure(config):
+def check(device, file, selection):
+    if lacks := [name for name in NEEDS if name in ABSENT or not find_spec(name)]:
+        raise SkipTest(f"for want of {', '.join(lacks)}")
     import pytest
 
     class Fixtures:
@@ -35,4 +39,9 @@ def pytest_configure(config):
 
             return make_checkpoint(tmp_path_factory.mktemp("tiny-llama"))
 
-    config.pluginmanager.register(Fixtures())
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(KVTIDE_TEST_DEVICE=str(device.place), KVTIDE_HOME=folder)
+        os.environ.update(PYTEST_ADDOPTS="", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+        options = ["--noconftest", "-p", "no:cacheprovider", "-p", "no:faulthandler", "--basetemp", f"{folder}/tests"]
+        options += ["-q", "--tb=short", "--disable-warnings", "-k", selection]
+        assert pytest.main([*options, str(FOLDER / f"test_{file}.py")], [Fixtures()]) == pytest.ExitCode.OK

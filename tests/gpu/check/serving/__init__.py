@@ -1,0 +1,1 @@
+"""Requests to an engine or a server, and the work that is timed with them."""
