@@ -79,6 +79,9 @@ class ArrayOps:
     def add(self, x: Array, y: Array, scale: float = 1.0) -> Array:
         return self.sum(x, y) if scale == 1 else self.scale(self.sum(x, y), scale)
 
+    def add_normalized(self, x: Array, y: Array, gain: Floats, scale: float = 1.0) -> Array:
+        return self.add(x, self.norm(y, gain), scale)
+
     def gate(self, x: Array, by: Array, squash: Squash) -> Array:
         return self.product(x, by if squash == "identity" else self.squash(by, squash))
 

@@ -29,7 +29,7 @@ def decode(ops: Ops[X, M], weights: Weights[M]) -> X:
                 x, mixed = ops.select(x), ops.select(mixed)  # [draws, ...]
                 inputs = None if inputs is None else ops.select(inputs)
             y = ops.linear(mixed, layer.mixer.output, residual=None if after else x)
-            x = ops.add(x, ops.norm(y, after[0])) if after else y
+            x = ops.add_normalized(x, y, after[0]) if after else y
         own_input = None if inputs is None else ops.columns(inputs, index * size, (index + 1) * size)
         x = _finish_layer(ops, x, layer, own_input)
     return ops.head(ops.norm(x, weights.final_gain), weights.head, spec.logit_scale, spec.logit_cap)  # [draws, vocab]
@@ -42,12 +42,11 @@ def _finish_layer(ops: Ops[X, M], x: X, layer: Layer[M], own_input: X | None) ->
     y = _feed_forward(ops, x, before, layer.feed_forward, None if after else x)
     if not after:
         return y
-    y = ops.norm(y, after[0])
-    if layer.input and own_input is not None:
-        x = ops.add(x, y)
-        gated = ops.gate(own_input, ops.linear(x, layer.input.gate), "gelu")
-        y = ops.norm(ops.linear(gated, layer.input.output), layer.input.gain)
-    return ops.add(x, y, layer.scale)
+    if not layer.input or own_input is None:
+        return ops.add_normalized(x, y, after[0], layer.scale)
+    x = ops.add_normalized(x, y, after[0])
+    gated = ops.gate(own_input, ops.linear(x, layer.input.gate), "gelu")
+    return ops.add_normalized(x, ops.linear(gated, layer.input.output), layer.input.gain, layer.scale)
 
 
 def _mix(ops: Ops[X, M], x: X, mixer: Mixer[M]) -> X:

@@ -38,6 +38,9 @@ class Ops(Protocol[X, M]):
     def add(self, x: X, y: X, scale: float = 1.0) -> X:
         """(x + y) * scale."""
 
+    def add_normalized(self, x: X, y: X, gain: Floats, scale: float = 1.0) -> X:
+        """(x + norm(y, gain)) * scale."""
+
     def gate(self, x: X, by: X, squash: Squash) -> X:
         """x * squash(by), which has x's width or one column."""
 

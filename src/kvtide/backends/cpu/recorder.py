@@ -61,6 +61,9 @@ class Recorder:
     def add(self, x: Value, y: Value, scale: float = 1.0) -> Value:
         return Value(self._model.add(self._computed(x), self._computed(y), scale))
 
+    def add_normalized(self, x: Value, y: Value, gain: Floats, scale: float = 1.0) -> Value:
+        return self.add(x, self.norm(y, gain), scale)
+
     def gate(self, x: Value, by: Value, squash: Squash) -> Value:
         return Value(self._model.gate(self._computed(x), self._computed(by), _SQUASHES[squash]))
 
