@@ -24,9 +24,8 @@ from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.blocks.pool import Pool
 from kvtide.backends.torch.blocks.sketches import SketchStore
 from kvtide.backends.torch.devices.base import Device, InlineStream
-from kvtide.backends.torch.kernels.products import multiply_experts
 from kvtide.backends.torch.model import Extras, Model
-from kvtide.backends.torch.operands import FarPages, Skipping
+from kvtide.backends.torch.operands import Epilogue, ExpertWeights, FarPages, Routing, Skipping
 from kvtide.backends.torch.readers import Reading
 from kvtide.backends.torch.sampling import sample
 from kvtide.backends.torch.weights.loading import Packer
@@ -89,9 +88,6 @@ class HollowDevice(Device):
     def host_memory(self, num_bytes):
         return torch.empty(num_bytes, dtype=torch.uint8, device="meta")
 
-    def _float_logits(self, hidden, head):
-        return torch.mm(hidden, head.T, out_dtype=torch.float32)
-
 
 def launch_everything(config, page_format):
     device = HollowDevice()
@@ -130,12 +126,13 @@ def launch_packed(scheme, dtype):
     """Each kernel once, but the dense product for one token and for many."""
     device, weight = HollowDevice(), random_weight(scheme, 1, 4096).take(np.zeros(4096, int))
     pack, empty = Packer(device.place, dtype), partial(torch.empty, dtype=dtype, device="meta")
-    matrix, stacked = pack(weight, "linear"), pack(weight.regroup(4, -1), "linear")
+    matrix, stacked = pack(weight, "linear"), pack(weight.regroup(1, -1), "linear")
     for count in (1, 512):
-        kernels.multiply(empty(count, 4096), matrix, empty(count, 4096), empty(4096), adds=True)
+        device.multiply(empty(count, 4096), matrix, empty(count, 4096), Epilogue(empty(4096), adds=True))
     kernels.look_up(matrix, empty(3, dtype=torch.int32))
-    groups, sizes = empty(4, 512, dtype=torch.int32), empty(4, dtype=torch.int32)
-    multiply_experts(empty(512, 4096), stacked, None, groups, sizes, 2)
+    spec = replace(_EXPERTS, count=1, top_k=1, activation="relu2")
+    x, routing = empty(512, 4096), Routing(empty(512, 1, dtype=torch.int32), empty(512, 1, dtype=torch.float32))
+    kernels.experts(x, routing, spec, ExpertWeights(stacked, stacked), x, device.tiles.pick(stacked, 512, spec))
 
 
 def resources(kernel):

@@ -11,6 +11,7 @@ import pytest
 
 from kvtide.backends.torch.batch import PART, Tiling, make_batch, pad_batch
 from kvtide.contract.step import NO_BLOCK
+from tests.gpu.check.dense import ACTIVATIONS
 from tests.gpu.check.experts import ROUTERS
 from tests.gpu.check.packed import SCHEMES
 from tests.gpu.check.rig import FORMATS, make_step
@@ -28,6 +29,11 @@ INTERPRETED = [
     "row moves, int4, 8B heads",
     *(f"attention, {each}, odd latent heads" for each in ("float16", "k8v4")),
     *(f"attention's options, {each}, odd heads" for each in ("float16", "int4")),
+    *(f"a dense product with {kind}" for kind in ACTIVATIONS),
+    "dense products by head in float32",
+    *(f"a dense product in any tile and batch, in {dtype}" for dtype in ("float16", "float32")),
+    "norms, sums and gates in float16",
+    "RoPE's tables",
     "experts in float32, renormalized",
     "experts in float16, not renormalized",
     "experts in float32, with GELU",
@@ -38,6 +44,7 @@ INTERPRETED = [
     *(f"packed rows, {name}" for name in SCHEMES),
     "runs of several schemes and orders in float16",
     "packed experts in float16",
+    *(f"a packed product with an activation, {names}" for names in ("Q8_0", "Q8_0 and Q4_0")),
     "a packed product in any batch, from a graph",
     *(f"routing, {kind}" for kind in ROUTERS),
     *(f"a convolution in float32, {taps} taps" for taps in (2, 4)),
@@ -58,20 +65,25 @@ _OF_PAGES = {"_store", "_attend", "_merge", "_observe", "_move", "_copy"} | {
     "_choose",
     "_fetch",
 }
-_OF_ALL = _OF_PAGES | {"_convert", "_route", "_group", "_multiply", "_combine", "_convolve", "_scan"}
+_OF_MODELS = {"_multiply_dense", "_normalize", "_turn"}
+_OF_ALL = (
+    _OF_PAGES
+    | _OF_MODELS
+    | {"_convert", "_route", "_group", "_multiply_experts", "_combine", "_convolve", "_scan", "_combine_rows"}
+)
 # Every kernel for both architectures, each format for one, and the wide heads where they take the most shared memory.
 COMPILED = {
     "sm_80,hybrid,float16": _OF_ALL,
     "sm_90,hybrid,float16": _OF_ALL,
     "sm_80,narrow,k8v4,_store,_attend,_move": {"_store", "_attend", "_move"},
-    "sm_90,narrow,int4": _OF_PAGES,
+    "sm_90,narrow,int4": _OF_PAGES | _OF_MODELS,
     "sm_90,256,float16,_attend": {"_attend"},
     "sm_90,512,int8,_attend": {"_attend"},
     "sm_80,latent,int4,_attend": {"_attend"},
-    "sm_90,Q4_K,bfloat16": {"_multiply_packed", "_add_parts", "_look_up", "_multiply_experts"},
+    "sm_90,Q4_K,bfloat16": {"_multiply_packed", "_add_parts", "_look_up", "_group", "_multiply_experts", "_combine"},
     "sm_80,Q6_K,bfloat16,_multiply_experts": {"_multiply_experts"},
 }
-PRODUCTS = "_multiply", "_multiply_packed", "_multiply_experts"
+PRODUCTS = "_multiply_dense", "_multiply_packed", "_multiply_experts"
 INTERPRET = """
 import json, sys
 from tests.gpu.check.checking import run_check

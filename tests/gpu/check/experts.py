@@ -9,11 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from kvtide.backends.torch.operands import ExpertWeights
 from kvtide.models.layers import ExpertsSpec
+from tests.gpu.check.dense import TOLERANCES, all_tiles, assert_same_bits
 
 # No size is a power of two, and each is more than a tile.
 HIDDEN, WIDTH, NUM_EXPERTS, TOP_K = 80, 72, 6, 3
 SCALE = 0.7
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 PLAIN = ExpertsSpec(NUM_EXPERTS, TOP_K, WIDTH, True, ())
 KINDS = {
     "renormalized": PLAIN,
@@ -49,6 +49,7 @@ class Mixture:
     def __init__(self, device, dtype, num_tokens, spec=PLAIN):
         random, send = np.random.default_rng(0), partial(torch.tensor, device=device.place)
         self.kernels, self.spec, rows = device.kernels, spec, WIDTH * (1 + (spec.activation != "relu2"))
+        self.tiles = device.tiles
         self.x, self.residual = send(random.standard_normal((2, num_tokens, HIDDEN)), dtype=dtype)
         self.gate_ups = send(random.standard_normal((NUM_EXPERTS, rows, HIDDEN)) / HIDDEN**0.5, dtype=dtype)
         self.downs = send(random.standard_normal((NUM_EXPERTS, HIDDEN, WIDTH)) / WIDTH**0.5, dtype=dtype)
@@ -61,10 +62,11 @@ class Mixture:
         self.logits[:, -1] = self.logits[:, :-1].amin(dim=1)
         self.logits[-2:, -1], self.downs[-1] = 9, torch.nan
 
-    def run(self, rows=slice(None)):
+    def run(self, rows=slice(None), tile=None):
         routing = self.kernels.route(self.logits[rows], self.owners[rows], self.spec)
         weights = ExpertWeights(self.gate_ups, self.downs, *self.biases * self.spec.expert_bias, scale=SCALE)
-        return self.kernels.experts(self.x[rows], routing, self.spec, weights, self.residual[rows].clone())
+        tile = tile or self.tiles.pick(self.gate_ups, len(routing.choices), self.spec)
+        return self.kernels.experts(self.x[rows], routing, self.spec, weights, self.residual[rows].clone(), tile)
 
 
 def check_experts(device, dtype, spec):
@@ -90,15 +92,16 @@ def check_routing(device, spec, has_vectors):
 
 
 def check_batches(device):
-    """A graph follows new choices. On a GPU results are equal to the bit. A CPU's BLAS rounds a row by its place."""
+    """A graph follows new choices."""
     mixture = Mixture(device, torch.bfloat16 if device.is_gpu else torch.float32, 90)
     output = torch.empty_like(mixture.x)
     (replay,) = device.capture([lambda: output.copy_(mixture.run())])
     mixture.logits[:-2] = mixture.logits[:-2].flip(0)
     replay()
     for rows in (slice(0, 1), slice(80, 81), slice(60, 88)):
-        alone, together = mixture.run(rows=rows).float().cpu(), output[rows].float().cpu()
-        assert_allclose(alone, together, rtol=0, atol=0 if device.is_gpu else 1e-5, equal_nan=False)
+        assert_same_bits(device, mixture.run(rows), output[rows])
+    for tile in all_tiles(device, mixture.gate_ups, PLAIN):
+        assert_same_bits(device, mixture.run(tile=tile), output)
 
 
 def check_damage(device):

@@ -142,7 +142,8 @@ def experts_rate(device, size, num_tokens):
 
     def mix():
         for logits, gate_ups, downs in layers * rounds:
-            kernels.experts(x, kernels.route(logits, owners, spec), spec, ExpertWeights(gate_ups, downs), residual)
+            routing, tile = kernels.route(logits, owners, spec), device.tiles.pick(gate_ups, num_tokens, spec)
+            kernels.experts(x, routing, spec, ExpertWeights(gate_ups, downs), residual, tile)
 
     chosen = sum(len(kernels.route(logits, owners, spec).choices.unique()) for logits, *_ in layers)
     num_bytes = rounds * chosen * 3 * hidden * width * x.itemsize

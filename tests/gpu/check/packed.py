@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from kvtide.backends.torch.operands import ExpertWeights
+from kvtide.backends.torch.operands import Epilogue, ExpertWeights
+from kvtide.backends.torch.portable.activations import activate
 from kvtide.backends.torch.weights.loading import Packer
 from kvtide.models.checkpoints.codes import MXFP4, Codes, Scheme
 from kvtide.models.checkpoints.stored import Stored
 from kvtide.models.checkpoints.weight import Weight
 from tests.gpu.check import ABSENT, experts
+from tests.gpu.check.dense import ACTIVATIONS, all_tiles, assert_same_bits, half_of, normal
 
 COLUMNS = 600  # two parts, and no whole number of any step, group or span
 _K = partial(Scheme, span=256, scale_type="float16", has_factors=True)
@@ -42,6 +44,8 @@ def checks(device):
         name = str(dtype).removeprefix("torch.")
         yield f"runs of several schemes and orders in {name}", partial(check_runs, device, dtype)
         yield f"packed experts in {name}", partial(check_experts, device, dtype)
+    for names in (("Q8_0",), ("Q8_0", "Q4_0")):
+        yield f"a packed product with an activation, {' and '.join(names)}", partial(check_activation, device, names)
     yield "a packed product in any batch, from a graph", partial(check_batches, device)
 
 
@@ -91,8 +95,8 @@ def check_rows(device, scheme):
 
 def check_product(device, scheme):
     """As for the head, whose result is not rounded. So only the order of the sums can differ."""
-    dtype, weight = torch.bfloat16 if device.is_gpu else torch.float16, random_weight(scheme, 70)
-    x, head = _normal(device, dtype, 3, COLUMNS), Packer(device.place, dtype)(weight, "head")
+    dtype, weight = half_of(device), random_weight(scheme, 70)
+    x, head = normal(device, dtype, 3, COLUMNS), Packer(device.place, dtype)(weight, "head")
     assert_allclose(device.logits(x, head).cpu(), x.cpu().double() @ _rounded(weight, dtype).T, atol=1e-4)
 
 
@@ -100,12 +104,12 @@ def check_runs(device, dtype):
     parts = ("Q4_K", 66), ("float16", 3), ("AWQ", 17, COLUMNS, 1, True), ("AWQ", 9, COLUMNS, 2, True)
     weight = Weight.join([random_weight(*part) for part in parts])
     matrix, tolerance = Packer(device.place, dtype)(weight, "linear"), experts.TOLERANCES[dtype]
-    tokens, bias = torch.arange(95, dtype=torch.int32, device=device.place), _normal(device, dtype, 95)
+    tokens, bias = torch.arange(95, dtype=torch.int32, device=device.place), normal(device, dtype, 95)
     assert_array_equal(device.kernels.look_up(matrix, tokens).cpu().double(), _rounded(weight, dtype))
     for count in (2, 130) if device.is_gpu or dtype == torch.float16 else (2,):
-        x, output = _normal(device, dtype, count, 2 * COLUMNS)[:, COLUMNS:], _normal(device, dtype, count, 95)
+        x, output = normal(device, dtype, count, 2 * COLUMNS)[:, COLUMNS:], normal(device, dtype, count, 95)
         expected = output.cpu() + 0.7 * (x.cpu().double() @ _rounded(weight, dtype).T + bias.cpu())
-        device.kernels.multiply(x, matrix, output, bias, 0.7, True)
+        device.multiply(x, matrix, output, Epilogue(bias, 0.7, True))
         assert_allclose(output.cpu().double(), expected, rtol=tolerance / 4, atol=tolerance / 4)
 
 
@@ -123,26 +127,39 @@ def check_experts(device, dtype):
     routing, results = device.kernels.route(mixture.logits, mixture.owners, spec), []
     for matrices in (packed, [_rounded(weight, dtype).to(device.place, dtype) for weight in weights]):
         operands = ExpertWeights(*matrices, *mixture.biases, scale=experts.SCALE)
-        results.append(device.kernels.experts(mixture.x, routing, spec, operands, mixture.residual.clone()))
+        tile = device.tiles.pick(matrices[0], len(mixture.x), spec)
+        results.append(device.kernels.experts(mixture.x, routing, spec, operands, mixture.residual.clone(), tile))
     tolerance = experts.TOLERANCES[dtype]
     assert_allclose(*(each.cpu().double() for each in results), rtol=tolerance, atol=2 * tolerance, equal_nan=False)
 
 
 def check_batches(device):
-    """On a GPU results are equal to the bit. A CPU's BLAS rounds a row by its place."""
-    dtype = torch.bfloat16 if device.is_gpu else torch.float16
-    x, head = _normal(device, dtype, 130, 1100), Packer(device.place, dtype)(random_weight("Q4_K", 40, 1100), "head")
+    """Of which only the smaller ones are split."""
+    dtype = half_of(device)
+    x, head = normal(device, dtype, 130, 1100), Packer(device.place, dtype)(random_weight("Q4_K", 40, 1100), "head")
     output = torch.empty((130, 40), device=device.place)
     (replay,) = device.capture([lambda: output.copy_(device.logits(x, head))])
     x.copy_(x.flip(0))
     replay()
     for rows in (slice(129, 130), slice(60, 90)):
         alone = device.logits(x[rows], head)
-        assert_allclose(alone.cpu(), output[rows].cpu(), rtol=0, atol=0 if device.is_gpu else 1e-5, equal_nan=False)
+        assert_same_bits(device, alone, output[rows])
+    for tile in all_tiles(device, head):
+        assert_same_bits(device, device.kernels.multiply(x, head, torch.empty_like(output), Epilogue(), tile), output)
 
 
-def _normal(device, dtype, *shape):
-    return torch.tensor(np.random.default_rng(shape).standard_normal(shape), dtype=dtype, device=device.place)
+def check_activation(device, names):
+    """One scheme, or the gate's and up's."""
+    dtype, spec = half_of(device), ACTIVATIONS["swiglu"]
+    weight = Weight.join([random_weight(name, 80 // len(names)) for name in names])
+    x, bias = normal(device, dtype, 130, COLUMNS), normal(device, dtype, 80)
+    matrix, epilogue = Packer(device.place, dtype)(weight, "swiglu"), Epilogue(bias, activation=spec)
+    whole, alone = (
+        device.multiply(rows, matrix, torch.empty((len(rows), 40), device=device.place), epilogue)
+        for rows in (x, x[-2:])
+    )
+    assert_allclose(whole.cpu(), activate(x.cpu().double() @ _rounded(weight, dtype).T + bias.cpu(), spec), atol=1e-3)
+    assert_same_bits(device, alone, whole[-2:])
 
 
 def _rounded(weight, dtype):

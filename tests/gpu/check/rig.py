@@ -10,6 +10,7 @@ from kvtide.backends.torch.devices.base import Device
 from kvtide.backends.torch.devices.opening import open_device
 from kvtide.backends.torch.model import Model, read_weights
 from kvtide.backends.torch.operands import Heads
+from kvtide.backends.torch.tiles import Tiles
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import ChannelStats, Pages
 from kvtide.contract.step import DRAW, EDIT, Step
@@ -47,7 +48,9 @@ class Interpreter(Device):
 
         super().__init__()
         self.name, self.kernels, self.num_programs = "Triton's interpreter", kernels, 16
+        self.tiles = Tiles(multiprocessors=1)  # large ones, since each program takes its time
         _spare_the_interpreter()
+        _multiply_as_tensor_cores()
 
 
 def _spare_the_interpreter():
@@ -64,6 +67,19 @@ def _spare_the_interpreter():
 
     InterpretedFunction.__call__ = call
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+
+
+def _multiply_as_tensor_cores():
+    """They add 16 exact products at a time to the sums, in order. NumPy's BLAS would round a row by its place."""
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    def dot(left, right, sums, *_):
+        rows, columns, total = left.data.astype(float), right.data.astype(float), sums.data
+        for start in range(0, rows.shape[-1], 16):
+            total = (total + rows[..., start : start + 16] @ columns[..., start : start + 16, :]).astype(total.dtype)
+        return TensorHandle(total, sums.dtype.scalar)
+
+    interpreter_builder.create_dot = dot
 
 
 def open_any_device(name):

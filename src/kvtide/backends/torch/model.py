@@ -7,12 +7,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from kvtide.backends.torch.activations import SQUASHES, activate
 from kvtide.backends.torch.batch import Batch
 from kvtide.backends.torch.devices.base import Device
-from kvtide.backends.torch.operands import ExpertWeights, Heads, Rope, ScanVectors, Site, Skipping, Strips
+from kvtide.backends.torch.operands import (
+    Epilogue,
+    ExpertWeights,
+    Heads,
+    Norm,
+    Rope,
+    ScanVectors,
+    Site,
+    Skipping,
+    Strips,
+)
 from kvtide.backends.torch.weights.loading import Packer
 from kvtide.backends.torch.weights.packed import Matrix, Packed
 from kvtide.contract.pages import Pages
@@ -110,12 +118,8 @@ class Model:
 
     def turns(self, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The cosines and sines of each group."""
-        turns = {}
-        for key, (frequencies, factors) in self._ropes.items():
-            # The model was trained on float32 products. Beyond its length, their rounding would come to blur distances.
-            exact = positions[:, None].double() * frequencies
-            angles = torch.where(positions[:, None] < self.config.max_positions, exact.float().double(), exact)
-            turns[key] = angles.cos().float() * factors, angles.sin().float() * factors
+        trained = self.config.max_positions
+        turns = {key: self.device.kernels.turns(positions, rope, trained) for key, rope in self._ropes.items()}
         return [turns[group.rope, group.head_dim] for group in self.config.groups]
 
 
@@ -131,30 +135,27 @@ class _Ops:
         return _scaled(table.index_select(0, self._batch.tokens), scale)
 
     def norm(self, x: Tensor, gain: Floats, width: int | None = None, eps: float | None = None) -> Tensor:
-        gains, eps = self._model.vectors[id(gain)], self._model.config.norm_eps if eps is None else eps
-        if width is None:
-            return functional.rms_norm(x, gain.shape, gains, eps)
-        return functional.rms_norm(x.unflatten(1, (-1, width)), [width], eps=eps).flatten(1).mul_(gains)
+        normalized: Tensor = self._kernels.normalize(x, self._norm(gain, width, eps))
+        return normalized
+
+    def add_normalized(self, x: Tensor, y: Tensor, gain: Floats, scale: float = 1.0) -> Tensor:
+        total: Tensor = self._kernels.normalize(y, self._norm(gain), x, scale)
+        return total
 
     def score_for_eviction(self, x: Tensor, layer: int) -> None:
         if self._extras.gate_logits is not None and self._model.gates:
             weights, biases = self._model.gates
-            self._extras.gate_logits.append(functional.linear(x.float(), weights[layer], biases[layer]))
+            self._extras.gate_logits.append(self._kernels.score(x, weights[layer], biases[layer]))
 
     def linear(self, x: Tensor, linear: Linear[Matrix], residual: Tensor | None = None) -> Tensor:
-        bias = self._vector(linear.bias)
-        if isinstance(linear.matrix, Packed):
-            output = x.new_empty((len(x), len(linear.matrix))) if residual is None else _writable(residual, x)
-            self._kernels.multiply(x, linear.matrix, output, bias, linear.scale, residual is not None)
-            return output
-        if residual is None:
-            return _scaled(functional.linear(x, linear.matrix, bias), linear.scale)
-        residual = _writable(residual, x).addmm_(x, linear.matrix.T, alpha=linear.scale)
-        return residual if bias is None else residual.add_(bias, alpha=linear.scale)
+        output = x.new_empty((x.shape[0], linear.matrix.shape[0])) if residual is None else _writable(residual, x)
+        epilogue = Epilogue(self._vector(linear.bias), linear.scale, residual is not None)
+        return self._model.device.multiply(x, linear.matrix, output, epilogue)
 
     def linear_by_head(self, x: Tensor, matrices: Matrix) -> Tensor:
         assert isinstance(matrices, Tensor)  # they are computed at load, as floats
-        return (x.view(len(x), len(matrices), -1).transpose(0, 1) @ matrices.mT).transpose(0, 1).flatten(1)
+        output = x.new_empty((len(x), len(matrices) * matrices.shape[1]))
+        return self._model.device.multiply(x, matrices, output, Epilogue())
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         return x[:, start:stop]
@@ -163,10 +164,12 @@ class _Ops:
         return torch.cat([*parts], dim=1)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-        return _scaled(x + y, scale)
+        total: Tensor = self._kernels.add(x, y, scale)
+        return total
 
     def gate(self, x: Tensor, by: Tensor, squash: Squash) -> Tensor:
-        return x * SQUASHES[squash](by)
+        gated: Tensor = self._kernels.gate(x, by, squash)
+        return gated
 
     def attend(self, qkv: Tensor, attention: Attention[Matrix]) -> Tensor:
         model, group, layer = self._model, attention.group, attention.layer
@@ -192,12 +195,16 @@ class _Ops:
         return scanned
 
     def mlp(self, x: Tensor, mlp: Mlp[Matrix], residual: Tensor | None) -> Tensor:
-        return self.linear(activate(self.linear(x, mlp.gate_up), mlp.spec), mlp.down, residual)
+        inner = x.new_empty((x.shape[0], mlp.down.matrix.shape[1]))
+        self._model.device.multiply(
+            x, mlp.gate_up.matrix, inner, Epilogue(self._vector(mlp.gate_up.bias), 1, False, mlp.spec)
+        )
+        return self.linear(inner, mlp.down, residual)
 
     def experts(self, x: Tensor, routed_by: Tensor, experts: Experts[Matrix], residual: Tensor | None) -> Tensor:
         spec, router, gate_up, down, choice_bias, gains = experts
-        logits, bias = self._model.device.logits(routed_by, router.matrix), self._vector(router.bias)
-        logits = _scaled(logits if bias is None else logits.add_(bias), router.scale)
+        device, logits = self._model.device, x.new_empty((len(x), spec.count), dtype=torch.float32)
+        device.multiply(routed_by, router.matrix, logits, Epilogue(self._vector(router.bias), router.scale))
         # Only a graph has padding, and it selects all its rows.
         owners = self._batch.owners if len(x) == len(self._batch.owners) else self._batch.chosen
         routing = self._kernels.route(logits, owners, spec, self._vector(choice_bias), self._vector(gains))
@@ -205,7 +212,8 @@ class _Ops:
             gate_up.matrix, down.matrix, self._vector(gate_up.bias), self._vector(down.bias), down.scale
         )
         residual = x.new_zeros(x.shape) if residual is None else _writable(residual, x)
-        total: Tensor = self._kernels.experts(x, routing, spec, weights, residual)
+        tile = device.tiles.pick(gate_up.matrix, len(x), spec)
+        total: Tensor = self._kernels.experts(x, routing, spec, weights, residual, tile)
         return total
 
     def select(self, x: Tensor) -> Tensor:
@@ -217,6 +225,10 @@ class _Ops:
 
     def _vector(self, array: Floats | None) -> Tensor | None:
         return None if array is None else self._model.vectors[id(array)]
+
+    def _norm(self, gain: Floats, width: int | None = None, eps: float | None = None) -> Norm:
+        model = self._model
+        return Norm(model.vectors[id(gain)], width or len(gain), model.config.norm_eps if eps is None else eps)
 
     def _strips(self, array: int) -> Strips:
         return Strips(self._pool, self._model.layout.block_bytes, self._model.places[array])

@@ -14,7 +14,7 @@ from kvtide.contract.layout import BLOCK_TOKENS, FINE_ROWS, HEADER_BYTES, BlockL
 from kvtide.contract.pages import Pages, rotation
 from kvtide.contract.sketches import CHANNEL_BYTES
 from kvtide.models.groups import AttentionGroup
-from kvtide.models.layers import AttentionSpec
+from kvtide.models.layers import AttentionSpec, ExpertsSpec, MlpSpec
 
 MIN_TILE = 16  # the least that a tensor core multiplies, on any side
 SKETCH_WORDS = CHANNEL_BYTES // 4
@@ -182,6 +182,28 @@ class ScanVectors(NamedTuple):
     decay: Tensor
     step_bias: Tensor
     skip: Tensor | None
+
+
+class Norm(NamedTuple):
+    """RMS normalization, of each run of `width` channels."""
+
+    gain: Tensor  # as wide as the row
+    width: int
+    eps: float
+
+
+class Epilogue(NamedTuple):
+    """A product's result is scale * activation(sums + bias), in float32. It is rounded once, to the output's type."""
+
+    bias: Tensor | None = None
+    scale: float = 1.0
+    adds: bool = False  # to what the output holds
+    activation: MlpSpec | ExpertsSpec | None = None
+
+    @property
+    def halves(self) -> int:
+        """Rows of the matrix for each result: with a gate, its rows come first, and then up's."""
+        return 1 if self.activation is None or self.activation.activation == "relu2" else 2
 
 
 class Routing(NamedTuple):

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtide.backends.torch import portable
+from kvtide.backends.torch.operands import Epilogue
+from kvtide.backends.torch.tiles import Tiles
 from kvtide.backends.torch.weights.packed import Matrix
 
 Work = Callable[[], object]
@@ -65,6 +67,7 @@ class Device:
         self.place = torch.device("cpu")
         self.kernels: ModuleType = portable
         self.num_programs = 1  # that keep the device busy
+        self.tiles = Tiles()
         self.is_gpu = False
         self.compute: Stream = InlineStream()
         self.copies: Stream = InlineStream()
@@ -88,16 +91,14 @@ class Device:
         """For the compute stream's work: a copy on the host, which is whole once that work is done."""
         return tensor.clone()
 
-    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
-        """In float32."""
-        if isinstance(head, Tensor):
-            return self._float_logits(hidden, head)
-        logits = hidden.new_empty((len(hidden), len(head)), dtype=torch.float32)
-        self.kernels.multiply(hidden, head, logits)
-        return logits
+    def multiply(self, x: Tensor, matrix: Matrix, output: Tensor, epilogue: Epilogue) -> Tensor:
+        """The kernel, with this device's tile."""
+        self.kernels.multiply(x, matrix, output, epilogue, self.tiles.pick(matrix, x.shape[0]))
+        return output
 
-    def _float_logits(self, hidden: Tensor, head: Tensor) -> Tensor:
-        return (hidden @ head.T).float()
+    def logits(self, hidden: Tensor, head: Matrix) -> Tensor:
+        """In float32. Rounded to bfloat16, logits above 16 would tie when they are within an eighth."""
+        return self.multiply(hidden, head, hidden.new_empty((len(hidden), len(head)), dtype=torch.float32), Epilogue())
 
     def capture(self, works: Sequence[Work]) -> list[Work]:
         """For each, work that does the same to the same tensors, more cheaply. They share their scratch memory."""

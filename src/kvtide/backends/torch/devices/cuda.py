@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kvtide.backends.torch import kernels
 from kvtide.backends.torch.devices.base import Device, Event, Work, map_memory
+from kvtide.backends.torch.tiles import Tiles
 from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import format_size
 
@@ -51,6 +52,7 @@ class CudaDevice(Device):
         self.place = torch.device("cuda", index)
         self.kernels = kernels
         self.num_programs = _PROGRAMS_PER_MULTIPROCESSOR * properties.multi_processor_count
+        self.tiles = Tiles(properties.shared_memory_per_block_optin, properties.multi_processor_count)
         self.is_gpu = True
         self.compute = CudaStream(torch.cuda.default_stream(index))
         # Torch's own streams do not wait for the default one. A step may be waiting for a copy, so copies go first.
@@ -82,10 +84,6 @@ class CudaDevice(Device):
     def download(self, tensor: Tensor) -> Tensor:
         host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         return host.copy_(tensor, non_blocking=True)
-
-    def _float_logits(self, hidden: Tensor, head: Tensor) -> Tensor:
-        # Rounded to bfloat16, logits above 16 would tie when they are within an eighth.
-        return hidden @ head.T if head.dtype == torch.float32 else torch.mm(hidden, head.T, out_dtype=torch.float32)
 
     def capture(self, works: Sequence[Work]) -> list[Work]:
         graphs, memory = [torch.cuda.CUDAGraph() for _ in works], torch.cuda.graph_pool_handle()

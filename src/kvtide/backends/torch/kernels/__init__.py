@@ -5,23 +5,30 @@ from triton import knobs
 from kvtide.backends.torch.assembler import select_assembler
 from kvtide.backends.torch.kernels.attention import attend
 from kvtide.backends.torch.kernels.gather import copy, move_rows
-from kvtide.backends.torch.kernels.mixture import experts, route
-from kvtide.backends.torch.kernels.products import look_up, multiply
+from kvtide.backends.torch.kernels.products import multiply
+from kvtide.backends.torch.kernels.products.mixture import experts, route
+from kvtide.backends.torch.kernels.products.packed import look_up
 from kvtide.backends.torch.kernels.recurrence import convolve, scan
+from kvtide.backends.torch.kernels.rows import add, gate, normalize, score, turns
 from kvtide.backends.torch.kernels.squeeze import expand, squeeze
 
 __all__ = [
+    "add",
     "attend",
     "convolve",
     "copy",
     "expand",
     "experts",
+    "gate",
     "look_up",
     "move_rows",
     "multiply",
+    "normalize",
     "route",
     "scan",
+    "score",
     "squeeze",
+    "turns",
 ]
 
 # Kernels are compiled at their first launch, so none can come before this.

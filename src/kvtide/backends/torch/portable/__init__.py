@@ -5,17 +5,23 @@ from kvtide.backends.torch.portable.copies import copy, expand, move_rows, squee
 from kvtide.backends.torch.portable.mixture import experts, route
 from kvtide.backends.torch.portable.products import look_up, multiply
 from kvtide.backends.torch.portable.recurrence import convolve, scan
+from kvtide.backends.torch.portable.rows import add, gate, normalize, score, turns
 
 __all__ = [
+    "add",
     "attend",
     "convolve",
     "copy",
     "expand",
     "experts",
+    "gate",
     "look_up",
     "move_rows",
     "multiply",
+    "normalize",
     "route",
     "scan",
+    "score",
     "squeeze",
+    "turns",
 ]

@@ -5,12 +5,11 @@ from functools import reduce
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from kvtide.backends.torch.activations import activate
 from kvtide.backends.torch.operands import ExpertWeights, Routing
+from kvtide.backends.torch.portable.activations import activate
 from kvtide.backends.torch.portable.products import product
-from kvtide.backends.torch.weights.packed import Matrix, Packed
+from kvtide.backends.torch.tiles import Tile
 from kvtide.models.layers import ExpertsSpec
 
 
@@ -35,22 +34,18 @@ def route(
     return Routing(choices.int().masked_fill_(owners[:, None] < 0, -1), weights)
 
 
-def experts(x: Tensor, routing: Routing, spec: ExpertsSpec, weights: ExpertWeights, residual: Tensor) -> Tensor:
+def experts(
+    x: Tensor, routing: Routing, spec: ExpertsSpec, weights: ExpertWeights, residual: Tensor, tile: Tile
+) -> Tensor:
     """Add the scale times the weighted sum of each token's experts, best first, to `residual` in place."""
     outputs = routing.weights.new_zeros((*routing.choices.shape, weights.downs.shape[1]))
     for expert in sorted({*routing.choices.flatten().tolist()} - {-1}):
         tokens, ranks = torch.nonzero(routing.choices == expert, as_tuple=True)
         first, second = (None if x is None else x[expert] for x in (weights.gate_up_biases, weights.down_biases))
-        inner = activate(_linear(x[tokens], weights.gate_ups, expert, first), spec)
-        output = _linear(inner, weights.downs, expert, second)
+        inner = activate(product(x[tokens], weights.gate_ups, expert, first), spec).to(x.dtype)
+        output = product(inner, weights.downs, expert, second).to(x.dtype)
         outputs[tokens, ranks] = routing.weights[tokens, ranks, None] * output
     return residual.add_(reduce(torch.add, outputs.unbind(1)), alpha=weights.scale)
-
-
-def _linear(x: Tensor, matrices: Matrix, expert: int, bias: Tensor | None) -> Tensor:
-    if isinstance(matrices, Packed):
-        return product(x, matrices, expert, bias).to(x.dtype)
-    return functional.linear(x, matrices[expert], bias)
 
 
 def _best_first(merits: Tensor) -> Tensor:

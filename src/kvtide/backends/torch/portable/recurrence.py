@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvtide.backends.torch.activations import SQUASHES
 from kvtide.backends.torch.batch import SEQUENCE_FIELDS, Batch
 from kvtide.backends.torch.operands import ScanVectors, Strips
+from kvtide.backends.torch.portable.activations import SQUASHES
 from kvtide.contract.state import STRIP_CHANNELS, StateArray
 from kvtide.models.operands import Scan, Squash
 

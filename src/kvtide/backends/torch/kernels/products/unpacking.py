@@ -54,9 +54,8 @@ def unpack(arrays, index, rows, start, num_rows, num_columns, F: tl.constexpr):
                 offsets *= (factors & ((1 << HALF) - 1)).to(tl.float32)
                 factors >>= HALF
             weights *= factors.to(tl.float32)
-        weights *= _levels(codes, zeros, F.levels, 8 if F.levels == "iq4" else F.low_bits + F.high_bits)
-        if arrays.offsets is not None:
-            weights -= offsets
+        levels = _levels(codes, zeros, F)
+        weights = weights * levels if arrays.offsets is None else tl.fma(weights, levels, -offsets)
     return weights
 
 
@@ -96,15 +95,16 @@ def _spread(array, at, WIDTH: tl.constexpr, IS_FLOAT: tl.constexpr):
 
 
 @triton.jit
-def _levels(codes, zeros, KIND: tl.constexpr, BITS: tl.constexpr):
+def _levels(codes, zeros, F: tl.constexpr):
     """Less the zeros."""
+    BITS: tl.constexpr = 8 if F.levels == "iq4" else F.low_bits + F.high_bits
     # A small float's fields, moved to a float16's places, give its value but for the exponent's bias.
-    if KIND == "e4m3":
+    if F.levels == "e4m3":
         levels = _as_half((codes & 127) << 7 | (codes & 128) << 8) * 256.0 - zeros
-    elif KIND == "e2m1":
+    elif F.levels == "e2m1":
         levels = _as_half((codes & 7) << 9 | (codes & 8) << 12) * 16384.0 - zeros
     else:
-        if KIND == "iq4":
+        if F.levels == "iq4":
             is_odd = (codes & 4) != 0
             words = tl.where(codes < 8, tl.where(is_odd, _IQ4[1], _IQ4[0]), tl.where(is_odd, _IQ4[3], _IQ4[2]))
             codes, zeros = words >> (codes & 3) * 8 & 255, zeros + 128

@@ -1,4 +1,4 @@
-"""The nonlinear functions of the decoder, in torch's own operations on any device."""
+"""The nonlinear functions of the decoder."""
 
 from collections.abc import Callable
 from functools import partial

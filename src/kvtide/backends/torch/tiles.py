@@ -1,0 +1,89 @@
+"""How a product is cut into tiles. The choice changes its speed, and no bit of its result."""
+
+from typing import NamedTuple
+
+import torch
+
+from kvtide.backends.torch.weights.packed import STEP_BITS, Matrix, Packed
+from kvtide.models.layers import ExpertsSpec
+
+LEAST_SHARED_BYTES = 99 * 1024  # that a program may have on any card from Ampere on
+TOKEN_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048)  # a product takes the tile of the first that holds its tokens
+
+
+class Tile(NamedTuple):
+    tokens: int
+    rows: int  # of the matrix
+    depth: int  # columns that are loaded at a time
+    warps: int
+    stages: int  # loads that are under way or in use, each with its own shared memory
+
+
+_DENSE = (
+    Tile(16, 32, 256, 4, 4),
+    Tile(16, 64, 128, 4, 4),
+    Tile(32, 32, 256, 4, 5),
+    Tile(64, 32, 256, 4, 4),
+    Tile(64, 64, 128, 4, 6),
+    Tile(64, 64, 64, 4, 4),
+    Tile(64, 128, 64, 4, 4),
+    Tile(128, 64, 128, 4, 4),
+    Tile(128, 128, 64, 4, 3),
+    Tile(128, 128, 64, 8, 6),
+    Tile(128, 256, 64, 8, 4),
+)
+_PACKED = (Tile(16, 64, STEP_BITS, 4, 3), Tile(64, 64, STEP_BITS, 4, 3), Tile(128, 128, STEP_BITS, 8, 3))
+# Without tensor cores, float32 has no registers for more.
+_DENSE_FLOAT32 = (Tile(16, 32, 32, 4, 3), Tile(64, 64, 16, 4, 3))
+_PACKED_FLOAT32 = (Tile(16, 64, STEP_BITS, 4, 1),)
+
+
+class Product(NamedTuple):
+    """All that the best tile depends on."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    bits: tuple[int, ...]  # of each run's codes, if the matrix is packed
+    tokens: int  # one of TOKEN_COUNTS
+    top_k: int  # of the stacked matrices that each token chooses, if they are experts; otherwise 0
+
+    @classmethod
+    def of(cls, matrix: Matrix, num_tokens: int, experts: ExpertsSpec | None = None) -> "Product":
+        bits = tuple(run.scheme.bits for run in matrix.runs) if isinstance(matrix, Packed) else ()
+        tokens = min(max(1 << (num_tokens - 1).bit_length(), TOKEN_COUNTS[0]), TOKEN_COUNTS[-1])
+        return cls(tuple(matrix.shape), matrix.dtype, bits, tokens, experts.top_k if experts else 0)
+
+
+class Tiles:
+    """Those of one card. A product that has not been tuned gets the first of its candidates."""
+
+    def __init__(self, shared_bytes: int = LEAST_SHARED_BYTES, multiprocessors: int = 128) -> None:
+        self.shared_bytes, self.multiprocessors = shared_bytes, multiprocessors
+        self.chosen: dict[Product, Tile] = {}
+
+    def pick(self, matrix: Matrix, num_tokens: int, experts: ExpertsSpec | None = None) -> Tile:
+        """Both products of experts take the tile of the first."""
+        product = Product.of(matrix, num_tokens, experts)
+        if product not in self.chosen:
+            self.chosen[product] = self.candidates(product)[0]
+        return self.chosen[product]
+
+    def candidates(self, product: Product) -> list[Tile]:
+        """Those that fit the card, by what its busiest multiprocessor would load, least first."""
+        is_wide, (count, num_rows, _) = product.dtype == torch.float32, (1, *product.shape)[-3:]
+        tokens = max(TOKEN_COUNTS[0], product.tokens * product.top_k // count) if product.top_k else product.tokens
+        if product.bits:
+            tiles = _PACKED_FLOAT32 if is_wide else _PACKED[:2] if 0 in product.bits else _PACKED
+        else:
+            tiles = _DENSE_FLOAT32 if is_wide else _DENSE
+        row_bytes = 1 if product.bits else product.dtype.itemsize
+
+        def fits(tile: Tile) -> bool:
+            stage = tile.depth * (tile.tokens * product.dtype.itemsize + tile.rows * row_bytes)
+            return tile.tokens <= tokens and tile.stages * stage + 1024 <= self.shared_bytes
+
+        def loads(tile: Tile) -> int:
+            programs = count * -(-tokens // tile.tokens) * -(-num_rows // tile.rows)
+            return -(-programs // self.multiprocessors) * (tile.tokens + tile.rows)
+
+        return sorted(filter(fits, tiles), key=loads)
