@@ -235,5 +235,5 @@ def test_a_bad_sector_reads_as_a_damaged_record(opened, tmp_path, monkeypatch):
 
     tier = opened(str(tmp_path))
     tier.put(chain("a", 1))
-    monkeypatch.setattr(disk, "FileIO", type("BadSector", (disk.FileIO,), {"readinto": fail}))
+    monkeypatch.setattr(disk.os, "preadv", fail)
     assert stored(tier, chain("a", 1)) == [b""]

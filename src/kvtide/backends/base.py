@@ -62,6 +62,9 @@ class HostPool:
     def write_block(self, block: int, contents: NDArray[np.float16]) -> None:
         self.pool[block].reshape(-1)[: contents.size] = contents.reshape(-1)
 
+    def staging(self, count: int) -> contextlib.AbstractContextManager[Sequence[memoryview]]:
+        return contextlib.nullcontext(())  # any memory is as near to this pool as any other
+
 
 def _private_memory(num_bytes: int) -> memoryview:
     memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

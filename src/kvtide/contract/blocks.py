@@ -1,11 +1,14 @@
 """What the cache may do with the contents of a backend's blocks."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
 from kvtide.contract.pages import Halves
 from kvtide.contract.step import Longs
+
+HEADROOM = 64  # bytes before the block in a staging buffer, for a record's header
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,3 +47,10 @@ class BlockStore(Protocol):
 
     def write_block(self, block: int, contents: Halves) -> None:
         """Fill the block from its start. Any thread may call this, except during a `submit` that uses the block."""
+
+    def staging(self, count: int) -> AbstractContextManager[Sequence[memoryview]]:
+        """Lends any thread up to this many buffers, perhaps none, each of HEADROOM and then a block.
+
+        Contents that begin after the headroom of one reach the pool with a copy less. Once they have been given to
+        `write_block`, they must not be changed.
+        """

@@ -79,6 +79,7 @@ class LoadedBackend:
     threads: int | None
     isa: str
     flops: float
+    spare_cores: int = 0  # that its steps leave idle
     resize_overflow: Callable[[int], None] | None = None
     caches_pages: bool = False  # of the overflow, in `Step.spare_blocks`
     quantizer: GroupQuantizer | None = None  # faster than NumPy's

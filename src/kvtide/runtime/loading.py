@@ -153,7 +153,15 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
         num_blocks,
         prefix_caching=settings.enable_prefix_caching,
         model=_identify(config, digest.result(), backend.weight_format + ", widened" * widened, pages[0].name),
-        tiers=Offloader(tiers, layout, backend.blocks, block_seconds, codecs=codecs, joint_codecs=joint)
+        tiers=Offloader(
+            tiers,
+            layout,
+            backend.blocks,
+            block_seconds,
+            codecs=codecs,
+            joint_codecs=joint,
+            spare_cores=loaded.spare_cores,
+        )
         if tiers
         else None,
     )

@@ -107,6 +107,7 @@ class TorchBuilder:
             threads=self._threads,
             isa=f"{device.name}, {str(self._dtype).removeprefix('torch.')}",
             flops=THREAD_FLOPS * self._threads if self._threads else _GPU_FLOPS,
+            spare_cores=host.usable_threads() * device.is_gpu,
             gpu=GpuMonitor.start(str(device.place), cast("CudaDevice", device).uuid) if device.is_gpu else None,
         )
 

@@ -42,27 +42,30 @@ class Offloader:
         *,
         codecs: Sequence[Sequence[Codec]] = (),
         joint_codecs: Sequence[Sequence[Codec]] = (),
+        spare_cores: int = 0,
         clock: Callable[[], float] = time.monotonic,
         start_workers: Callable[[str, int], Workers] = Workers,
     ) -> None:
         """`compute_guess` is the seconds that a block takes to compute, until that has been measured.
 
         `codecs` and `joint_codecs` are each tier's, as in Connector. The first may be left out if none needs the model.
+        `spare_cores` are those that steps leave idle, on which blocks can be read, checked and decoded.
         """
         self.layout = layout
         self.wake: Callable[[], None] = lambda: None
         self.compute_per_block = Estimate(compute_guess)
         self.deadline = math.inf  # when a table that waits will stop waiting
         self.connectors = [
-            Connector(tier, layout, clock, own, memory.savers.get(level), joint)
+            Connector(tier, layout, clock, own, memory.savers.get(level), joint, spare_cores)
             for level, (tier, own, joint) in enumerate(zip_longest(tiers, codecs, joint_codecs))
         ]
         self.is_lossy = any(connector.is_lossy for connector in self.connectors)
         self.writers = [Writer(connector, start_workers("kvtide-store", 1), memory) for connector in self.connectors]
         self.readers: list[Reader] = []
         for level, connector in reversed(list(enumerate(self.connectors))):
-            workers, below = start_workers("kvtide-load", connector.tier.parallelism), next(iter(self.readers), None)
-            self.readers.insert(0, Reader(connector, workers, lambda: self.wake(), self.writers[:level], below))
+            workers, below = start_workers("kvtide-load", connector.num_readers), next(iter(self.readers), None)
+            reader = Reader(connector, workers, memory, lambda: self.wake(), self.writers[:level], below)
+            self.readers.insert(0, reader)
         self.prefetched = {"useful": 0, "wasted": 0}  # blocks fetched for queued tables, once their fate is known
         self._memory = memory
         self._clock = clock
@@ -131,8 +134,7 @@ class Offloader:
         if count == 0 and first * BLOCK_TOKENS == table.num_computed:
             now = self._clock()
             load.wait = load.wait or Wait(now, len(expected) * per_block)
-            in_flight = connector.fetch_blocks * connector.tier.parallelism
-            if (seconds := load.wait.patience(connector.cost, source.is_confirmed, in_flight)) > 0:
+            if (seconds := load.wait.patience(connector.cost, source.is_confirmed, connector.blocks_in_flight)) > 0:
                 self.deadline = min(self.deadline, now + seconds)
             else:
                 count = num_blocks
@@ -141,7 +143,7 @@ class Offloader:
 
     def patience(self, wait: Wait) -> float:
         """For how much longer it pays to wait for blocks that the tiers have, and that cannot be computed."""
-        return max(wait.patience(one.cost, True, one.fetch_blocks * one.tier.parallelism) for one in self.connectors)
+        return max(wait.patience(one.cost, True, one.blocks_in_flight) for one in self.connectors)
 
     def claim(self, table: BlockTable, stop: int) -> None:
         if load := self._loads.get(table):

@@ -76,7 +76,7 @@ class Tier(Protocol):
     name: str  # its URL without credentials or options, for logs and metrics
     codec: CodecSpec  # what the URL asks the caller to encode blocks with
     capacity: int | None  # in bytes; None where a time to live bounds the tier instead
-    parallelism: int  # how many calls of `get` at once suit it; S3 also fetches each batch in parallel
+    parallelism: int  # how many calls of `get` at once it needs at least; S3 also fetches each batch in parallel
     is_durable: bool  # whether it outlives the process
 
     def contains(self, keys: Sequence[Key]) -> list[bool]:

@@ -16,7 +16,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from io import FileIO
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +45,7 @@ class DiskTier:
         self._size = url.size(DEFAULT_SIZE)
         self.capacity: int | None = self._size
         self._root = Path(url.path, NAMESPACE)
+        self._prefix = f"{self._root}/"
         self._partial_file = self._root / "partial"
         self._lock = threading.Lock()
         self._index_file = DiskIndex(self._root / "index.sqlite", self._size, self._audit)
@@ -66,15 +66,18 @@ class DiskTier:
             logger.warning("%s; new blocks will take the place of its old ones", error)
 
     def contains(self, keys: Sequence[Key]) -> list[bool]:
-        return [os.access(self._path(key), os.F_OK) for key in keys]
+        return [os.access(self._file_name(key), os.F_OK) for key in keys]
 
     def get(self, keys: Sequence[Key], into: Sequence[memoryview] | None = None) -> list[memoryview | None]:
         records: list[memoryview | None] = []
         for start in range(0, len(keys), _READ_AHEAD):
             with self._reporting(), ExitStack() as stack:
-                files = [_start_reading(self._path(key), stack) for key in keys[start : start + _READ_AHEAD]]
+                files = [_open(self._file_name(key), stack) for key in keys[start : start + _READ_AHEAD]]
+                for file in files[1:]:  # the disk then works on several files at once
+                    if file is not None and hasattr(os, "posix_fadvise"):
+                        os.posix_fadvise(file, 0, 0, os.POSIX_FADV_WILLNEED)
                 for index, file in enumerate(files, start):
-                    records.append(_read(file, into[index] if into else None) if file else None)
+                    records.append(None if file is None else _read(file, into[index] if into else None))
         return records
 
     def put(self, items: Sequence[Item]) -> int:
@@ -262,8 +265,12 @@ class DiskTier:
                         sizes[key] = file.stat().st_size
         return sizes
 
+    def _file_name(self, key: Key) -> str:
+        """Readers do without a Path, which would be most of their time in Python."""
+        return f"{self._prefix}{key.digest[0]:02x}/{record_name(key)}"
+
     def _path(self, key: Key) -> Path:
-        return self._root / f"{key.digest[0]:02x}/{record_name(key)}"
+        return Path(self._file_name(key))
 
     def _unlink(self, keys: Sequence[Key]) -> None:
         for key in keys:
@@ -306,26 +313,27 @@ def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
-def _start_reading(path: Path, stack: ExitStack) -> FileIO | None:
+def _open(path: str, stack: ExitStack) -> int | None:
     try:
-        file = stack.enter_context(FileIO(path))
+        file = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         return None
-    if hasattr(os, "posix_fadvise"):  # the disk then works on several files at once
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+    stack.callback(os.close, file)
     return file
 
 
-def _read(file: FileIO, buffer: memoryview | None) -> memoryview:
-    size = os.fstat(file.fileno()).st_size
-    if buffer is None or len(buffer) < size:
-        buffer = np.empty(size, np.uint8).data  # a bytearray would be zeroed first
+def _read(file: int, buffer: memoryview | None) -> memoryview:
+    """Each system call lets go of the GIL and then queues for it, so a record that fits takes only one."""
     try:
-        return buffer[: file.readinto(buffer[:size])]
+        # A byte beyond the buffer tells that the record is longer.
+        if buffer is None or (size := os.preadv(file, [buffer, bytearray(1)], 0)) > len(buffer):
+            buffer = np.empty(os.fstat(file).st_size, np.uint8).data  # a bytearray would be zeroed first
+            size = os.preadv(file, [buffer], 0)
     except OSError as error:
         if error.errno != errno.EIO:
             raise
         return memoryview(b"")  # fails its check and is deleted, where an error would recur for ever
+    return buffer[:size]
 
 
 @contextmanager

@@ -6,9 +6,7 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtide.backends.torch.devices.base import Device, Work
@@ -55,12 +53,15 @@ class BlockBuffer:
         *,
         is_on_device: bool = False,
         bits: int | None = None,
+        gap: int = 0,
     ) -> None:
+        """`gap` is the bytes before each slot."""
         allocate = device.memory if is_on_device else device.host_memory
         self._kernels, self._bits, self._lock = device.kernels, bits, threading.Lock()
         self.forms = [form_of(layout, part, bits) for part in range(len(layout.groups) + layout.state.num_blocks)]
         self.slot_bytes = slot_bytes(layout, bits)
-        self.slots = allocate(num_slots * self.slot_bytes).view(num_slots, -1)
+        self.memory = allocate(num_slots * (gap + self.slot_bytes)).view(num_slots, -1)
+        self.slots = self.memory[:, gap:]
         self.vacant = deque(range(num_slots))  # a finalizer may add to it at any time, so without the lock
 
     def take(self, form: Form) -> "Lease | None":
@@ -103,8 +104,3 @@ class Lease:
 
     def __del__(self) -> None:
         self.buffer.vacant.extend(self.slots)
-
-    @property
-    def host_halves(self) -> NDArray[np.float16]:
-        """In a buffer that squeezes nothing."""
-        return self.buffer.slots[self.slots[0], : self.form.num_bytes].numpy().view(np.float16)

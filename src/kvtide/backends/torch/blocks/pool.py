@@ -12,10 +12,9 @@ Copies are in order among themselves, as are computations.
 """
 
 import threading
-import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -26,6 +25,7 @@ from torch import Tensor
 from kvtide.backends.torch.blocks.buffer import BlockBuffer, Form, Lease
 from kvtide.backends.torch.blocks.fences import Fence
 from kvtide.backends.torch.blocks.sketches import SketchStore
+from kvtide.backends.torch.blocks.staging import Staging
 from kvtide.backends.torch.devices.base import Device, Event, Work
 from kvtide.backends.torch.model import AroundLayer
 from kvtide.backends.torch.operands import Heads
@@ -34,7 +34,7 @@ from kvtide.contract.layout import BLOCK_TOKENS, CacheLayout
 from kvtide.contract.pages import Integers
 from kvtide.contract.step import Longs
 
-STAGING_BYTES = 256 * 2**20  # pinned, for blocks on their way from and to tiers that the host reads
+STAGED_BYTES_AT_ONCE = 32 * 2**20  # enough to make a launch's cost small, and little to wait for after the last
 DEPARTURES_AT_ONCE = 16
 MOVES_AT_ONCE = 2**15
 
@@ -76,8 +76,7 @@ class Pool:
         self.overflow = self.storage[:0]
         if num_overflow:
             self.overflow = device.host_memory(num_overflow * layout.block_bytes).view(num_overflow, -1)
-        num_staged = min(max(2, STAGING_BYTES // layout.block_bytes), num_blocks + num_overflow)
-        self._staging = BlockBuffer(device, layout, num_staged)
+        self._staging = Staging(device, layout, num_blocks + num_overflow, self._send_staged)
 
         self.lock = threading.RLock()
         self.computing, self.copying = Fence(device.compute), Fence(device.copies)
@@ -85,7 +84,7 @@ class Pool:
         self._arrived_whole = np.zeros_like(self._arrived)  # as `_arrived`, for those that did not come by layer
         self._departures: list[tuple[int, Lease]] = []
         self._arrivals: dict[int, Lease] = {}
-        self._in_flight: deque[tuple[int, list[Lease]]] = deque()  # staged slots, which the host must not refill yet
+        self._staged: dict[int, Lease] = {}  # arrivals that go whole, and soon: readers need their slots back
 
     # For the engine's thread.
 
@@ -135,22 +134,26 @@ class Pool:
         return SavedBlock(len(lease.slots) * buffer.slot_bytes, partial(self._arrive, lease=lease))
 
     def read_block(self, block: int) -> NDArray[np.float16]:
-        lease = self._take_staged(Form(self.layout.block_bytes, self.layout.block_bytes))
+        lease = self._staging.take()
         with self.lock:
             self._depart(block, lease)
             self._send_departures()  # arrivals stay, to go layer by layer with those that are still to come
             event = self.copying.pending(self._departed[block])
         if event:
             event.synchronize()
-        return lease.host_halves.reshape(self.layout.block.shape).copy()
+        return self._staging.halves(lease).reshape(self.layout.block.shape).copy()
 
     def write_block(self, block: int, contents: NDArray[np.float16]) -> None:
         if (size := contents.nbytes) > self.layout.block_bytes:
             raise ValueError(f"a block holds {self.layout.block_bytes} bytes, not {size}")
-        first = self._staging.forms[0]
-        lease = self._take_staged(first if size == first.num_bytes else Form(size, size))
-        lease.host_halves.reshape(contents.shape)[:] = contents
+        lease = self._staging.holding(contents)
+        lease.form = Form(size, size)
         self._arrive(block, lease)
+        if len(self._staged) * self.layout.block_bytes >= STAGED_BYTES_AT_ONCE:
+            self._send_staged()
+
+    def staging(self, count: int) -> AbstractContextManager[Sequence[memoryview]]:
+        return self._staging.lend(count)
 
     def drain(self) -> None:
         """Wait for all that was asked for."""
@@ -162,7 +165,7 @@ class Pool:
     def _depart(self, block: int, lease: Lease) -> None:
         """Have the lease's slots get what the block holds now."""
         with self.lock:
-            if block in self._arrivals:
+            if block in self._arrivals or block in self._staged:
                 self._send()
             self._departures.append((block, lease))
             if len(self._departures) == DEPARTURES_AT_ONCE:
@@ -170,9 +173,9 @@ class Pool:
 
     def _arrive(self, block: int, lease: Lease) -> None:
         with self.lock:
-            if block in self._arrivals:  # the earlier one may fill more of it
+            if block in self._arrivals or block in self._staged:  # the earlier one may fill more of it
                 self._send()
-            self._arrivals[block] = lease
+            (self._staged if lease.buffer is self._staging.buffer else self._arrivals)[block] = lease
             self._outdate_sketches(block)
 
     def _outdate_sketches(self, blocks: Integers | int) -> None:
@@ -180,10 +183,22 @@ class Pool:
             self.sketches.is_current[blocks] = False
 
     def _send(self) -> None:
-        self._send_departures()  # first: an arrival may overwrite a block that departs, or come from its slot
-        if not self._arrivals:
-            return
+        self._send_staged()
         arrivals, self._arrivals = list(self._arrivals.items()), {}
+        self._send_arrivals(arrivals)
+
+    def _send_staged(self) -> None:
+        with self.lock:
+            arrivals, self._staged = list(self._staged.items()), {}
+            self._send_arrivals(arrivals)
+            # Other slots are refilled only by departures, which the stream keeps behind these copies.
+            if arrivals and (end := self.copying.pending(self._arrived[arrivals[0][0]])):
+                self._staging.keep_until(end, [lease for _, lease in arrivals])
+
+    def _send_arrivals(self, arrivals: list[tuple[int, Lease]]) -> None:
+        self._send_departures()  # first: an arrival may overwrite a block that departs, or come from its slot
+        if not arrivals:
+            return
         self.computing.hold(self.copying, self._used[[block for block, _ in arrivals]].max())
         # Those that come whole go first, since a step cannot start without them.
         for num_layers in sorted({lease.form.num_layers for _, lease in arrivals}):
@@ -195,9 +210,6 @@ class Pool:
                 self._arrived[blocks] = mark = self.copying.mark()
             if num_layers == 1:
                 self._arrived_whole[blocks] = mark
-        # Other slots are refilled only by departures, which the stream keeps behind these copies.
-        if staged := [lease for _, lease in arrivals if lease.buffer is self._staging]:
-            self._in_flight.append((mark, staged))
 
     def _send_departures(self) -> None:
         if self._departures:
@@ -252,17 +264,3 @@ class Pool:
             written.add(target)
         if wave:
             yield wave
-
-    def _take_staged(self, form: Form) -> Lease:
-        while True:
-            with self.lock:
-                while self._in_flight and not self.copying.pending(self._in_flight[0][0]):
-                    self._in_flight.popleft()
-                if lease := self._staging.take(form):
-                    return lease
-                self._send()
-                event = self.copying.pending(self._in_flight[0][0]) if self._in_flight else None
-            if event:
-                event.synchronize()
-            else:
-                time.sleep(0)  # other threads are filling all slots

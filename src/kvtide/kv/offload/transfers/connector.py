@@ -23,6 +23,7 @@ BATCH_BYTES, BATCH_BLOCKS = 8 * 2**20, 16  # at most, in one call to a tier, and
 # What a Saver needs room for beyond its tier's size: a batch on its way in, one that has left the pool before its
 # turn, and evicted blocks that are still to be loaded.
 IN_FLIGHT_BLOCKS = 3 * BATCH_BLOCKS
+MAX_READERS, READ_BYTES = 16, 192 * 2**20  # spare cores add threads up to these, the second for all of their batches
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.25, 8.0
 
 # What became of a block. `missed` includes `damaged`; `late` was there, but was computed before it arrived.
@@ -95,6 +96,7 @@ class Connector:
         codecs: Sequence[Codec] | None = None,
         save: Saver | None = None,
         joint_codecs: Sequence[Codec] | None = None,
+        spare_cores: int = 0,
     ) -> None:
         """With `save` the backend holds the tier's blocks, and no thread here touches their bytes.
 
@@ -113,10 +115,12 @@ class Connector:
         self.takes_compacted = not (self.is_lossy and save)
         self._min_batch = BATCH_BLOCKS if save else self.codec.min_batch
         self.batch_blocks = min(max(self._min_batch, BATCH_BYTES // layout.block_bytes), BATCH_BLOCKS)
+        threads = min(spare_cores, MAX_READERS, READ_BYTES // (self.batch_blocks * layout.block_bytes))
+        self.num_readers = max(tier.parallelism, 0 if save else threads)
         # Apart, because a full disk can still be read.
         self.reads = Breaker(tier.name, "loading blocks", clock)
         self.writes = Breaker(tier.name, "storing blocks", clock)
-        self.cost = LoadCost(clock)
+        self.cost = LoadCost(clock, self.num_readers)
         self.usage = UsagePoller(tier)
         self.read_traffic, self.write_traffic = Traffic(), Traffic()
         self.counts: dict[Outcome, int] = dict.fromkeys(get_args(Outcome), 0)
@@ -128,7 +132,11 @@ class Connector:
 
     @property
     def fetch_blocks(self) -> int:
-        return max(self._min_batch, self.cost.batch_size(self.batch_blocks, self.tier.parallelism))
+        return max(self._min_batch, self.cost.batch_size(self.batch_blocks))
+
+    @property
+    def blocks_in_flight(self) -> int:
+        return self.fetch_blocks * self.num_readers
 
     def key(self, tenant: bytes, key: bytes) -> Key:
         return self.coding.key(tenant, key)

@@ -116,6 +116,10 @@ class Load:
         with self._lock:
             return [index for index in indices if index in self._expected]
 
+    def expects_from(self, connector: Connector) -> bool:
+        with self._lock:
+            return any(source.connector is connector for source in self._expected.values())
+
     def route(self, indices: Iterable[int], source: Source | None) -> None:
         """Expect these blocks from `source` now, or no longer."""
         with self._lock:

@@ -1,5 +1,6 @@
 """Brings blocks in from one tier: probe, then fetch, check, decode and install, a batch a job."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -8,17 +9,18 @@ from typing import TypeVar
 
 import numpy as np
 
-from kvtide.contract.blocks import SavedBlock
+from kvtide.contract.blocks import BlockStore, SavedBlock
 from kvtide.kv.offload.transfers.coding import Coding
 from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.load import Load, Source
-from kvtide.kv.offload.transfers.workers import Job, Workers
+from kvtide.kv.offload.transfers.workers import Workers
 from kvtide.kv.offload.transfers.writer import Writer
 from kvtide.kv.table import Piece
 from kvtide.kv.tiers import record
 from kvtide.support.executor import resolve
 
 _PROBE_STRIDE = 8
+_WAKE_SECONDS = 0.01  # between two reports of mere progress. The engine's round would keep the readers from the GIL
 
 T = TypeVar("T")
 
@@ -30,13 +32,15 @@ class Reader:
         self,
         connector: Connector,
         workers: Workers,
+        memory: BlockStore,
         wake: Callable[[], None],
         above: Sequence[Writer],
         below: "Reader | None",
     ) -> None:
         self.connector = connector
         self.workers = workers
-        self._wake = wake
+        self._memory = memory
+        self._wake, self._woke_at = wake, -math.inf
         self._below = below
         # Other blocks are promoted from the pool. Those of a lossy tier must go up as they were encoded.
         self._peers = [
@@ -107,21 +111,29 @@ class Reader:
             batch = likely[at : at + size]
             load.when_there_is_room(len(batch), partial(self._submit, partial(self._fetch, load, batch)))
 
-    def _fetch(self, load: Load, indices: list[int]) -> None:
+    def _fetch(self, load: Load, indices: list[int]) -> bool:
+        """True if all went as expected, and more is to come."""
         connector = self.connector
         for coding in connector.codings:
             if (wanted := load.wanted(indices)) and connector.reads.allows_calls:
-                buffers = self._take_buffers()
-                with connector.reads.guard():
-                    self._read(load, {index: load.piece(index) for index in wanted}, coding, buffers)
+                buffers, pieces = self._take_buffers(), {index: load.piece(index) for index in wanted}
+                with (
+                    connector.reads.guard(),
+                    connector.cost.fetch() as fetched,
+                    self._memory.staging(0 if connector.save else len(wanted)) as staged,
+                ):
+                    fetched += self._read(load, pieces, coding, [*staged, *buffers][: len(wanted)])
                 self._spare_buffers.append(buffers)
-        self._miss(load, sorted(indices))
+        if missed := load.wanted(sorted(indices)):
+            self._miss(load, missed)
+        return not missed and load.expects_from(connector)
 
-    def _read(self, load: Load, pieces: dict[int, Piece], coding: Coding, buffers: list[memoryview]) -> None:
-        connector, start = self.connector, self.connector.cost.clock()
+    def _read(self, load: Load, pieces: dict[int, Piece], coding: Coding, buffers: list[memoryview]) -> list[int]:
+        """Returns the blocks that the tier had."""
+        connector = self.connector
         keys = {index: coding.key(load.tenant, piece.key, piece.part) for index, piece in pieces.items()}
         with connector.read_traffic.call() as sizes:
-            records = zip(keys, connector.get(list(keys.values()), buffers[: len(keys)]), strict=True)
+            records = zip(keys, connector.get(list(keys.values()), buffers), strict=True)
             found = {index: data for index, data in records if data is not None}
             sizes += map(len, found.values())
         whole, payloads = set(), {}
@@ -139,12 +151,11 @@ class Reader:
                 whole.add(index)
                 for writer in self._peers if load.options.store and coding is connector.coding else ():
                     writer.forward(load.tenant, pieces[index], payloads[index])
-        if found:
-            connector.cost.observe_fetch(connector.cost.clock() - start, len(found), connector.tier.parallelism)
         if damaged := found.keys() - whole:
             connector.count("damaged", len(damaged))
             with connector.writes.guard(is_light=True):  # so that the recomputed block takes its place
                 connector.tier.delete([keys[index] for index in damaged])
+        return list(found)
 
     def _miss(self, load: Load, indices: list[int]) -> None:
         indices = load.wanted(indices)  # those that the step has claimed are counted already
@@ -157,15 +168,21 @@ class Reader:
         else:
             load.route(indices, None)
 
-    def _submit(self, job: Job, *, urgent: bool = False) -> None:
-        def run() -> None:
-            try:
-                job()
-            finally:
-                self.connector.cost.end_job()
-                self._wake()
+    def _submit(self, job: Callable[[], bool | None], *, urgent: bool = False) -> None:
+        """The engine is woken after the job, unless that says that it has only made progress."""
+        cost = self.connector.cost
 
-        self.connector.cost.begin_job()
+        def run() -> None:
+            is_progress = None
+            try:
+                is_progress = job()
+            finally:
+                cost.end_job()
+                if not is_progress or cost.clock() >= self._woke_at + _WAKE_SECONDS:
+                    self._woke_at = cost.clock()
+                    self._wake()
+
+        cost.begin_job()
         self.workers.submit(run, urgent=urgent)
 
     def _take_buffers(self) -> list[memoryview]:
