@@ -56,6 +56,7 @@ INTERPRETED = [
     "a read budget, float16, odd heads",
     "a read budget in graphs, a step ahead",
     "a read budget over one layer's overflow",
+    "a read budget over one layer's file",
     "a model with state, float16",
     "a model with windows, int8",
 ]

@@ -1,12 +1,15 @@
 """Copies, events and the reuse of blocks, with transfers and computations that finish late."""
 
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 import pytest
 
 from kvtide.backends.torch import portable
+from kvtide.backends.torch.blocks import file, staging
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
+from kvtide.contract.blocks import HEADROOM
 from kvtide.contract.step import NO_BLOCK
 from tests.gpu.check import budgets, hybrids, steps
 from tests.gpu.check.rig import TINY, make_step
@@ -29,6 +32,9 @@ SCENARIOS = {
     "a read budget": budgets.check_graphs,
     "stale sketches": budgets.check_staleness,
     "a read budget over the overflow": partial(budgets.check_overflow, config=TINY),
+    "an overflow in a file": partial(steps.check_overflow, in_file=True),
+    "a hybrid's overflow in a file": partial(hybrids.check_overflow, in_file=True),
+    "a read budget over a file": partial(budgets.check_overflow, config=TINY, in_file=True),
 }
 
 
@@ -104,6 +110,43 @@ def test_a_step_does_not_wait_for_blocks_that_it_does_not_use(log):
     backend, tokens = restored_backend(log)
     backend.submit(make_step([tokens], [64], [[0, 1, 2]])).result()
     assert log == ["attend"] * TINY.num_layers
+
+
+def test_a_lent_buffer_is_what_the_device_reads_and_one_copy_takes_all_such_blocks(log):
+    pool = Pair(LateDevice(["copies"])).backend.blocks
+    with pool.staging(3) as buffers:
+        for block, buffer in enumerate(buffers):
+            pool.write_block(block, np.frombuffer(buffer[HEADROOM:], np.float16))
+            buffer[-1] = 7  # against the rules, to show that nothing has been copied yet
+    pool.drain()
+    assert (pool.storage[:4, -1].tolist(), log) == ([7, 7, 7, 0], ["copy"])
+
+
+def test_borrowers_that_hang_leave_room_for_other_blocks():
+    pool, ones = Pair(LateDevice(), num_blocks=4).backend.blocks, np.ones(TINY.cache.block.shape, np.float16)
+    with ExitStack() as hung:
+        assert [len(hung.enter_context(pool.staging(2))) for _ in range(3)] == [2, 1, 0]
+        for block in range(4):
+            pool.write_block(block, ones * block)
+        assert [pool.read_block(block).max() for block in range(4)] == [0, 1, 2, 3]
+    with pool.staging(3) as buffers:
+        assert len(buffers) == 3
+
+
+def test_threads_share_the_copies_of_a_file_that_is_not_cached(monkeypatch):
+    monkeypatch.setattr(file, "_TASK_BYTES", 1)
+    monkeypatch.setattr(file, "_count_disk_faults", iter(range(10**6)).__next__)
+    monkeypatch.setattr(file.host, "usable_threads", lambda: 3)
+    budgets.check_overflow(LateDevice(), TINY, in_file=True)
+
+
+def test_a_file_is_not_pinned(monkeypatch):
+    device, pinned = LateDevice(), []
+    monkeypatch.setattr(staging, "STAGING_BYTES", 0)
+    monkeypatch.setattr(file, "PIECE_BYTES", 0)
+    monkeypatch.setattr(device, "host_memory", lambda size: pinned.append(size) or device.memory(size))
+    Pair(device, overflow_blocks=100, in_file=True)
+    assert sum(pinned) < 5 * TINY.cache.block_bytes
 
 
 def test_the_overflow_is_fetched_a_layer_at_a_time(log):

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import tempfile
 import threading
 import time
 from contextlib import closing
@@ -186,7 +187,7 @@ def test_a_gpu_serves_through_preemption(tiny_model, gpu, speculate):
     assert_true_to(tiny_model, outputs)
 
 
-@pytest.mark.parametrize("settings", [{"speculate": 0}, {"num_blocks": 5, "kv_overflow": "memory"}])
+@pytest.mark.parametrize("settings", [{"speculate": 0}, {"num_blocks": 5, "kv_overflow": tempfile.gettempdir()}])
 def test_a_read_budget_gives_what_it_gives_on_the_reference_backend(tiny_model, gpu, ahead, settings):
     reply = {"max_tokens": 6, "logit_bias": {7: 100}}
     with start(tiny_model, backend="reference", kv_read_budget=128) as runtime:
@@ -243,9 +244,14 @@ def test_a_full_memory_tier_reuses_its_slots(tiny_model, gpu, patient):
     assert_true_to(tiny_model, outputs[-1:])
 
 
-def test_a_sequence_outgrows_the_pool_into_host_memory(tiny_model, gpu):
-    with on_gpu(tiny_model, num_blocks=4, kv_overflow="memory") as runtime:
-        assert_true_to(tiny_model, generate(runtime, prompt(300), prompt(10), max_tokens=40))
+def test_a_sequence_outgrows_the_pool_into_host_memory_or_a_file(tiny_model, gpu, tmp_path, caplog):
+    outputs = []
+    for place in ("memory", str(tmp_path)):
+        with on_gpu(tiny_model, num_blocks=4, kv_overflow=place) as runtime:
+            outputs.append(generate(runtime, prompt(300), prompt(10), max_tokens=24))
+            assert bool(runtime.engine.backend.blocks.file) == (place != "memory")
+    assert outputs[0] == outputs[1] and not caplog.records
+    assert_true_to(tiny_model, outputs[1])
 
 
 @pytest.fixture(scope="module", params=["qwen3_5_text", "gemma4_text"])
@@ -313,6 +319,7 @@ def test_the_pool_takes_the_share_of_the_gpu_that_a_step_and_the_tiers_leave(tin
         ({"kv_tier": ["memory://?device=cuda&codec=int4"], "kv_cache_dtype": "int8"}, "needs a 16-bit pool"),
         ({"threads": 2}, "on a GPU has no --threads"),
         ({"kv_overflow": "memory", "kv_retention": "window", "kv_budget": 64}, "beside --kv-overflow"),
+        ({"kv_overflow": "/no/such/folder"}, "give a folder that you can write"),
         ({"backend": "cpu", "device": "cuda"}, "the cpu backend has no --device cuda"),
         ({"device": "cpu", "kv_tier": ["memory://?device=cuda"]}, "needs a model on the GPU"),
     ],

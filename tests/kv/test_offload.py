@@ -2,6 +2,8 @@ import pytest
 
 from kvtide.kv.offload import offloader as offload
 from kvtide.kv.offload.transfers import writer
+from kvtide.kv.offload.transfers.connector import MAX_READERS, Connector
+from kvtide.kv.offload.transfers.cost_model import LoadCost
 from kvtide.kv.table import CacheOptions
 from tests.engine.fake import LAYOUT, ask, text
 from tests.kv.rig import SECONDS_PER_TOKEN, Rig, Store, stored
@@ -201,6 +203,47 @@ def test_loading_and_computing_share_a_prompt_by_their_measured_rates(slowness):
     ideal = slowness / (1 + slowness)
     assert shares[0] < min(ideal + 0.15, 1.05), "before the tier has been measured"
     assert shares[1] < min(ideal + 0.08, 1.001)
+
+
+@pytest.mark.parametrize("limit", [8, 2], ids=["by the readers", "by the disk"])
+def test_the_rate_of_all_readers_together_is_learnt_and_a_lone_fetch_does_not_undo_it(limit):
+    """Alone, a fetch of two blocks takes 2 ms. No more than `limit` go at that speed."""
+    now = [0.0]
+    cost = LoadCost(lambda: now[0], num_readers=8)
+
+    def load(num_fetches):
+        left = {}  # of each fetch under way, in seconds at full speed
+        while num_fetches or left:
+            if num_fetches and len(left) < 8:
+                (fetch := cost.fetch()).__enter__().extend(range(2))
+                left[fetch], num_fetches = 0.002, num_fetches - 1
+            now[0] += 1e-4
+            left = {fetch: seconds - 1e-4 * min(1, limit / len(left)) for fetch, seconds in left.items()}
+            for fetch in [fetch for fetch, seconds in left.items() if seconds < 1e-9]:
+                del left[fetch]
+                fetch.__exit__(None, None, None)
+
+    load(200)
+    took = now[0]
+    assert cost.seconds_for(400) == pytest.approx(took, rel=0.1)
+    for _ in range(20):
+        load(1)
+    assert cost.seconds_for(400) == pytest.approx(took, rel=0.1)
+    assert cost.seconds_for(2) == pytest.approx(0.002, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("spare_cores", "save", "num_readers"), [(0, None, 1), (6, None, 6), (99, None, MAX_READERS), (6, print, 1)]
+)
+def test_spare_cores_read_a_tier_unless_the_backend_holds_its_blocks(spare_cores, save, num_readers):
+    layout = Rig().engine.backend.layout
+    assert Connector(Store(), layout, float, save=save, spare_cores=spare_cores).num_readers == num_readers
+
+
+def test_a_quick_load_wakes_the_engine_only_when_it_is_found_and_when_it_is_whole():
+    rig, wakes = Rig(stored(DOCUMENT), batch_blocks=1), []
+    rig.offloader.wake = lambda: wakes.append(rig.tiers[0].calls["get"])
+    assert (rig.ask(DOCUMENT), wakes) == (256, [0, 8])
 
 
 def test_nobody_waits_for_a_slow_tier_that_is_still_busy_with_an_earlier_request():

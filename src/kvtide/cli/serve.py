@@ -65,9 +65,8 @@ def _print_plan(runtime: "Runtime") -> None:
         table.add_row(f"  {kind}", cost)
     if num_blocks := runtime.engine.cache.blocks.overflow_blocks:
         size = format_size(num_blocks * plan.pool_bytes // plan.num_blocks)
-        table.add_row(
-            "Overflow", f"up to {size} in {'host memory' if settings.backend == 'torch' else settings.kv_overflow}"
-        )
+        is_pinned = settings.backend == "torch" and settings.kv_overflow == "memory"
+        table.add_row("Overflow", f"up to {size} in {'host memory' if is_pinned else settings.kv_overflow}")
     if settings.kv_read_budget:
         sketches = format_size(plan.sketch_bytes)
         table.add_row("Read budget", f"{settings.kv_read_budget:,} rows a head, with up to {sketches} of sketches")

@@ -1,10 +1,10 @@
 """Builds the torch backend: its weights, then its pool from what is left, and the tiers whose blocks it keeps."""
 
-import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.torch import portable
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.blocks.buffer import BlockBuffer, slot_bytes
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 DEFAULT_UTILIZATION = 0.9
 _GPU_FLOPS = 100e12  # a guess, as THREAD_FLOPS is
 _CODEC_BITS = {"raw": None, "int8": 8, "int4": 4}
-
-logger = logging.getLogger(__name__)
 
 
 class _TierBuffer(NamedTuple):
@@ -66,10 +64,11 @@ class TorchBuilder:
         }
         packer = Packer(device.place, self._dtype, settings.quantization)
         weight_bytes = packed_weight_bytes(wanted.checkpoint, wanted.config, packer.nbytes)
-        self._check_overflow()
+        self._file = self._open_overflow()
         asked = settings.kv_cache_memory_bytes
         if not device.is_gpu:
-            self._num_blocks = wanted.size_host_pool(weight_bytes + self._options.overflow_blocks * wanted.block_cost)
+            in_memory = wanted.block_cost - layout.block_bytes * bool(self._file)
+            self._num_blocks = wanted.size_host_pool(weight_bytes + self._options.overflow_blocks * in_memory)
             return
         if asked is not None:
             blocks_in("--kv-cache-memory-bytes", asked, wanted.block_cost)
@@ -83,7 +82,7 @@ class TorchBuilder:
         device, settings = self._device, self._wanted.settings
         if self._threads:
             device.use_threads(self._threads)
-            backend = TorchBackend(self._load(pages), self._num_blocks, self._options)
+            backend = TorchBackend(self._load(pages), self._num_blocks, self._options, self._file)
         else:
             with self._budget.explaining_failures():
                 model = self._load(pages)
@@ -96,7 +95,7 @@ class TorchBuilder:
                     settings.kv_cache_memory_bytes,
                     self._wanted.block_cost,
                 )
-                backend = TorchBackend(model, min(num_blocks, self._addressable_blocks()), self._options)
+                backend = TorchBackend(model, min(num_blocks, self._addressable_blocks()), self._options, self._file)
                 for level, (num_slots, _, is_on_device, bits) in self._buffers.items():
                     buffer = BlockBuffer(device, model.layout, num_slots, is_on_device=is_on_device, bits=bits)
                     backend.blocks.savers[level] = partial(backend.blocks.save_block, buffer)
@@ -108,6 +107,7 @@ class TorchBuilder:
             isa=f"{device.name}, {str(self._dtype).removeprefix('torch.')}",
             flops=THREAD_FLOPS * self._threads if self._threads else _GPU_FLOPS,
             spare_cores=host.usable_threads() * device.is_gpu,
+            resize_overflow=self._file.resize if self._file else None,
             gpu=GpuMonitor.start(str(device.place), cast("CudaDevice", device).uuid) if device.is_gpu else None,
         )
 
@@ -148,20 +148,17 @@ class TorchBuilder:
             * self._wanted.config.sketch_bytes,
         }
 
-    def _check_overflow(self) -> None:
-        wanted = self._wanted
-        available = memory_beside(wanted.tiers) - WORKING_BYTES
-        if not wanted.settings.kv_overflow:
-            return
-        if (size := self._options.overflow_blocks * wanted.layout.block_bytes) > available:
+    def _open_overflow(self) -> OverflowFile | None:
+        wanted, num_blocks = self._wanted, self._options.overflow_blocks
+        if wanted.settings.kv_overflow and wanted.settings.kv_overflow != "memory":
+            return OverflowFile(wanted.settings.kv_overflow, num_blocks, wanted.layout.block_bytes)
+        available = max(0, memory_beside(wanted.tiers) - WORKING_BYTES)
+        if (size := num_blocks * wanted.layout.block_bytes) > available:
             raise KvtideError(
-                f"the overflow takes {format_size(size)} of host memory but {format_size(max(0, available))} is "
-                "available; lower --kv-overflow-bytes or --max-model-len"
+                f"the overflow takes {format_size(size)} of host memory but {format_size(available)} is "
+                "available; give --kv-overflow a folder, or lower --kv-overflow-bytes or --max-model-len"
             )
-        if wanted.settings.kv_overflow != "memory":
-            logger.warning(
-                "the torch backend keeps the overflow in host memory, not in a file; give --kv-overflow memory"
-            )
+        return None
 
     def _size_buffer(self, tier: MemoryTier) -> _TierBuffer:
         name, layout = tier.codec.name, self._wanted.layout

@@ -8,7 +8,7 @@ import sys
 from importlib.util import find_spec
 from types import ModuleType
 
-_SMALL = "ml_dtypes", "orjson", "safetensors", "webencodings", "xxhash", "zstandard"
+_SMALL = "ml_dtypes", "orjson", "psutil", "safetensors", "webencodings", "xxhash", "zstandard"
 ABSENT = [name for name in _SMALL if not find_spec(name)]
 
 

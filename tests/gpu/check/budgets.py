@@ -33,6 +33,7 @@ def checks(device):
     yield "a read budget after each kind of write", partial(check_staleness, device)
     yield "a read budget over the overflow", partial(check_overflow, device, TINY)
     yield "a read budget over one layer's overflow", partial(check_overflow, device, SMALL)
+    yield "a read budget over one layer's file", partial(check_overflow, device, SMALL, in_file=True)
 
 
 def random_block(pages, random, first_position=0):
@@ -179,10 +180,10 @@ def check_staleness(device):
     pair.check(pair.step([200], [140], [range(7)], [0] * 130 + [4] * 10))  # which rewrites its own candidates
 
 
-def check_overflow(device, config):
+def check_overflow(device, config, in_file=False):
     """Blocks from 4 on are in host memory. Once they are sketched, only the chosen pages leave it."""
-    pair, tables = Budgeted(device, config, num_blocks=4, overflow_blocks=8), [[4, 9, 5, 0, 11, 7, 6, 10], [1]]
-    pool = pair.backend.blocks
+    pair = Budgeted(device, config, num_blocks=4, overflow_blocks=8, in_file=in_file)
+    pool, tables = pair.backend.blocks, [[4, 9, 5, 0, 11, 7, 6, 10], [1]]
     buffers = pool.pages[pool.first_buffered :]
     pair.check(pair.step([230], [1], tables[:1], [4]))
     pool.compute(partial(buffers.fill_, 255), np.empty(0, int), np.empty(0, int))

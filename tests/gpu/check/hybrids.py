@@ -55,6 +55,7 @@ def checks(device):
     yield "restoring windows and state from host memory", partial(check_restoring, device, None)
     yield "restoring windows and state from 8 bits on the device", partial(check_restoring, device, 8)
     yield "the overflow beside windows and state", partial(check_overflow, device)
+    yield "the overflow in a file beside windows and state", partial(check_overflow, device, in_file=True)
 
 
 class Twins:
@@ -142,9 +143,9 @@ def check_restoring(device, bits):
         assert_array_equal(pool.read_block(block).view(np.uint8).ravel()[:size], bytearray(contents[:size]))
 
 
-def check_overflow(device):
+def check_overflow(device, in_file=False):
     """The first group's blocks move there, a full one and one that is still being written."""
-    twins = Twins(device, EVERYTHING, overflow_blocks=2)
+    twins = Twins(device, EVERYTHING, overflow_blocks=2, in_file=in_file)
     sequence, other = twins.driver.start(), twins.driver.start()
     twins.run({sequence: random_tokens(50)})
     for backend in (twins.backend, twins.reference):

@@ -1,5 +1,6 @@
 """The whole backend against the reference one: dtypes, formats, graphs, overlapped steps, restoring, the overflow."""
 
+import tempfile
 from dataclasses import replace
 from functools import partial
 
@@ -8,11 +9,13 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from kvtide.backends import reference_sampling
+from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.blocks.pool import Uses
 from kvtide.backends.torch.sampling import sample
+from kvtide.contract.blocks import HEADROOM
 from kvtide.contract.step import DRAW, EDIT, Masks, Step
 from kvtide.models.layers import ExpertsSpec, LayerSpec
 from tests.gpu.check.rig import FORMATS, TINY, RandomCheckpoint, make_pages, make_step, small_model, vary
@@ -43,7 +46,17 @@ def checks(device):
     yield "restoring from host memory", partial(check_restoring, device, None)
     yield "restoring from 8 bits on the device", partial(check_restoring, device, 8)
     yield "the overflow", partial(check_overflow, device)
+    yield "the overflow in a file", partial(check_overflow, device, in_file=True)
     yield "the order of copies and computations", partial(check_order, device)
+
+
+def make_backend(model, num_blocks, in_file=False, **options):
+    """`in_file` is where the overflow lies. All of it is reserved."""
+    file = None
+    if in_file:
+        file = OverflowFile(tempfile.gettempdir(), options["overflow_blocks"], model.layout.block_bytes)
+        file.resize(file.num_blocks)
+    return TorchBackend(model, num_blocks, Options(**options), file)
 
 
 class Pair:
@@ -58,10 +71,11 @@ class Pair:
         num_blocks=NUM_BLOCKS,
         most=NUM_BLOCKS,
         quantization=None,
+        in_file=False,
         **options,
     ):
         model = small_model(config, device, dtype, page_format, quantization)
-        self.backend = TorchBackend(model, num_blocks, Options(**options))
+        self.backend = make_backend(model, num_blocks, in_file, **options)
         self.reference = ReferenceBackend(config, RandomCheckpoint(), most, pages=make_pages(config, page_format))
         self.tolerance = TOLERANCES[dtype]
 
@@ -208,9 +222,10 @@ def check_restoring(device, bits):
     pair.run([tokens], [96], [[1, 2, 5, 6]], [[0, 1, 2, 3]])
 
 
-def check_overflow(device):
+def check_overflow(device, in_file=False):
     """Blocks from 6 on are in host memory. Some are written there, and one is moved there."""
-    pair, tokens, other = Pair(device, num_blocks=6, overflow_blocks=5), random_tokens(132), random_tokens(6)
+    pair = Pair(device, num_blocks=6, overflow_blocks=5, in_file=in_file)
+    tokens, other = random_tokens(132), random_tokens(6)
     pair.run([tokens[:50]], [0], [[9, 7]])
     pair.run([other[:5], tokens[:130]], [0, 50], [[3], [9, 7, 6, 0, 1]])
     for blocks in (pair.backend.blocks, pair.reference.blocks):
@@ -240,6 +255,11 @@ def check_order(device, seed=0, between=lambda: None):
         elif action == 2:
             pool.copy_blocks([(other, block)])
             truth[block] = truth[other]
+        elif action == 3 and number % 2:
+            with pool.staging(1) as (staged,):
+                staged[:] = bytes([number]) * len(staged)
+                pool.write_block(block, np.frombuffer(staged[HEADROOM:], np.float16))
+            truth[block] = number
         elif action == 3:
             pool.write_block(block, np.full(pool.layout.block_bytes, number, np.uint8).view(np.float16))
             truth[block] = number

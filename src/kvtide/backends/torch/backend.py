@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.torch.batch import Batch, make_batch, pack, rows_of, unpack, visible_blocks
 from kvtide.backends.torch.blocks.overflow import LayerStreamer
 from kvtide.backends.torch.blocks.pool import Pool, Uses
@@ -54,10 +55,11 @@ class PendingStep:
 
 
 class TorchBackend:
-    def __init__(self, model: Model, num_blocks: int, options: Options) -> None:
+    def __init__(self, model: Model, num_blocks: int, options: Options, overflow: OverflowFile | None = None) -> None:
+        """Without `overflow`, the overflow's blocks are in pinned memory."""
         self.model, self.device, self.pages, self.layout = model, model.device, model.pages, model.layout
         self.weight_bytes, self.weight_format = model.weight_bytes, model.weight_format
-        self.blocks = Pool(model.device, model.layout, model.heads[0], num_blocks, options.overflow_blocks)
+        self.blocks = Pool(model.device, model.layout, model.heads[0], num_blocks, options.overflow_blocks, overflow)
         self.steps = Counter[str]()  # by how they ran: graph or eager
         sketches = self._sketches().words if options.has_sketches else None
         self._graphs = (
@@ -101,7 +103,7 @@ class TorchBackend:
     def _sketches(self) -> SketchStore:
         pool = self.blocks
         if not pool.sketches:
-            pool.sketches = SketchStore(self.device, self.model.heads[0], pool.num_blocks + len(pool.overflow))
+            pool.sketches = SketchStore(self.device, self.model.heads[0], pool.num_blocks + pool.num_overflow)
         return pool.sketches
 
     def _blocks_of(self, step: Step) -> tuple[Uses, bool]:
@@ -115,7 +117,7 @@ class TorchBackend:
             reads += sources, targets
             writes.append(targets)
         if step.page_lists:  # any layer may use any page of their blocks
-            used = np.zeros(pool.num_blocks + len(pool.overflow), bool)
+            used = np.zeros(pool.num_blocks + pool.num_overflow, bool)
             for lists in step.page_lists:
                 is_used = np.arange(lists.pages.shape[2]) * BLOCK_TOKENS < lists.row_counts[..., None]
                 used[lists.pages[is_used & (lists.pages >= 0)] // pool.block_pages] = True

@@ -1,6 +1,7 @@
 """What the kernels are given beside activations: a group's shape when they are compiled, and tensors when they run."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -135,6 +136,9 @@ class FarPages(NamedTuple):
     pages: Tensor  # [blocks, KV heads * page bytes] of uint8, in host memory
     first_page: int  # of the buffer, in the pool
     blocks: Tensor  # of int64: for each place in the buffer its row of `pages`, or -1 if that has come already
+    # If they lie in a file, `pages` is instead an int32 for each page of the buffer. The layer sets those of the chosen
+    # pages that have not come to 1, and then calls this, which brings them.
+    bring: Callable[[], None] | None = None
 
 
 class Skipping(NamedTuple):

@@ -22,8 +22,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.torch.blocks.buffer import BlockBuffer, Form, Lease
 from kvtide.backends.torch.blocks.fences import Fence
+from kvtide.backends.torch.blocks.file import FileBlocks
 from kvtide.backends.torch.blocks.sketches import SketchStore
 from kvtide.backends.torch.blocks.staging import Staging
 from kvtide.backends.torch.devices.base import Device, Event, Work
@@ -31,7 +33,7 @@ from kvtide.backends.torch.model import AroundLayer
 from kvtide.backends.torch.operands import Heads
 from kvtide.contract.blocks import SavedBlock, Saver
 from kvtide.contract.layout import BLOCK_TOKENS, CacheLayout
-from kvtide.contract.pages import Integers
+from kvtide.contract.pages import Halves, Integers
 from kvtide.contract.step import Longs
 
 STAGED_BYTES_AT_ONCE = 32 * 2**20  # enough to make a launch's cost small, and little to wait for after the last
@@ -58,13 +60,23 @@ class _Copies(NamedTuple):
 class Pool:
     """The device holds `num_blocks`, and then buffers for two layers of the overflow.
 
-    To callers, the blocks from `num_blocks` on are those of the overflow, in pinned host memory.
+    To callers, the blocks from `num_blocks` on are those of the overflow, in pinned host memory or in a file. The host
+    itself reads and writes a file's blocks, at once, and so nothing of theirs is ever on its way.
     """
 
-    def __init__(self, device: Device, layout: CacheLayout, heads: Heads, num_blocks: int, num_overflow: int) -> None:
+    def __init__(
+        self,
+        device: Device,
+        layout: CacheLayout,
+        heads: Heads,
+        num_blocks: int,
+        num_overflow: int,
+        file: OverflowFile | None = None,
+    ) -> None:
         """`heads` are the first group's, and so are the pages and layers here."""
         self.device, self.layout, self._heads = device, layout, heads
         self.num_blocks, self.num_layers = num_blocks, heads.pages.layout.num_layers
+        self.num_overflow = num_overflow
         self.savers: dict[int, Saver] = {}
         self.sketches: SketchStore | None = None  # of the overflow's blocks too
         block = layout.block
@@ -74,7 +86,8 @@ class Pool:
         self.pages = device.memory(num_pages * block.page_bytes).view(num_pages, -1)
         self.storage = self.pages[: self.first_buffered].view(num_blocks, -1)
         self.overflow = self.storage[:0]
-        if num_overflow:
+        self.file = FileBlocks(device, file, layout.block_bytes) if file else None
+        if num_overflow and not file:
             self.overflow = device.host_memory(num_overflow * layout.block_bytes).view(num_overflow, -1)
         self._staging = Staging(device, layout, num_blocks + num_overflow, self._send_staged)
 
@@ -109,6 +122,10 @@ class Pool:
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         for wave in self._waves(copies):
+            if self._is_in_file(max(wave[0])):
+                for source_block, target_block in wave:
+                    self.write_block(target_block, self.read_block(source_block))
+                continue
             sources, targets = np.array(wave, np.int64).T
             (source, first_source), (target, first_target) = self._region(sources[0]), self._region(targets[0])
             rows = (
@@ -130,10 +147,12 @@ class Pool:
         """A Saver, once it is given its buffer."""
         if not (lease := buffer.take(buffer.forms[part])):
             return None
-        self._depart(block, lease)
-        return SavedBlock(len(lease.slots) * buffer.slot_bytes, partial(self._arrive, lease=lease))
+        (self._save_from_file if self._is_in_file(block) else self._depart)(block, lease)
+        return SavedBlock(len(lease.slots) * buffer.slot_bytes, partial(self._restore, lease=lease))
 
     def read_block(self, block: int) -> NDArray[np.float16]:
+        if self._is_in_file(block):
+            return self._read_file(block, np.empty(self.layout.block.shape, np.float16))
         lease = self._staging.take()
         with self.lock:
             self._depart(block, lease)
@@ -146,6 +165,9 @@ class Pool:
     def write_block(self, block: int, contents: NDArray[np.float16]) -> None:
         if (size := contents.nbytes) > self.layout.block_bytes:
             raise ValueError(f"a block holds {self.layout.block_bytes} bytes, not {size}")
+        if self._is_in_file(block):
+            self._write_file(block, contents)
+            return
         lease = self._staging.holding(contents)
         lease.form = Form(size, size)
         self._arrive(block, lease)
@@ -161,6 +183,52 @@ class Pool:
             self._send()
         self.device.copies.record().synchronize()
         self.device.compute.record().synchronize()
+
+    def _restore(self, block: int, lease: Lease) -> None:
+        (self._restore_to_file if self._is_in_file(block) else self._arrive)(block, lease)
+
+    def _is_in_file(self, block: int) -> bool:
+        return self.file is not None and block >= self.num_blocks
+
+    def _read_file(self, block: int, into: Halves) -> Halves:
+        assert self.file
+        self._await_computation(self._written[block])
+        self.file.read(np.array([block - self.num_blocks]), into.reshape(1, -1).view(np.uint8))
+        return into
+
+    def _write_file(self, block: int, contents: Halves) -> None:
+        assert self.file
+        self._await_computation(self._used[block])
+        row = np.ascontiguousarray(contents).reshape(1, -1).view(np.uint8)
+        self.file.write(np.array([block - self.num_blocks]), row, self.layout.block_bytes)
+        self._outdate_sketches(block)
+
+    def _save_from_file(self, block: int, lease: Lease) -> None:
+        staged = self._staging.take()
+        self._read_file(block, self._staging.halves(staged))
+        with self.lock:
+            self._submit(lease.buffer.put(lease.form, *self._places(staged, lease)))
+            self._staging.keep_until(self.device.copies.record(), [staged])
+
+    def _restore_to_file(self, block: int, lease: Lease) -> None:
+        staged = self._staging.take()
+        with self.lock:
+            self._send_departures()  # one of them may still have to fill the lease
+            self._submit(lease.buffer.fetch(lease.form._replace(num_layers=1), *self._places(staged, lease), 0))
+            end = self.device.copies.record()
+        end.synchronize()
+        self._write_file(block, self._staging.halves(staged)[: lease.form.num_bytes // 2])
+
+    def _places(self, staged: Lease, lease: Lease) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """With a staged slot where a block of the pool would be."""
+        block, *slots = map(self.device.copies.upload, np.array([*staged.slots, *lease.slots])[:, None])
+        return staged.buffer.slots, block, slots
+
+    def _await_computation(self, mark: int) -> None:
+        with self.lock:
+            event = self.computing.pending(mark)
+        if event:
+            event.synchronize()
 
     def _depart(self, block: int, lease: Lease) -> None:
         """Have the lease's slots get what the block holds now."""

@@ -86,11 +86,14 @@ def choose(queries: Queries, readers: Readers[Tensor], batch: Batch[Tensor], sit
     if far := site.skipping.far:
         pool, host = site.pool.view(torch.int32), far.pages.view(torch.int32)
         width = site.heads.pages.layout.page_bytes // 4
+        stride = 0 if far.bring else host.stride(0)
         _fetch[(*grid, _FETCHING_PROGRAMS)](
-            *(readers.records, lists, pool, far.first_page, far.blocks, host, host.stride(0)),
+            *(readers.records, lists, pool, far.first_page, far.blocks, host, stride),
             *(shape.num_kv_heads, width, power_of_two(min(width, _TILE_NUMBERS // 2))),
             num_warps=8,
         )
+        if far.bring:
+            far.bring()
     return lists
 
 
@@ -331,13 +334,18 @@ def _choose(
 def _fetch(
     readers, lists, pool, first_page, blocks, host, stride, HEADS: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr
 ):
-    """Copy the chosen pages that are still in host memory to their places in the layer's buffer."""
+    """Copy the chosen pages that are still in host memory to their places in the layer's buffer.
+
+    With a `stride` of 0 only mark them in `host`: see `FarPages`.
+    """
     reader, kv_head = readers + tl.program_id(0) * READER_FIELDS, tl.program_id(1)
     own = lists + tl.load(reader + 5) * HEADS + kv_head * (tl.load(reader + 2) // PAGE_ROWS + 1)
     for at in range(tl.program_id(2), tl.cdiv(tl.load(own), PAGE_ROWS), tl.num_programs(2)):
         page = tl.load(own + 1 + at).to(tl.int64)
         block = tl.load(blocks + (page - first_page) // HEADS, mask=page >= first_page, other=-1)
-        if block >= 0:
+        if stride == 0:
+            tl.store(host + page - first_page, 1, mask=block >= 0)
+        elif block >= 0:
             for start in range(0, WIDTH, SPAN):
                 columns = start + tl.arange(0, SPAN)
                 words = tl.load(host + block * stride + kv_head * WIDTH + columns, mask=columns < WIDTH)

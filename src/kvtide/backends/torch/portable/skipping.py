@@ -47,7 +47,12 @@ def fetch(site: Site, far: FarPages, pages: Longs) -> None:
     page_bytes = site.heads.pages.layout.page_bytes
     pages = pages[pages >= far.first_page]
     places, heads = np.divmod(pages - far.first_page, site.heads.shape.num_kv_heads)
-    blocks, host = far.blocks.numpy()[places], far.pages.unflatten(1, (-1, page_bytes)).numpy()
+    blocks = far.blocks.numpy()[places]
+    if far.bring:
+        far.pages.numpy()[pages[blocks >= 0] - far.first_page] = 1
+        far.bring()
+        return
+    host = far.pages.unflatten(1, (-1, page_bytes)).numpy()
     site.pool.view(-1, page_bytes).numpy()[pages[blocks >= 0]] = host[blocks[blocks >= 0], heads[blocks >= 0]]
 
 
