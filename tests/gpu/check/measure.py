@@ -9,7 +9,6 @@ import torch
 
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.batch import make_batch, pack, unpack
-from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.blocks.sketches import SketchStore
 from kvtide.backends.torch.model import Model
 from kvtide.backends.torch.operands import ExpertWeights, Rope, Site, Skipping
@@ -23,9 +22,6 @@ from kvtide.engine.core import Engine
 from kvtide.engine.request import Request
 from kvtide.kv.blocks import BlockManager
 from kvtide.kv.cache import KVCache
-from kvtide.kv.offload.offloader import Offloader
-from kvtide.kv.offload.transfers.connector import IN_FLIGHT_BLOCKS
-from kvtide.kv.tiers import open_tier
 from kvtide.models.config import ModelConfig
 from kvtide.models.layers import ExpertsSpec
 from kvtide.models.weights import load_weights
@@ -178,34 +174,6 @@ def dtype_for(device):
 
 def prompts_of(size, count, length):
     return np.random.default_rng(length).integers(size.config.vocab_size, size=(count, length))
-
-
-def restoring(model, size, num_tokens):
-    """Seconds to the first token: computed, and then from a memory tier. Also the fewest tokens that the tier gave."""
-    num_blocks, layout = blocks_for(num_tokens) + 2, model.layout
-    backend = TorchBackend(model, num_blocks, Options())
-    buffer = BlockBuffer(model.device, layout, num_blocks + IN_FLIGHT_BLOCKS)
-    backend.blocks.savers[0] = partial(backend.blocks.save_block, buffer)
-    tier = open_tier(f"memory://?size={num_blocks * layout.block_bytes}")
-    tiers = Offloader([tier], layout, backend.blocks, compute_guess=1)
-    engine, prompts = (
-        _engine(backend, BlockManager(num_blocks, tiers=tiers), num_tokens + 2),
-        prompts_of(size, 1, num_tokens + 1),
-    )
-    times, cached = {False: [], True: []}, []
-    for is_stored in [False, True] * (1 + size.repeats):
-        engine.reset_cache("", tiers=False)
-        if not is_stored:
-            tier.clear()
-        start = time.perf_counter()
-        cached.append(_generate(engine, prompts, 1))
-        times[is_stored].append(time.perf_counter() - start)
-        tiers.writers[0].call(lambda: None).result()
-        while tiers.writers[0].num_queued:
-            time.sleep(0.001)
-        backend.blocks.drain()
-    engine.close()
-    return min(times[False][1:]), min(times[True][1:]), min(cached[3::2])
 
 
 def _engine(backend, cache, max_model_len):

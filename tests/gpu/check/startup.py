@@ -24,7 +24,11 @@ from tests.gpu.check.rig import TINY, small_model
 
 SERVERS = {
     "tiers and retention": {"kv_tier": ["memory://?device=cuda&codec=int4&size=64KiB", "memory://?size=4MiB"]},
-    "int8, a read budget and the overflow": {"kv_cache_dtype": "int8", "kv_read_budget": 128, "kv_overflow": "memory"},
+    "int8, a read budget and the overflow": {
+        "kv_cache_dtype": "int8",
+        "kv_read_budget": 128,
+        "kv_overflow": tempfile.gettempdir(),
+    },
 }
 SAMPLING = (
     {"temperature": 0},

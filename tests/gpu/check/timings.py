@@ -8,8 +8,9 @@ from unittest import SkipTest
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.contract.layout import blocks_for
 from kvtide.contract.sketches import LEAST_PAGES
-from tests.gpu.check import ABSENT, measure
+from tests.gpu.check import measure
 from tests.gpu.check.packed import SCHEMES
+from tests.gpu.check.restores import first_token
 from tests.gpu.check.rig import FORMATS, large_model, vary
 from tests.gpu.check.running.plan import TIMINGS, WARM_UP, Task
 from tests.gpu.check.running.report import Figure, Target
@@ -141,13 +142,16 @@ def packed(device, size, *names):
 
 def restores(device, size, folders):
     model, length = _model(device, size), size.restored_tokens[-1]
-    for tier, folder in (("memory", None),):
-        if folder and ABSENT:
-            raise SkipTest(f"a disk tier, for want of {', '.join(ABSENT)}")
-        computed, restored, num_loaded = measure.restoring(model, size, length)
-        note = f"{1000 * restored:,.0f} ms with {num_loaded:,} loaded, against {1000 * computed:,.0f}"
-        name = f"the first token of {length:,} from a {tier} tier"
-        yield Figure(f"restore.{tier}.long", name, computed / restored, "x sooner than recomputed", note)
+
+    def figure(key, source, computed, restored, note=""):
+        name = f"the first token of {length:,} from {source}"
+        note = f"{1000 * restored:,.0f} ms{note}, against {1000 * computed:,.0f}"
+        return Figure(f"restore.{key}.long", name, computed / restored, "x sooner than recomputed", note)
+
+    for tier, folder in (("memory", None), ("disk", folders.disk / "restores")):
+        computed, restored, num_loaded, uncached = first_token(model, size, length, folder)
+        yield figure(tier, f"a {tier} tier", computed, restored, f" with {num_loaded:,} loaded")
+    yield figure("uncached", "files that are not in the page cache", computed, uncached)
 
 
 def _model(device, size):
