@@ -1,40 +1,41 @@
-"""Compiles, for a GPU that is not here, the kernels that real launches ask for. Prints what came of each, as JSON.
+"""Compiles, for a GPU that is not here, the kernels that a server's warm-up launches, and says what came of each.
 
-Run as `python -m tests.gpu.compiling sm_90,latent,int4`, in a process of its own: it replaces Triton's driver. The
-tensors have shapes but no contents, so any step that made the host wait for a value would fail here too.
+    python -m tests.gpu.compiling sm_90,latent,int4    some cases, as JSON
+    python -m tests.gpu.compiling --all                every kernel, format and architecture; fails on a miss
+    python -m tests.gpu.compiling --launches           those of a decode step of an 8B Llama
+
+It needs a process of its own, since it replaces Triton's driver.
 """
 
+import argparse
 import json
 import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 from kvtide.backends.torch import kernels
-from kvtide.backends.torch.batch import make_batch, pack, unpack
-from kvtide.backends.torch.blocks.buffer import BlockBuffer
-from kvtide.backends.torch.blocks.pool import Pool
-from kvtide.backends.torch.blocks.sketches import SketchStore
-from kvtide.backends.torch.devices.base import Device, InlineStream
-from kvtide.backends.torch.model import Extras, Model
-from kvtide.backends.torch.operands import Epilogue, ExpertWeights, FarPages, Routing, Skipping
-from kvtide.backends.torch.readers import Reading
-from kvtide.backends.torch.sampling import sample
+from kvtide.backends.torch.backend import Options
+from kvtide.backends.torch.operands import Epilogue, ExpertWeights, Routing
+from kvtide.backends.torch.startup.warmup import Workload, warmup_cases
+from kvtide.backends.torch.tiles import TOKEN_COUNTS
 from kvtide.backends.torch.weights.loading import Packer
-from kvtide.contract.step import EDIT, Masks, PageLists, States
 from kvtide.models.layers import ExpertsSpec, LatentSpec, LayerSpec, RecurrenceSpec, RopeSpec
-from kvtide.models.weights import load_weights
-from tests.gpu.check.budgets import with_budgets
-from tests.gpu.check.packed import random_weight
-from tests.gpu.check.rig import LLAMA_8B, RandomCheckpoint, make_pages, make_step, vary
+from kvtide.support import host
+from tests.gpu.check.packed import SCHEMES, random_weight
+from tests.gpu.check.rig import FORMATS, LLAMA_8B, vary
+from tests.gpu.hollow import SHARED_BYTES, AbsentDriver, HollowDevice, Recorder, count_launches, hollow_model
 
 CONFIG = vary(LLAMA_8B, num_layers=1, vocab_size=320, qk_norm=True)
 _LATENT = {"latent": LatentSpec(512, 64, 128, 128, 1536), "score_scale": 0.1, "rope": RopeSpec(partial=(32, 64))}
@@ -49,85 +50,43 @@ _OTHER_LAYERS = (
 # At the sizes of published models, but for the first: the quantized formats compile three times as fast for it.
 MODELS = {
     "narrow": vary(CONFIG, head_dim=32),
+    "64": vary(CONFIG, head_dim=64),
     "128": CONFIG,
     "hybrid": replace(CONFIG, layers=vary(CONFIG, sinks=True).layers + _OTHER_LAYERS),
     "256": vary(CONFIG, num_heads=16, num_kv_heads=2, head_dim=256),
     "512": vary(CONFIG, num_heads=16, num_kv_heads=1, head_dim=512),
     "latent": vary(CONFIG, num_heads=128, num_kv_heads=1, head_dim=288, qk_norm=False, **_LATENT),
 }
-
-
-class AbsentDriver:
-    def __init__(self, capability=0):
-        self.capability = capability
-
-    def get_current_device(self):
-        return self.capability
-
-    def set_current_device(self, device):
-        pass
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
-
-
-class HollowStream(InlineStream):
-    def upload(self, array):
-        return super().upload(array).to("meta")
-
-
-class HollowDevice(Device):
-    def __init__(self):
-        super().__init__()
-        self.place, self.kernels, self.num_programs = torch.device("meta"), kernels, 1056
-        self.compute = self.copies = HollowStream()
-
-    def host_memory(self, num_bytes):
-        return torch.empty(num_bytes, dtype=torch.uint8, device="meta")
-
-
-def launch_everything(config, page_format):
-    device = HollowDevice()
-    weights = load_weights(
-        RandomCheckpoint(is_hollow=True), config, lambda x, _: torch.empty(x.shape, dtype=torch.bfloat16, device="meta")
+MATRIX = [
+    f"sm_{capability},{case}"
+    for capability in SHARED_BYTES
+    for case in (
+        *(f"128,{each}" for each in FORMATS),
+        *(f"{model},{each},_attend" for model in ("narrow", "64", "256", "512", "latent") for each in FORMATS),
+        "hybrid,float16",
+        *(f"{scheme},bfloat16" for scheme in SCHEMES),
     )
-    model = Model(config, weights, device, make_pages(config, page_format))
-    pool = Pool(device, model.layout, model.heads[0], 100, 0)
-    step = make_step(
-        [np.zeros(3000)] * 3, [2999, 2900, 2999], [range(100)] * 3, temperature=1, top_p=0.9, num_logprobs=2
-    )
-    heads = model.pages[0].layout.shape[:2]
-    step.draws["num_edits"][0] = 1
-    step = step._replace(
-        page_lists=[PageLists(2, np.zeros((*heads, 1), np.int32), np.ones(heads, np.int32), 1)],
-        states=States(
-            np.zeros((1, model.layout.state.num_blocks), np.int32), *(np.zeros(n, np.int32) for n in (3, 102))
-        ),
-        edits=np.zeros(1, EDIT),
-        masks=Masks(np.zeros(1, np.int32), np.zeros((1, config.vocab_size // 32), np.int32)),
-    )
-    step = with_budgets(step, [9] + [0] * 101)
-    batch, words = make_batch(step, model.tilings), SketchStore(device, model.heads[0], 100).words
-    batch = Reading(step, lambda _, entries: entries).add_to(batch, model.tilings[0])
-    far = FarPages(pool.layer_of(pool.storage, 0), 0, torch.empty(100, dtype=torch.int64, device="meta"))
-    extras = Extras(observed=torch.empty(512, device="meta"), skipping=lambda _: Skipping(words, far))
-    batch = unpack(device.compute.upload(pack(batch)), batch)
-    sample(model.forward(batch, pool.pages, batch.owners.new_empty(3), extras), weights.head, step, device)
-    pool.move_rows(np.arange(3), np.arange(3, 6))
-    for bits in (None, 8, 4) if page_format == "float16" else (None,):
-        pool.save_block(BlockBuffer(device, model.layout, 1, bits=bits), 0, 0).restore(1)
-        pool.drain()
+]
 
 
-def launch_packed(scheme, dtype):
-    """Each kernel once, but the dense product for one token and for many."""
-    device, weight = HollowDevice(), random_weight(scheme, 1, 4096).take(np.zeros(4096, int))
+def launch_everything(device, config, page_format, is_quick):
+    model = hollow_model(config, device, page_format)
+    buffers = [(False, None), *[(True, 8), (True, 4)] * (page_format == "float16")]
+    for overflow_blocks in (0, 1):  # no server has both retention and an overflow
+        options = Options(overflow_blocks=overflow_blocks, has_sketches=True)
+        workload = Workload(options=options, max_tokens=2048, max_sequences=1, max_context=2**17, buffers=buffers)
+        for name, work in warmup_cases(model, workload, 0):
+            is_repeat = "overflow" not in name if overflow_blocks else name.startswith("sampling with [")
+            if not (is_repeat or (is_quick and name == "each size")):
+                work()
+
+
+def launch_packed(device, scheme, dtype):
+    """Each kernel once, but the dense product for each tile."""
+    weight = random_weight(scheme, 1, 4096).take(np.zeros(4096, int))
     pack, empty = Packer(device.place, dtype), partial(torch.empty, dtype=dtype, device="meta")
     matrix, stacked = pack(weight, "linear"), pack(weight.regroup(1, -1), "linear")
-    for count in (1, 512):
+    for count in TOKEN_COUNTS:
         device.multiply(empty(count, 4096), matrix, empty(count, 4096), Epilogue(empty(4096), adds=True))
     kernels.look_up(matrix, empty(3, dtype=torch.int32))
     spec = replace(_EXPERTS, count=1, top_k=1, activation="relu2")
@@ -152,43 +111,110 @@ def narrow_fillers(ttgir):
     return sorted({constants.get(name, name) for name in names})
 
 
-def main(cases):
-    """Each is an architecture, then a model and a format or a scheme and a dtype, and then perhaps kernels' names."""
-    driver, run, compiled = AbsentDriver(), JITFunction.run, {}
+def describe(case, kernel):
+    ptx = kernel.asm["ptx"]
+    facts = {
+        "target": re.search(r"\.target (sm_\d+)", ptx)[1],
+        "case": case,
+        "name": kernel.name,
+        "binary_bytes": len(kernel.asm["cubin"]),
+        "shared_bytes": kernel.metadata.shared,
+        **resources(kernel),
+        "has_tensor_cores": "mma." in ptx or "mma_async" in ptx,
+        "has_wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg\S* .*0x10|cp\.async\.bulk", ptx)),
+        "assemblers": [each.decode() for each in re.findall(rb"release (\d+\.\d+), V", kernel.asm["cubin"])],
+        "narrow_fillers": narrow_fillers(kernel.asm["ttgir"]),
+        "load_fillers": sorted(set(re.findall(r"mov\.u\d+ %\w+, (0x\w+);\s+(?=mov\.u|@%p\d+ ld\.)", ptx))),
+    }
+    return facts | {"misses": misses(facts)}
 
-    def compile_only(function, *args, grid, warmup, **options):
-        if not names or function.__name__ in names:
-            kernel = run(function, *args, grid=grid, warmup=True, **options)
-            compiled.setdefault((case, kernel.hash), kernel)
 
-    triton.runtime.driver.set_active(driver)
-    JITFunction.run = compile_only
+def kernels_in_source():
+    """Those that anything launches. One that the warm-up does not reach would be neither compiled nor checked."""
+    source = "".join(path.read_text() for path in Path(kernels.__file__).parent.rglob("*.py"))
+    return {
+        name for name in re.findall(r"@triton\.jit.*?\ndef (\w+)", source, re.S) if re.search(rf"\b{name}\[", source)
+    }
+
+
+def is_product(name):
+    return name.startswith(("_multiply", "_attend"))
+
+
+def misses(kernel):
+    """Spills mean nothing unless ptxas optimizes."""
+    is_hot, limit = is_product(kernel["name"]), SHARED_BYTES[int(kernel["target"].removeprefix("sm_"))]
+    is_optimized = not triton.knobs.nvidia.disable_ptxas_opt
+    faults = {
+        f"takes {kernel['shared_bytes']:,} bytes of shared memory": kernel["shared_bytes"] > limit,
+        "uses no tensor cores": is_hot and not kernel["has_tensor_cores"],
+        f"spills {kernel['stack_bytes']} bytes": is_hot and is_optimized and kernel["stack_bytes"],
+        "has no wide loads": (is_hot or kernel["name"] in ("_copy", "_scan")) and not kernel["has_wide_loads"],
+        "fills a narrow load with more than zeros": any(map(float, kernel["narrow_fillers"])),
+    }
+    return [fault for fault, is_there in faults.items() if is_there]
+
+
+def compile_case(case, is_quick):
+    """An architecture, then a model and a format or a scheme and a dtype, and then perhaps kernels' names."""
+    architecture, model, page_format, *names = case.split(",")
+    triton.runtime.driver.set_active(driver := AbsentDriver(int(architecture.removeprefix("sm_"))))
+    device, launches = HollowDevice(driver.capability), defaultdict(list)
+    with closing(Recorder()) as recorder:
+        with recorder.collecting():
+            if model in MODELS:
+                launch_everything(device, MODELS[model], page_format, is_quick)
+            else:
+                launch_packed(device, model, getattr(torch, page_format))
+        for variant, launch in recorder.binaries.items():
+            if not names or variant.name in names:
+                launches[variant.kernel].append((variant.kernel, *launch.result()))
+
+    def build(kernel, args, options):
+        return describe(case, kernel.run(*args, grid=None, warmup=True, **options))
+
+    for kernel, own in launches.items():
+        if is_quick:
+            del own[1 : -1 if is_product(kernel.__name__) else None]
+    with ThreadPoolExecutor(1 if is_quick else host.usable_threads()) as threads:
+        return list(threads.map(lambda each: build(*each), chain(*launches.values())))
+
+
+def check_matrix(cases):
+    found, names = [], defaultdict(set)
     for case in cases:
-        architecture, model, page_format, *names = case.split(",")
-        driver.capability = int(architecture.removeprefix("sm_"))
-        if model in MODELS:
-            launch_everything(MODELS[model], page_format)
-        else:
-            launch_packed(model, getattr(torch, page_format))
-    return [
-        {
-            "target": re.search(r"\.target (sm_\d+)", kernel.asm["ptx"])[1],
-            "case": case,
-            "name": kernel.name,
-            "binary_bytes": len(kernel.asm["cubin"]),
-            "shared_bytes": kernel.metadata.shared,
-            **resources(kernel),
-            "has_tensor_cores": "mma." in kernel.asm["ptx"] or "mma_async" in kernel.asm["ptx"],
-            "has_wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg\S* .*0x10", kernel.asm["ptx"])),
-            "assemblers": [each.decode() for each in re.findall(rb"release (\d+\.\d+), V", kernel.asm["cubin"])],
-            "narrow_fillers": narrow_fillers(kernel.asm["ttgir"]),
-            "load_fillers": sorted(
-                set(re.findall(r"mov\.u\d+ %\w+, (0x\w+);\s+(?=mov\.u|@%p\d+ ld\.)", kernel.asm["ptx"]))
-            ),
-        }
-        for (case, _), kernel in compiled.items()
-    ]
+        compiled = compile_case(case, is_quick=False)
+        own = [f"{case}: {kernel['name']} {miss}" for kernel in compiled for miss in kernel["misses"]]
+        registers, shared = (max(kernel[name] for kernel in compiled) for name in ("registers", "shared_bytes"))
+        print(
+            f"{case}: {len(compiled)} variants, at most {registers} registers and {shared:,} bytes shared", flush=True
+        )
+        found += own
+        names[case.partition(",")[0]] |= {kernel["name"] for kernel in compiled}
+    if cases is MATRIX:
+        found += [
+            f"{target}: {name} is never launched" for target in names for name in kernels_in_source() - names[target]
+        ]
+    print(*found, f"{len(found)} misses", sep="\n")
+    return bool(found)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*")
+    parser.add_argument("--all", action="store_true", help="check these cases, or the whole matrix")
+    parser.add_argument("--quick", action="store_true", help="only one variant of each kernel, and two of a product")
+    parser.add_argument("--launches", action="store_true")
+    options = parser.parse_args()
+    if options.all:
+        sys.exit(check_matrix(options.cases or MATRIX))
+    if options.launches:
+        triton.runtime.driver.set_active(AbsentDriver(90))
+        counts = count_launches(LLAMA_8B, HollowDevice(90))
+        print(json.dumps({"in all": counts.total(), **dict(counts.most_common())}))
+    else:
+        print(json.dumps([kernel for case in options.cases for kernel in compile_case(case, options.quick)]))
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(sys.argv[1:])))
+    main()

@@ -60,31 +60,19 @@ INTERPRETED = [
     "a model with state, float16",
     "a model with windows, int8",
 ]
-_OF_PAGES = {"_store", "_attend", "_merge", "_observe", "_move", "_copy"} | {
-    "_sketch",
-    "_score_pages",
-    "_choose",
-    "_fetch",
-}
-_OF_MODELS = {"_multiply_dense", "_normalize", "_turn"}
-_OF_ALL = (
-    _OF_PAGES
-    | _OF_MODELS
-    | {"_convert", "_route", "_group", "_multiply_experts", "_combine", "_convolve", "_scan", "_combine_rows"}
-)
 # Every kernel for both architectures, each format for one, and the wide heads where they take the most shared memory.
-COMPILED = {
-    "sm_80,hybrid,float16": _OF_ALL,
-    "sm_90,hybrid,float16": _OF_ALL,
-    "sm_80,narrow,k8v4,_store,_attend,_move": {"_store", "_attend", "_move"},
-    "sm_90,narrow,int4": _OF_PAGES | _OF_MODELS,
-    "sm_90,256,float16,_attend": {"_attend"},
-    "sm_90,512,int8,_attend": {"_attend"},
-    "sm_80,latent,int4,_attend": {"_attend"},
-    "sm_90,Q4_K,bfloat16": {"_multiply_packed", "_add_parts", "_look_up", "_group", "_multiply_experts", "_combine"},
-    "sm_80,Q6_K,bfloat16,_multiply_experts": {"_multiply_experts"},
-}
-PRODUCTS = "_multiply_dense", "_multiply_packed", "_multiply_experts"
+# `python -m tests.gpu.compiling --all` has the whole matrix, and the spills.
+COMPILED = [
+    "sm_80,hybrid,float16",
+    "sm_90,hybrid,float16",
+    "sm_80,narrow,k8v4,_store,_attend,_move",
+    "sm_90,narrow,int4,_store,_attend,_observe,_move,_sketch,_score_pages",
+    "sm_90,256,float16,_attend",
+    "sm_90,512,int8,_attend",
+    "sm_80,latent,int4,_attend",
+    "sm_90,Q4_K,bfloat16",
+    "sm_80,Q6_K,bfloat16,_multiply_experts",
+]
 INTERPRET = """
 import json, sys
 from tests.gpu.check.checking import run_check
@@ -97,7 +85,6 @@ from kvtide.backends.torch.assembler import select_assembler
 select_assembler()
 print(json.dumps([get_ptxas(capability).path for capability in (80, 90, 100, 120)]))
 """
-LEAST_SHARED_BYTES = 99 * 1024  # that a program may have on any card from Ampere on
 
 
 def run_python(folder, *arguments, **variables):
@@ -123,7 +110,7 @@ def failures(tmp_path_factory):
 def compiled(tmp_path_factory):
     """What these tests read is decided before ptxas optimizes, which would take much of their time."""
     quick = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
-    return run_python(tmp_path_factory.mktemp("triton"), "-m", "tests.gpu.compiling", *COMPILED, **quick)
+    return run_python(tmp_path_factory.mktemp("triton"), "-m", "tests.gpu.compiling", "--quick", *COMPILED, **quick)
 
 
 @pytest.mark.parametrize("name", INTERPRETED)
@@ -132,15 +119,17 @@ def test_the_interpreted_kernels_match_the_reference(failures, name):
 
 
 @pytest.mark.parametrize("case", COMPILED)
-def test_every_kernel_compiles_ahead_of_time(compiled, case):
+def test_every_kernel_compiles_within_shared_memory_and_products_use_tensor_cores(compiled, case):
     kernels = [each for each in compiled if each["case"] == case and case.startswith(each["target"])]
-    assert {each["name"] for each in kernels} == COMPILED[case]
+    assert kernels and {each["name"] for each in kernels} >= set(case.split(",")[3:])
     for kernel in kernels:
-        assert kernel["binary_bytes"] > 1000 and kernel["shared_bytes"] <= LEAST_SHARED_BYTES, kernel
-        assert kernel["has_tensor_cores"] == (kernel["name"] in ("_attend", "_observe", "_score_pages", *PRODUCTS)), (
-            kernel
-        )
-        assert kernel["has_wide_loads"] or kernel["name"] not in ("_attend", "_copy", "_scan", *PRODUCTS), kernel
+        assert kernel["binary_bytes"] > 1000 and not kernel["misses"], kernel
+
+
+def test_the_warm_up_reaches_every_kernel(compiled):
+    from tests.gpu.compiling import kernels_in_source
+
+    assert {each["name"] for each in compiled} == kernels_in_source()
 
 
 def test_no_masked_load_of_narrow_numbers_has_a_filler_but_zero(compiled):

@@ -9,7 +9,7 @@ from triton.runtime.jit import JITFunction, KernelInterface
 from kvtide.backends.torch import kernels, portable
 from kvtide.backends.torch.startup.comparison import run_on_copies
 from kvtide.backends.torch.startup.compiler import Compiler
-from tests.gpu.compiling import AbsentDriver
+from tests.gpu.hollow import AbsentDriver
 from tests.gpu.late import LateDevice
 
 _LAUNCHER = KernelInterface.__getitem__
