@@ -9,16 +9,16 @@ It needs a process of its own, since it replaces Triton's driver.
 
 import argparse
 import json
+import multiprocessing
 import re
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +74,8 @@ def launch_everything(device, config, page_format, is_quick):
     buffers = [(False, None), *[(True, 8), (True, 4)] * (page_format == "float16")]
     for overflow_blocks in (0, 1):  # no server has both retention and an overflow
         options = Options(overflow_blocks=overflow_blocks, has_sketches=True)
-        workload = Workload(options=options, max_tokens=2048, max_sequences=1, max_context=2**17, buffers=buffers)
+        limits = {"max_tokens": 2048, "max_sequences": 1, "max_context": 2**17}
+        workload = Workload(options=options, has_gates=not overflow_blocks, buffers=buffers, **limits)
         for name, work in warmup_cases(model, workload, 0):
             is_repeat = "overflow" not in name if overflow_blocks else name.startswith("sampling with [")
             if not (is_repeat or (is_quick and name == "each size")):
@@ -155,7 +156,7 @@ def misses(kernel):
     return [fault for fault, is_there in faults.items() if is_there]
 
 
-def compile_case(case, is_quick):
+def compile_case(case, is_quick=False):
     """An architecture, then a model and a format or a scheme and a dtype, and then perhaps kernels' names."""
     architecture, model, page_format, *names = case.split(",")
     triton.runtime.driver.set_active(driver := AbsentDriver(int(architecture.removeprefix("sm_"))))
@@ -168,22 +169,26 @@ def compile_case(case, is_quick):
                 launch_packed(device, model, getattr(torch, page_format))
         for variant, launch in recorder.binaries.items():
             if not names or variant.name in names:
-                launches[variant.kernel].append((variant.kernel, *launch.result()))
-
-    def build(kernel, args, options):
-        return describe(case, kernel.run(*args, grid=None, warmup=True, **options))
+                launches[variant.kernel].append(launch.result())
 
     for kernel, own in launches.items():
         if is_quick:
             del own[1 : -1 if is_product(kernel.__name__) else None]
-    with ThreadPoolExecutor(1 if is_quick else host.usable_threads()) as threads:
-        return list(threads.map(lambda each: build(*each), chain(*launches.values())))
+    return [
+        describe(case, kernel.run(*args, grid=None, warmup=True, **options))
+        for kernel, own in launches.items()
+        for args, options in own
+    ]
+
+
+def compile_cases(cases):
+    with ProcessPoolExecutor(host.usable_threads(), multiprocessing.get_context("spawn")) as pool:
+        yield from zip(cases, pool.map(compile_case, cases), strict=True)
 
 
 def check_matrix(cases):
     found, names = [], defaultdict(set)
-    for case in cases:
-        compiled = compile_case(case, is_quick=False)
+    for case, compiled in compile_cases(cases):
         own = [f"{case}: {kernel['name']} {miss}" for kernel in compiled for miss in kernel["misses"]]
         registers, shared = (max(kernel[name] for kernel in compiled) for name in ("registers", "shared_bytes"))
         print(

@@ -47,6 +47,7 @@ class BackendConfig:
     tiers: list[Tier]
     codec_bytes: int  # of host memory
     memory_share: float
+    has_gates: bool = False
 
     @property
     def context_blocks(self) -> int:

@@ -122,6 +122,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
             tiers=tiers,
             codec_bytes=basis_bytes(tiers, calibrations),
             memory_share=memory_share,
+            has_gates=gates is not None,
         )
     )
     tokenizer = Tokenizer(_locate_tokenizer(settings) or folder, settings.chat_template)

@@ -56,6 +56,7 @@ class Workload:
     max_tokens: int  # of a step
     max_sequences: int
     max_context: int
+    has_gates: bool = False
     buffers: Sequence[tuple[bool, int | None]] = ()  # of the tiers: whether each is on the device, and its bits
 
 
@@ -75,6 +76,10 @@ class _Warmup:
         overflow_blocks = len(_OVERFLOWED) * bool(workload.options.overflow_blocks)
         options = replace(workload.options, graph_tokens=graph_tokens, overflow_blocks=overflow_blocks)
         self._backend = TorchBackend(model, self._spare + 1, options)
+        if workload.has_gates:
+            size, heads = model.config.hidden_size, model.layout.groups[0].layout.shape[:2]
+            weights = self._random.standard_normal((*heads, size), np.float32) / np.float32(size**0.5)
+            self._backend.load_gates(weights, self._random.standard_normal(heads, np.float32))
         self._has_overflow = bool(overflow_blocks)
         context = max(_HEAD_BLOCKS, min(LONG_CONTEXT, workload.max_context) // BLOCK_TOKENS - _TAIL_BLOCKS)
         self._far = context * BLOCK_TOKENS
@@ -104,6 +109,8 @@ class _Warmup:
             if not self._has_overflow:  # which excludes retention
                 yield "retention", self._with_page_lists(self._step(counts, far + 2), 0)
                 yield "observed attention", self._with_page_lists(self._step(counts, far + 2), 2)
+            if workload.has_gates:
+                yield "gates", self._with_page_lists(self._step(counts, far + 2), 0)._replace(wants_gates=True)
             if workload.options.has_sketches:
                 yield "a read budget", _with_budgets(self._step(counts, far), 1)
             if self._has_overflow:
