@@ -17,22 +17,31 @@ class Tile(NamedTuple):
     depth: int  # columns that are loaded at a time
     warps: int
     stages: int  # loads that are under way or in use, each with its own shared memory
+    uses_tma: bool = False  # if the card has it, and the operands are aligned. Otherwise the threads load
 
 
 _DENSE = (
+    Tile(16, 32, 256, 4, 5),
     Tile(16, 32, 256, 4, 4),
+    Tile(16, 32, 256, 4, 5, True),
     Tile(16, 64, 128, 4, 4),
-    Tile(32, 32, 256, 4, 5),
-    Tile(64, 32, 256, 4, 4),
-    Tile(64, 64, 128, 4, 6),
-    Tile(64, 64, 64, 4, 4),
-    Tile(64, 128, 64, 4, 4),
-    Tile(128, 64, 128, 4, 4),
-    Tile(128, 128, 64, 4, 3),
-    Tile(128, 128, 64, 8, 6),
-    Tile(128, 256, 64, 8, 4),
+    Tile(32, 32, 256, 4, 5, True),
+    Tile(64, 32, 256, 4, 4, True),
+    Tile(64, 64, 128, 4, 6, True),
+    Tile(64, 64, 64, 4, 4, True),
+    Tile(64, 128, 64, 4, 4, True),
+    Tile(128, 64, 128, 4, 4, True),
+    Tile(128, 128, 64, 8, 6, True),
+    Tile(128, 128, 64, 4, 3, True),
+    Tile(128, 256, 64, 8, 4, True),
 )
-_PACKED = (Tile(16, 64, STEP_BITS, 4, 3), Tile(64, 64, STEP_BITS, 4, 3), Tile(128, 128, STEP_BITS, 8, 3))
+_PACKED = (
+    Tile(16, 64, STEP_BITS, 4, 3),
+    Tile(64, 64, STEP_BITS, 4, 3),
+    Tile(16, 128, STEP_BITS, 4, 3),
+    Tile(128, 64, STEP_BITS, 4, 2),
+    Tile(128, 128, STEP_BITS, 8, 3),
+)
 # Without tensor cores, float32 has no registers for more.
 _DENSE_FLOAT32 = (Tile(16, 32, 32, 4, 3), Tile(64, 64, 16, 4, 3))
 _PACKED_FLOAT32 = (Tile(16, 64, STEP_BITS, 4, 1),)

@@ -1,7 +1,7 @@
 """Programmatic dependent launch: from Hopper on, a kernel starts while the one before it ends.
 
-Such a kernel is launched with `launch_pdl=is_hopper()`, and every program calls `follow` before it reads or writes
-anything. One that left early could let a later kernel overtake an earlier one.
+Such a kernel is launched with `launch_pdl=is_hopper()`, and every program calls `follow` or `wait` before it reads or
+writes anything. One that left early could let a later kernel overtake an earlier one.
 """
 
 # Triton gives annotations a meaning of its own.
@@ -29,7 +29,20 @@ def _is_hopper(_device: int) -> bool:
 
 @triton.jit
 def follow():
-    """Let the next kernel start, and wait until the last one's results can be read."""
+    """For a short kernel: the next one may start as soon as this one runs."""
+    wait()
+    release()
+
+
+@triton.jit
+def wait():
+    """Until the kernels before this one have ended, and their results can be read."""
+    if _IS_COMPILED and cuda_capability_geq(9):
+        gdc_wait()
+
+
+@triton.jit
+def release():
+    """Let the next kernel start. If that came early in a long kernel, its programs would crowd into the gaps."""
     if _IS_COMPILED and cuda_capability_geq(9):
         gdc_launch_dependents()
-        gdc_wait()

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kvtide.backends.torch.kernels.chaining import follow, is_hopper
+from kvtide.backends.torch.kernels.chaining import is_hopper, release, wait
 from kvtide.backends.torch.kernels.products.epilogue import epilogue_arguments, finish, launch_options, matrix_rows
 from kvtide.backends.torch.operands import Epilogue
 from kvtide.backends.torch.tiles import Tile
@@ -25,9 +25,9 @@ def multiply_dense(x: Tensor, matrix: Tensor, output: Tensor, epilogue: Epilogue
     width, stride, num_heads = num_rows // halves, x.stride(0), x.shape[1] // num_columns
     inputs: tuple[object, object] = x, matrix
     is_described = (
-        is_hopper()
+        tile.uses_tma
+        and is_hopper()
         and num_heads == 1
-        and x.itemsize == 2
         and not (x.data_ptr() | matrix.data_ptr() | 2 * stride | 2 * num_columns) % 16
     )
     if is_described:
@@ -54,7 +54,7 @@ def _multiply_dense(
     first_token, first = (band + within % height) * TOKENS, within // height * (ROWS // HALVES)
     tokens, head = (first_token + tl.arange(0, TOKENS))[:, None], tl.program_id(1)
     is_live, tokens = tokens < num_tokens, tokens.to(tl.int64)
-    follow()
+    wait()
     if IS_DESCRIBED:
         sums = tl.zeros([TOKENS, ROWS], tl.float32)
         for start in range(0, num_columns, DEPTH):
@@ -63,6 +63,7 @@ def _multiply_dense(
     else:
         inputs = x + tokens * x_stride + head * num_columns
         sums = sum_dense(inputs, is_live, matrix, head, first, width, num_columns, HALVES, ROWS, DEPTH)
+    release()
     places = output + tokens * stride + head * width
     finish(sums, places, is_live, first, width, bias, (scale, adds, alpha, limit), ACTIVATION, HALVES)
 

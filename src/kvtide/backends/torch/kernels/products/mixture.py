@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtide.backends.torch.kernels.chaining import follow, is_hopper
+from kvtide.backends.torch.kernels.chaining import follow, is_hopper, release, wait
 from kvtide.backends.torch.kernels.products.dense import sum_dense
 from kvtide.backends.torch.kernels.products.epilogue import (
     add_parts,
@@ -175,7 +175,7 @@ def _multiply_experts(
     """Some results of one tile of pairs. Tiles are numbered through the `count` experts that `weights` hold."""
     row_tiles, lanes = tl.cdiv(width, ROWS // HALVES), tl.arange(0, LANES)
     first, tile = tl.program_id(0) % row_tiles * (ROWS // HALVES), tl.program_id(0) // row_tiles
-    follow()
+    wait()
     numbers = lanes if experts is None else tl.load(experts + lanes, mask=lanes < count, other=0)
     tiles = tl.cdiv(tl.load(sizes + numbers, mask=lanes < count, other=0), TOKENS)
     is_before = tl.cumsum(tiles) <= tile
@@ -194,6 +194,7 @@ def _multiply_experts(
             orders += index * num_columns
         at = index, matrix_rows(first, width, ROWS, HALVES)[0], HALVES * width, num_columns
         sums = tl.trans(sum_packed(x, is_live, orders, weights, at, 0, num_columns, F))
+    release()
     if bias is not None:
         bias += expert * bias_stride
     places = output + pairs.to(tl.int64)[:, None] * stride

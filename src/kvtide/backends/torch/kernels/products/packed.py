@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvtide.backends.torch.kernels.chaining import follow
+from kvtide.backends.torch.kernels.chaining import release, wait
 from kvtide.backends.torch.kernels.products.epilogue import (
     add_parts,
     epilogue_arguments,
@@ -84,16 +84,18 @@ def _multiply_packed(
     is_live, tokens, length = tokens < num_tokens, tokens.to(tl.int64), part_tiles * DEPTH
     at = tl.zeros([], tl.int32), matrix_rows(first, width, ROWS, HALVES)[0], HALVES * width, num_columns
     x += tokens * x_stride
-    follow()
+    wait()
     if IS_SPLIT:
         part = tl.program_id(2)
         sums = sum_packed(x, is_live, None, arrays, at, part * length, length, F)
+        release()
         places = output + (part * num_tokens + tokens[None, :]) * stride + at[1][:, None]
         tl.store(places, sums, mask=is_live[None, :] & (at[1] < width)[:, None])
     else:
         sums = tl.zeros([ROWS, TOKENS], tl.float32)
         for start in range(0, num_columns, length):
             sums += sum_packed(x, is_live, None, arrays, at, start, length, F)
+        release()
         places, numbers = output + tokens[:, None] * stride, (scale, adds, alpha, limit)
         finish(tl.trans(sums), places, is_live[:, None], first, width, bias, numbers, ACTIVATION, HALVES)
 

@@ -14,6 +14,7 @@ from kvtide.backends.torch.weights.packed import STEP_BITS, plane_bits
 from kvtide.models.checkpoints.codes import Scheme
 
 DEPTH = tl.constexpr(STEP_BITS)  # columns of a tile: one step of the narrowest plane
+_UNIT = tl.constexpr(2.0**-22)  # the most that one product can make of the least float32
 # The levels plus 128, four to a word.
 _IQ4 = tl.constexpr(tuple((Scheme(4, 1, 1, "float32", "iq4").table + 128).astype(np.uint8).view("<i4").tolist()))
 
@@ -41,10 +42,16 @@ def unpack(arrays, index, rows, start, num_rows, num_columns, F: tl.constexpr):
     at = index, rows, start, num_rows, num_columns
     weights = _spread(arrays.scales, at, F.span, True)
     if arrays.low is not None:
-        codes = _plane(arrays.low, at, F.low_bits)
-        if arrays.high is not None:
-            codes |= _plane(arrays.high, at, F.high_bits) << F.low_bits
-        zeros = F.zero if arrays.zeros is None else _spread(arrays.zeros, at, F.group, False)
+        if F.levels == "integer" and arrays.high is None:
+            levels = _plane(arrays.low, at, F.low_bits, F.zero if arrays.zeros is None else 0)
+            if arrays.zeros is not None:
+                levels -= _spread(arrays.zeros, at, F.group, False).to(tl.float32) * _UNIT
+            weights *= 1 / _UNIT
+        else:
+            codes = _plane(arrays.low, at, F.low_bits, None)
+            if arrays.high is not None:
+                codes |= _plane(arrays.high, at, F.high_bits, None) << F.low_bits
+            levels = _levels(codes, F.zero if arrays.zeros is None else _spread(arrays.zeros, at, F.group, False), F)
         if arrays.offsets is not None:
             offsets = _spread(arrays.offsets, at, F.span, True)
         if arrays.factors is not None:
@@ -54,24 +61,40 @@ def unpack(arrays, index, rows, start, num_rows, num_columns, F: tl.constexpr):
                 offsets *= (factors & ((1 << HALF) - 1)).to(tl.float32)
                 factors >>= HALF
             weights *= factors.to(tl.float32)
-        levels = _levels(codes, zeros, F)
         weights = weights * levels if arrays.offsets is None else tl.fma(weights, levels, -offsets)
     return weights
 
 
 @triton.jit
-def _plane(words, at, BITS: tl.constexpr):
+def _plane(words, at, BITS: tl.constexpr, ZERO: tl.constexpr):
+    """Its codes. With a zero, they come as floats, less that, and times _UNIT."""
     index, rows, start, num_rows, num_columns = at
     WIDTH: tl.constexpr = DEPTH // BITS
     count, steps = tl.cdiv(num_columns, WIDTH), (tl.arange(0, BITS) + start // WIDTH)[None, :, None]
     words += index.to(tl.int64) * count * num_rows * 4
     places = (steps * num_rows + rows[:, None, None]) * 4 + tl.arange(0, 4)[None, None, :]
     found = tl.load(words + places, mask=(rows < num_rows)[:, None, None] & (steps < count), other=0)
-    # Only through joins and constant shifts does Triton carry the product's layout back to the load.
-    for halving in tl.static_range(5 - (BITS > 1) - (BITS > 2) - (BITS > 4)):
-        found = tl.join(found, found >> (16 >> halving))
-    found = tl.permute(tl.reshape(found, [rows.shape[0], BITS, 4, 16 // BITS, 2]), [0, 1, 3, 2, 4])
-    return tl.reshape(found, [rows.shape[0], DEPTH]) & ((1 << BITS) - 1)
+    found = tl.reshape(_fields(found, 0, BITS, BITS, ZERO), [rows.shape[0], BITS, 4, 16 // BITS, 2])
+    return tl.reshape(tl.permute(found, [0, 1, 3, 2, 4]), [rows.shape[0], DEPTH])
+
+
+@triton.jit
+def _fields(words, FIRST: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr):
+    """Those that begin at bit FIRST and at every STEP after it, along new axes.
+
+    Only through joins and constant shifts does Triton carry the product's layout back to the load.
+    """
+    if STEP < 32:
+        even = _fields(words, FIRST, 2 * STEP, BITS, ZERO)
+        fields = tl.join(even, _fields(words, FIRST + STEP, 2 * STEP, BITS, ZERO))
+    elif ZERO is None:
+        fields = words >> FIRST & ((1 << BITS) - 1)
+    else:
+        # Masked where it lies, a field is a subnormal float, which multiplies exactly and at full speed.
+        AT: tl.constexpr = FIRST % 16
+        tiny = (words >> (FIRST - AT) & (((1 << BITS) - 1) << AT)).to(tl.float32, bitcast=True)
+        fields = tl.fma(tiny, 2.0 ** (149 - AT) * _UNIT, -ZERO * _UNIT)
+    return fields
 
 
 @triton.jit
