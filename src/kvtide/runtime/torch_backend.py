@@ -121,8 +121,10 @@ class TorchBuilder:
         # These import Triton, which a CPU does without.
         from kvtide.backends.torch.startup.selfcheck import prepare_kernels
         from kvtide.backends.torch.startup.verdicts import Verdicts
+        from kvtide.backends.torch.tuning import tune
 
         settings = self._wanted.settings
+        tune(model, settings.max_num_batched_tokens)
         workload = Workload(
             options=self._options,
             max_tokens=settings.max_num_batched_tokens,
