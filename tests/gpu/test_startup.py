@@ -47,6 +47,7 @@ def test_no_request_launches_a_variant_that_the_start_has_not_compiled(
     compiler = Uncompiled()
     monkeypatch.setattr(selfcheck, "Compiler", lambda: compiler)
     monkeypatch.setattr(Verdicts, "has_passed", lambda *_: True)
+    monkeypatch.setattr("kvtide.backends.torch.tuning.tune", lambda *_: None)
     monkeypatch.setattr(opening, "open_device", lambda name: device)
     monkeypatch.setattr(probe, "driver_version", str)
     monkeypatch.setattr(GpuMonitor, "start", lambda *_: None)

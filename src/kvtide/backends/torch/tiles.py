@@ -81,6 +81,7 @@ class Tiles:
         """Those that fit the card, by what its busiest multiprocessor would load, least first."""
         is_wide, (count, num_rows, _) = product.dtype == torch.float32, (1, *product.shape)[-3:]
         tokens = max(TOKEN_COUNTS[0], product.tokens * product.top_k // count) if product.top_k else product.tokens
+        tiles: tuple[Tile, ...]
         if product.bits:
             tiles = _PACKED_FLOAT32 if is_wide else _PACKED[:2] if 0 in product.bits else _PACKED
         else:

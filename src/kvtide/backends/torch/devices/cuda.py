@@ -52,7 +52,8 @@ class CudaDevice(Device):
         self.place = torch.device("cuda", index)
         self.kernels = kernels
         self.num_programs = _PROGRAMS_PER_MULTIPROCESSOR * properties.multi_processor_count
-        self.tiles = Tiles(properties.shared_memory_per_block_optin, properties.multi_processor_count)
+        shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        self.tiles = Tiles(shared_bytes, properties.multi_processor_count)
         self.is_gpu = True
         self.compute = CudaStream(torch.cuda.default_stream(index))
         # Torch's own streams do not wait for the default one. A step may be waiting for a copy, so copies go first.

@@ -24,7 +24,7 @@ def multiply_dense(x: Tensor, matrix: Tensor, output: Tensor, epilogue: Epilogue
     num_tokens, (num_rows, num_columns), halves = x.shape[0], matrix.shape[-2:], epilogue.halves
     width, stride, num_heads = num_rows // halves, x.stride(0), x.shape[1] // num_columns
     inputs: tuple[object, object] = x, matrix
-    is_described = (
+    is_described = bool(
         tile.uses_tma
         and is_hopper()
         and num_heads == 1
