@@ -77,7 +77,7 @@ def launch_everything(device, config, page_format, is_quick):
         limits = {"max_tokens": 2048, "max_sequences": 1, "max_context": 2**17}
         workload = Workload(options=options, has_gates=not overflow_blocks, buffers=buffers, **limits)
         for name, work in warmup_cases(model, workload, 0):
-            is_repeat = "overflow" not in name if overflow_blocks else name.startswith("sampling with [")
+            is_repeat = overflow_blocks and "overflow" not in name
             if not (is_repeat or (is_quick and name == "each size")):
                 work()
 

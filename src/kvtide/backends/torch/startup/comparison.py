@@ -118,7 +118,7 @@ def _compare_coded(own: Tensor, other: Tensor, old: Tensor) -> str:
     found, wanted = (x[is_written] for x in words[:2])
     is_right = found.view(torch.uint8) == wanted.view(torch.uint8)
     for dtype in (torch.float16, torch.float32):
-        numbers = (x.view(dtype).float() for x in (found, wanted))
-        is_right |= torch.isclose(*numbers, rtol=2**-6, atol=0, equal_nan=True).repeat_interleave(dtype.itemsize)
+        is_close = found.view(dtype).float().isclose(wanted.view(dtype).float(), rtol=2**-6, atol=0)
+        is_right |= is_close.repeat_interleave(dtype.itemsize)
     share = 1 - float(is_right.float().mean())
     return f"{share:.1%} of the bytes that it stores differ" if share > WRONG_BYTES else ""

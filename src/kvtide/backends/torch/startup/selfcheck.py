@@ -75,7 +75,7 @@ def collect_calls(model: Model, workload: Workload, compiler: Compiler) -> dict[
 
     with compiler.collecting(launched.append):
         _warm_up(model, workload, 0, note)
-    calls, seen = {}, set()
+    calls, seen = dict[Call, frozenset[Variant]](), set[frozenset[Variant]]()
     for (_, _, variants), own in alike.items():
         calls |= dict.fromkeys([own[0]] if variants in seen else [own[0], own[-1]], variants)
         seen.add(variants)

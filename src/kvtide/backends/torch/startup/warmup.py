@@ -115,20 +115,23 @@ class _Warmup:
                 yield "a read budget", _with_budgets(self._step(counts, far), 1)
             if self._has_overflow:
                 yield from self._overflow_steps(counts)
-        for draw in _DRAWS:
-            yield f"sampling with {sorted(draw)}", self._step(decoding, 1, [draw])
-        yield "sampling with masks", self._with_masks(self._step(decoding, 1, _DRAWS[1:]))
+        draws = self._fitting([2 * len(_DRAWS) - 2])
+        yield "sampling", self._step(draws, 1, _DRAWS[1:5])
+        yield "sampling with logprobs, edits and masks", self._with_masks(self._step(draws, 1, _DRAWS[::-1]))
         for counts, draws in self._sizes():
             yield "each size", self._step(counts, 0, draws)
 
-    def _sizes(self) -> Iterator[tuple[Sequence[int], Sequence[dict[str, float]]]]:
+    def _sizes(self) -> Iterator[tuple[list[int], Sequence[dict[str, float]]]]:
         """Kernels choose their tiles at powers of two. One less leaves the last tile partly empty."""
         most, sequences = self._workload.max_tokens, self._workload.max_sequences
         sizes = sorted({min(most, max(2**power - 1, power + 1)) for power in range(most.bit_length() + 1)})
-        for size in graph_sizes(self._graph_tokens) if self._graph_tokens else sizes:
-            if self._graph_tokens or size < 2 * sequences:
+        if self._graph_tokens:  # these leave no padding, whose results mean nothing
+            *smaller, largest = graph_sizes(self._graph_tokens)
+            sizes = [*(size for size in smaller if size.bit_count() == 1), largest]
+        for size in sizes:
+            if size < 2 * sequences or self._graph_tokens:
                 yield _cut(size, 1 << ((size - 1) // sequences).bit_length()), _DRAWS[:1]
-            if size in sizes or size.bit_count() == 1:
+            if size > 1:
                 yield _cut(size, _HEAD_TOKENS), _DRAWS
 
     def _fitting(self, counts: Sequence[int]) -> list[int]:
@@ -198,8 +201,9 @@ class _Warmup:
         """Each brings the spare block something other than it holds."""
         pool, spare, layout = self._backend.blocks, self._spare, self._layout
 
-        def drained(work: Work) -> Work:
-            return lambda: (work(), pool.drain())
+        def drained(work: Callable[..., None], *args: object) -> None:
+            work(*args)
+            pool.drain()
 
         def through_host(block: int, part: int) -> None:
             shape = layout.shape_of(part)
@@ -211,11 +215,11 @@ class _Warmup:
             saved.restore(spare)
 
         ends = [(0, spare), *[(1, spare + 1), (spare + 1, spare + 2), (spare + 2, spare)] * self._has_overflow]
-        yield "copying blocks", drained(partial(pool.copy_blocks, ends))
+        yield "copying blocks", partial(drained, pool.copy_blocks, ends)
         if not self._has_overflow:
             rows = layout.block.num_layers * layout.block.num_kv_heads * BLOCK_TOKENS
             sources, targets = (self._random.permutation(rows)[:999] + block * rows for block in (1, spare))
-            yield "moving rows", drained(partial(pool.move_rows, sources, targets))
+            yield "moving rows", partial(drained, pool.move_rows, sources, targets)
         copiers: list[Callable[[int, int], None]] = [through_host]
         for is_on_device, bits in dict.fromkeys(self._workload.buffers):
             buffer = BlockBuffer(pool.device, layout, _BUFFER_SLOTS, is_on_device=is_on_device, bits=bits)
@@ -223,7 +227,7 @@ class _Warmup:
         for index, copy in enumerate(copiers):
             of_groups = range(index % 2 + 2, _GROUP_BLOCKS * len(layout.groups), _GROUP_BLOCKS)
             for part, block in enumerate([*of_groups, *self._states[index % 2]]):
-                yield f"restoring in way {index}", drained(partial(copy, int(block), part))
+                yield f"restoring from tier {index}, part {part}", partial(drained, copy, int(block), part)
 
 
 def _with_budgets(step: Step, num_whole: int) -> Step:
