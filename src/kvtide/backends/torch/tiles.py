@@ -8,6 +8,7 @@ from kvtide.backends.torch.weights.packed import STEP_BITS, Matrix, Packed
 from kvtide.models.layers import ExpertsSpec
 
 LEAST_SHARED_BYTES = 99 * 1024  # that a program may have on any card from Ampere on
+HOPPER_SHARED_BYTES = 227 * 1024
 TOKEN_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048)  # a product takes the tile of the first that holds its tokens
 
 
@@ -20,28 +21,33 @@ class Tile(NamedTuple):
     uses_tma: bool = False  # if the card has it, and the operands are aligned. Otherwise the threads load
 
 
-_DENSE = (
-    Tile(16, 32, 256, 4, 5),
+_DENSE = (  # these fit any card
     Tile(16, 32, 256, 4, 4),
+    Tile(16, 64, 128, 4, 4),
+    Tile(32, 32, 128, 4, 6),
+    Tile(64, 32, 128, 4, 4),
+    Tile(64, 64, 64, 4, 4),
+    Tile(64, 128, 64, 4, 4),
+    Tile(128, 128, 64, 8, 3),
+    Tile(128, 256, 32, 8, 4),
+)
+_PACKED = (Tile(16, 64, STEP_BITS, 4, 3), Tile(64, 64, STEP_BITS, 4, 3))
+# Hopper's tensor cores read their operands from shared memory, which leaves the registers to the sums.
+_DENSE_HOPPER = (
+    Tile(16, 32, 256, 4, 5),
     Tile(16, 32, 256, 4, 5, True),
     Tile(16, 64, 128, 4, 4),
+    Tile(16, 64, 128, 4, 4, True),
     Tile(32, 32, 256, 4, 5, True),
     Tile(64, 32, 256, 4, 4, True),
     Tile(64, 64, 128, 4, 6, True),
-    Tile(64, 64, 64, 4, 4, True),
     Tile(64, 128, 64, 4, 4, True),
     Tile(128, 64, 128, 4, 4, True),
     Tile(128, 128, 64, 8, 6, True),
     Tile(128, 128, 64, 4, 3, True),
     Tile(128, 256, 64, 8, 4, True),
 )
-_PACKED = (
-    Tile(16, 64, STEP_BITS, 4, 3),
-    Tile(64, 64, STEP_BITS, 4, 3),
-    Tile(16, 128, STEP_BITS, 4, 3),
-    Tile(128, 64, STEP_BITS, 4, 2),
-    Tile(128, 128, STEP_BITS, 8, 3),
-)
+_PACKED_HOPPER = (*_PACKED, Tile(16, 128, STEP_BITS, 4, 3), Tile(128, 128, STEP_BITS, 8, 3))
 # Without tensor cores, float32 has no registers for more.
 _DENSE_FLOAT32 = (Tile(16, 32, 32, 4, 3), Tile(64, 64, 16, 4, 3))
 _PACKED_FLOAT32 = (Tile(16, 64, STEP_BITS, 4, 1),)
@@ -78,22 +84,19 @@ class Tiles:
         return self.chosen[product]
 
     def candidates(self, product: Product) -> list[Tile]:
-        """Those that fit the card, by what its busiest multiprocessor would load, least first."""
-        is_wide, (count, num_rows, _) = product.dtype == torch.float32, (1, *product.shape)[-3:]
+        """By what the busiest multiprocessor would load, least first."""
+        count, num_rows, _ = (1, *product.shape)[-3:]
         tokens = max(TOKEN_COUNTS[0], product.tokens * product.top_k // count) if product.top_k else product.tokens
-        tiles: tuple[Tile, ...]
-        if product.bits:
-            tiles = _PACKED_FLOAT32 if is_wide else _PACKED[:2] if 0 in product.bits else _PACKED
-        else:
-            tiles = _DENSE_FLOAT32 if is_wide else _DENSE
-        row_bytes = 1 if product.bits else product.dtype.itemsize
-
-        def fits(tile: Tile) -> bool:
-            stage = tile.depth * (tile.tokens * product.dtype.itemsize + tile.rows * row_bytes)
-            return tile.tokens <= tokens and tile.stages * stage + 1024 <= self.shared_bytes
 
         def loads(tile: Tile) -> int:
             programs = count * -(-tokens // tile.tokens) * -(-num_rows // tile.rows)
             return -(-programs // self.multiprocessors) * (tile.tokens + tile.rows)
 
-        return sorted(filter(fits, tiles), key=loads)
+        return sorted((tile for tile in self._fitting(product) if tile.tokens <= tokens), key=loads)
+
+    def _fitting(self, product: Product) -> tuple[Tile, ...]:
+        if product.dtype == torch.float32:
+            return _PACKED_FLOAT32 if product.bits else _DENSE_FLOAT32
+        if self.shared_bytes < HOPPER_SHARED_BYTES or 0 in product.bits:
+            return _PACKED if product.bits else _DENSE
+        return _PACKED_HOPPER if product.bits else _DENSE_HOPPER

@@ -16,7 +16,7 @@ from kvtide.backends.torch.operands import Epilogue
 from kvtide.backends.torch.tiles import Tile
 
 _FINISHED_ROWS = tl.constexpr(512)  # in a program
-_WIDEST = tl.constexpr(128)  # results of a token that are written at once: more would not fit the registers
+_MOST_WRITTEN = tl.constexpr(2**13)  # results at once: more would not fit the registers
 
 
 def launch_options(tile: Tile) -> dict[str, int]:
@@ -80,12 +80,7 @@ def finish(sums, places, is_live, first, width, bias, numbers, ACTIVATION: tl.co
         results = sums * tl.maximum(sums, 0.0)
     else:
         results = sums
-    if results.shape[1] > _WIDEST:
-        left, right = _halves(results)
-        _write(left * scale, places, is_live, first, width, adds)
-        _write(right * scale, places, is_live, first + left.shape[1], width, adds)
-    else:
-        _write(results * scale, places, is_live, first, width, adds)
+    _write(results * scale, places, is_live, first, width, adds)
 
 
 @triton.jit
@@ -106,8 +101,13 @@ def _halves(tile):
 
 @triton.jit
 def _write(results, places, is_live, first, width, adds):
-    channels = (first + tl.arange(0, results.shape[1]))[None, :]
-    mask = (channels < width) & is_live
-    if adds:
-        results += tl.load(places + channels, mask=mask, other=0.0).to(tl.float32)
-    tl.store(places + channels, results.to(places.dtype.element_ty), mask=mask)
+    if results.shape[0] * results.shape[1] > _MOST_WRITTEN:
+        left, right = _halves(results)
+        _write(left, places, is_live, first, width, adds)
+        _write(right, places, is_live, first + left.shape[1], width, adds)
+    else:
+        channels = (first + tl.arange(0, results.shape[1]))[None, :]
+        mask = (channels < width) & is_live
+        if adds:
+            results += tl.load(places + channels, mask=mask, other=0.0).to(tl.float32)
+        tl.store(places + channels, results.to(places.dtype.element_ty), mask=mask)
