@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvtide.backends.torch.batch import Batch
+from kvtide.backends.torch.kernels.chaining import follow, is_hopper
 from kvtide.backends.torch.kernels.paging import SEQUENCE_FIELDS
 from kvtide.backends.torch.operands import ScanVectors, Strips, power_of_two
 from kvtide.contract.state import STRIP_CHANNELS
@@ -29,7 +30,7 @@ def convolve(
     (taps, width), output = weights.shape, x.new_empty(x.shape)
     constants = width, taps, max(_TOKENS, power_of_two(taps)), squash == "silu"
     grid = triton.cdiv(width, CHANNELS.value), len(batch.sources)
-    _convolve[grid](x, x.stride(0), weights, bias, output, *_states(batch, strips), *constants)
+    _convolve[grid](x, x.stride(0), weights, bias, output, *_states(batch, strips), *constants, launch_pdl=is_hopper())
     return output
 
 
@@ -38,7 +39,14 @@ def scan(qkv: Tensor, rates: Tensor, spec: Scan, vectors: ScanVectors, batch: Ba
     inputs = qkv, qkv.stride(0), rates, rates.stride(0), *vectors, *map(float, spec.step_limits)
     constants = spec.num_key_heads, spec.key_dim, lanes, spec.num_heads, spec.value_dim, spec.is_delta
     grid = len(strips.places), len(batch.sources)
-    _scan[grid](*inputs, output, *_states(batch, strips), *constants, num_warps=triton.cdiv(lanes, _WARP_ROWS))
+    _scan[grid](
+        *inputs,
+        output,
+        *_states(batch, strips),
+        *constants,
+        num_warps=triton.cdiv(lanes, _WARP_ROWS),
+        launch_pdl=is_hopper(),
+    )
     return output
 
 
@@ -60,6 +68,7 @@ def _convolve(
     WIDTH: tl.constexpr, TAPS: tl.constexpr, TOKENS: tl.constexpr, IS_SILU: tl.constexpr,
 ):  # fmt: skip
     sequence = sequences + tl.program_id(1) * SEQUENCE_FIELDS
+    follow()
     first, count, source = tl.load(sequence), tl.load(sequence + 1), tl.load(sources + tl.program_id(1))
     if count == 0:
         return
@@ -107,6 +116,7 @@ def _scan(
 ):  # fmt: skip
     """One strip stays in registers."""
     strip, sequence = tl.program_id(0), sequences + tl.program_id(1) * SEQUENCE_FIELDS
+    follow()
     first, count, source = tl.load(sequence), tl.load(sequence + 1), tl.load(sources + tl.program_id(1))
     if count == 0:
         return
