@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.models.config import ModelConfig
 from tests.backends.harness import BACKENDS, load_backend, make_draws, make_step, with_page_lists
+from tests.gpu.check.rig import make_repacking
 from tests.tiny import VOCAB_SIZE, make_checkpoint
 
 NUM_BLOCKS = 48
@@ -99,12 +100,9 @@ def test_heads_that_keep_different_rows_equal_masked_attention(backend, oracle, 
     run_listed(backend, old, 0, start)
     visible = random.random((*heads, start + num_new)) < np.linspace(0, 0.9, np.prod(heads)).reshape(*heads, 1)
     visible[..., start:] = True
-    sources, targets = [], []
-    for head in np.ndindex(heads):
-        kept = np.flatnonzero(visible[head][:start])
-        sources.append(addresses(old[head], kept))
-        targets.append(addresses(new[head], np.arange(len(kept))))
-    backend.blocks.move_rows(np.concatenate(sources), np.concatenate(targets))
+    sources, targets = (pages.reshape(-1, pages.shape[-1]) for pages in (old, new))
+    kept = [np.flatnonzero(visible[head][:start]) for head in np.ndindex(heads)]
+    backend.blocks.repack(make_repacking(sources, kept, targets))
     unused = np.arange(new.shape[-1]) * BLOCK_TOKENS >= visible.sum(-1, keepdims=True)
     logits = run_listed(backend, np.where(unused, -1, new), start, start + num_new, visible.sum(-1))
     assert_close(logits, masked_logits(oracle, visible, start))
@@ -115,10 +113,7 @@ def test_rows_move_out_of_dense_blocks_and_leave_them_alone(backend, heads):
     before = [backend.blocks.read_block(block).tobytes() for block in range(3)]
     dense = np.moveaxis(np.arange(3 * np.prod(heads)).reshape(3, *heads), 0, -1)
     pages, rows = dealt_pages(heads, first_block=20), np.arange(70)
-    backend.blocks.move_rows(np.empty(0, np.int64), np.empty(0, np.int64))
-    backend.blocks.move_rows(
-        *(np.concatenate([addresses(of[at], rows) for at in np.ndindex(heads)]) for of in (dense, pages))
-    )
+    backend.blocks.repack(make_repacking(dense.reshape(-1, 3), [rows] * np.prod(heads), np.concatenate(pages)))
     logits = run_listed(backend, pages, 70, 71)
     assert [backend.blocks.read_block(block).tobytes() for block in range(3)] == before
     assert_close(logits, backend.run(make_step([TOKENS[:71]])._replace(wants_logits=True)).logits[0])

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kvtide.backends.base import HostPool
 from kvtide.backends.reference_sampling import sample
 from kvtide.contract.layout import BLOCK_TOKENS, BlockLayout, CacheLayout, GroupLayout, blocks_for
 from kvtide.engine.config import EngineConfig
@@ -21,7 +20,7 @@ from kvtide.kv.blocks import BlockManager
 from kvtide.kv.cache import KVCache
 from kvtide.kv.retention import NO_POLICIES
 from kvtide.sampling_params import SamplingParams
-from tests.engine.fake_heads import VOCAB_SIZE, HeadsBackend, describe_budget
+from tests.engine.fake_heads import VOCAB_SIZE, HeadsBackend, Overlapping, describe_budget
 from tests.engine.fake_hybrid import MIXES, HybridBackend
 
 LAYOUT = BlockLayout(num_layers=1, num_kv_heads=1, head_dim=4)
@@ -29,7 +28,7 @@ FREE_ROWS = StepCosts(1e-3, (1e-9,))  # under which every step is as full as it 
 _LEVELS = ((np.arange(256) - 128) / 37).astype(np.float16)
 
 
-class FakeBackend(HostPool):
+class FakeBackend(Overlapping):
     """A row names its token, its position and the rows before it, so one wrong page changes all that follows.
 
     The next token in the vocabulary is usually the likeliest, which gives drafts both hits and misses.
@@ -37,19 +36,11 @@ class FakeBackend(HostPool):
 
     weight_bytes = 0
     weight_format = "fake"
-    num_ahead = 0
 
     def __init__(self, num_blocks):
         super().__init__(CacheLayout((GroupLayout(LAYOUT),)), None, num_blocks)
         self.pool[:] = np.nan
         self._rows = self.pool.reshape(num_blocks * BLOCK_TOKENS, -1)
-
-    def submit(self, step):
-        if step.drawn is not None:
-            self.num_ahead += 1
-            step = step._replace(tokens=self._last.result().tokens[step.drawn])
-        self._last = super().submit(step)
-        return self._last
 
     def run(self, step):
         assert len(set(step.slots.tolist())) == len(step.slots), "two tokens share a slot"
@@ -100,7 +91,7 @@ def make_engine(
     # Eviction and the thrash guard go by time, and a run must be the same however busy the machine is.
     cache = BlockManager(num_blocks, prefix_caching=prefix_caching, clock=itertools.count(0, 1e-4).__next__)
     backend = make_backend(num_blocks, policies, mix)
-    backend.overlaps = overlaps and policies is NO_POLICIES
+    backend.overlaps = overlaps
     engine = Engine(config, backend, make_cache(cache, backend, policies))
     return fix_costs(engine, costs) if costs else engine
 
@@ -156,7 +147,7 @@ class Client:
         """For each sample, its (token, logprob, top) triples."""
         deltas = self.deltas[request]
         return [
-            [entry for delta in deltas if delta.index == index for entry in delta.logprobs]
+            [entry for delta in deltas if delta.index == index for entry in delta.logprobs or ()]
             for index in range(request.params.n)
         ]
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from kvtide.kv.retention import Policies
 from kvtide.kv.retention.dms import DMS
 from kvtide.kv.retention.snapkv import SnapKV
 from kvtide.kv.retention.window import Window
+from kvtide.support.errors import StepMemoryError
 
 VOCAB_SIZE = 24
 LAYOUT = BlockLayout(num_layers=2, num_kv_heads=2, head_dim=4)
@@ -34,7 +36,43 @@ def describe_budget(step, at):
     return b" reads %d" % pages if pages else b""
 
 
-class HeadsBackend(HostPool):
+class Overlapping(HostPool):
+    """Stands for a backend that overlaps, once `overlaps` is set. `starves` says which steps find no memory."""
+
+    num_ahead = 0  # steps that were submitted before the last one's result was taken
+    _untaken = 0
+
+    def starves(self, step):
+        return False
+
+    def submit(self, step):
+        self.num_ahead += self._untaken > 0
+        self._untaken += 1
+        if step.drawn is not None:
+            step = step._replace(tokens=np.where(step.drawn < 0, step.tokens, self._drawn[step.drawn]))
+        self._tokens, outcome = step.tokens, []
+        self._outcome = outcome
+        if not step.draws_later:
+            self.draw(step)
+
+        def result():
+            self._untaken -= 1
+            if outcome[0] is None:
+                raise StepMemoryError("no memory")
+            return outcome[0]
+
+        return SimpleNamespace(result=result)
+
+    def draw(self, step):
+        """A step that starves writes the wrong rows."""
+        starves = self.starves(step)
+        result = self.run(step._replace(tokens=self._tokens + starves))
+        self._outcome.append(None if starves else result)
+        if len(step.draws):
+            self._drawn = result.tokens
+
+
+class HeadsBackend(Overlapping):
     """A row names its head, its token, its position and all that the head held before it, in order."""
 
     weight_bytes = 0

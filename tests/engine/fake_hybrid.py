@@ -26,15 +26,6 @@ MIXES = {
 class HybridBackend(HeadsBackend):
     """A window's row and the state depend on all else that their token has read, and the logits on all of them."""
 
-    num_ahead = 0
-
-    def submit(self, step):
-        if step.drawn is not None:
-            self.num_ahead += 1
-            step = step._replace(tokens=self._last.result().tokens[step.drawn])
-        self._last = super().submit(step)
-        return self._last
-
     def read_context(self, step):
         if self.layout.groups[0].window:
             histories, gates = np.stack([step.tokens, step.positions], axis=1).astype(np.uint32), None

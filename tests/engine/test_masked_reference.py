@@ -77,14 +77,16 @@ def visible(monkeypatch):
     length = len(PROMPT) + NUM_GENERATED - 1
     mask, boundaries = np.tile(np.tri(length, dtype=bool), (4, 1, 1)), iter(range(BUDGET, length, INTERVAL))
 
-    def select(*arguments, select=packing.select):
-        kept, boundary = select(*arguments), next(boundaries)
+    def compact(old, evidence, blocks, compact=packing.Packing.compact):
+        (new, repacking), boundary = compact(old, evidence, blocks), next(boundaries)
+        kept = np.zeros(evidence.shape, bool)
+        kept.flat[repacking.rows] = True
         for head, rows in enumerate(kept):
             positions = np.flatnonzero(mask[head, boundary - 1])
             mask[head, boundary:, positions[~rows[: len(positions)]]] = False
-        return kept
+        return new, repacking
 
-    monkeypatch.setattr(packing, "select", select)
+    monkeypatch.setattr(packing.Packing, "compact", compact)
     return mask
 
 

@@ -1,19 +1,74 @@
-"""The next decoding step is submitted while the last one runs."""
+"""The next step is submitted while the last one runs."""
 
 import pytest
 
+from kvtide.engine.scheduling.costs import StepCosts
+from kvtide.kv.table import CacheOptions
+from kvtide.support.errors import StepMemoryError
 from tests.engine.fake import Client, ask, make_engine, solo, text
+from tests.engine.fake_heads import POLICIES, policies
+
+SAMPLED = {"temperature": 1, "seed": 3}
+
+
+def count_steps(engine):
+    steps, run = [], engine.backend.run
+    engine.backend.run = lambda step: steps.append(step) or run(step)
+    return steps
 
 
 @pytest.mark.parametrize(
-    ("fields", "num_ahead"),
-    [({}, 68), ({"temperature": 1, "seed": 3, "n": 2, "logit_bias": {3: 1}}, 68), ({"frequency_penalty": 1}, 0)],
+    "fields",
+    [{}, SAMPLED | {"n": 2, "logit_bias": {3: 1}}, {"frequency_penalty": 1}, {"prompt_logprobs": 1}],
+    ids=str,
 )
-def test_steps_overlap_unless_a_draw_depends_on_the_one_before(fields, num_ahead):
-    request = ask(text(20), 70, **fields)
-    client = Client(make_engine(overlaps=True)).run(request)
-    assert client.is_right(request)
-    assert client.engine.backend.num_ahead == num_ahead
+@pytest.mark.parametrize("mix", [None, "full+window+state"])
+def test_all_steps_but_the_first_overlap_while_requests_come_and_go(fields, mix):
+    client = Client(make_engine(overlaps=True, max_num_batched_tokens=32, mix=mix))
+    steps, requests = count_steps(client.engine), [ask(text(20), 70, **fields)]
+    requests += [ask(text(10 + 25 * seed, seed), 2 * seed, **fields) for seed in range(4)]
+    for request in requests:
+        client.add(request)
+        client.step(3)
+    client.run()
+    assert client.engine.backend.num_ahead == len(steps) - 1
+    for request in requests:
+        assert client.is_right(request)
+        assert client.deltas[request][0].prompt_logprobs == client.solo(request).deltas[request][0].prompt_logprobs
+
+
+@pytest.mark.parametrize("retention", POLICIES)
+def test_a_sequence_sits_out_a_step_to_be_compacted_and_the_others_go_on(retention):
+    client = Client(make_engine(overlaps=True, policies=policies()))
+    steps, kept = count_steps(client.engine), CacheOptions(retention=retention, budget=96)
+    requests = ask(text(9), 110), ask(text(130, 1), 70, kv_cache=kept)
+    client.run(*requests)
+    assert all(map(client.is_right, requests)) and client.engine.cache.compacted.counts["compactions"] == 4
+    assert client.engine.backend.num_ahead == len(steps) - 1 == 109
+
+
+@pytest.mark.parametrize(("copies", "drafts"), [(False, False), (True, True)])
+def test_a_draft_must_pay_for_the_overlap_that_it_costs(copies, drafts):
+    """The fake clock makes the host's part of a step about as long as the backend's."""
+    client = Client(make_engine(overlaps=True, speculate=8, costs=StepCosts(5e-4, (1e-9,))))
+    request = ask(text(200), 60, **({"logit_bias": {3: 100}} if copies else {"temperature": 50, "seed": 1}))
+    assert client.run(request).is_right(request)
+    assert client.engine.stats.accepted_tokens > 40 if drafts else client.engine.backend.num_ahead >= 55
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_step_without_memory_fails_its_own_requests_and_leaves_no_rows_behind(overlaps):
+    client = Client(make_engine(overlaps=overlaps, max_num_batched_tokens=64))
+    client.engine.backend.starves = lambda step: 64 in step.positions
+    failing, other, again = ask(text(140)), ask(text(30, 1)), ask(text(140))
+    client.add(failing)
+    client.step()
+    client.step(not overlaps)
+    client.run(other)
+    assert [type(delta.error) for delta in client.deltas[failing]] == [StepMemoryError]
+    assert client.engine.cache.blocks.num_free == 64
+    del client.engine.backend.starves
+    assert client.run(again).is_right(again) and client.is_right(other) and client.cached_tokens(again) == 64
 
 
 class SixthIsForced:
@@ -27,12 +82,12 @@ class SixthIsForced:
         return ""
 
 
-def test_no_step_runs_ahead_into_a_token_that_a_reader_forces():
+def test_a_step_that_runs_ahead_draws_the_token_that_a_reader_forces():
     request = ask(text(20), 12)
     request.new_reader = SixthIsForced
     client = Client(make_engine(overlaps=True)).run(request)
     assert client.tokens(request)[5] == 3
-    assert client.engine.backend.num_ahead > 5
+    assert client.engine.backend.num_ahead == 11
 
 
 @pytest.mark.parametrize("ending", ["stop", "abort"])

@@ -13,6 +13,7 @@ from kvtide.kv.retention import NO_POLICIES
 from kvtide.kv.snapshots.layout import SnapshotLayout
 from kvtide.kv.table import CacheOptions
 from kvtide.kv.tiers.base import Item
+from kvtide.support.errors import StepMemoryError
 from tests.engine.fake import VOCAB_SIZE, Client, ask, make_engine, text
 from tests.engine.fake_heads import POLICIES, policies
 from tests.engine.fake_hybrid import MIXES
@@ -43,6 +44,7 @@ configs = st.fixed_dictionaries(
         "max_num_batched_tokens": st.sampled_from([7, 32, 50, 256]),
         "max_num_seqs": st.sampled_from([2, 8]),
         "speculate": st.sampled_from([0, 5]),
+        "overlaps": st.booleans(),
     }
 )
 
@@ -102,6 +104,13 @@ class EngineMachine(RuleBasedStateMachine):
     def pause(self, choice, is_paused):
         self.engine.scheduler.set_paused(pick(self.requests, choice), is_paused)
 
+    @rule(count=st.integers(1, 3))
+    def run_out_of_memory(self, count):
+        self.engine.backend.starves = lambda step: True
+        self.client.step()
+        del self.engine.backend.starves
+        self.client.step(count)
+
     @invariant()
     def every_block_is_accounted_for(self):
         self.engine.check()
@@ -126,6 +135,9 @@ class EngineMachine(RuleBasedStateMachine):
         pass
 
     def check_answer(self, request):
+        if any(delta.error for delta in self.client.deltas[request]):
+            assert isinstance(self.client.deltas[request].pop().error, StepMemoryError)
+            self.aborted.add(request)
         alone = self.client.solo(request)
         for got, expected in zip(self.client.answer(request), alone.answer(request), strict=True):
             assert got == (expected[: len(got)] if request in self.aborted else expected)
@@ -135,9 +147,9 @@ class EngineMachine(RuleBasedStateMachine):
 
 
 class PoolMachine(EngineMachine):
-    @initialize(config=configs, prefix_caching=st.sampled_from([True, True, False]), overlaps=st.booleans())
-    def start(self, config, prefix_caching, overlaps):
-        config = self.sized(config | {"overlaps": overlaps})
+    @initialize(config=configs, prefix_caching=st.sampled_from([True, True, False]))
+    def start(self, config, prefix_caching):
+        config = self.sized(config)
         self.begin(Client(make_engine(prefix_caching=prefix_caching, policies=self.policies, **config)))
 
 

@@ -38,8 +38,8 @@ class AbsentDriver:
 
 
 class HollowStream(InlineStream):
-    def upload(self, array):
-        return super().upload(array).to("meta")
+    def upload(self, array, into=None):
+        return super().upload(array, into).to("meta")
 
 
 class HollowDevice(Device):

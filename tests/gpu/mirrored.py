@@ -26,7 +26,7 @@ class MirroredBackend:
 
     @property
     def blocks(self):
-        names = "copy_blocks", "move_rows", "read_block", "write_block"
+        names = "copy_blocks", "repack", "read_block", "write_block"
         return SimpleNamespace(**{name: self._mirroring()(getattr(self._backend.blocks, name)) for name in names})
 
     def submit(self, step):

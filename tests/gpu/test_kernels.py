@@ -50,6 +50,7 @@ INTERPRETED = [
     *(f"a convolution in float32, {taps} taps" for taps in (2, 4)),
     *(f"{kind} in float32, odd" for kind in ("the delta rule", "Mamba-2")),
     *(f"squeezing to {bits} bits, odd heads" for bits in (8, 4)),
+    *(f"sampling {kind}" for kind in ("with every option", "from extreme logits", "in any batch")),
     "copies to and from host memory",
     "a sequence out of range, in graphs and a step ahead",
     "a read budget, int4, odd latent heads",
@@ -65,8 +66,8 @@ INTERPRETED = [
 COMPILED = [
     "sm_80,hybrid,float16",
     "sm_90,hybrid,float16",
-    "sm_80,narrow,k8v4,_store,_attend,_move",
-    "sm_90,narrow,int4,_store,_attend,_observe,_move,_sketch,_score_pages",
+    "sm_80,narrow,k8v4,_store,_attend,_repack",
+    "sm_90,narrow,int4,_store,_attend,_observe,_repack,_sketch,_score_pages",
     "sm_90,256,float16,_attend",
     "sm_90,512,int8,_attend",
     "sm_80,latent,int4,_attend",
@@ -135,7 +136,7 @@ def test_the_warm_up_reaches_every_kernel(compiled):
 def test_no_masked_load_of_narrow_numbers_has_a_filler_but_zero(compiled):
     """Triton sign-extends the filler to a word, which is then wrong for the numbers packed beside it."""
     assert {float(filler) for kernel in compiled for filler in kernel["narrow_fillers"]} == {0}
-    in_moves = {filler for kernel in compiled if kernel["name"] == "_move" for filler in kernel["load_fillers"]}
+    in_moves = {filler for kernel in compiled if kernel["name"] == "_repack" for filler in kernel["load_fillers"]}
     assert in_moves == {"0x0"}
 
 

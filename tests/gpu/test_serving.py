@@ -136,11 +136,11 @@ def ahead(monkeypatch):
     return steps
 
 
-@pytest.mark.parametrize(("penalty", "is_ahead"), [(1, True), (1.3, False)])
-def test_auto_takes_a_gpu_and_decodes_forks_a_step_ahead_unless_penalized(tiny_model, gpu, ahead, penalty, is_ahead):
+@pytest.mark.parametrize("penalty", [1, 1.3])
+def test_auto_takes_a_gpu_and_decodes_forks_a_step_ahead(tiny_model, gpu, ahead, penalty):
     with on_gpu(tiny_model) as runtime:
         outputs = generate(runtime, prompt(50), prompt(20), n=2, max_tokens=40, repetition_penalty=penalty, top_p=0.9)
-    assert len(ahead) >= 30 if is_ahead else not ahead
+    assert len(ahead) >= 30
     assert_true_to(tiny_model, outputs)
 
 
@@ -150,7 +150,13 @@ def converse(engine, jobs):
     while prompts or engine.has_work:
         while prompts and len(running) < 2:
             stops = range(0, VOCAB_SIZE, 8)
-            params = SamplingParams(max_tokens=14, logprobs=0, seed=len(prompts), stop_token_ids=list(stops))
+            params = SamplingParams(
+                max_tokens=14,
+                logprobs=0,
+                seed=len(prompts),
+                stop_token_ids=list(stops),
+                presence_penalty=len(prompts) % 3,
+            )
             running[request := Request(prompts.pop(), params)] = answers[len(prompts)] = []
             engine.add(request)
         for delta in engine.step():

@@ -72,6 +72,7 @@ class Rig(Client):
         self.held = set()
         self.tiers = tiers
         backend = make_backend(num_blocks, policies, mix)
+        backend.overlaps = config.pop("overlaps", False)
         self._run_step, backend.run = backend.run, self._run_timed
         self.offloader = Offloader(
             tiers,

@@ -42,8 +42,8 @@ def stages(schedule, evidence, count=6, num_heads=NUM_HEADS):
         before, known = positions(schedule.budget), packing.new_evidence()
         known[:] = evidence(rng, known.shape)
         known[np.arange(known.shape[1]) >= schedule.budget + packing.surplus[:, None]] = 0
-        packing, moves = packing.compact(known, np.array(blocks) * len(packing.counts))
-        for source, target in zip(*moves, strict=True):
+        packing, repacking = packing.compact(known, np.array(blocks) * len(packing.counts))
+        for source, target in zip(*repacking.moves(), strict=True):
             pool[target] = pool[source]
         for block in blocks[schedule.num_packed :]:  # these have gone back to the pool
             pool.reshape(2 * schedule.num_blocks, -1)[block] = -1

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.contract.backend import Pending
-from kvtide.contract.blocks import BlockStore, Saver
+from kvtide.contract.blocks import BlockStore, Repacking, Saver
 from kvtide.contract.layout import CacheLayout
 from kvtide.contract.pages import Pages
 from kvtide.contract.step import Longs, Step, StepResult
@@ -45,10 +45,17 @@ class HostPool:
     def submit(self, step: Step) -> Pending:
         return Finished(self.run(step))
 
+    def draw(self, step: Step) -> None:
+        raise NotImplementedError
+
     def run(self, step: Step) -> StepResult:
         raise NotImplementedError
 
+    def repack(self, repacking: Repacking) -> None:
+        self.move_rows(*repacking.moves())
+
     def move_rows(self, sources: Longs, targets: Longs) -> None:
+        """The targets must differ, and none may be a later move's source."""
         self.pages[0].move(self.pool, sources, targets)
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:

@@ -66,7 +66,7 @@ class ReferenceBackend(HostPool):
 
 
 class _Head(NamedTuple):
-    """One KV head of one sequence in one layer. Slots and rows are addresses, as in `move_rows`."""
+    """One KV head of one sequence in one layer. Slots and rows are addresses, as in `Repacking.moves`."""
 
     sequence: int
     tokens: slice

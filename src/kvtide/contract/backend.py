@@ -11,7 +11,10 @@ from kvtide.contract.step import Floats, Step, StepResult
 
 class Pending(Protocol):
     def result(self) -> StepResult:
-        """Wait for the step. Call it once."""
+        """Wait for the step. Call it once.
+
+        After a StepMemoryError, all that the step was to write is undefined, its draws included, and nothing else.
+        """
 
 
 class Backend(Protocol):
@@ -27,7 +30,7 @@ class Backend(Protocol):
 
     @property
     def overlaps(self) -> bool:
-        """Whether `submit` returns before the step is done. Only then may a step have `drawn`."""
+        """Whether `submit` returns before the step is done. Only then may a step have `drawn` or `draws_later`."""
 
     @property
     def budget_obstacle(self) -> str | None:
@@ -45,3 +48,6 @@ class Backend(Protocol):
 
     def submit(self, step: Step) -> Pending:
         """Steps run in the order of these calls. The step's arrays must not change until its result is taken."""
+
+    def draw(self, step: Step) -> None:
+        """The last step had `draws_later`, and here it is again with its draws, edits and masks."""

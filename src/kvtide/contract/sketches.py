@@ -9,7 +9,7 @@ A token then attends to the rows of those pages as they are stored, and to no ot
 A sketch is a function of one full page's keys, as `Pages.read` gives them. Under latent attention a key is the whole
 row, keys and then values. Sketches belong to the backend, in any arrangement, and never leave it. It may make one at
 any time between the page's last write and the first token that needs it, which may come in the same step. Every write
-makes a sketch stale: a step's, and that of `copy_blocks`, `move_rows`, `write_block` or `SavedBlock.restore`.
+makes a sketch stale: a step's, and that of `copy_blocks`, `repack`, `write_block` or `SavedBlock.restore`.
 
 A backend may round queries and scores coarsely, and so break near ties in its own way. Its choice must still depend on
 nothing but the token's queries and its sequence's rows.

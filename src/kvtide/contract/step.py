@@ -114,8 +114,8 @@ class Step(NamedTuple):
     masks: Masks | None = None
     wants_gates: bool = False  # needs Backend.load_gates
     wants_logits: bool = False
-    # [T] into the draws of the step submitted just before: token t is the one that draw `drawn[t]` chooses, whatever
-    # `tokens` holds. So a decoding step can be queued while the last one runs. It needs Backend.overlaps.
+    # [T] into the draws of the latest step that had any: token t is the one that draw `drawn[t]` chooses, whatever
+    # `tokens` holds, unless that is -1. So a step can be queued while the last one runs. It needs Backend.overlaps.
     drawn: Ints | None = None
     further_rows: Sequence[Rows] = ()  # for each group after the first
     states: States | None = None  # if the model has any
@@ -123,6 +123,9 @@ class Step(NamedTuple):
     # Increasing: empty blocks of the pool, in which the backend may keep copies of the overflow's pages. It may count
     # on a copy for as long as every step names its block, and nothing else writes there.
     spare_blocks: Sequence[int] = ()
+    # Its draws say only whose logits they need, and `Backend.draw` brings the rest. It needs Backend.overlaps.
+    draws_later: bool = False
+    listed_blocks: Sequence[int] = ()  # if given, these have all pages of the page lists, which spares a search
 
 
 class OverflowReads(NamedTuple):

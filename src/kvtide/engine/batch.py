@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,10 +79,10 @@ class Batch:
     """A chunk's draws come in this order: its scored prompt tokens, its next token, and one after each draft.
     A chunk with `logprob_token_ids` has no drafts, and in their place a draw that reports on each of those.
 
-    With `drawn`, each chunk is the token that this draw of the step under way will choose.
+    `drawing` has the sequences whose chunk starts with a token that the running step chooses, each with that draw.
     """
 
-    def __init__(self, chunks: list[Chunk[Sequence]], drawn: list[int] | None = None) -> None:
+    def __init__(self, chunks: list[Chunk[Sequence]], drawing: Mapping[Sequence, int] | None = None) -> None:
         self.chunks = chunks
         self.num_scored: list[int] = []  # for each chunk
         self.first_tokens: list[int] = []  # likewise, into the step's tokens
@@ -95,22 +96,29 @@ class Batch:
         groups: defaultdict[int, _Rows] = defaultdict(_Rows)
         states, budgets = _States(), _Budgets()
         page_lists: list[PageLists] = []
+        listed_blocks: list[int] = []
         wants_gates = wants_logits = False
-        is_ahead = drawn is not None
+        drawn: dict[int, int] = {}  # by token
+        draws_later = bool(drawing and any(one in drawing and one.reads_last_token for one, _, _ in chunks))
         for sequence, num_known, draft in chunks:
             kv = sequence.kv
-            blocks, first_row = kv.table.blocks, kv.table.num_computed + is_ahead
+            blocks, first_row = kv.table.blocks, kv.table.num_computed + kv.num_ahead
             rows = range(first_row, first_row + num_known + len(draft))
             start = first_row + kv.table.num_dropped
             known_end, span = start + num_known, range(start, start + len(rows))
             self.first_tokens.append(len(tokens))
             self.first_draws.append(len(self._draws))
             offset = len(tokens) - start  # from a position to its place in the batch
-            tokens += [0] if is_ahead else sequence.tokens[start:known_end]
+            if drawing and sequence in drawing:
+                drawn[len(tokens)] = drawing[sequence]
+                tokens.append(0)
+            else:
+                tokens += sequence.tokens[start:known_end]
             tokens += draft
             positions += span
             if lists := None if kv.is_dense else kv.page_lists(len(token_counts), rows):
                 page_lists.append(lists)
+                listed_blocks += blocks
             if blocks:
                 groups[0].add(blocks, rows, is_listed=bool(lists))
             if trail := kv.trail:
@@ -125,10 +133,7 @@ class Batch:
             wants_logits |= bool(sequence.group.request.forced)
             self.num_scored.append(self._score_prompt(sequence, span, offset) if start < sequence.prompt_len else 0)
             if known_end >= len(sequence.tokens) and sequence.params.max_tokens != 0:
-                self._draw(sequence, known_end - 1, offset, edits := sequence.edits)
-                for count, token in enumerate(draft, 1):
-                    edits = edits and edits.assuming(token)
-                    self._draw(sequence, known_end - 1 + count, offset, edits, count)
+                self._draw_all(sequence, draft, known_end - 1, offset, None if draws_later else sequence.edits)
         first, *further = (groups[part].finish() for part in range(len(groups)))
         self.step = Step(
             np.array(tokens, np.int32),
@@ -137,23 +142,52 @@ class Batch:
             np.array(token_counts, np.int32),
             first.row_counts,
             first.block_tables,
-            np.array(self._draws, DRAW),
-            np.concatenate(self._edits, dtype=EDIT) if self._edits else _NO_EDITS,
+            *self._finish_draws(),
             page_lists=page_lists,
             further_rows=further,
             states=states.finish(),
             read_budgets=budgets.finish(len(tokens)),
             wants_gates=wants_gates,
             wants_logits=wants_logits,
-            drawn=np.array(drawn, np.int32) if is_ahead else None,
+            drawn=np.array([drawn.get(at, -1) for at in range(len(tokens))], np.int32) if drawn else None,
             masks=Masks(np.array([*self._masks], np.int32), np.stack([*self._masks.values()])) if self._masks else None,
+            draws_later=draws_later,
+            listed_blocks=listed_blocks,
         )
+
+    def with_draws(self) -> Step:
+        """For a step with `draws_later`, once the one before it is recorded."""
+        planned, positions, self._draws = self._draws, self.step.positions.tolist(), []
+        ends = [*self.first_draws[1:], len(planned)]
+        for (sequence, num_known, draft), first_token, first, num_scored, end in zip(
+            self.chunks, self.first_tokens, self.first_draws, self.num_scored, ends, strict=True
+        ):
+            self._draws += planned[first : first + num_scored]
+            if first + num_scored < end:
+                start = positions[first_token]
+                self._draw_all(sequence, draft, start + num_known - 1, first_token - start, sequence.edits)
+        draws, edits = self._finish_draws()
+        return self.step._replace(draws=draws, edits=edits, draws_later=False)
+
+    def _finish_draws(self) -> tuple[NDArray[np.void], NDArray[np.void]]:
+        if not self._edits:
+            return np.array(self._draws, DRAW), _NO_EDITS
+        # As records, NumPy would compare the fields of each.
+        return np.array(self._draws, DRAW), np.concatenate([each.view(np.int32) for each in self._edits]).view(EDIT)
+
+    def _draw_all(
+        self, sequence: Sequence, draft: list[int], position: int, offset: int, edits: LogitEdits | None
+    ) -> None:
+        self._draw(sequence, position, offset, edits)
+        for count, token in enumerate(draft, 1):
+            edits = edits and edits.assuming(token)
+            self._draw(sequence, position + count, offset, edits, count)
 
     def _score_prompt(self, sequence: Sequence, span: range, offset: int) -> int:
         first, num_logprobs = sequence.group.first_unscored, sequence.params.prompt_logprobs
         if first is None or num_logprobs is None:
             return 0
-        positions = range(first, min(span.stop, sequence.prompt_len - 1))
+        positions = range(max(first, span.start), min(span.stop, sequence.prompt_len - 1))
         self._draws += [(offset + at, sequence.tokens[at + 1], num_logprobs, 0, 0, 1, 0, 0, 0) for at in positions]
         return len(positions)
 

@@ -3,6 +3,8 @@
 import itertools
 import math
 import random
+import statistics
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
 
@@ -23,8 +25,12 @@ from kvtide.engine.speculation.speculator import Speculator
 from kvtide.engine.validation import validate
 from kvtide.kv.cache import KVCache
 from kvtide.kv.table import CacheOptions
-from kvtide.support.errors import KVRangeError, KvtideError
+from kvtide.support.errors import KVRangeError, KvtideError, StepMemoryError
 from kvtide.telemetry.meter import Meter
+
+_STALLS_KEPT = 5
+
+_Submitted = tuple[Batch, Pending]
 
 
 class Engine:
@@ -43,8 +49,9 @@ class Engine:
         self._speculator = Speculator(config.speculate, has_history=cache.blocks.prefix_caching)
         self._arrivals = itertools.count()
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
-        self._ahead: tuple[Batch, Pending] | None = None  # the next step, if it is under way already
+        self._ahead: _Submitted | None = None  # the next step, if it is under way already
         self._step_start = 0.0  # by the cache's clock
+        self._stalls = deque([0.0], _STALLS_KEPT)  # the latest times from one step's result to the next submission
 
     @property
     def has_work(self) -> bool:
@@ -105,27 +112,14 @@ class Engine:
 
     def step(self) -> list[Delta]:
         self.meter.begin_step()
+        if self.backend.overlaps:
+            return self._step_overlapping()
         deltas: list[Delta] = []
-        if self._ahead:
-            batch, pending = self._ahead
-        else:
-            self._step_start = self.cache.blocks.clock()
-            if not (chunks := self._schedule(deltas)):
-                return deltas
-            batch = Batch(chunks)
-            if spare := self.cache.blocks.spare_blocks():
-                batch.step = batch.step._replace(spare_blocks=spare)
-            self.meter.lap("prepare")
-            pending = self.backend.submit(batch.step)
-        self._ahead = self._submit_next(batch) if self.backend.overlaps else None
-        result = pending.result()
-        self.meter.count_model(batch.step, result)
-        deltas += self._hand_out(batch, result)
-        self._update_gauges()
-        self.meter.end_step(batch.step)
-        # A step that was submitted ahead costs the time from the end of the one before it to its own.
-        start, self._step_start = self._step_start, self.cache.blocks.clock()
-        self.scheduler.estimator.observe(Work.of(batch.step), self._step_start - start)
+        start = self.cache.blocks.clock()
+        if chunks := self._schedule(deltas):
+            batch, pending = self._submit(chunks)
+            if self._take_result(batch, pending, deltas):
+                self.scheduler.estimator.observe(Work.of(batch.step), self.cache.blocks.clock() - start)
         return deltas
 
     def reset_cache(self, tenant: str, *, tiers: bool) -> tuple[int, list[Future[int]]]:
@@ -158,7 +152,7 @@ class Engine:
         ends = () if request.params.ignore_eos and not request.grammar else self.config.eos_token_ids
         return frozenset(token for token in ends if token < self.config.vocab_size)
 
-    def _schedule(self, deltas: list[Delta]) -> list[Chunk[Sequence]]:
+    def _schedule(self, deltas: list[Delta], stall: float = 0, *, is_ahead: bool = False) -> list[Chunk[Sequence]]:
         """`deltas` gets those of the requests that fail."""
         if self._masker.is_busy:
             self._masker.collect()
@@ -168,7 +162,9 @@ class Engine:
             failed = (one for one in (*shares.waiting, *shares.running) if one.kv.table in failures)
             deltas += self._fail({one.group.request: failures[one.kv.table] for one in failed})
             failures.clear()
-        chunks = self.scheduler.schedule()
+        chunks = self.scheduler.schedule(stall)
+        if is_ahead and not chunks:
+            return chunks
         if chunks or deltas or self._masker.is_busy:
             self.pause = 0 if chunks or deltas else PATIENCE_SECONDS / 4
         else:
@@ -180,19 +176,73 @@ class Engine:
             self.meter.lap("schedule")
         return chunks
 
-    def _submit_next(self, batch: Batch) -> tuple[Batch, Pending] | None:
-        """If all runners only decode and nothing else is due, the next step need not wait for this one's tokens."""
-        if not self.scheduler.is_settled or not len(batch.step.tokens) == len(batch.chunks) == len(
-            self.scheduler.running
-        ):
-            return None
-        for sequence in self.scheduler.running:
-            goes_on = sequence.num_pending == 1 and len(sequence.tokens) + 1 < sequence.group.max_len
-            is_plain = sequence.can_run_ahead and sequence.kv.is_dense and not sequence.drafter
-            if not (goes_on and is_plain and sequence.num_unforced > 1 and self.cache.reserve(sequence.kv, 2) == 2):
-                return None
-        following = Batch(batch.chunks, batch.first_draws)
-        return following, self.backend.submit(following.step)
+    def _submit(self, chunks: list[Chunk[Sequence]], drawing: Mapping[Sequence, int] | None = None) -> _Submitted:
+        batch = Batch(chunks, drawing)
+        if spare := self.cache.blocks.spare_blocks():
+            batch.step = batch.step._replace(spare_blocks=spare)
+        self.meter.lap("prepare")
+        return batch, self.backend.submit(batch.step)
+
+    def _take_result(self, batch: Batch, pending: Pending, deltas: list[Delta], started: float | None = None) -> bool:
+        """False if the step has failed. Nothing of it is recorded then, so none of its rows can be found again."""
+        try:
+            result = pending.result()
+        except StepMemoryError as error:
+            deltas += self._fail({one.group.request: error for one, _, _ in batch.chunks if one.is_running})
+            return False
+        self.meter.count_model(batch.step, result, started)
+        deltas += self._hand_out(batch, result)
+        self._update_gauges()
+        self.meter.end_step(batch.step)
+        return True
+
+    def _step_overlapping(self) -> list[Delta]:
+        """The next step is submitted before this one's result is waited for.
+
+        host     | plan 2 |  wait  | record 1, plan 3 |  wait  | record 2, plan 4 |
+        backend  |     step 1      |          step 2           |      step 3 ...
+        """
+        deltas: list[Delta] = []
+        clock, stall = self.cache.blocks.clock, statistics.median_low(self._stalls)
+        if not self._ahead:
+            if not (chunks := self._schedule(deltas, stall)):
+                return deltas
+            self._step_start, self._ahead = clock(), self._submit(chunks)
+        batch, pending = self._ahead
+        planning = clock()
+        self._ahead = self._submit_next(batch, deltas, stall)
+        planned, start = clock(), self._step_start
+        has_run = self._take_result(batch, pending, deltas, start)
+        if self._ahead and self._ahead[0].step.draws_later:
+            self.backend.draw(self._ahead[0].with_draws())
+        # The next step begins as this one ends, and the host's time is in neither unless it keeps the backend waiting.
+        end = self._step_start = self.meter.model_end if has_run else clock()
+        if self._ahead:
+            self._stalls.append(planned - planning + clock() - end)
+        if has_run:
+            self.scheduler.estimator.observe(Work.of(batch.step), end - start)
+        return deltas
+
+    def _submit_next(self, batch: Batch, deltas: list[Delta], stall: float) -> _Submitted | None:
+        """None if the running step must end first: drafts decide where the next starts, and tokens its masks."""
+        drawing = {}
+        try:
+            for (sequence, num_known, draft), first_draw, num_scored in zip(
+                batch.chunks, batch.first_draws, batch.num_scored, strict=True
+            ):
+                if sequence.is_running:
+                    sequence.kv.num_ahead = num_known
+                    if sequence.is_drawing:
+                        drawing[sequence] = first_draw + num_scored
+                        if draft or sequence.guide:
+                            return None
+                elif sequence in sequence.group.unfinished:  # were it admitted again, it would take this step's result
+                    return None
+            chunks = self._schedule(deltas, stall, is_ahead=True)
+            return self._submit(chunks, drawing) if chunks else None
+        finally:
+            for chunk in batch.chunks:
+                chunk.sequence.kv.num_ahead = 0
 
     def _hand_out(self, batch: Batch, result: StepResult) -> list[Delta]:
         """A sequence may have ended since the step was submitted."""

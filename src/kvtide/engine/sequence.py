@@ -1,5 +1,6 @@
 """The engine's state for a request and for each of its samples."""
 
+import math
 import sys
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -49,14 +50,13 @@ class Sequence:
         self.tokens = kv.tokens
         self.params = params
         self.prompt_len = len(request.prompt)
+        self._last_computed = max(self.prompt_len, group.max_len - 1)  # the last token is only drawn
         self.rank = (*call.rank, group.arrival, index)
         self.seed = splitmix64(group.seed, index)
         self.edits = edits
         self.reader = request.new_reader() if request.new_reader else None
         self.text = self.reader or (request.new_text_stream() if request.new_text_stream else None)
         self.guide = Guide(request.grammar) if request.grammar else None
-        # Whether it can draw a token before the one ahead of it is known: penalties and masks depend on that one.
-        self.can_run_ahead = not (has_penalties(params) or request.grammar or request.forced)
         self.drafter: Drafter | None = None
         self._least_odds = 0.5  # that paid in its last step
         self.is_running = False
@@ -66,7 +66,18 @@ class Sequence:
     @property
     def num_pending(self) -> int:
         table = self.kv.table
-        return len(self.tokens) - table.num_computed - table.num_dropped
+        return len(self.tokens) - table.num_computed - table.num_dropped - self.kv.num_ahead or 1
+
+    @property
+    def is_drawing(self) -> bool:
+        """Whether the running step draws its next token, which then counts as pending."""
+        kv = self.kv
+        return kv.num_ahead > 0 and kv.num_computed + kv.num_ahead == len(self.tokens)
+
+    @property
+    def reads_last_token(self) -> bool:
+        """Whether it must know a token to say how the one after that is drawn."""
+        return has_penalties(self.params) or self.num_unforced < 2
 
     @property
     def num_uncached(self) -> int:
@@ -74,7 +85,7 @@ class Sequence:
 
     @property
     def num_computed(self) -> int:
-        return self.kv.num_computed
+        return self.kv.num_computed + self.kv.num_ahead
 
     @property
     def num_drawn(self) -> int:
@@ -89,9 +100,12 @@ class Sequence:
 
     @property
     def num_ready(self) -> int:
-        if self.kv.is_resuming or (self.guide and self.guide.masks is None):
+        kv = self.kv
+        if kv.is_resuming or (self.guide and self.guide.masks is None):
             return 0
-        return 1 if self.num_pending == 1 else self.kv.group.computable(self.kv)
+        if kv.num_ahead and (kv.is_at_boundary or kv.num_computed + kv.num_ahead >= self._last_computed):
+            return 0
+        return 1 if self.num_pending == 1 else max(0, kv.group.computable(kv) - kv.num_ahead)
 
     @property
     def forced_token(self) -> int | None:
@@ -112,6 +126,8 @@ class Sequence:
         most = min(self.drafter.max_tokens, self.kv.max_draft, room)
         if self.kv.recomputes_drafts:  # a reply that ended beyond the boundary would leave no snapshot there
             most = min(most, BLOCK_TOKENS - 1 - len(self.tokens) % BLOCK_TOKENS)
+        if self.is_drawing:  # recording the running step takes back the blocks beyond its token
+            most = min(most - 1, BLOCK_TOKENS - 1 - len(self.tokens) % BLOCK_TOKENS)
         return max(0, min(most, self.edits.max_draft) if self.edits else most)
 
     def guess(self, least_odds: float) -> Guess:
@@ -126,6 +142,8 @@ class Sequence:
         """Without regard to its grammar."""
         if not self.drafter or not (guess := self.drafter.guess(self._least_odds)).tokens:
             return NO_GUESS
+        if self.is_drawing:  # the first is a guess at that draw
+            guess = Guess(guess.tokens[1:], [math.prod(guess.odds[:2]), *guess.odds[2:]])
         tokens = [*takewhile(lambda token: not self._ends_it(token), guess.tokens[: self.max_draft])]
         return Guess(tokens, guess.odds[: len(tokens)])
 

@@ -140,6 +140,7 @@ class KVCache:
 
     def reserve(self, allocation: Allocation, num_known: int, num_guessed: int = 0) -> int:
         """Prepare a step of these tokens. Returns for how many there is room: all, or only known ones."""
+        num_known += allocation.num_ahead
         trail, count = allocation.trail, num_known + num_guessed
         if trail and (room := trail.reserve(count, self._spare)) < count:
             num_known = count = min(num_known, room)
@@ -147,7 +148,7 @@ class KVCache:
             count = min(num_known, len(allocation.tokens) - allocation.num_computed)
         if trail:
             trail.plan(min(num_known, count), self._spare)
-        return count
+        return count - allocation.num_ahead
 
     def advance(self, allocation: Allocation, num_known: int, num_accepted: int, gates: Floats | None) -> None:
         """Record a step, given the position after its known tokens, and how many of its guesses were right."""

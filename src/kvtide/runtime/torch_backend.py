@@ -49,11 +49,8 @@ class TorchBuilder:
         self._wanted, self._device = wanted, device
         self._dtype = choose_dtype(settings.dtype, wanted.checkpoint, device)
         self._threads = None if device.is_gpu else settings.threads or host.usable_threads()
-        graph_tokens = min(
-            settings.max_num_seqs * (1 + settings.speculate), settings.max_num_batched_tokens, MAX_TOKENS
-        )
         self._options = Options(
-            graph_tokens=graph_tokens * device.is_gpu,
+            graph_tokens=min(settings.max_num_batched_tokens, MAX_TOKENS) * device.is_gpu,
             overflow_blocks=size_overflow(settings, layout, 0, wanted.max_model_len),
             has_sketches=bool(settings.kv_read_budget),
         )

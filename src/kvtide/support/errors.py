@@ -32,6 +32,10 @@ class KVRangeError(KvtideError):
         )
 
 
+class StepMemoryError(KvtideError):
+    """A step found no memory to work in. Its requests fail, and others go on."""
+
+
 class EngineDeadError(KvtideError):
     """The engine has stopped and will answer nothing more."""
 

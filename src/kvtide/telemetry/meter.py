@@ -43,6 +43,7 @@ class Meter:
         self._timeline: Timeline | None = None
         self._began = self._now = 0.0
         self._lap_clock = 0.0  # by the cache's clock, which a simulation sets
+        self.model_end = 0.0  # likewise: when the last result came
         self._laps: list[tuple[Phase, float, float]] = []  # of this step, if there is a timeline
         self._loading: list[Trace] = []  # those that have waited for a tier since the last schedule
         self._loading_since = 0.0
@@ -89,13 +90,14 @@ class Meter:
                 self._loading.append(request.trace)
             if num_tokens and request.trace.started_at is None:
                 self._count_start(request, kv, now)
-            if kv.computed_before and (lost := kv.computed_before - kv.num_computed) > 0:
+            if kv.computed_before and (lost := kv.computed_before - kv.num_computed - kv.num_ahead) > 0:
                 self.stats.recomputed_after_preemption += min(lost, num_tokens)
 
-    def count_model(self, step: Step, result: StepResult) -> None:
-        """The step's result has just come."""
-        count, seconds = len(step.tokens), self._blocks.clock() - self._lap_clock
+    def count_model(self, step: Step, result: StepResult, started: float | None = None) -> None:
+        """The step's result has just come. By the cache's clock, it `started` then or else at the last lap."""
+        count, seconds = len(step.tokens), self._blocks.clock() - (self._lap_clock if started is None else started)
         self.lap("model")
+        self.model_end = self._lap_clock
         self.stats.computed_tokens += count
         if step.read_budgets:
             self.stats.budget.count(step.positions, step.read_budgets.pages, result.overflow_reads)

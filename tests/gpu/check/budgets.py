@@ -16,7 +16,7 @@ from kvtide.contract import sketches
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.step import ReadBudgets
 from tests.gpu.check.kernels import LAYER, SHAPES
-from tests.gpu.check.rig import FORMATS, TINY, make_heads, make_pages, make_step, vary
+from tests.gpu.check.rig import FORMATS, TINY, make_heads, make_pages, make_repacking, make_step, vary
 from tests.gpu.check.steps import Pair
 
 NEAR_TIE = 0.98  # rounding may swap two pages whose shares are closer than this
@@ -166,13 +166,13 @@ def check_staleness(device):
     loud = np.roll(pool.read_block(11) * np.float16(4), 1, axis=1)
     pair.check(step)
     saved = pool.save_block(BlockBuffer(device, pool.layout, 1), 4, 0), pool.read_block(4)
-    rows = np.arange(2 * BLOCK_TOKENS)
+    repacking = make_repacking([[20], [21]], [range(BLOCK_TOKENS)] * 2, [[4], [5]])
     pair.tolerance *= 2
     for write in (
         lambda blocks: blocks.write_block(4, loud),
         lambda blocks: blocks.copy_blocks([(4, 10), (4, 3)]),
         lambda blocks: saved[0].restore(4) if blocks is pool else blocks.write_block(4, saved[1]),
-        lambda blocks: blocks.move_rows(rows + 10 * len(rows), rows + 2 * len(rows)) or blocks.copy_blocks([(9, 3)]),
+        lambda blocks: blocks.repack(repacking) or blocks.copy_blocks([(9, 3)]),
     ):
         for backend in (pair.backend, pair.reference):
             write(backend.blocks)

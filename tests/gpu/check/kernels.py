@@ -14,7 +14,7 @@ from kvtide.backends.torch.operands import Rope, Site
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.step import NO_BLOCK, PageLists
 from kvtide.models.layers import LatentSpec, RopeSpec
-from tests.gpu.check.rig import FORMATS, TINY, make_heads, make_pages, make_step, vary
+from tests.gpu.check.rig import FORMATS, TINY, make_heads, make_pages, make_repacking, make_step, vary
 
 _TWO_LAYERS = vary(TINY, num_layers=2, served_positions=1)  # so that their windows do not part them
 _LATENT = {"num_kv_heads": 1, "latent": LatentSpec(0, 0, 0, 0, None), "score_scale": 0.04}
@@ -175,12 +175,14 @@ def check_range(device, config, page_format):
 def check_moves(device, config, page_format):
     heads = make_heads(config, *make_pages(config, page_format), device)
     random, layout = np.random.default_rng(0), heads.pages.layout
-    pool = random.integers(256, size=(6, layout.page_bytes), dtype=np.uint8)
-    addresses = random.permutation(6 * BLOCK_TOKENS)
-    sources, targets = addresses[40:140], addresses[:100]  # most targets are an earlier move's source
+    pool = random.integers(256, size=(8, layout.page_bytes), dtype=np.uint8)
+    # Two heads pack their own pages, one from a row with fine codes on. Then one takes the page that the other gave up.
+    kept = [np.r_[1, np.sort(random.choice(np.arange(4, 4 * BLOCK_TOKENS), size - 1, False))] for size in (32, 96)]
+    repacking = make_repacking([[5, 2, 7, 0], [1, 6, 3, 4]], kept, [[5], [1, 6, 2]])
+    repacking = repacking._replace(runs=np.int32([[[0, 1], [1, 3]], [[1, 1], [3, 4]]]))
     moved = _send(device, pool)
-    device.kernels.move_rows(moved, _send(device, sources), _send(device, targets), heads)
-    heads.pages.move(pool.view(np.float16), sources, targets)
+    device.kernels.repack(moved, *(_send(device, each) for each in repacking), heads)
+    heads.pages.move(pool.view(np.float16), *repacking.moves())
     assert_array_equal(moved.cpu().numpy(), pool)
 
 

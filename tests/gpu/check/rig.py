@@ -11,6 +11,7 @@ from kvtide.backends.torch.devices.opening import open_device
 from kvtide.backends.torch.model import Model, read_weights
 from kvtide.backends.torch.operands import Heads
 from kvtide.backends.torch.tiles import Tiles
+from kvtide.contract.blocks import Repacking
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import ChannelStats, Pages
 from kvtide.contract.step import DRAW, EDIT, Step
@@ -158,3 +159,15 @@ def make_step(sequences, computed, tables, **draw):
     new = [tokens[start:] for tokens, start in zip(sequences, computed, strict=True)]
     arrays = *map(np.concatenate, (new, rows, slots)), counts, [*map(len, sequences)], np.concatenate(tables)
     return Step(*(np.array(array, np.int32) for array in arrays), draws, np.empty(0, EDIT))
+
+
+def make_repacking(sources, kept, targets):
+    """For each head: its pages, the rows that stay, and the pages that those fill. The last row fills the rest."""
+    sizes = [blocks_for(len(rows)) for rows in kept]
+    firsts, ends = np.cumsum([0, *map(len, sources)]) * BLOCK_TOKENS, np.cumsum(sizes)
+    rows = [
+        first + np.pad(own, (0, -len(own) % BLOCK_TOKENS), "edge") for first, own in zip(firsts, kept, strict=False)
+    ]
+    filled = [pages[:size] for pages, size in zip(targets, sizes, strict=True)]
+    sources, rows, filled = (np.concatenate(each).astype(np.int32) for each in (sources, rows, filled))
+    return Repacking(sources, rows.reshape(-1, BLOCK_TOKENS), filled, np.int32([np.stack([ends - sizes, ends], 1)]))

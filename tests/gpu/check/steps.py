@@ -8,15 +8,13 @@ import numpy as np
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from kvtide.backends import reference_sampling
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.reference import ReferenceBackend
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.blocks.pool import Uses
-from kvtide.backends.torch.sampling import sample
 from kvtide.contract.blocks import HEADROOM
-from kvtide.contract.step import DRAW, EDIT, Masks, Step
+from kvtide.contract.step import Masks
 from kvtide.models.layers import ExpertsSpec, LayerSpec
 from tests.gpu.check.rig import FORMATS, TINY, RandomCheckpoint, make_pages, make_step, small_model, vary
 
@@ -36,7 +34,6 @@ def checks(device):
         yield f"a ragged batch in {str(dtype).removeprefix('torch.')}", partial(check_ragged_batch, device, dtype)
     for page_format in FORMATS:
         yield f"{page_format} blocks to and from another backend", partial(check_exchange, device, page_format)
-    yield "sampling", partial(check_sampling, device)
     yield "decoding from graphs, a step ahead", partial(check_decoding, device)
     yield "decoding from the overflow, a step ahead", partial(check_decoding, device, 5)
     yield "decoding a mixture of experts", partial(check_decoding, device, config=MIXTURE)
@@ -123,36 +120,6 @@ def check_packed(device):
     for computed in (0, 20, 21):
         tokens += pair.run([tokens], [computed], [[0]])
     assert pair.backend.steps["graph"] == 2
-
-
-def check_sampling(device):
-    random, (count, vocabulary) = np.random.default_rng(0), (200, 1000)
-    logits = np.round(4 * random.standard_normal((count, vocabulary), np.float32)) / 2  # with many ties
-    draws, edits = np.zeros(count, DRAW), np.zeros(count, EDIT)
-    for name, choices in {
-        "forced": [-1, -1, -1, 7],
-        "num_logprobs": [0, 5],
-        "top_k": [0, 1, 40],
-        "top_p": [1, 0.9, 0.3],
-        "min_p": [0, 0.05],
-        "temperature": [0, 0.7, 1.5],
-    }.items():
-        draws[name] = random.choice(choices, count)
-    draws["num_edits"], draws["uniform"] = 1, random.random(count)
-    edits["token"], edits["penalty"], edits["bias"] = logits.argmax(axis=1), 2, random.choice([0, 3, -np.inf], count)
-    masks = Masks(np.arange(0, count, 5, np.int32), random.integers(-(2**31), 2**31, (count // 5, 32), np.int32))
-    step, outputs = Step(*[None] * 6, draws, edits, masks=masks), []
-
-    def work():
-        hidden, head = device.compute.upload(logits), torch.eye(vocabulary, device=device.place)
-        outputs.extend(device.download(x) for x in sample(hidden, head, step, device)[:4])
-
-    device.compute.submit(work)
-    device.compute.record().synchronize()
-    expected, (tokens, logprobs, top_tokens, _) = reference_sampling.sample(logits, draws, edits, masks), outputs
-    assert_array_equal(tokens, expected.tokens)
-    assert_allclose(logprobs, expected.logprobs, atol=1e-4)
-    assert_array_equal(top_tokens.numpy()[draws["num_logprobs"] > 0], expected.top_tokens[draws["num_logprobs"] > 0])
 
 
 def check_decoding(device, overflow_blocks=0, config=TINY):

@@ -1,9 +1,9 @@
 """A step as the kernels read it: one array of integers, built without a loop over dense sequences, sent in one copy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
@@ -76,6 +76,10 @@ class Batch(NamedTuple, Generic[A]):
     budgeted: Budgeted[A] | None
     tables: A  # last, so that a graph's buffer need be filled only as far as this step's tables go
 
+    @property
+    def has_prompts(self) -> bool:
+        return any(len(cast(Sized, group.long_parts)) for group in self.groups)
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -129,6 +133,13 @@ def tile_group(slots: Ints, sequences: np.ndarray, counts: Ints, tiling: Tiling)
     return GroupBatch(slots, sequences.view(np.int32), *short, *long)
 
 
+def empty_batch(tilings: Sequence[Tiling], *, has_readers: bool = False) -> Batch[Ints]:
+    """To be padded, for a graph's capture."""
+    group, readers = GroupBatch(*[_NONE] * 6), Readers(*[_NONE] * 5)
+    budgeted = Budgeted(np.zeros(2, np.int32), group, (readers,)) if has_readers else None
+    return Batch(_NONE, _NONE, _NONE, _NONE, _NONE, _NONE, _NONE, (group,) * len(tilings), budgeted, _NONE)
+
+
 def rows_of(step: Step) -> list[Rows]:
     """For each group."""
     return [Rows(step.slots, step.row_counts, step.block_tables), *step.further_rows]
@@ -144,8 +155,18 @@ def visible_blocks(rows: Rows, token_counts: Ints, window: int | None) -> tuple[
     return rows.block_tables[(starts_of(widths) + hidden)[owners] + places], starts_of(widths - hidden) - hidden
 
 
-def pad_batch(batch: Batch[Ints], num_tokens: int, tilings: Sequence[Tiling]) -> Batch[Ints]:
-    """Give a batch of short tiles the sizes that all batches of at most `num_tokens` share. All tokens are chosen."""
+def pad_batch(
+    batch: Batch[Ints],
+    num_tokens: int,
+    tilings: Sequence[Tiling],
+    *,
+    has_prompts: bool = False,
+    has_observers: bool = False,
+) -> Batch[Ints]:
+    """Give it the sizes that all batches of at most `num_tokens` share, with or without prompts and observers.
+
+    All tokens are chosen.
+    """
 
     def pad(array: Ints, size: int, value: int = 0) -> Ints:
         padded = np.full(size, value, np.int32)
@@ -159,6 +180,9 @@ def pad_batch(batch: Batch[Ints], num_tokens: int, tilings: Sequence[Tiling]) ->
     def pad_group(group: GroupBatch[Ints], tiling: Tiling) -> GroupBatch[Ints]:
         parts, merges = pad_parts(group.short_parts, group.short_merges, tiling)
         slots, sequences = pad(group.slots, num_tokens), pad(group.sequences, num_tokens * SEQUENCE_FIELDS)
+        if has_prompts:
+            long_parts, long_merges = pad_parts(group.long_parts, group.long_merges, tiling)
+            group = group._replace(long_parts=long_parts, long_merges=long_merges)
         return group._replace(slots=slots, sequences=sequences, short_parts=parts, short_merges=merges)
 
     def pad_budgeted(budgeted: Budgeted[Ints], tiling: Tiling) -> Budgeted[Ints]:
@@ -176,6 +200,7 @@ def pad_batch(batch: Batch[Ints], num_tokens: int, tilings: Sequence[Tiling]) ->
         positions=pad(batch.positions, num_tokens),
         owners=pad(batch.owners, num_tokens, -1),
         chosen=np.arange(num_tokens, dtype=np.int32),
+        observers=pad(batch.observers, num_tokens * has_observers, -1),
         sources=pad(batch.sources, num_tokens, -1),
         targets=pad(batch.targets, num_tokens, -1),
         groups=tuple(map(pad_group, batch.groups, tilings)),

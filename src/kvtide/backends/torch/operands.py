@@ -14,6 +14,7 @@ from kvtide.backends.torch.weights.packed import Matrix
 from kvtide.contract.layout import BLOCK_TOKENS, FINE_ROWS, HEADER_BYTES, BlockLayout
 from kvtide.contract.pages import Pages, rotation
 from kvtide.contract.sketches import CHANNEL_BYTES
+from kvtide.contract.step import DRAW
 from kvtide.models.groups import AttentionGroup
 from kvtide.models.layers import AttentionSpec, ExpertsSpec, MlpSpec
 
@@ -223,3 +224,16 @@ class ExpertWeights(NamedTuple):
     gate_up_biases: Tensor | None = None  # [experts, rows]
     down_biases: Tensor | None = None
     scale: float = 1.0
+
+
+# A draw with the places of its first edit and of its mask, or -1 if it has none.
+PLACED_DRAW = np.dtype([*DRAW.descr, ("first_edit", np.int32), ("mask", np.int32)])
+
+
+class Draws(NamedTuple):
+    """As words of int32."""
+
+    records: Tensor  # [draws, words of PLACED_DRAW]
+    edits: Tensor  # of EDIT
+    masks: Tensor  # the rows of `Masks.allowed`, end to end
+    num_top: int  # the most that a draw of the step asks for, as in DRAW

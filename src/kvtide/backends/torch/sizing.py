@@ -88,11 +88,12 @@ class GpuMemoryBudget:
             "token_index": rows,
             "forced": -1,
             "num_logprobs": 1,
+            "num_edits": 1,
             "top_p": 0.5,
             "temperature": 1,
         }.items():
             draws[name] = value
-        step = Step(np.zeros_like(rows), rows, rows, counts, counts, blocks, draws, np.empty(0, EDIT))
+        step = Step(np.zeros_like(rows), rows, rows, counts, counts, blocks, draws, np.ones(num_tokens, EDIT))
         # Its results are not used, so all groups share their blocks, and no state is kept.
         none = np.full(num_tokens, -1, np.int32)
         step = step._replace(

@@ -7,7 +7,7 @@ pool alone: nothing can deadlock.
 from kvtide.engine.config import EngineConfig
 from kvtide.engine.request import Request
 from kvtide.engine.scheduling.costs import CostEstimator
-from kvtide.engine.scheduling.drafts import add_drafts
+from kvtide.engine.scheduling.drafts import Drafting
 from kvtide.engine.scheduling.policy import Chunk, Policy
 from kvtide.engine.sequence import Sequence
 from kvtide.engine.shares import Call, Shares
@@ -25,12 +25,12 @@ class Scheduler:
         self._cache = cache
         self._meter = meter
         self._policy = Policy(config.max_num_batched_tokens, config.scheduling_policy == "weighed")
-        self._config = config
         self._num_seats = min(config.max_num_seqs, config.max_num_batched_tokens)
         self.estimator = CostEstimator()
         self.shares: Shares[Sequence] = Shares()
         self.running = self.shares.running
-        self.is_settled = False  # whether `allocate` would only let the runners grow
+        self._drafting = Drafting(config.max_num_batched_tokens) if config.speculate else None
+        self._must_wait = False  # for the running step, in which there is a sequence to preempt
 
     def call_of(self, request: Request, table: BlockTable) -> Call[Sequence]:
         """Its place in the queue goes by what the pool lacks of its first prompt when it arrives."""
@@ -40,7 +40,6 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.shares.enqueue(sequence)
-        self.is_settled = False
         if self._cache.blocks.tiers and sequence.kv.table.is_first_run and not sequence.kv.table.is_warming:
             match = self._match(sequence)
             self._cache.blocks.prefetch(sequence.kv.table, match)
@@ -52,7 +51,6 @@ class Scheduler:
     def set_paused(self, call: object, is_paused: bool) -> None:
         """While paused, the requests with this `call` draw no token, and give their room to whoever needs it."""
         self.shares.set_paused(call, is_paused)
-        self.is_settled = False
 
     def preempt(self, sequence: Sequence) -> None:
         self._meter.count_preemption(sequence.group.request, sequence.kv)
@@ -60,32 +58,41 @@ class Scheduler:
 
     def allocate(self) -> None:
         """Decide which sequences hold blocks in the next step."""
+        self._must_wait = False
         if stuck := self._cache.begin_round():
             for sequence in [runner for runner in self.running if runner.kv in stuck]:
                 self._requeue(sequence)
         for sequence in self.running.copy():
             while sequence.is_running and not self._cache.grow(sequence.kv):
-                self.preempt(self._policy.victims(self.running)[0])
-        self.is_settled = True
+                if not self._try_to_preempt(self._policy.victims(self.running)[0]):
+                    return
         if self.shares.num_waiting:
-            if self.running and self.running[0].group.request.is_warming and self.shares.has_waiting_client:
-                self.preempt(self.running[0])
-            self._admit_waiting()
+            is_in_the_way = self.running and self.running[0].group.request.is_warming and self.shares.has_waiting_client
+            if not is_in_the_way or self._try_to_preempt(self.running[0]):
+                self._admit_waiting()
 
-    def schedule(self) -> list[Chunk[Sequence]]:
-        """Decide what they compute in it."""
+    def schedule(self, stall: float = 0) -> list[Chunk[Sequence]]:
+        """Decide what they compute in it. A step with drafts idles the backend for `stall` seconds."""
         self._cache.end_round()
-        chunks = self._policy.split(self.running, self.estimator.costs)
-        if self._config.speculate:
-            add_drafts(chunks, self._config.max_num_batched_tokens, len(self.running), self.estimator.costs)
+        if self._must_wait:
+            return []
+        chunks, lacks_room = self._policy.split(self.running, self.estimator.costs), False
+        if self._drafting:
+            self._drafting.add_to(chunks, len(self.running), self.estimator.costs, stall)
         for at, (sequence, num_known, draft) in enumerate(chunks):
             if (count := self._cache.reserve(sequence.kv, num_known, len(draft))) < num_known + len(draft):
-                chunks[at] = Chunk(sequence, count, [])
-        return chunks
+                chunks[at], lacks_room = Chunk(sequence, count, []), True
+        return [chunk for chunk in chunks if chunk.num_known] if lacks_room else chunks
+
+    def _try_to_preempt(self, sequence: Sequence) -> bool:
+        self._must_wait = sequence.kv.num_ahead > 0
+        if not self._must_wait:
+            self.preempt(sequence)
+        return not self._must_wait
 
     def _release(self, sequence: Sequence, cause: Reclaim) -> None:
         (self.shares.unseat if sequence.is_running else self.shares.dequeue)(sequence)
-        self.is_settled, num_free = False, self._cache.blocks.num_free
+        num_free = self._cache.blocks.num_free
         self._cache.release(sequence.kv, for_good=cause != "preempted")
         self._meter.stats.reclaimed[cause] += self._cache.blocks.num_free - num_free
 
@@ -103,9 +110,11 @@ class Scheduler:
             match = self._match(sequence)
             if not any(other.call.share is sequence.call.share for other in too_large):
                 match = self._make_room(sequence, match)
+            if self._must_wait:
+                return
             if match.is_growing:
-                self.is_settled = False
-            elif self._fits(sequence, match):
+                continue
+            if self._fits(sequence, match):
                 self._cache.admit(sequence.kv, match)
                 self.shares.seat(sequence)
                 for overtaken in too_large:
@@ -136,7 +145,8 @@ class Scheduler:
         room = sum(self._cache.held_by(victim.kv) + len(self._cache.layout.groups) for victim in victims)
         if room >= self._cache.blocks_missing(sequence.kv, match, len(self.running)):
             for victim in victims:
-                self.preempt(victim)
+                if not self._try_to_preempt(victim):
+                    break
                 if (match := self._match(sequence)).is_growing or self._fits(sequence, match):
                     break
         return match

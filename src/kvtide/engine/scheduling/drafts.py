@@ -13,15 +13,38 @@ from kvtide.engine.speculation.drafter import Guess
 from kvtide.kv.groups.base import Allocation
 
 _LEAST_ODDS = 0.05  # below these, a row gains less than its price may be mismeasured by
+_GUESSES_A_STEP = 16  # on average, while none pays and the time for them would keep a backend waiting
 
 
-def add_drafts(chunks: list[Chunk[Sequence]], max_tokens: int, num_running: int, costs: StepCosts) -> None:
+class Drafting:
+    """A match that is worth a stall is long, and so is still there a few steps later."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._steps_to_skip = 0
+
+    def add_to(self, chunks: list[Chunk[Sequence]], num_running: int, costs: StepCosts, stall: float) -> None:
+        if stall and any(chunk.sequence.guide for chunk in chunks):
+            stall = 0  # the next step waits for its masks anyway
+        if stall and self._steps_to_skip:
+            self._steps_to_skip -= 1
+            return
+        add_drafts(chunks, self._max_tokens, num_running, costs, stall)
+        if stall and not any(chunk.draft for chunk in chunks):
+            self._steps_to_skip = len(chunks) // _GUESSES_A_STEP
+
+
+def add_drafts(
+    chunks: list[Chunk[Sequence]], max_tokens: int, num_running: int, costs: StepCosts, stall: float = 0
+) -> None:
     """Fill in their drafts, as far as a step of `max_tokens` has room. Runners without a chunk wait for it too.
 
     A row yields a token if it and the guesses before it are right, and delays the whole step. Rows must raise the
     step's tokens a second. They must also speed their sequences up by a larger factor than they slow all of them down
     (proportional fairness), or one that copies a long text would hold up every stream beside it. A row that does not
     pay is taken if those after it make up for that: in a mixture of experts, the first cost the most.
+
+    No step can be planned while one with drafts runs, so the first row also bears the `stall` between the two.
     """
     decoding = [chunk for chunk in chunks if chunk.sequence.num_drawn and chunk.num_known == chunk.sequence.num_pending]
     room = max_tokens - sum(chunk.num_known for chunk in chunks)
@@ -36,7 +59,7 @@ def add_drafts(chunks: list[Chunk[Sequence]], max_tokens: int, num_running: int,
     guesses = [chunk.sequence.guess(least_odds) for chunk in decoding]
 
     pending: list[tuple[list[int], int]] = []  # rows that have not paid yet, with their totals below
-    cost = gain = log_speedup = 0.0
+    cost, gain, log_speedup = min(stall, seconds), 0.0, 0.0
     for nth, (at, token, odds, share) in enumerate(islice(_best_first(guesses), room), work.rows + 1):
         kv = decoding[at].sequence.kv
         pending.append((decoding[at].draft, token))

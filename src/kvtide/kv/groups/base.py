@@ -27,6 +27,7 @@ class Allocation:
         self.tokens = table.tokens
         self.prompt_len = len(table.tokens)
         self.computed_before = 0  # the furthest that it had come when it was preempted
+        self.num_ahead = 0  # while a step is planned under a running one: its tokens in that, which are not recorded
 
     @property
     def num_computed(self) -> int:
@@ -45,6 +46,11 @@ class Allocation:
     @property
     def max_draft(self) -> int:
         return 2**31
+
+    @property
+    def is_at_boundary(self) -> bool:
+        """Whether the running step must be recorded before it can take another token."""
+        return False
 
     @property
     def recomputes_drafts(self) -> bool:

@@ -8,12 +8,13 @@ boundary, and the rows that follow fill ordinary blocks:
 
 import struct
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtide.contract.blocks import Repacking
 from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS
 from kvtide.contract.step import Floats, Ints, Longs
 from kvtide.kv.retention.base import Schedule, least_pages
@@ -27,11 +28,13 @@ _LARGEST = np.finfo(np.float32).max
 Mask = NDArray[np.bool_]
 
 
-class Moves(NamedTuple):
-    """For Backend.move_rows."""
+class _Selection(NamedTuple):
+    """What a compaction does, wherever the blocks are."""
 
-    sources: Longs
-    targets: Longs
+    counts: Ints
+    pages: Ints
+    rows: Ints  # as in Repacking, of the pages of the grid
+    runs: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,29 +112,40 @@ class Packing:
         located: Longs = blocks.take(indices, mode="clip") + within
         return located
 
-    def compact(self, evidence: Floats, blocks: Longs) -> tuple["Packing", Moves]:
-        """What follows this packing once its table is full, and the moves that pack the first of `blocks` so."""
+    def compact(self, evidence: Floats, blocks: Longs) -> tuple["Packing", Repacking]:
+        """What follows this packing once its table is full, and how to pack the first of `blocks` so."""
+        schedule = self.schedule
+        is_blind = schedule.policy.evidence == "none" and self.is_dense
+        counts, pages, rows, runs = _select_blindly(schedule, len(self.counts)) if is_blind else self._select(evidence)
+        gates = evidence.take(rows.ravel()) if schedule.policy.evidence == "gate" else None
+        sources, targets = (self.locate(each, blocks).astype(np.int32) for each in (self.grid.ravel(), pages))
+        packing = Packing(schedule, self.num_dropped + schedule.interval, counts, pages, gates)
+        return packing, Repacking(sources, rows, targets, runs)
+
+    def _select(self, evidence: Floats) -> _Selection:
         schedule = self.schedule
         kept = select(schedule, schedule.policy.score(evidence), self.surplus + schedule.budget)
-        cells = np.flatnonzero(kept)
-        counts = np.bincount(cells[::BLOCK_TOKENS] // kept.shape[1]).astype(np.int32)
+        rows = np.flatnonzero(kept).astype(np.int32).reshape(-1, BLOCK_TOKENS)
+        counts = np.bincount(rows[:, 0] // kept.shape[1]).astype(np.int32)
 
         # A head that shrinks gives its last pages to those that grow.
         columns = np.arange(self.grid.shape[1])
         had, has = columns < self.counts[:, None], columns < counts[:, None]
         grid = self.grid.copy()
         grid[has & ~had] = self.grid[had & ~has]
-        gates = evidence.take(cells) if schedule.policy.evidence == "gate" else None
-        packing = Packing(schedule, self.num_dropped + schedule.interval, counts, grid[has], gates)
 
         # Rows move towards the front of their own pages, in order. Only then are the given pages free.
-        order = np.argsort(~had[has], kind="stable")
-        cells = cells.reshape(-1, BLOCK_TOKENS)[order]
-        to_pool = (self.locate(self.grid, blocks).ravel() - np.arange(self.grid.size)) * BLOCK_TOKENS
-        sources = cells + to_pool.take(cells // BLOCK_TOKENS)
-        targets = self.locate(packing.pages[order], blocks)[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)
-        moving = sources != targets
-        return packing, Moves(sources[moving], targets[moving])
+        ends = counts.cumsum()
+        given = ends - np.maximum(counts - self.counts, 0)
+        runs = np.array([[ends - counts, given], [given, ends]], np.int32).transpose(0, 2, 1)
+        return _Selection(counts, grid[has], rows, runs)
+
+
+@lru_cache(4)
+def _select_blindly(schedule: Schedule, num_heads: int) -> _Selection:
+    """A policy without evidence does the same at every boundary."""
+    packing = Packing.dense(schedule, num_heads)
+    return packing._select(packing.new_evidence())
 
 
 def select(schedule: Schedule, scores: Floats, row_counts: Ints) -> Mask:
@@ -142,21 +156,26 @@ def select(schedule: Schedule, scores: Floats, row_counts: Ints) -> Mask:
     Among equal rows the later stays, and equal pages are dealt out evenly.
     """
     num_heads, columns = len(scores), np.arange(scores.shape[1] // BLOCK_TOKENS)
-    ranks = np.fmax(scores.clip(max=_LARGEST), -_LARGEST, order="C")  # finite, and NaN is lowest
+    ranks = np.array(scores, order="C")
+    if not (ranks.min() >= -_LARGEST and ranks.max() <= _LARGEST):
+        ranks = np.fmax(ranks.clip(max=_LARGEST), -_LARGEST)  # finite, and NaN is lowest
     ranks[:, :FIRST_ROWS] = np.inf
     ranks[np.arange(num_heads)[:, None], row_counts[:, None] - np.arange(1, schedule.policy.recent + 1)] = np.inf
     ranks.reshape(num_heads, -1, BLOCK_TOKENS)[columns >= row_counts[:, None] // BLOCK_TOKENS] = -np.inf
     best_first = np.sort(ranks, axis=1)[:, ::-1]
 
     worth = best_first[:, ::BLOCK_TOKENS][:, : MAX_SHARE * schedule.num_packed].T.copy()
-    chosen = np.argsort(-worth.ravel(), kind="stable")[: schedule.num_packed * num_heads]
-    num_kept = np.bincount(chosen % num_heads, minlength=num_heads) * BLOCK_TOKENS
+    num_pages = schedule.num_packed * num_heads
+    least = np.partition(worth, -num_pages, axis=None)[-num_pages]
+    is_chosen = worth > least
+    is_chosen.flat[np.flatnonzero(worth == least)[: num_pages - np.count_nonzero(is_chosen)]] = True
+    num_kept = is_chosen.sum(axis=0) * BLOCK_TOKENS
 
-    # Where equal rows straddle a head's cut, the earliest of them go.
+    # Where equal rows straddle a head's cut, the latest of them fill its pages up.
     cut = best_first[np.arange(num_heads), num_kept - 1][:, None]
-    kept: Mask = ranks >= cut
-    next_best = best_first[np.arange(num_heads), num_kept.clip(max=ranks.shape[1] - 1)]
-    for head in np.flatnonzero(next_best == cut[:, 0]):
-        excess = np.count_nonzero(kept[head]) - num_kept[head]
-        kept[head, np.flatnonzero(ranks[head] == cut[head])[:excess]] = False
+    kept: Mask = ranks > cut
+    tied = np.flatnonzero(ranks == cut)
+    heads = tied // ranks.shape[1]
+    firsts = np.bincount(heads, minlength=num_heads).cumsum() - num_kept + kept.sum(axis=1, dtype=np.int32)
+    kept.flat[tied[np.arange(len(tied)) >= firsts[heads]]] = True
     return kept

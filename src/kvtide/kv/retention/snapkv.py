@@ -20,8 +20,11 @@ class SnapKV:
     slides = False
 
     def score(self, evidence: Floats) -> Floats:
-        pooled = np.pad(evidence, ((0, 0), (_REACH, _REACH)))
-        pooled[:, : _REACH + FIRST_ROWS] = 0  # what the first rows draw says nothing about the next ones
+        pooled = np.zeros((len(evidence), evidence.shape[1] + 2 * _REACH), evidence.dtype)
+        # What the first rows draw says nothing about the next ones.
+        pooled[:, _REACH + FIRST_ROWS : -_REACH] = evidence[:, FIRST_ROWS:]
+        old, new = pooled.ravel(), np.zeros_like(pooled).ravel()
         for shift in (1, 2, _REACH):  # the most of 2 rows, then of 4, then of 7
-            pooled = np.maximum(pooled[:, :-shift], pooled[:, shift:])
-        return pooled
+            np.maximum(old[:-shift], old[shift:], out=new[:-shift])
+            old, new = new, old
+        return old.reshape(pooled.shape)[:, : evidence.shape[1]]

@@ -8,7 +8,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from kvtide.support.errors import DiskFullError, EngineDeadError, InvalidRequestError, KVRangeError, OverloadedError
+from kvtide.support.errors import (
+    DiskFullError,
+    EngineDeadError,
+    InvalidRequestError,
+    KVRangeError,
+    OverloadedError,
+    StepMemoryError,
+)
 
 _STATUS_OF_CODE = {"invalid_api_key": 401, "model_not_found": 404, "request_too_large": 413}
 _OPENAI_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -22,6 +29,7 @@ EXPECTED = (
     OverloadedError,
     DiskFullError,
     KVRangeError,
+    StepMemoryError,
     EngineDeadError,
     HTTPException,
     ClientDisconnect,
@@ -86,6 +94,8 @@ def describe(error: Exception) -> Problem:
             return Problem(507, str(error), code="insufficient_storage")
         case KVRangeError():  # OpenAI's and Anthropic's SDKs obey the header
             return Problem(500, str(error), code="kv_out_of_range", headers={"X-Should-Retry": "false"})
+        case StepMemoryError():
+            return Problem(503, str(error), code="out_of_memory", headers={"Retry-After": "1"})
         case EngineDeadError():
             return Problem(503, str(error), code="service_unavailable")
         case HTTPException(status_code=404):

@@ -31,14 +31,12 @@ from kvtide.backends.torch.blocks.staging import Staging
 from kvtide.backends.torch.devices.base import Device, Event, Work
 from kvtide.backends.torch.model import AroundLayer
 from kvtide.backends.torch.operands import Heads
-from kvtide.contract.blocks import SavedBlock, Saver
-from kvtide.contract.layout import BLOCK_TOKENS, CacheLayout
+from kvtide.contract.blocks import Repacking, SavedBlock, Saver
+from kvtide.contract.layout import CacheLayout
 from kvtide.contract.pages import Halves, Integers
-from kvtide.contract.step import Longs
 
 STAGED_BYTES_AT_ONCE = 32 * 2**20  # enough to make a launch's cost small, and little to wait for after the last
 DEPARTURES_AT_ONCE = 16
-MOVES_AT_ONCE = 2**15
 
 
 class Uses(NamedTuple):
@@ -134,12 +132,11 @@ class Pool:
             )
             self.compute(partial(self.device.kernels.copy, source, rows[0], target, rows[1]), sources, targets)
 
-    def move_rows(self, sources: Longs, targets: Longs) -> None:
-        for start in range(0, len(sources), MOVES_AT_ONCE):
-            addresses = [each[start : start + MOVES_AT_ONCE] for each in (sources, targets)]
-            reads, writes = (each // (BLOCK_TOKENS * self.block_pages) for each in addresses)
-            uploaded = map(self.device.compute.upload, addresses)
-            self.compute(partial(self.device.kernels.move_rows, self.pages, *uploaded, self._heads), reads, writes)
+    def repack(self, repacking: Repacking) -> None:
+        sent = self.device.compute.upload(np.concatenate(repacking, axis=None)).split([each.size for each in repacking])
+        arrays = (part.view(like.shape) for part, like in zip(sent, repacking, strict=True))
+        reads, writes = (np.unique(pages // self.block_pages) for pages in (repacking.sources, repacking.targets))
+        self.compute(partial(self.device.kernels.repack, self.pages, *arrays, self._heads), reads, writes)
 
     # For any thread.
 

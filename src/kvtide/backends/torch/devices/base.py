@@ -35,8 +35,8 @@ class Stream(Protocol):
     def wait(self, event: Event) -> None:
         """Hold this stream's later work, but not the caller."""
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        """A copy on the device, for this stream's later work."""
+    def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """A copy on the device, for this stream's later work. Only its work may give `into`."""
 
 
 class InlineStream:
@@ -51,8 +51,9 @@ class InlineStream:
     def wait(self, event: Event) -> None:
         event.synchronize()
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array.copy())
+    def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        copy = torch.from_numpy(array.copy())
+        return copy if into is None else into.copy_(copy)
 
     def query(self) -> bool:
         return True

@@ -37,10 +37,12 @@ class CudaStream:
     def wait(self, event: Event) -> None:
         self._stream.wait_event(cast(torch.cuda.Event, event))
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
+    def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
         # From pageable memory the copy could wait for the stream. Torch reuses pinned memory only after the copy.
+        if into is not None:
+            return into.copy_(_pinned(array), non_blocking=True)
         with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            return torch.from_numpy(array.copy()).pin_memory().to(self._stream.device, non_blocking=True)
+            return _pinned(array).to(self._stream.device, non_blocking=True)
 
 
 class CudaDevice(Device):
@@ -110,6 +112,12 @@ class CudaDevice(Device):
         held = torch.cuda.memory_reserved(self.place)
         work()
         return torch.cuda.max_memory_reserved(self.place) - held
+
+
+def _pinned(array: NDArray[Any]) -> Tensor:
+    pinned = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu", pin_memory=True)
+    pinned.numpy()[...] = array
+    return pinned
 
 
 @contextmanager

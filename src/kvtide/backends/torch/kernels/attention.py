@@ -205,6 +205,8 @@ def _observe(
     observers, totals, observed, S: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Sum the attention that a sequence's last tokens gave to each row. A row has one program, so no sum races."""
+    if tl.load(observers + tl.program_id(2)) < 0:
+        return
     kv_head, sequence = tl.program_id(1), sequences + tl.load(observers + tl.program_id(2)) * SEQUENCE_FIELDS
     num_rows, entries, factor, term = find_head(sequence, tables, layer, kv_head, S)
     num_tokens, width = tl.load(sequence + 1), tl.load(sequence + 4)

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from kvtide.backends.torch.operands import Heads
+from kvtide.contract.blocks import Repacking
 from kvtide.contract.layout import BLOCK_TOKENS
 
 _HALF_MAX = torch.finfo(torch.float16).max
@@ -15,9 +16,10 @@ def copy(source: Tensor, sources: Tensor, target: Tensor, targets: Tensor) -> No
     target[targets] = source[sources]
 
 
-def move_rows(pool: Tensor, sources: Tensor, targets: Tensor, heads: Heads) -> None:
-    """As `Pages.move`."""
-    heads.pages.move(pool.numpy().view(np.float16), sources.numpy(), targets.numpy())
+def repack(pool: Tensor, sources: Tensor, rows: Tensor, targets: Tensor, runs: Tensor, heads: Heads) -> None:
+    """As `Repacking` says."""
+    moves = Repacking(sources.numpy(), rows.numpy(), targets.numpy(), runs.numpy()).moves()
+    heads.pages.move(pool.numpy().view(np.float16), *moves)
 
 
 def squeeze(source: Tensor, sources: Tensor, target: Tensor, targets: Tensor, head_dim: int, bits: int) -> None:

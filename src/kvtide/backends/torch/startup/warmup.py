@@ -24,6 +24,7 @@ from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.devices.base import Work
 from kvtide.backends.torch.graphs import graph_sizes
 from kvtide.backends.torch.model import Model
+from kvtide.contract.blocks import Repacking
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.sketches import LEAST_PAGES
 from kvtide.contract.step import DRAW, EDIT, Masks, PageLists, ReadBudgets, Rows, States, Step
@@ -217,9 +218,10 @@ class _Warmup:
         ends = [(0, spare), *[(1, spare + 1), (spare + 1, spare + 2), (spare + 2, spare)] * self._has_overflow]
         yield "copying blocks", partial(drained, pool.copy_blocks, ends)
         if not self._has_overflow:
-            rows = layout.block.num_layers * layout.block.num_kv_heads * BLOCK_TOKENS
-            sources, targets = (self._random.permutation(rows)[:999] + block * rows for block in (1, spare))
-            yield "moving rows", partial(drained, pool.move_rows, sources, targets)
+            sources, targets = (np.arange(pool.block_pages) + block * pool.block_pages for block in (1, spare))
+            rows = self._random.permutation(len(sources) * BLOCK_TOKENS).reshape(-1, BLOCK_TOKENS)
+            repacking = Repacking(*_int32(sources, rows, targets, np.array([[[0, 1], [1, len(rows)]]])))
+            yield "moving rows", partial(drained, pool.repack, repacking)
         copiers: list[Callable[[int, int], None]] = [through_host]
         for is_on_device, bits in dict.fromkeys(self._workload.buffers):
             buffer = BlockBuffer(pool.device, layout, _BUFFER_SLOTS, is_on_device=is_on_device, bits=bits)

@@ -14,7 +14,7 @@ from kvtide.kv.blocks import BlockManager, Match
 from kvtide.kv.groups.compacted.resume import Resumer
 from kvtide.kv.groups.compacted.rows import CompactedRows
 from kvtide.kv.retention import Policies
-from kvtide.support.errors import KVRangeError
+from kvtide.support.errors import KVRangeError, StepMemoryError
 
 logger = logging.getLogger(__name__)
 
@@ -145,10 +145,10 @@ class CompactedGroup:
         if (blocks := self._blocks.make_writable(old, schedule.num_packed)) is None:
             return False
         self.perform_copies()
-        packing, moves = rows.packing.compact(
+        packing, repacking = rows.packing.compact(
             rows.evidence, rows.first_pages(blocks + old.blocks[schedule.num_packed :])
         )
-        self._backend.blocks.move_rows(*moves)
+        self._backend.blocks.repack(repacking)
         rows.was_inexact = rows.is_inexact
         self._blocks.succeed(old, rows.enter(packing), blocks)
         # A model with windows or state never passes its trained length.
@@ -201,5 +201,8 @@ class CompactedGroup:
             edits=np.empty(0, EDIT),
             page_lists=[PageLists(0, pages, np.full(heads, FIRST_ROWS, np.int32))],
         )
-        if self._backend.submit(step).result().out_of_range:
-            self._blocks.failures[table] = KVRangeError()
+        try:
+            if self._backend.submit(step).result().out_of_range:
+                self._blocks.failures[table] = KVRangeError()
+        except StepMemoryError as error:
+            self._blocks.failures[table] = error

@@ -70,6 +70,10 @@ class CompactedRows(Allocation):
         return self.schedule.budget - self.schedule.num_observers - len(self.table.tokens)
 
     @property
+    def is_at_boundary(self) -> bool:
+        return self.table.num_computed + self.num_ahead >= self.schedule.budget
+
+    @property
     def passes_boundary(self) -> bool:
         """Whether it knows tokens beyond this stage."""
         return len(self.tokens) > self.packing.num_dropped + self.schedule.budget
