@@ -6,17 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
 from kvtide.backends.torch.devices.base import Event
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.step import PageLists, Step, StepResult
 from kvtide.support.errors import StepMemoryError
 
-# As torch's allocators, CUDA, Triton and cuBLAS say it. Only the first has a class for it.
-_EXHAUSTED = re.compile("out of memory|can't allocate memory|ALLOC_FAILED")
-
 logger = logging.getLogger(__name__)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only torch's GPU allocator has a class for this. Its CPU's, CUDA, cuBLAS and Triton's loader have words."""
+    has_words = re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error))
+    return isinstance(error, MemoryError | OutOfMemoryError | StepMemoryError) or bool(has_words)
 
 
 def num_observed(lists: PageLists) -> int:
@@ -41,7 +44,7 @@ class PendingStep:
         try:
             yield
         except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError) and not _EXHAUSTED.search(str(error)):
+            if not is_out_of_memory(error):
                 raise
             logger.error("a step of %d tokens ran out of memory: %s", len(self.step.tokens), str(error))
             self.has_failed, self.hidden = True, None

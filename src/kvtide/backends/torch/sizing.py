@@ -1,19 +1,18 @@
 """How a GPU's memory is shared between the weights, a step's work, the tiers on it and the pool."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
-import torch
 
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.devices.base import Work
 from kvtide.backends.torch.model import Model
+from kvtide.backends.torch.pending import is_out_of_memory
 from kvtide.contract.layout import blocks_for
 from kvtide.contract.step import DRAW, EDIT, Rows, States, Step
-from kvtide.support.errors import KvtideError, first_line
+from kvtide.support.errors import KvtideError, StepMemoryError, first_line
 from kvtide.support.sizes import format_size
 
 RESERVED_BYTES = 512 * 2**20  # for what the profiling step does not show: graphs, split contexts, moves, page scores
@@ -63,11 +62,8 @@ class GpuMemoryBudget:
     def explaining_failures(self) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:
-            # Only torch's own allocator has a class for this. cuBLAS, graphs and Triton's loader have words.
-            if not isinstance(error, torch.OutOfMemoryError) and not re.search(
-                "out of memory|ALLOC_FAILED", str(error)
-            ):
+        except (RuntimeError, StepMemoryError) as error:
+            if not is_out_of_memory(error):
                 if "CUDA" not in str(error):
                     raise
                 raise KvtideError(
