@@ -59,7 +59,7 @@ class FakeBackend(Overlapping):
                 contexts.append(slots[: row + 1])
         assert first_block == len(step.block_tables)
         logits = [self._logits(step.tokens[at], contexts[at]) for at in step.draws["token_index"]]
-        return sample(np.array(logits, np.float32).reshape(-1, VOCAB_SIZE), step.draws, step.edits)
+        return sample(np.array(logits, np.float32).reshape(-1, VOCAB_SIZE), step.draws, step.edits, step.masks)
 
     def _logits(self, token, slots):
         context = self._rows[slots]

@@ -1,5 +1,9 @@
 """The next step is submitted while the last one runs."""
 
+import threading
+from itertools import takewhile
+
+import numpy as np
 import pytest
 
 from kvtide.engine.scheduling.costs import StepCosts
@@ -69,6 +73,45 @@ def test_a_step_without_memory_fails_its_own_requests_and_leaves_no_rows_behind(
     assert client.engine.cache.blocks.num_free == 64
     del client.engine.backend.starves
     assert client.run(again).is_right(again) and client.is_right(other) and client.cached_tokens(again) == 64
+
+
+class Alternating:
+    """A grammar: odd and even tokens in turn, but the 9th to the 14th are 3. The 20th's mask waits for `is_due`."""
+
+    failure, first_mask = None, np.array([0x555555], np.int32)
+
+    def __init__(self):
+        self.is_due = threading.Event()
+
+    def start(self):
+        drawn = []
+
+        def advance(tokens, guess, limit):
+            drawn.extend(tokens)
+            assert len(drawn) != 19 or self.is_due.wait(10)
+            draft = [3] * (14 - len(drawn)) if len(drawn) >= 8 else []
+            places = range(len(drawn), len(drawn) + len(draft[:limit]) + 1)
+            masks = [[1 << 3 if 8 <= at < 14 else 0x555555 << at % 2] for at in places]
+            return np.array(masks, np.int32), draft[:limit], [True] * len(draft[:limit])
+
+        return advance
+
+
+@pytest.mark.parametrize("mix", [None, "full+window", "full+state"])
+def test_a_grammar_overlaps_drafts_what_it_forces_and_delays_nobody_with_a_late_mask(mix):
+    client, grammar = Client(make_engine(overlaps=True, speculate=8, mix=mix)), Alternating()
+    request, other = ask(text(25), 24, grammar=grammar), ask(text(9), 60, temperature=50, seed=1)
+    client.add(request, other)
+    for _ in takewhile(lambda _: len(client.tokens(request)) < 19, range(20_000)):
+        client.step()
+    before = len(client.tokens(other))
+    client.step(5)
+    assert len(client.tokens(request)) == 19 and len(client.tokens(other)) >= before + 5
+    grammar.is_due.set()
+    assert client.run().is_right(request) and client.is_right(other)
+    assert [token % 2 for token in client.tokens(request)] == [at % 2 or 8 <= at < 14 for at in range(24)]
+    assert client.engine.stats.accepted_tokens >= 3
+    assert mix == "full+state" or client.engine.backend.num_ahead >= 50
 
 
 class SixthIsForced:

@@ -87,6 +87,7 @@ class Batch:
         self.num_scored: list[int] = []  # for each chunk
         self.first_tokens: list[int] = []  # likewise, into the step's tokens
         self.first_draws: list[int] = []
+        self.dropped: set[Sequence] = set()  # whose masks came too late, so that their chunks do not count
         self._draws: list[tuple[float, ...]] = []
         self._edits: list[NDArray[np.void]] = []
         self._masks: dict[int, Ints] = {}  # by draw
@@ -150,14 +151,14 @@ class Batch:
             wants_gates=wants_gates,
             wants_logits=wants_logits,
             drawn=np.array([drawn.get(at, -1) for at in range(len(tokens))], np.int32) if drawn else None,
-            masks=Masks(np.array([*self._masks], np.int32), np.stack([*self._masks.values()])) if self._masks else None,
+            masks=self._finish_masks(),
             draws_later=draws_later,
             listed_blocks=listed_blocks,
         )
 
     def with_draws(self) -> Step:
         """For a step with `draws_later`, once the one before it is recorded."""
-        planned, positions, self._draws = self._draws, self.step.positions.tolist(), []
+        planned, positions, self._draws, self._masks = self._draws, self.step.positions.tolist(), [], {}
         ends = [*self.first_draws[1:], len(planned)]
         for (sequence, num_known, draft), first_token, first, num_scored, end in zip(
             self.chunks, self.first_tokens, self.first_draws, self.num_scored, ends, strict=True
@@ -166,8 +167,13 @@ class Batch:
             if first + num_scored < end:
                 start = positions[first_token]
                 self._draw_all(sequence, draft, start + num_known - 1, first_token - start, sequence.edits)
+            if sequence.guide and sequence.guide.masks is None:
+                self.dropped.add(sequence)
         draws, edits = self._finish_draws()
-        return self.step._replace(draws=draws, edits=edits, draws_later=False)
+        return self.step._replace(draws=draws, edits=edits, masks=self._finish_masks(), draws_later=False)
+
+    def _finish_masks(self) -> Masks | None:
+        return Masks(np.array([*self._masks], np.int32), np.stack([*self._masks.values()])) if self._masks else None
 
     def _finish_draws(self) -> tuple[NDArray[np.void], NDArray[np.void]]:
         if not self._edits:

@@ -214,6 +214,7 @@ class Engine:
         planned, start = clock(), self._step_start
         has_run = self._take_result(batch, pending, deltas, start)
         if self._ahead and self._ahead[0].step.draws_later:
+            self._masker.collect()
             self.backend.draw(self._ahead[0].with_draws())
         # The next step begins as this one ends, and the host's time is in neither unless it keeps the backend waiting.
         end = self._step_start = self.meter.model_end if has_run else clock()
@@ -224,17 +225,19 @@ class Engine:
         return deltas
 
     def _submit_next(self, batch: Batch, deltas: list[Delta], stall: float) -> _Submitted | None:
-        """None if the running step must end first: drafts decide where the next starts, and tokens its masks."""
+        """None if the running step must end first: for one, its drafts decide where the next one starts."""
         drawing = {}
         try:
             for (sequence, num_known, draft), first_draw, num_scored in zip(
                 batch.chunks, batch.first_draws, batch.num_scored, strict=True
             ):
+                if sequence in batch.dropped:
+                    continue
                 if sequence.is_running:
                     sequence.kv.num_ahead = num_known
                     if sequence.is_drawing:
                         drawing[sequence] = first_draw + num_scored
-                        if draft or sequence.guide:
+                        if draft or (sequence.guide and sequence.waits_for_draw):
                             return None
                 elif sequence in sequence.group.unfinished:  # were it admitted again, it would take this step's result
                     return None
@@ -258,7 +261,7 @@ class Engine:
             batch.chunks, batch.first_tokens, batch.first_draws, batch.num_scored, strict=True
         ):
             group = chunk.sequence.group
-            if group.request in broken or not chunk.sequence.is_running:
+            if group.request in broken or not chunk.sequence.is_running or chunk.sequence in batch.dropped:
                 continue
             for draw in range(first_draw, first_draw + num_scored):
                 group.prompt_logprobs.add(result, draw)

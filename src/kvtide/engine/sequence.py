@@ -77,7 +77,22 @@ class Sequence:
     @property
     def reads_last_token(self) -> bool:
         """Whether it must know a token to say how the one after that is drawn."""
-        return has_penalties(self.params) or self.num_unforced < 2
+        return bool(self.guide) or has_penalties(self.params) or self.num_unforced < 2
+
+    @property
+    def has_forced_draft(self) -> bool:
+        """Whether its grammar leaves no choice for the next token that a step could be planned to draw."""
+        needed = 1 + self.is_drawing
+        return bool(self.guide and self.guide.draft.odds[:needed] == [1] * needed)
+
+    @property
+    def waits_for_draw(self) -> bool:
+        """Whether no step should be planned until the running one has drawn its token.
+
+        A grammar makes its drafts from that token. And a step is dropped if its mask comes late, which only plain rows
+        allow: a state or a sum of attention would have taken the token twice.
+        """
+        return bool(self.guide) and (self.has_forced_draft or self.kv.recomputes_drafts or not self.kv.is_dense)
 
     @property
     def num_uncached(self) -> int:
@@ -135,7 +150,7 @@ class Sequence:
         self._least_odds = least_odds
         if not self.guide:
             return self.guess_freely()
-        count = self.max_draft
+        count = 0 if self.is_drawing else self.max_draft
         return Guess(self.guide.draft.tokens[:count], self.guide.draft.odds[:count])
 
     def guess_freely(self) -> Guess:

@@ -24,8 +24,8 @@ class Drafting:
         self._steps_to_skip = 0
 
     def add_to(self, chunks: list[Chunk[Sequence]], num_running: int, costs: StepCosts, stall: float) -> None:
-        if stall and any(chunk.sequence.guide for chunk in chunks):
-            stall = 0  # the next step waits for its masks anyway
+        if stall and any(one.guide and one.has_forced_draft for one, _, _ in chunks):
+            stall = 0  # the next step waits for that one anyway
         if stall and self._steps_to_skip:
             self._steps_to_skip -= 1
             return
