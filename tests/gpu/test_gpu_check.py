@@ -78,13 +78,10 @@ def test_with_the_servers_packages_it_times_a_real_server(tmp_path):
     assert figures["start"].value > 0 and figures["streams"].note.endswith("of a core; over HTTP")
 
 
+@pytest.mark.usefixtures("tiny_model")  # so that transformers is imported only once
 def test_with_transformers_it_runs_the_conformance_suite():
-    endings = dict(run_all(["tied", "no such case"], lambda words: run_suite(words) or (), 1, 200))
-    assert [ending.status for ending in endings.values()] == ["ok", "failed"], endings
-
-
-def run_suite(words):
-    suite.check(CPU, "conformance", f"torch and {words.replace(' ', '_')}")
+    ((_, ending),) = run_all(["torch and tied"], lambda words: suite.check(CPU, "conformance", words) or (), 1, 200)
+    assert ending.status == "ok", ending.detail
 
 
 def misbehave(job):

@@ -8,6 +8,7 @@ from tests.gpu.check.running.report import Figure
 class Workloads:
     def __init__(self, client, size):
         self._client, self._size, self._random = client, size, np.random.default_rng(0)
+        self._twice = range(min(2, size.repeats))
 
     def figures(self):
         yield from self._first_request()
@@ -23,7 +24,7 @@ class Workloads:
 
     def _one_stream(self):
         count = self._size.new_tokens
-        yield self._figure("one_stream", "one stream", count / min(self._run(1, 16, count) for _ in range(2)))
+        yield self._figure("one_stream", "one stream", count / min(self._run(1, 16, count) for _ in self._twice))
 
     def _prefills(self):
         for key, length in zip(("short", "long"), self._size.restored_tokens, strict=True):
@@ -43,7 +44,7 @@ class Workloads:
         rates = {}
         for policy in ("none", "window", "snapkv"):
             options = {"kv_cache": {"retention": policy, "budget": budget}} if policy != "none" else {}
-            runs = [self._complete(*work, **options) for _ in range(2)]
+            runs = [self._complete(*work, **options) for _ in self._twice]
             whole = max(work[0] * work[2] / max(reply.last for reply in replies) for replies in runs)
             # Once the last prompt is in, every step only decodes.
             last = [max(replies, key=lambda reply: reply.first) for replies in runs]
@@ -58,9 +59,9 @@ class Workloads:
                 yield self._figure(f"retention.{policy}.decoding", name, plain_gap / gap, "x as fast", note)
 
     def _equality(self):
-        longest = self._size.restored_tokens[0]
+        longest, new = self._size.restored_tokens[0], min(12, self._size.new_tokens)
         bodies = [
-            {"prompt": self._prompt(longest * (at + 1) // 8 + 33), "max_tokens": 12, "logprobs": 0, "seed": at}
+            {"prompt": self._prompt(longest * (at + 1) // 8 + 33), "max_tokens": new, "logprobs": 0, "seed": at}
             | {"temperature": at % 2, "top_p": 0.9}
             for at in range(8)
         ]
@@ -69,7 +70,7 @@ class Workloads:
         self._client.forget()
         batched = self._client.complete(bodies)
         assert all(reply.num_cached for reply in cached) and not any(reply.num_cached for reply in batched)
-        assert all(len(reply.logprobs) == 12 for reply in alone)
+        assert all(len(reply.logprobs) == new for reply in alone)
         pairs = zip(alone * 2, cached + batched, strict=True)
         count = sum((one.tokens, one.logprobs) != (other.tokens, other.logprobs) for one, other in pairs)
         yield self._figure("unequal", "replies whose logprobs differ, batched or cached, from alone", count, "of 16")
