@@ -17,18 +17,13 @@ from kvtide.backends.torch.weights.loading import Packer
 from kvtide.backends.torch.weights.packed import Packed, Run
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import ANCHOR_TOKENS
-from kvtide.engine.config import EngineConfig
-from kvtide.engine.core import Engine
-from kvtide.engine.request import Request
-from kvtide.kv.blocks import BlockManager
-from kvtide.kv.cache import KVCache
 from kvtide.models.config import ModelConfig
 from kvtide.models.layers import ExpertsSpec
 from kvtide.models.weights import load_weights
-from kvtide.sampling_params import SamplingParams
 from tests.gpu.check.budgets import with_budgets
 from tests.gpu.check.packed import random_weight
 from tests.gpu.check.rig import LLAMA_8B, TINY, RandomCheckpoint, make_heads, make_pages, make_step, vary
+from tests.gpu.check.serving.engine import EngineClient
 
 _TIMED_LAYERS = 4  # together far larger than any GPU's cache
 
@@ -41,7 +36,7 @@ class Size:
     batch: int
     prompt_tokens: int
     new_tokens: int
-    restored_tokens: tuple[int, ...]
+    long_prompts: tuple[int, int]
     repeats: int
     streams: int
     retention: tuple[int, int, int, int]  # requests, the tokens of a prompt and of a reply, and the budget
@@ -159,37 +154,14 @@ def one_stream(device, size, scheme):
         run.arrays.scales.mul_(0.01)  # like rows add up, and must not take keys out of range
         return Packed(weight.shape, dtype, (run,), "checkpoint")
 
-    dtype, total = dtype_for(device), 1 + size.new_tokens
+    dtype = dtype_for(device)
     model = Model(size.config, load_weights(RandomCheckpoint(is_hollow=True), size.config, draw), device)
-    num_blocks = 1 + blocks_for(total)
-    backend = TorchBackend(model, num_blocks, Options(graph_tokens=1))
-    engine = _engine(backend, BlockManager(num_blocks, prefix_caching=False), total)
-    seconds = seconds_of(device, partial(_generate, engine, prompts_of(size, 1, 1), size.new_tokens), 1)
+    client = EngineClient(TorchBackend(model, 2 + blocks_for(size.new_tokens), Options(graph_tokens=1)))
+    seconds = seconds_of(
+        device, partial(client.complete, [{"prompt": [1], "max_tokens": size.new_tokens, "temperature": 0}]), 1
+    )
     return size.new_tokens / seconds, model.weight_bytes - model.weights.embedding.nbytes
 
 
 def dtype_for(device):
     return torch.bfloat16 if device.is_gpu else torch.float32
-
-
-def prompts_of(size, count, length):
-    return np.random.default_rng(length).integers(size.config.vocab_size, size=(count, length))
-
-
-def _engine(backend, cache, max_model_len):
-    vocab_size = backend.model.config.vocab_size
-    config = EngineConfig(vocab_size=vocab_size, max_model_len=max_model_len, max_num_batched_tokens=2048)
-    return Engine(config, backend, KVCache(cache, backend))
-
-
-def _generate(engine, prompts, new_tokens):
-    """Returns how many of the last prompt's tokens were cached."""
-    for prompt in prompts.tolist():
-        engine.add(Request(prompt, SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)))
-    deltas = []
-    while engine.has_work:
-        deltas += engine.step()
-        if engine.pause:
-            time.sleep(1e-4)  # for the tier's thread
-    assert sum(len(delta.tokens) for delta in deltas) == len(prompts) * new_tokens
-    return deltas[-1].cached_tokens

@@ -1,5 +1,6 @@
 """What is timed, and its targets. A timing has the card alone, and finds its kernels compiled by a warm-up."""
 
+import os
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,7 @@ from unittest import SkipTest
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.contract.layout import blocks_for
 from kvtide.contract.sketches import LEAST_PAGES
-from tests.gpu.check import measure
+from tests.gpu.check import ABSENT, measure
 from tests.gpu.check.packed import SCHEMES
 from tests.gpu.check.restores import first_token
 from tests.gpu.check.rig import FORMATS, large_model, vary
@@ -16,7 +17,7 @@ from tests.gpu.check.running.plan import TIMINGS, WARM_UP, Task
 from tests.gpu.check.running.report import Figure, Target
 from tests.gpu.check.serving import server
 from tests.gpu.check.serving.checkpoint import write_checkpoint
-from tests.gpu.check.serving.engine import EngineClient
+from tests.gpu.check.serving.engine import STEP_TOKENS, EngineClient
 from tests.gpu.check.serving.profile import profiles
 from tests.gpu.check.serving.workloads import Workloads
 
@@ -59,7 +60,7 @@ def tasks(device, size, folders):
         ("serving", (*engine, _CHECKPOINT), partial(serve, device, size, folders)),
         ("decode attention", [f"attention, {each}" for each in FORMATS], partial(attention, device, size, FORMATS)),
         ("restores", engine, partial(restores, device, size, folders)),
-        ("the profile", engine, lambda: profiles(_model(device, size), size)),
+        ("the profile", engine, lambda: profiles(_model(device, size, folders), size)),
         ("a read budget", ["attention, float16", "a read budget"], partial(read_budget, device, size)),
         ("experts", ["experts"], partial(experts, device, size)),
         ("packed weights", ["Q8_0 weights", "Q4_K weights"], partial(packed, device, size, "Q8_0", "Q4_K")),
@@ -90,7 +91,9 @@ def serve(device, size, folders):
 @contextmanager
 def _client(device, size, folders):
     if server.missing():
-        yield EngineClient(TorchBackend(_model(device, size), _pool_blocks(size), Options(graph_tokens=size.streams)))
+        yield EngineClient(
+            TorchBackend(_model(device, size, folders), _pool_blocks(size), Options(graph_tokens=size.streams))
+        )
         return
     pool = "--kv-cache-memory-bytes", str(_pool_blocks(size) * size.config.cache.block_bytes)
     flags = () if size == measure.SIZES["8B"] else pool
@@ -101,7 +104,7 @@ def _client(device, size, folders):
 def _pool_blocks(size):
     count, length, new_tokens, _ = size.retention
     streams = size.streams * (1 + blocks_for(size.prompt_tokens + size.new_tokens))
-    return max(streams, 2 * count * blocks_for(length + new_tokens), 2 * blocks_for(size.restored_tokens[-1]))
+    return max(streams, 2 * count * blocks_for(length + new_tokens), 2 * blocks_for(size.long_prompts[-1]))
 
 
 def attention(device, size, formats):
@@ -141,7 +144,7 @@ def packed(device, size, *names):
 
 
 def restores(device, size, folders):
-    model, length = _model(device, size), size.restored_tokens[-1]
+    model, length = _model(device, size, folders), size.long_prompts[-1]
 
     def figure(key, source, computed, restored, note=""):
         name = f"the first token of {length:,} from {source}"
@@ -154,8 +157,15 @@ def restores(device, size, folders):
     yield figure("uncached", "files that are not in the page cache", computed, uncached)
 
 
-def _model(device, size):
-    return large_model(size.config, device, measure.dtype_for(device))
+def _model(device, size, folders):
+    """With a server's tiles: those that it stored, if one ran."""
+    model = large_model(size.config, device, measure.dtype_for(device))
+    if device.is_gpu:
+        from kvtide.backends.torch.tuning import tune, tune_afresh
+
+        os.environ["KVTIDE_HOME"] = str(folders.disk / "home")
+        (tune_afresh if ABSENT else tune)(model, STEP_TOKENS)
+    return model
 
 
 def _discard(work):

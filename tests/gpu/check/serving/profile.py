@@ -14,7 +14,7 @@ _STEPS = 4
 
 
 def profiles(model, size):
-    random, length = np.random.default_rng(0), size.restored_tokens[0]
+    random, length = np.random.default_rng(0), size.long_prompts[0]
     most_new = 4 * _STEPS + size.streams * size.prompt_tokens // 256  # it decodes while other prompts come in
     num_blocks = max(size.streams * blocks_for(size.prompt_tokens + most_new), 2 * blocks_for(length + 1))
     client = EngineClient(TorchBackend(model, num_blocks, Options(graph_tokens=size.streams)))

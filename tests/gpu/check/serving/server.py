@@ -20,7 +20,7 @@ NEEDS = (
 
 
 def missing():
-    return [*ABSENT, *(name for name in NEEDS if not find_spec(name))]
+    return [*ABSENT, *(name for name in NEEDS if name not in ABSENT and not find_spec(name))]
 
 
 @contextmanager

@@ -27,7 +27,7 @@ class Workloads:
         yield self._figure("one_stream", "one stream", count / min(self._run(1, 16, count) for _ in self._twice))
 
     def _prefills(self):
-        for key, length in zip(("short", "long"), self._size.restored_tokens, strict=True):
+        for key, length in zip(("short", "long"), self._size.long_prompts, strict=True):
             seconds = min(self._run(1, length, 1) for _ in range(self._size.repeats))
             yield self._figure(f"prefill.{key}", f"prefill of {length:,}", length / seconds)
 
@@ -59,7 +59,7 @@ class Workloads:
                 yield self._figure(f"retention.{policy}.decoding", name, plain_gap / gap, "x as fast", note)
 
     def _equality(self):
-        longest, new = self._size.restored_tokens[0], min(12, self._size.new_tokens)
+        longest, new = self._size.long_prompts[0], min(12, self._size.new_tokens)
         bodies = [
             {"prompt": self._prompt(longest * (at + 1) // 8 + 33), "max_tokens": new, "logprobs": 0, "seed": at}
             | {"temperature": at % 2, "top_p": 0.9}
