@@ -66,7 +66,7 @@ class _Ways:
     def __init__(self, model, read_budget):
         is_gpu, self._random, self._model = model.device.is_gpu, np.random.default_rng(0), model
         # The longest is split when it decodes alone. Replies cross the end of a block, and of any span.
-        lengths = (4093, 1021, 509, 190, 61, 40) if is_gpu else (190 if read_budget else 61, 40)
+        lengths = (4093, 2051, 1021, 509, 190, 61, 40) if is_gpu else (190 if read_budget else 61, 40)
         self.bodies = [
             self._body(length, NEW_TOKENS, logprobs=0, seed=at, temperature=at % 2 * is_gpu, top_p=0.9)
             | {"kv_cache": {"read_budget": read_budget}}
@@ -76,7 +76,7 @@ class _Ways:
         self._crowd = [self._body(1 + at % 7, 2 + at % 12) for at in range(40 if is_gpu else 2)]
         layout = model.layout
         self._num_blocks = (len(layout.groups) + 1) * (sum(lengths) // 32 + 60) + 200 * layout.state.num_blocks
-        options = Options(graph_tokens=32 if is_gpu else 2, has_sketches=bool(read_budget))
+        options = Options(graph_tokens=64 if is_gpu else 2, has_sketches=bool(read_budget))
         self._backend, self._skips = TorchBackend(model, self._num_blocks, options), bool(read_budget)
         self._first = self._client()
         self.alone = [self._first.complete([body])[0] for body in self.bodies]
@@ -85,6 +85,7 @@ class _Ways:
         yield "cached", self._complete(self._first, is_cached=True)
         yield "batched", self._complete(self._client(), self._crowd)
         yield "chunked", self._complete(self._client(step_tokens=37))
+        yield "drafted", self._drafted()
         if not self._skips:  # a prompt reads all its rows
             yield "as a prompt", self._as_prompts()
         yield "restored from memory", self._restored(None)
@@ -111,6 +112,14 @@ class _Ways:
         replies = client.complete([*crowd[::2], *self.bodies, *crowd[1::2]])[len(crowd[::2]) :][: len(self.bodies)]
         assert all(bool(reply.num_cached) == is_cached for reply in replies), [each.num_cached for each in replies]
         return [(reply.tokens, reply.logprobs) for reply in replies]
+
+    def _drafted(self):
+        """A reply is guessed from the same one before it, as far as the engine finds that to pay."""
+        client, replies = self._client(speculate=4), []
+        for body in self.bodies:
+            *_, reply = (client.complete([body | {"cache_salt": "own"}])[0] for _ in range(2))
+            replies.append((reply.tokens, reply.logprobs))
+        return replies
 
     def _as_prompts(self):
         """What was decoded is prefilled, as after a preemption or in a conversation's next turn."""

@@ -7,6 +7,7 @@ from functools import partial
 from unittest import SkipTest
 
 from kvtide.backends.torch.backend import Options, TorchBackend
+from kvtide.backends.torch.graphs import MAX_TOKENS
 from kvtide.contract.layout import blocks_for
 from kvtide.contract.sketches import LEAST_PAGES
 from tests.gpu.check import ABSENT, measure
@@ -82,7 +83,9 @@ def check_server(device, size, folders):
 def serve(device, size, folders):
     with _client(device, size, folders) as client:
         if not server.missing():
-            yield Figure("start", "starting the server, with its kernels compiled", client.start_seconds, "s")
+            yield Figure(
+                "start", "a start, with kernels compiled but not yet tuned or checked", client.start_seconds, "s"
+            )
         for figure in Workloads(client, size).figures():
             yield figure
             assert not (device.is_gpu and figure.key == "unequal" and figure.value), figure.name
@@ -92,12 +95,15 @@ def serve(device, size, folders):
 def _client(device, size, folders):
     if server.missing():
         yield EngineClient(
-            TorchBackend(_model(device, size, folders), _pool_blocks(size), Options(graph_tokens=size.streams))
+            TorchBackend(
+                _model(device, size, folders), _pool_blocks(size), Options(graph_tokens=MAX_TOKENS * device.is_gpu)
+            )
         )
         return
     pool = "--kv-cache-memory-bytes", str(_pool_blocks(size) * size.config.cache.block_bytes)
+    # Random weights repeat themselves, so drafts would flatter it.
     flags = () if size == measure.SIZES["8B"] else pool
-    with server.serving(device, folders.memory / "model", folders.disk / "home", *flags) as client:
+    with server.serving(device, folders.memory / "model", folders.disk / "home", "--speculate", "0", *flags) as client:
         yield client
 
 

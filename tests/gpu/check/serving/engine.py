@@ -33,7 +33,7 @@ class Reply:
 class EngineClient:
     route = "through the engine"
 
-    def __init__(self, backend, step_tokens=STEP_TOKENS, tiers=None):
+    def __init__(self, backend, step_tokens=STEP_TOKENS, tiers=None, speculate=0):
         config = backend.model.config
         policies = Policies(
             layout=config.groups[0].layout,
@@ -43,13 +43,16 @@ class EngineClient:
         )
         blocks = BlockManager(backend.blocks.num_blocks, tiers=tiers)
         settings = EngineConfig(
-            vocab_size=config.vocab_size, max_model_len=config.max_positions, max_num_batched_tokens=step_tokens
+            vocab_size=config.vocab_size,
+            max_model_len=config.max_positions,
+            max_num_batched_tokens=step_tokens,
+            speculate=speculate,
         )
         self.engine = Engine(settings, backend, KVCache(blocks, backend, policies, context=config.max_positions))
 
-    def add(self, prompt, kv_cache=None, **params):
-        options = CacheOptions(**kv_cache or {})
-        self.engine.add(request := Request(prompt, SamplingParams(ignore_eos=True, **params), kv_cache=options))
+    def add(self, prompt, kv_cache=None, cache_salt="", **params):
+        sampling, options = SamplingParams(ignore_eos=True, **params), CacheOptions(**kv_cache or {})
+        self.engine.add(request := Request(prompt, sampling, cache_salt=cache_salt, kv_cache=options))
         return request
 
     def complete(self, bodies):

@@ -27,7 +27,7 @@ def missing():
 def serving(device, model, home, *flags):
     """It must stop cleanly when it is told to. Its log goes to this process's output."""
     command = [sys.executable, "-m", "kvtide", "serve", str(model), "--host", "127.0.0.1", "--port", "0"]
-    command += ["--backend", "torch", "--device", str(device.place), "--speculate", "0", *flags]
+    command += ["--backend", "torch", "--device", str(device.place), *flags]
     command += [] if device.is_gpu else ["--threads", "1"]
     unset = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VLLM_API_KEY"
     environment = {name: value for name, value in os.environ.items() if name not in unset and "KVTIDE" not in name}
