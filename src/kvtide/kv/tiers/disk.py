@@ -13,7 +13,7 @@ import random
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -70,14 +70,10 @@ class DiskTier:
 
     def get(self, keys: Sequence[Key], into: Sequence[memoryview] | None = None) -> list[memoryview | None]:
         records: list[memoryview | None] = []
-        for start in range(0, len(keys), _READ_AHEAD):
-            with self._reporting(), ExitStack() as stack:
-                files = [_open(self._file_name(key), stack) for key in keys[start : start + _READ_AHEAD]]
-                for file in files[1:]:  # the disk then works on several files at once
-                    if file is not None and hasattr(os, "posix_fadvise"):
-                        os.posix_fadvise(file, 0, 0, os.POSIX_FADV_WILLNEED)
-                for index, file in enumerate(files, start):
-                    records.append(None if file is None else _read(file, into[index] if into else None))
+        with self._reporting():
+            for start in range(0, len(keys), _READ_AHEAD):
+                some = slice(start, start + _READ_AHEAD)
+                records += _read_files(map(self._file_name, keys[some]), into[some] if into else ())
         return records
 
     def put(self, items: Sequence[Item]) -> int:
@@ -313,13 +309,22 @@ def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
-def _open(path: str, stack: ExitStack) -> int | None:
+def _read_files(paths: Iterable[str], buffers: Sequence[memoryview]) -> list[memoryview | None]:
+    files: list[int | None] = []
     try:
-        file = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        return None
-    stack.callback(os.close, file)
-    return file
+        for path in paths:
+            try:
+                files.append(file := os.open(path, os.O_RDONLY))
+            except FileNotFoundError:
+                files.append(None)
+                continue
+            if len(files) > 1 and hasattr(os, "posix_fadvise"):  # the disk then works on several files at once
+                os.posix_fadvise(file, 0, 0, os.POSIX_FADV_WILLNEED)
+        return [None if one is None else _read(one, buffer) for one, buffer in itertools.zip_longest(files, buffers)]
+    finally:
+        for one in files:
+            if one is not None:
+                os.close(one)
 
 
 def _read(file: int, buffer: memoryview | None) -> memoryview:
