@@ -1,5 +1,6 @@
 """Copies, events and the reuse of blocks, with transfers and computations that finish late."""
 
+import weakref
 from contextlib import ExitStack
 from functools import partial
 
@@ -131,6 +132,11 @@ def test_borrowers_that_hang_leave_room_for_other_blocks():
         assert [pool.read_block(block).max() for block in range(4)] == [0, 1, 2, 3]
     with pool.staging(3) as buffers:
         assert len(buffers) == 3
+
+
+def test_a_discarded_pool_gives_its_memory_back_at_once():
+    pool = weakref.ref(Pair(LateDevice()).backend.blocks)
+    assert pool() is None
 
 
 def test_threads_share_the_copies_of_a_file_that_is_not_cached(monkeypatch):

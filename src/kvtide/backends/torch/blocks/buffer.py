@@ -88,7 +88,7 @@ class BlockBuffer:
     def _pieces(self, form: Form, region: Tensor, slots: list[Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Columns of the region, the columns of a slot that they take, and which slots."""
         wide = region[:, : form.num_bytes]
-        if form.head_dim:
+        if len(slots) == 1:
             return [(wide, self.slots[:, : form.kept_bytes], slots[0])]
         runs = torch.split(wide, self.slot_bytes, dim=1)
         return [(run, self.slots[:, : run.shape[1]], own) for run, own in zip(runs, slots, strict=True)]

@@ -12,6 +12,7 @@ Copies are in order among themselves, as are computations.
 """
 
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -35,7 +36,7 @@ from kvtide.contract.blocks import Repacking, SavedBlock, Saver
 from kvtide.contract.layout import CacheLayout
 from kvtide.contract.pages import Halves, Integers
 
-STAGED_BYTES_AT_ONCE = 32 * 2**20  # enough to make a launch's cost small, and little to wait for after the last
+STAGED_BYTES_AT_ONCE = 64 * 2**20  # enough to make a launch's cost small, and little to wait for after the last
 DEPARTURES_AT_ONCE = 16
 
 
@@ -87,7 +88,8 @@ class Pool:
         self.file = FileBlocks(device, file, layout.block_bytes) if file else None
         if num_overflow and not file:
             self.overflow = device.host_memory(num_overflow * layout.block_bytes).view(num_overflow, -1)
-        self._staging = Staging(device, layout, num_blocks + num_overflow, self._send_staged)
+        send = partial(Pool._send_staged, weakref.proxy(self))  # a cycle would keep a discarded pool's memory
+        self._staging = Staging(device, layout, num_blocks + num_overflow, send)
 
         self.lock = threading.RLock()
         self.computing, self.copying = Fence(device.compute), Fence(device.copies)
@@ -160,15 +162,16 @@ class Pool:
         return self._staging.halves(lease).reshape(self.layout.block.shape).copy()
 
     def write_block(self, block: int, contents: NDArray[np.float16]) -> None:
-        if (size := contents.nbytes) > self.layout.block_bytes:
-            raise ValueError(f"a block holds {self.layout.block_bytes} bytes, not {size}")
+        size, block_bytes = contents.nbytes, self._staging.buffer.slot_bytes
+        if size > block_bytes:
+            raise ValueError(f"a block holds {block_bytes} bytes, not {size}")
         if self._is_in_file(block):
             self._write_file(block, contents)
             return
         lease = self._staging.holding(contents)
         lease.form = Form(size, size)
         self._arrive(block, lease)
-        if len(self._staged) * self.layout.block_bytes >= STAGED_BYTES_AT_ONCE:
+        if len(self._staged) * block_bytes >= STAGED_BYTES_AT_ONCE:
             self._send_staged()
 
     def staging(self, count: int) -> AbstractContextManager[Sequence[memoryview]]:

@@ -14,7 +14,7 @@ from kvtide.contract.blocks import HEADROOM
 from kvtide.contract.layout import CacheLayout
 from kvtide.contract.pages import Halves
 
-STAGING_BYTES = 256 * 2**20
+STAGING_BYTES = 384 * 2**20  # for the batches of all readers, those that wait to be sent, and those on the bus
 _GAP = 256  # holds the headroom, and keeps each block aligned to the bus's largest reads
 
 

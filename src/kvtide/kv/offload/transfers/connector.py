@@ -23,7 +23,8 @@ BATCH_BYTES, BATCH_BLOCKS = 8 * 2**20, 16  # at most, in one call to a tier, and
 # What a Saver needs room for beyond its tier's size: a batch on its way in, one that has left the pool before its
 # turn, and evicted blocks that are still to be loaded.
 IN_FLIGHT_BLOCKS = 3 * BATCH_BLOCKS
-MAX_READERS, READ_BYTES = 16, 192 * 2**20  # spare cores add threads up to these, the second for all of their batches
+# Spare cores add readers, whose batches are larger: the Python around each is the one thing that they cannot share.
+MAX_READERS, SPARE_BATCH_BYTES = 16, 16 * 2**20
 FIRST_RETRY_SECONDS, MAX_RETRY_SECONDS = 0.25, 8.0
 
 # What became of a block. `missed` includes `damaged`; `late` was there, but was computed before it arrived.
@@ -114,9 +115,10 @@ class Connector:
         # A backend's own lossy coding would wear out the rows that each turn of a conversation stores again.
         self.takes_compacted = not (self.is_lossy and save)
         self._min_batch = BATCH_BLOCKS if save else self.codec.min_batch
-        self.batch_blocks = min(max(self._min_batch, BATCH_BYTES // layout.block_bytes), BATCH_BLOCKS)
-        threads = min(spare_cores, MAX_READERS, READ_BYTES // (self.batch_blocks * layout.block_bytes))
-        self.num_readers = max(tier.parallelism, 0 if save else threads)
+        batch_bytes = SPARE_BATCH_BYTES if spare_cores else BATCH_BYTES
+        self.batch_blocks = min(max(self._min_batch, batch_bytes // layout.block_bytes), BATCH_BLOCKS)
+        num_that_fit = MAX_READERS * batch_bytes // (self.batch_blocks * layout.block_bytes)
+        self.num_readers = max(tier.parallelism, 0 if save else min(spare_cores, MAX_READERS, num_that_fit))
         # Apart, because a full disk can still be read.
         self.reads = Breaker(tier.name, "loading blocks", clock)
         self.writes = Breaker(tier.name, "storing blocks", clock)
