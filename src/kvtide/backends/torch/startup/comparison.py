@@ -16,7 +16,7 @@ WORST_ERROR = 0.5
 WRONG_BYTES = 0.02  # of those written: a number half way between two codes may get either
 _OUTLIER = 16  # times the mean
 _FLOOR = 1e-4  # a sure token's logprob is next to 0, by cancellation
-_NUMBERS_AT_ONCE = 2**24
+_NUMBERS_AT_ONCE = 2**22
 
 
 def find_difference(kernel: Callable[..., Any], twin: Callable[..., Any], args: Any, options: Any) -> tuple[Any, str]:
@@ -28,9 +28,12 @@ def find_difference(kernel: Callable[..., Any], twin: Callable[..., Any], args: 
     if copies is None:
         copies, expected = run_on_copies(twin, (args, options), to_host=True)
     # An operand that the twin leaves alone is an input, or the kernel's scratch.
-    operands = zip(_tensors((args, options)), _tensors(copies), strict=True)
-    pairs = ((own, other.to(own.device)) for own, other in operands)
-    written = [(own, other, own.clone()) for own, other in pairs if not torch.equal(_bits(own), _bits(other))]
+    written = [
+        (own, other.to(own.device), own.clone())
+        for own, other in zip(_tensors((args, options)), _tensors(copies), strict=True)
+        if not torch.equal(_bits(own.to(other.device)), _bits(other))
+    ]
+    del copies
     result = kernel(*args, **options)
     found, wanted = _tensors(result), _tensors(expected)
     if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in wanted]:

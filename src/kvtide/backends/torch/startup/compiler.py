@@ -55,7 +55,7 @@ class ZeroedMemory(TorchFunctionMode):
 
 
 class Compiler:
-    """Threads are enough: Triton's passes, ptxas and the C compiler all run without Python's lock."""
+    """Threads are enough: Triton's passes, LLVM, ptxas and the C compiler run without Python's lock."""
 
     def __init__(self) -> None:
         self.binaries: dict[Variant, Future[Any]] = {}
