@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvtide.backends.torch.batch import PART, Tiling, make_batch, pad_batch
+from kvtide.backends.torch.batch import PART, SPAN_ROWS, empty_batch, make_batch, pack, pad_batch
 from kvtide.contract.step import NO_BLOCK
 from tests.gpu.check.dense import ACTIVATIONS
 from tests.gpu.check.experts import ROUTERS
 from tests.gpu.check.packed import SCHEMES
-from tests.gpu.check.rig import FORMATS, make_step
+from tests.gpu.check.rig import FORMATS, make_step, make_tiling
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.timeout(1200)
@@ -24,6 +24,8 @@ INTERPRETED = [
     *(f"{kernel}, {each}, odd heads" for kernel in ("attention", "row moves") for each in FORMATS),
     *(f"the range, {each}, odd heads" for each in ("float16", "int4")),
     "the range, k8v4, 8B heads",
+    "attention in any batch, float16, odd heads",
+    "attention in any batch, int4, 8B heads",
     "attention, int4, 8B heads",
     "attention, float16, 512-wide heads",
     "row moves, int4, 8B heads",
@@ -156,20 +158,46 @@ def test_an_assembler_that_the_environment_names_is_taken_only_if_it_is_new_enou
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_any_decoding_batch_fits_its_graph_and_no_part_is_much_longer_than_its_share(seed):
-    random, num_tiles = np.random.default_rng(seed), 1 + seed % 3
-    tilings = [Tiling(gqa_size=16 * num_tiles - 3, short_tile=16, long_tile=64, parts_wanted=132)]
-    lengths = np.exp(random.uniform(0, 11, random.integers(1, 65))).astype(int)
-    step = make_step([np.zeros(length) for length in lengths], lengths - 1, [range(2000)] * len(lengths))
-    parts = pad_batch(make_batch(step, tilings), len(lengths), tilings).groups[0].short_parts.view(PART)
-    assert (parts["num_parts"][132:] <= 1).all()  # only so many have room for their results
-    parts = parts[parts["num_parts"] > 0]
-    assert np.allclose(np.bincount(parts["sequence"], 1 / parts["num_parts"]), [num_tiles] * len(lengths))
-    assert (lengths[parts["sequence"]] / parts["num_parts"]).max() <= 2 * max(256, num_tiles * lengths.sum() / 132) + 2
+def test_any_batch_fits_its_graph_and_its_parts_cover_each_tile_once_in_slots_of_their_own(seed):
+    random, tiling = np.random.default_rng(seed), make_tiling([4, 7, 45][seed % 3], merges_all=seed % 4 == 0)
+    counts = random.choice([1, 1, 1, 5, 33, 70], random.integers(1, 9))
+    lengths = counts + np.exp(random.uniform(0, 14, len(counts))).astype(int)
+    step = make_step([np.zeros(n) for n in lengths], lengths - counts, [np.arange(2**16)] * len(counts))
+    batch = pad_batch(make_batch(step, [tiling]), counts.sum(), [tiling], has_prompts=True)
+    assert len(pack(batch)) - len(batch.tables) == len(
+        pack(pad_batch(empty_batch([tiling]), counts.sum(), [tiling], has_prompts=True))
+    )
+    slots, num_queries = [], 0
+    for own, tile in zip(batch.groups[0].parts[:2], tiling.tiles, strict=True):
+        parts = np.sort(own.view(PART)[: own.view(PART)["count"][0]])
+        for sequence, first in set(parts[["sequence", "first"]].tolist()):
+            its = parts[(parts["sequence"] == sequence) & (parts["first"] == first)]
+            size = min(tile.queries, counts[sequence] * tiling.gqa_size - first)
+            last_row = lengths[sequence] - counts[sequence] + (first + size - 1) // tiling.gqa_size
+            assert its["start"].tolist() == [0, *its["end"][:-1]] and 0 < its["end"][-1] - last_row <= SPAN_ROWS
+            assert (np.diff(its["end"]) == SPAN_ROWS).all()
+            assert (its["slot"] >= 0).all() == (len(its) > 1 or tiling.merges_all)
+            slots += [slot + member for slot in its["slot"] if slot >= 0 for member in range(size)]
+            num_queries += size
+    assert num_queries == counts.sum() * tiling.gqa_size and len(set(slots)) == len(slots)
+    assert max(slots, default=0) < num_queries + tiling.short.split_slots + tiling.long.split_slots * (
+        counts.max() > 32
+    )
+
+
+@pytest.mark.parametrize(
+    ("lengths", "count", "longest"),
+    [([32_768], 1, 512), ([500_000, *[300] * 60], 1, 4096), ([32_768], 64, 4096), ([2048], 2048, 2048)],
+)
+def test_rows_are_split_until_they_keep_the_card_busy(lengths, count, longest):
+    step = make_step([np.zeros(n) for n in lengths], np.subtract(lengths, count), [np.arange(2**15)] * len(lengths))
+    short, long, merges = make_batch(step, [make_tiling(4)]).groups[0].parts
+    parts = np.concatenate([short, long]).view(PART)
+    assert (parts["end"] - parts["start"]).max() == longest and bool(len(merges)) == (longest < max(lengths))
 
 
 def test_a_window_costs_its_own_blocks_and_parts_however_long_the_context():
     step = make_step([np.zeros(32_001)], [32_000], [[NO_BLOCK] * 980 + [*range(21)]])
-    batch = make_batch(step, [Tiling(4, 16, 64, 132, window=513)])
+    batch = make_batch(step, [make_tiling(4, window=513)])
     assert batch.tables.tolist() == [*range(4, 21)]
-    assert len(batch.groups[0].short_parts.view(PART)) == 2
+    assert len(batch.groups[0].parts.short.view(PART)) == 2

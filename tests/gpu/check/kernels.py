@@ -36,6 +36,7 @@ def checks(device):
         for page_format in FORMATS:
             case = f"{page_format}, {name} heads"
             yield f"attention, {case}", partial(check_attention, device, config, page_format)
+            yield f"attention in any batch, {case}", partial(check_any_batch, device, config, page_format)
             if name in ("8B", "odd"):
                 yield f"attention's options, {case}", partial(check_options, device, config, page_format)
                 yield f"the range, {case}", partial(check_range, device, config, page_format)
@@ -133,6 +134,51 @@ def check_attention(device, config, page_format):
     assert_allclose(errors[0], errors[1], rtol=0.05, err_msg="new rows are stored less exactly than NumPy stores them")
     # A number on the edge between two codes may fall either way.
     assert (written.view(np.uint8).ravel() != pool.view(np.uint8).ravel()).sum() < 0.05 * keys.size
+
+
+def check_any_batch(device, config, page_format, num_rows=540, count=36):
+    """A chunk that crosses into a new span, and then some of its tokens again: split, drafted, and from page lists.
+
+    Results in float32, and the pool, are equal to the bit. One page has an anchor of its own for each row.
+    """
+    (pages,), spec, random = make_pages(config, page_format), config.layers[LAYER].mixer, np.random.default_rng(0)
+    heads, send, kv_heads = make_heads(config, pages, device), partial(_send, device), spec.num_kv_heads
+    table, rows = random.permutation(blocks_for(num_rows)), np.arange(num_rows - count)
+    listed = (table * config.num_layers * kv_heads + np.arange(2 * kv_heads).reshape(2, -1, 1)).astype(np.int32)
+    pool = np.full((len(table), *pages.layout.shape), np.nan, np.float16)
+    for head, own in enumerate(listed[LAYER], LAYER * kv_heads):
+        addresses = own[rows // BLOCK_TOKENS] * BLOCK_TOKENS + rows % BLOCK_TOKENS
+        keys, values = random.standard_normal((2, len(rows), spec.head_dim), np.float32)
+        pages.write(pool, addresses, head, keys, values, np.where(rows // BLOCK_TOKENS == 12, 300 * rows, rows))
+    width = spec.num_heads * spec.query_dim + 2 * kv_heads * spec.head_dim
+    qkv, gain = random.standard_normal((num_rows, width), np.float32), send(np.ones(spec.head_dim, np.float32))
+    pool, sinks = send(pool.view(np.uint8)), send(3 + random.standard_normal(spec.num_heads, np.float32))
+
+    def attend(ends, counts, wanted, lists=()):
+        step = make_step([np.zeros(end) for end in ends], np.subtract(ends, counts), [table] * len(ends))
+        step = step._replace(
+            page_lists=[PageLists(at, listed, np.full((2, kv_heads), ends[at], np.int32), 0) for at in lists]
+        )
+        tiles = {
+            name: getattr(heads.tiling, name)._replace(wanted=wanted, split_slots=512) for name in ("short", "long")
+        }
+        heads.tiling = replace(heads.tiling, **tiles)
+        batch, angles = make_batch(step, [heads.tiling]), step.positions[:, None] * pages.stats.frequencies
+        turns = (send(turn(angles).astype(np.float32)) for turn in (np.cos, np.sin))
+        rope = Rope(*turns, *[gain if spec.qk_norm else None] * 2, config.norm_eps)
+        site = Site(heads, pool, 0, LAYER, spec, send(np.zeros(len(ends), np.int32)), sinks if spec.window else None)
+        mixed = device.kernels.attend(send(qkv[step.positions]), rope, unpack(send(pack(batch)), batch), site, None)
+        return step.positions - len(rows), mixed.cpu().numpy()
+
+    (_, whole), written = attend([num_rows], [count], 1), pool.cpu().numpy().copy()
+    assert np.isfinite(whole).all()
+    cases = [([num_rows, 514], [1, 3], 64, [1])]
+    if device.is_gpu:
+        cases += [([num_rows], [count - 1], 64), ([num_rows, 512], [count - 3, 8], 1, [0]), ([num_rows], [32], 1)]
+    for case in cases:
+        tokens, mixed = attend(*case)
+        assert_array_equal(mixed, whole[tokens], str(case))
+        assert_array_equal(pool.cpu().numpy(), written, str(case))
 
 
 def check_range(device, config, page_format):

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from kvtide.backends.torch.batch import Tiling, make_batch, pack, pad_batch, unpack
+from kvtide.backends.torch.batch import make_batch, pack, pad_batch, unpack
 from kvtide.backends.torch.operands import ScanVectors, Strips
 from kvtide.contract.state import STRIP_CHANNELS, StateArray, StateLayout
 from kvtide.contract.step import States
 from kvtide.models.operands import Scan
-from tests.gpu.check.rig import make_step
+from tests.gpu.check.rig import make_step, make_tiling
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
 CONVOLUTIONS = {"4 taps": (4, 88, "silu"), "2 taps": (2, 20, "identity"), "published size": (4, 6144, "silu")}
@@ -94,7 +94,7 @@ def check(device, dtype, make):
     def submit(x, sequences):
         sources, targets = zip(*sequences, strict=True)
         states = States(blocks, np.array(sources, np.int32), np.concatenate(targets).astype(np.int32))
-        step, tilings = make_step(targets, [0] * len(targets), [[0]] * len(targets)), [Tiling(1, 16, 16, 1)]
+        step, tilings = make_step(targets, [0] * len(targets), [[0]] * len(targets)), [make_tiling(1)]
         batch = pad_batch(make_batch(step._replace(states=states), tilings), len(x), tilings)
         strips = Strips(pool.view(torch.uint8), layout.block_bytes, send(layout.places[1]))
         return run(device.kernels, x, unpack(send(pack(batch)), batch), strips)[: len(step.tokens)].float().cpu()

@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 import numpy as np
 import torch
 
+from kvtide.backends.torch.batch import SHORT_TOKENS, QueryTile, Tiling
 from kvtide.backends.torch.devices.base import Device
 from kvtide.backends.torch.devices.opening import open_device
 from kvtide.backends.torch.model import Model, read_weights
@@ -58,6 +59,9 @@ def _spare_the_interpreter():
     """Half of its time goes to checks of integers whose outcome it ignores, and to patching what it has patched."""
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
+    from kvtide.backends.torch.kernels.attention import store
+
+    store._CODED_TOKENS = 32  # a program takes as long for one token as for many
     patch_and_call, patched = InterpretedFunction.__call__, set()
 
     def call(function, *args, **options):
@@ -129,7 +133,15 @@ def make_pages(config, page_format="float16"):
 
 def make_heads(config, pages, device):
     """Of a model with one group."""
-    return Heads(config.groups[0], pages, pages.layout.block_bytes, device.place, device.num_programs)
+    return Heads(
+        config.groups[0], pages, pages.layout.block_bytes, device.place, device.num_programs, device.tiles.shared_bytes
+    )
+
+
+def make_tiling(gqa_size, window=None, **options):
+    """As on a large card."""
+    tiles = QueryTile(16, 1, 132, 2**13), QueryTile(128, SHORT_TOKENS + 1, 17, 2**15)
+    return Tiling(gqa_size, *tiles, window, **options)
 
 
 def small_model(config, device, dtype=torch.float32, page_format="float16", quantization=None):

@@ -22,28 +22,35 @@ SEQUENCE = np.dtype(
         for name in ("first_token", "num_tokens", "num_rows", "first_entry", "width", "num_observers", "first_observed")
     ]
 )
-# A sequence's queries to one KV head count token by token, and a tile is a run of them, from `first` on. Its rows are
-# split into parts, and one program attends to each. The tiles with several parts come first.
-PART = np.dtype([(name, np.int32) for name in ("sequence", "first", "index", "num_parts")])
+# A sequence's queries to one KV head count token by token, and a tile is a run of them, from `first` on. A part is a
+# tile's rows from `start` to `end`, and one program attends to it. It leaves each query's sums in a slot, from `slot`
+# on, or with -1 there it gives the result itself. `count` is that of all the parts in its array. Padding is 0.
+PART = np.dtype([(name, np.int32) for name in ("sequence", "first", "start", "end", "slot", "count")])
+# MERGED_QUERIES of a tile whose parts leave sums. A part's slots are `stride` after the last's. Padding has no parts.
+MERGE = np.dtype([(name, np.int32) for name in ("sequence", "first", "slot", "stride", "num_parts")])
 # A token under a read budget, of `budget` pages. Its sequence's blocks are the entries from `first_block` on, even if
 # it has page lists. `first_page` counts the pages of the readers before it in its wave.
 READER = np.dtype([(name, np.int32) for name in ("token", "sequence", "row", "budget", "first_block", "first_page")])
-SEQUENCE_FIELDS, PART_FIELDS, READER_FIELDS = (record.itemsize // 4 for record in (SEQUENCE, PART, READER))
+SEQUENCE_FIELDS, PART_FIELDS, MERGE_FIELDS, READER_FIELDS = (len(each) for each in (SEQUENCE, PART, MERGE, READER))
 
+SPAN_ROWS = 512  # a softmax starts afresh at each multiple of this, so that rows can be split there and change no sum
+MERGED_QUERIES = 4
 SHORT_TOKENS = 32  # a sequence with more new tokens than this gets long tiles
 NO_WINDOW = 2**30
-_MIN_PART_ROWS = 256  # below this, writing and merging a part costs more than it gains
 _ALIGNMENT = 4  # integers: Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
 _NONE = np.empty(0, np.int32)
+
+
+class Parts(NamedTuple, Generic[A]):
+    short: A  # of PART, for short tiles
+    long: A
+    merges: A  # of MERGE, for both
 
 
 class GroupBatch(NamedTuple, Generic[A]):
     slots: A
     sequences: A  # of SEQUENCE
-    short_parts: A  # of PART; padding has no parts
-    short_merges: A  # the first part of each tile that has several; -1 for padding
-    long_parts: A
-    long_merges: A
+    parts: Parts[A]
 
 
 class Readers(NamedTuple, Generic[A]):
@@ -52,15 +59,14 @@ class Readers(NamedTuple, Generic[A]):
     records: A  # of READER; padding has a budget of 0
     listed: A  # of SEQUENCE: each as a sequence of its own, whose page lists are still to be chosen
     scoring: A  # of PART, over all its rows
-    parts: A  # of PART, over the chosen ones
-    merges: A
+    parts: Parts[A]  # over the chosen ones
 
 
 class Budgeted(NamedTuple, Generic[A]):
     """For the layers that a read budget holds for."""
 
     stale: A  # where the blocks to sketch start in the tables, and their number. Each is a sequence, a page and a block
-    others: GroupBatch[A]  # the tiles that have tokens which read all
+    others: Parts[A]  # of the tiles that have tokens which read all
     waves: tuple[Readers[A], ...]
 
 
@@ -69,7 +75,7 @@ class Batch(NamedTuple, Generic[A]):
     positions: A
     owners: A  # each token's sequence; -1 for padding
     chosen: A  # the tokens whose output is wanted
-    observers: A  # the sequences that have some
+    observers: A  # the sequences that have some; -1 for padding
     sources: A  # as in States, but the entry of the tables at which that state's blocks start
     targets: A
     groups: tuple[GroupBatch[A], ...]
@@ -78,7 +84,20 @@ class Batch(NamedTuple, Generic[A]):
 
     @property
     def has_prompts(self) -> bool:
-        return any(len(cast(Sized, group.long_parts)) for group in self.groups)
+        return any(len(cast(Sized, group.parts.long)) for group in self.groups)
+
+
+class QueryTile(NamedTuple):
+    """How attention's programs take tiles of one size. None of it changes a result."""
+
+    queries: int
+    least_tokens: int  # of a sequence that has such tiles
+    wanted: int  # the parts, of all tiles together, that keep the device busy
+    split_slots: int  # for the sums of the parts after each tile's first
+    warps: int = 4
+    stages: int = 2
+    registers: int | None = None  # of a thread, at most
+    parks: bool = False  # the sums of its earlier spans wait in memory
 
 
 @dataclass(frozen=True)
@@ -86,12 +105,24 @@ class Tiling:
     """Of one group."""
 
     gqa_size: int  # a token's queries to one KV head
-    short_tile: int  # in queries
-    long_tile: int
-    parts_wanted: int  # of all tiles together: enough to keep the device busy
+    short: QueryTile
+    long: QueryTile
     window: int | None = None
     num_kv_heads: int = 1
     scored_pages: int = 0  # by one wave of readers, in all
+    merges_all: bool = False  # even a tile with one part is merged
+
+    @property
+    def tiles(self) -> tuple[QueryTile, QueryTile]:
+        return self.short, self.long
+
+    def most_tiles(self, tile: QueryTile, num_tokens: int) -> int:
+        whole = num_tokens * self.gqa_size // tile.queries
+        return min(whole + num_tokens // tile.least_tokens, num_tokens * -(-self.gqa_size // tile.queries))
+
+    def least_slots(self, tile: QueryTile) -> int:
+        """That a part counts as taking, so that the slots also limit the number of parts."""
+        return min(self.gqa_size * tile.least_tokens, tile.queries)
 
 
 def make_batch(step: Step, tilings: Sequence[Tiling]) -> Batch[Ints]:
@@ -105,7 +136,7 @@ def make_batch(step: Step, tilings: Sequence[Tiling]) -> Batch[Ints]:
         tables.append(blocks)
         if step.page_lists and not groups:
             tables += _list_pages(step.page_lists, sequences, len(blocks))
-        groups.append(tile_group(rows.slots, sequences, counts, tiling))
+        groups.append(GroupBatch(rows.slots, sequences.view(np.int32), split_rows(sequences, counts, tiling)))
     sources = targets = _NONE
     if states := step.states:
         start, width = sum(map(len, tables)), states.blocks.shape[1]
@@ -125,19 +156,12 @@ def make_batch(step: Step, tilings: Sequence[Tiling]) -> Batch[Ints]:
     )
 
 
-def tile_group(slots: Ints, sequences: np.ndarray, counts: Ints, tiling: Tiling) -> GroupBatch[Ints]:
-    """With tiles for the first `counts` of each sequence's tokens."""
-    is_short, num_old = sequences["num_tokens"] <= SHORT_TOKENS, sequences["num_rows"] - sequences["num_tokens"]
-    short = split_rows(counts * is_short, num_old, tiling.short_tile, tiling)
-    long = split_rows(counts * ~is_short, num_old, tiling.long_tile, tiling)
-    return GroupBatch(slots, sequences.view(np.int32), *short, *long)
-
-
 def empty_batch(tilings: Sequence[Tiling], *, has_readers: bool = False) -> Batch[Ints]:
     """To be padded, for a graph's capture."""
-    group, readers = GroupBatch(*[_NONE] * 6), Readers(*[_NONE] * 5)
-    budgeted = Budgeted(np.zeros(2, np.int32), group, (readers,)) if has_readers else None
-    return Batch(_NONE, _NONE, _NONE, _NONE, _NONE, _NONE, _NONE, (group,) * len(tilings), budgeted, _NONE)
+    parts = Parts(_NONE, _NONE, _NONE)
+    budgeted = Budgeted(np.zeros(2, np.int32), parts, (Readers(_NONE, _NONE, _NONE, parts),)) if has_readers else None
+    groups = (GroupBatch(_NONE, _NONE, parts),) * len(tilings)
+    return Batch(_NONE, _NONE, _NONE, _NONE, _NONE, _NONE, _NONE, groups, budgeted, _NONE)
 
 
 def rows_of(step: Step) -> list[Rows]:
@@ -173,27 +197,27 @@ def pad_batch(
         padded[: len(array)] = array
         return padded
 
-    def pad_parts(parts: Ints, merges: Ints, tiling: Tiling) -> tuple[Ints, Ints]:
-        num_tiles, wanted = num_tokens * -(-tiling.gqa_size // tiling.short_tile), tiling.parts_wanted
-        return pad(parts, (num_tiles + wanted) * PART_FIELDS), pad(merges, min(num_tiles, wanted // 2), -1)
+    def pad_parts(parts: Parts[Ints], tiling: Tiling, has_long: bool = has_prompts) -> Parts[Ints]:
+        short, long = (
+            (tiling.most_tiles(tile, num_tokens) + tile.split_slots // tiling.least_slots(tile)) * PART_FIELDS
+            for tile in tiling.tiles
+        )
+        merges = num_tokens * -(-tiling.gqa_size // MERGED_QUERIES) * MERGE_FIELDS
+        return Parts(pad(parts.short, short), pad(parts.long, long * has_long), pad(parts.merges, merges))
 
     def pad_group(group: GroupBatch[Ints], tiling: Tiling) -> GroupBatch[Ints]:
-        parts, merges = pad_parts(group.short_parts, group.short_merges, tiling)
         slots, sequences = pad(group.slots, num_tokens), pad(group.sequences, num_tokens * SEQUENCE_FIELDS)
-        if has_prompts:
-            long_parts, long_merges = pad_parts(group.long_parts, group.long_merges, tiling)
-            group = group._replace(long_parts=long_parts, long_merges=long_merges)
-        return group._replace(slots=slots, sequences=sequences, short_parts=parts, short_merges=merges)
+        return GroupBatch(slots, sequences, pad_parts(group.parts, tiling))
 
     def pad_budgeted(budgeted: Budgeted[Ints], tiling: Tiling) -> Budgeted[Ints]:
         (wave,) = budgeted.waves
         readers = Readers(
             pad(wave.records, num_tokens * READER_FIELDS),
             pad(wave.listed, num_tokens * SEQUENCE_FIELDS),
-            pad_parts(wave.scoring, _NONE, tiling)[0],
-            *pad_parts(wave.parts, wave.merges, tiling),
+            pad(wave.scoring, (tiling.most_tiles(tiling.short, num_tokens) + tiling.short.wanted) * PART_FIELDS),
+            pad_parts(wave.parts, tiling, False),
         )
-        return Budgeted(budgeted.stale, pad_group(budgeted.others, tiling), (readers,))
+        return Budgeted(budgeted.stale, pad_parts(budgeted.others, tiling), (readers,))
 
     return batch._replace(
         tokens=pad(batch.tokens, num_tokens),
@@ -269,18 +293,53 @@ def _list_pages(lists: Sequence[PageLists], sequences: np.ndarray, first_entry: 
     return tables
 
 
-def split_rows(counts: Ints, num_old: Ints, tile: int, tiling: Tiling) -> tuple[Ints, Ints]:
-    """Parts of about equal length, so that one long context among short ones does not hold up the step."""
+def split_rows(sequences: np.ndarray, counts: Ints, tiling: Tiling) -> Parts[Ints]:
+    """For the first `counts` of each sequence's tokens."""
+    is_short = sequences["num_tokens"] < tiling.long.least_tokens
+    short, short_merges, num_slots = _split_tiles(sequences, counts * is_short, tiling, tiling.short, 0)
+    long, long_merges, _ = _split_tiles(sequences, counts * ~is_short, tiling, tiling.long, num_slots)
+    return Parts(short, long, np.concatenate([short_merges, long_merges]))
+
+
+def _split_tiles(
+    sequences: np.ndarray, counts: Ints, tiling: Tiling, tile: QueryTile, first_slot: int
+) -> tuple[Ints, Ints, int]:
+    """The parts, the merges, and the slots that they take.
+
+    A program joins its spans in order, as a merge joins parts. So a tile's first part may have any number of spans,
+    but each later part has one.
+    """
     if not counts.any():
-        return _NONE, _NONE
-    sequences, places = ragged(-(-counts * tiling.gqa_size // tile))
-    firsts = places * tile
-    rows = np.minimum(num_old[sequences] + firsts // tiling.gqa_size, tiling.window or NO_WINDOW)
-    # Rounded so that the tiles with several parts have at most `parts_wanted` between them.
-    part_rows = max(_MIN_PART_ROWS, -(-int(rows.sum(dtype=np.int64)) // tiling.parts_wanted))
-    num_parts = np.maximum(rows // part_rows, 1)
-    order = np.argsort(num_parts == 1, kind="stable")
-    runs, indices = ragged(num_parts[order])
-    tiles = order[runs]
-    parts = np.stack([sequences[tiles], firsts[tiles], indices, num_parts[tiles]], axis=1, dtype=np.int32)
-    return parts.ravel(), starts_of(num_parts[num_parts > 1])
+        return _NONE, _NONE, 0
+    owners, places = ragged(-(-counts * tiling.gqa_size // tile.queries))
+    firsts, num_tokens = places * tile.queries, sequences["num_tokens"][owners]
+    sizes = np.minimum(num_tokens * tiling.gqa_size - firsts, tile.queries)
+    num_old = sequences["num_rows"][owners] - num_tokens
+    ends = (num_old + (firsts + sizes - 1) // tiling.gqa_size) // SPAN_ROWS + 1
+    spans = ends - np.maximum(num_old + firsts // tiling.gqa_size - (tiling.window or NO_WINDOW) + 1, 0) // SPAN_ROWS
+    num_splits = _count_splits(spans, np.maximum(sizes, tiling.least_slots(tile)), tile)
+    is_merged = (num_splits > 0) | tiling.merges_all
+    taken = is_merged * (num_splits + 1) * sizes
+    slots = np.where(is_merged, first_slot + starts_of(taken), -1)
+
+    order = np.argsort(num_splits - spans, kind="stable")  # the first parts from the longest on, and then the others
+    split, later = ragged(num_splits)
+    tiles, indices = np.concatenate([order, split]), np.concatenate([np.zeros_like(order), later + 1])
+    parts = np.empty(len(tiles), PART)
+    parts["sequence"], parts["first"], parts["count"] = owners[tiles], firsts[tiles], len(tiles)
+    parts["end"] = ((ends - num_splits)[tiles] + indices) * SPAN_ROWS
+    parts["start"], parts["slot"] = (parts["end"] - SPAN_ROWS) * (indices > 0), slots[tiles] + indices * sizes[tiles]
+
+    merged, skipped = ragged(is_merged * -(-sizes // MERGED_QUERIES))
+    merges = np.stack([owners, firsts, slots, sizes, num_splits + 1], axis=1, dtype=np.int32)[merged]
+    merges[:, 1:3] += skipped[:, None] * MERGED_QUERIES
+    return parts.view(np.int32), merges.ravel(), int(taken.sum())
+
+
+def _count_splits(spans: Ints, slots: Ints, tile: QueryTile) -> Ints:
+    """Each tile's parts after the first. One with well over its share of the spans would hold up the step."""
+    share = -(-int(spans.sum()) // tile.wanted)
+    num_splits: Ints = (spans - share) * (2 * spans > 3 * share)
+    while (excess := int(num_splits @ slots) - tile.split_slots) > 0:  # lengthen all first parts alike
+        num_splits = np.maximum(num_splits + -excess // int(slots[num_splits > 0].sum()), 0)
+    return num_splits

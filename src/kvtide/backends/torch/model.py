@@ -89,7 +89,7 @@ class Model:
         self.pages = pages or [Pages(group.layout) for group in config.groups]
         self.layout = config.cache.in_format(self.pages[0].layout.format)
         self.heads = [
-            Heads(group, own, self.layout.block_bytes, place, device.num_programs)
+            Heads(group, own, self.layout.block_bytes, place, device.num_programs, device.tiles.shared_bytes)
             for group, own in zip(config.groups, self.pages, strict=True)
         ]
         self.tilings = [heads.tiling for heads in self.heads]

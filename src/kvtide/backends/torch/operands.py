@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvtide.backends.torch.batch import Tiling
+from kvtide.backends.torch.batch import SHORT_TOKENS, QueryTile, Tiling
 from kvtide.backends.torch.weights.packed import Matrix
 from kvtide.contract.layout import BLOCK_TOKENS, FINE_ROWS, HEADER_BYTES, BlockLayout
-from kvtide.contract.pages import Pages, rotation
+from kvtide.contract.pages import Pages
 from kvtide.contract.sketches import CHANNEL_BYTES
 from kvtide.contract.step import DRAW
 from kvtide.models.groups import AttentionGroup
@@ -21,11 +22,26 @@ from kvtide.models.layers import AttentionSpec, ExpertsSpec, MlpSpec
 MIN_TILE = 16  # the least that a tensor core multiplies, on any side
 SKETCH_WORDS = CHANNEL_BYTES // 4
 _PAGE_SCORES = 2**23  # of float32, that a wave of readers may have: 8 million rows with 32 heads
-_TILE_SUMS = 2**14  # of float32, which a program's registers hold beside its queries and a run of rows
+_RUN_NUMBERS = 2**14  # of a run's keys, and of its values
+_MOST_RUN_ROWS = 64
+_SPLIT_SUMS = 2**13, 2**15  # of float32 for each of the device's programs, that short and long tiles' splits may leave
+_LONG_PROGRAMS = 8  # a program with a long tile fills a multiprocessor, and counts as this many
+
+Pieces = tuple[tuple[int, int], ...]
 
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
+
+
+def _pieces(num_channels: int, bits: int) -> Pieces:
+    """With 4 bits, a piece of the bytes' lower halves is followed by that of their upper halves."""
+    if bits == 4:
+        half = num_channels // 2
+        return tuple((first + at, width) for first, width in _pieces(half, 8) for at in (0, half))
+    padded = -(-num_channels // MIN_TILE) * MIN_TILE
+    widths = [1 << bit for bit in reversed(range(padded.bit_length())) if padded >> bit & 1]
+    return tuple(zip(accumulate(widths, initial=0), widths, strict=False))
 
 
 @dataclass(frozen=True)
@@ -49,6 +65,9 @@ class Shape:
     values_at: int
     fine_keys_at: int
     fine_values_at: int
+    # A product takes a row in pieces whose widths are powers of two. Each is its first channel and its width.
+    pieces: tuple[Pieces, ...]  # of the keys, and of the values
+    run_rows: int  # that a step of the softmax takes. It decides the order of the sums, so only the shape decides it
 
     @classmethod
     def of(cls, layout: BlockLayout, spec: AttentionSpec, block_bytes: int) -> Self:
@@ -73,15 +92,29 @@ class Shape:
             values_at=keys_at + BLOCK_TOKENS * key_bytes,
             fine_keys_at=fine_keys_at,
             fine_values_at=fine_keys_at + FINE_ROWS * key_bytes * (layout.bits[0] == 4),
+            pieces=tuple(_pieces(layout.stored_dim, bits) for bits in layout.bits),
+            run_rows=max(BLOCK_TOKENS, min(_MOST_RUN_ROWS, _RUN_NUMBERS // power_of_two(layout.stored_dim))),
         )
 
-    def tiling(self, num_programs: int, window: int | None) -> Tiling:
-        # Quantized keys also keep each query's weights for the centre in registers.
-        sums, most = (_TILE_SUMS, 128) if self.key_bits == 16 else (_TILE_SUMS // 2, 64)
-        long_tile = max(MIN_TILE, min(most, sums // (self.halves * self.lanes)))
-        short_tile = max(MIN_TILE, min(long_tile, power_of_two(self.gqa_size)))
-        parts, scored_pages = max(1, num_programs // self.num_kv_heads), _PAGE_SCORES // self.num_heads
-        return Tiling(self.gqa_size, short_tile, long_tile, parts, window, self.num_kv_heads, scored_pages)
+    def tiling(self, num_programs: int, shared_bytes: int, window: int | None) -> Tiling:
+        """The tiles are the largest whose sums fit in registers, with as many stages as shared memory has room for."""
+        width, is_quantized = self.halves * self.stored_dim, self.key_bits < 16
+        wanted = max(1, num_programs // self.num_kv_heads)
+        short_slots, long_slots = (sums * num_programs // (self.num_kv_heads * width) for sums in _SPLIT_SUMS)
+        run_bytes = self.run_rows * self.stored_dim * (self.key_bits + self.value_bits) // 8
+        is_roomy = shared_bytes >= 200 * 1024  # from Hopper on: tensor cores read shared memory, and spare registers
+
+        def stages(queries: int) -> int:
+            return 3 if 2 * (run_bytes + queries * width) + 8192 <= shared_bytes else 2
+
+        queries = 8 if is_quantized and self.gqa_size <= 8 and width <= 256 else MIN_TILE
+        short = QueryTile(queries, 1, wanted, short_slots, 4 if width <= 256 else 8, stages(queries))
+        short = short._replace(registers=168 if width <= 128 else None)  # three programs to a multiprocessor
+        queries = 128 if width <= 128 else 32 if width <= 256 else MIN_TILE
+        long = QueryTile(queries, SHORT_TOKENS + 1, wanted // _LONG_PROGRAMS + 1, long_slots, 8, stages(queries))
+        long = long._replace(parks=queries == 128 and width > 64 and (is_quantized or not is_roomy))
+        scored_pages = _PAGE_SCORES // self.num_heads
+        return Tiling(self.gqa_size, short, long, window, self.num_kv_heads, scored_pages, merges_all=is_quantized)
 
 
 class DeviceStats(NamedTuple):
@@ -93,31 +126,33 @@ class DeviceStats(NamedTuple):
     value_scales: Tensor
     query_means: Tensor
     turns: Tensor  # [2, ANCHORS, head_dim]: for layers without RoPE, which turn by 0, and then for those with it
-    unrotate: Tensor  # [stored_dim, head_dim]
-    # [layers, KV heads, 1, halves, head_dim]. A latent's key gets its mean unturned, which is its centre in all but
-    # the turning channels. Those only serve the scores: no model reads them in the result.
-    result_means: Tensor
-    result_scales: Tensor
+    # Those turns less the turn by 0, in float16. Channels with a large mean turn little, so these lose less.
+    drifts: Tensor
 
 
 class Heads:
     """Of one attention group."""
 
     def __init__(
-        self, group: AttentionGroup, pages: Pages, block_bytes: int, place: torch.device, num_programs: int
+        self,
+        group: AttentionGroup,
+        pages: Pages,
+        block_bytes: int,
+        place: torch.device,
+        num_programs: int,
+        shared_bytes: int,
     ) -> None:
         layout, stats = pages.layout, pages.stats
         self.pages, self.uses_rope = pages, group.uses_rope
         self.shape = Shape.of(layout, group.mixers[0], block_bytes)
-        self.tiling = self.shape.tiling(num_programs, group.window)
+        self.tiling = self.shape.tiling(num_programs, shared_bytes, group.window)
         self.stats: DeviceStats | None = None
         if layout.is_quantized and stats:
             arrays = [getattr(stats, name) for name in DeviceStats._fields[:5]]
-            arrays.append(np.broadcast_arrays(np.repeat([1, 0], layout.head_dim // 2), stats.turns))
-            arrays.append(rotation(layout.stored_dim)[:, : layout.head_dim])
-            for sides in ([stats.key_means, stats.value_means], [stats.key_scales, stats.value_scales]):
-                arrays.append(np.stack(sides[-self.shape.halves :], axis=2)[:, :, None])
-            tensors = (torch.from_numpy(np.array(array, np.float32, order="C")) for array in arrays)
+            unturned = np.repeat([1, 0], layout.head_dim // 2)
+            arrays.append(np.stack(np.broadcast_arrays(unturned, stats.turns)))
+            tensors = [torch.from_numpy(np.array(array, np.float32, order="C")) for array in arrays]
+            tensors.append(torch.from_numpy(arrays[-1] - unturned).half())
             self.stats = DeviceStats(*(tensor.to(place) for tensor in tensors))
 
 
@@ -171,6 +206,10 @@ class Site(NamedTuple):
     def turns(self) -> Tensor | None:
         """Of the key centres of quantized pages."""
         return self.heads.stats.turns[int(self.heads.uses_rope[self.layer])] if self.heads.stats else None
+
+    @property
+    def drifts(self) -> Tensor | None:
+        return self.heads.stats.drifts[int(self.heads.uses_rope[self.layer])] if self.heads.stats else None
 
 
 class Strips(NamedTuple):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kvtide.backends.torch.batch import (
     READER,
     SEQUENCE,
+    SPAN_ROWS,
     Batch,
     Budgeted,
     Readers,
@@ -18,7 +19,6 @@ from kvtide.backends.torch.batch import (
     ragged,
     split_rows,
     starts_of,
-    tile_group,
 )
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.sketches import LATEST_PAGES
@@ -66,7 +66,7 @@ class Reading:
         readers["first_block"] += start + stale.size
         budgeted = Budgeted(
             np.array([start, len(stale)], np.int32),
-            tile_group(group.slots[:0], group.sequences.view(SEQUENCE), self._num_whole, tiling),
+            split_rows(group.sequences.view(SEQUENCE), self._num_whole, tiling),
             tuple(_list_readers(wave, tiling) for wave in _waves(readers, tiling.scored_pages)),
         )
         return batch._replace(
@@ -90,6 +90,18 @@ def _list_readers(readers: np.ndarray, tiling: Tiling) -> Readers[Ints]:
     listed = np.zeros(len(readers), SEQUENCE)
     listed["first_token"], listed["num_tokens"], listed["width"] = readers["token"], 1, num_pages - 1
     listed["first_entry"] = readers["first_page"] * tiling.num_kv_heads
-    scoring, _ = split_rows(ones, readers["row"], tiling.short_tile, tiling)
-    attending = split_rows(ones, readers["budget"] * BLOCK_TOKENS, tiling.short_tile, tiling)
-    return Readers(readers.view(np.int32), listed.view(np.int32), scoring, *attending)
+    listed["num_rows"] = (readers["budget"] - 1) * BLOCK_TOKENS + readers["row"] % BLOCK_TOKENS + 1
+    scoring = _split_scoring(num_pages * BLOCK_TOKENS, tiling)
+    return Readers(readers.view(np.int32), listed.view(np.int32), scoring, split_rows(listed, ones, tiling))
+
+
+def _split_scoring(num_rows: Ints, tiling: Tiling) -> Ints:
+    """Parts of equal length. A page's score is the same in any."""
+    owners, places = ragged(np.full(len(num_rows), tiling.most_tiles(tiling.short, 1)))
+    rows = num_rows[owners]
+    share = -(-int(rows.sum(dtype=np.int64)) // (tiling.short.wanted * SPAN_ROWS)) * SPAN_ROWS
+    tiles, indices = ragged(-(-rows // share))
+    columns = owners[tiles], places[tiles] * tiling.short.queries, indices * share, (indices + 1) * share
+    return np.stack(
+        [*columns, np.full_like(tiles, -1), np.full_like(tiles, len(tiles))], axis=1, dtype=np.int32
+    ).ravel()

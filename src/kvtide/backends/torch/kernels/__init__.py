@@ -3,7 +3,7 @@
 from triton import knobs
 
 from kvtide.backends.torch.assembler import select_assembler
-from kvtide.backends.torch.kernels.attention import attend
+from kvtide.backends.torch.kernels.attention.launch import attend
 from kvtide.backends.torch.kernels.gather import copy
 from kvtide.backends.torch.kernels.products import multiply
 from kvtide.backends.torch.kernels.products.mixture import experts, route

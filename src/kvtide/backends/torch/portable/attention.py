@@ -49,9 +49,9 @@ def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: 
 
     mixed = torch.zeros_like(queries)
     budgeted = site.skipping and batch.budgeted
-    tiles = budgeted.others if budgeted else group
-    parts = np.concatenate([tiles.short_parts.numpy(), tiles.long_parts.numpy()]).view(PART)
-    tiled = set(parts["sequence"][parts["num_parts"] > 0].tolist())
+    tiles = budgeted.others if budgeted else group.parts
+    parts = np.concatenate([tiles.short.numpy(), tiles.long.numpy()]).view(PART)
+    tiled = set(parts["sequence"][parts["end"] > 0].tolist())
     for sequence, span, (rows, addresses, counts) in zip(sequences, spans, found, strict=True):
         if int(batch.owners[span.start]) not in tiled:
             continue

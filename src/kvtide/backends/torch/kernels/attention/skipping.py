@@ -17,27 +17,26 @@ from torch import Tensor
 from kvtide.backends.torch import batch as batches
 from kvtide.backends.torch import operands
 from kvtide.backends.torch.batch import Batch, Readers
-from kvtide.backends.torch.kernels.coding import hadamard, step_sizes
-from kvtide.backends.torch.kernels.paging import (
-    ANCHOR_SHIFT,
+from kvtide.backends.torch.kernels.attention.scoring import (
     FLOOR,
-    HALF_MAX,
-    NO_ANCHOR,
-    PAGE_ROWS,
     PART_FIELDS,
-    SEQUENCE_FIELDS,
-    find_head,
-    load_half_keys,
-    load_half_values,
-    load_headers,
-    load_key_levels,
+    load_centring,
     load_queries,
-    load_value_words,
     score_run,
     tile_queries,
-    unpack_values,
 )
-from kvtide.backends.torch.kernels.store import Queries
+from kvtide.backends.torch.kernels.attention.store import Queries
+from kvtide.backends.torch.kernels.coding import STEP_BITS, hadamard
+from kvtide.backends.torch.kernels.paging import (
+    HALF_MAX,
+    PAGE_ROWS,
+    SEQUENCE_FIELDS,
+    anchors_of,
+    find_head,
+    find_page,
+    level_sizes,
+    load_headers,
+)
 from kvtide.backends.torch.operands import Site, power_of_two
 from kvtide.contract import sketches as definition
 
@@ -56,7 +55,7 @@ def sketch(batch: Batch[Tensor], site: Site) -> None:
     """The stale blocks' pages in this layer. The grid is fixed, since a graph may find any number of them."""
     assert batch.budgeted and site.skipping
     shape, stats, words = site.heads.shape, site.heads.stats, site.skipping.sketches
-    _sketch[site.heads.tiling.parts_wanted, shape.num_kv_heads](
+    _sketch[site.heads.tiling.short.wanted, shape.num_kv_heads](
         *(site.pool, batch.groups[0].sequences, batch.tables, site.layer, batch.budgeted.stale),
         *(*(stats[:4] if stats else [None] * 4), site.turns, words, words.stride(0), shape),
         num_warps=4 if shape.lanes <= 128 else 8,
@@ -73,12 +72,21 @@ def choose(queries: Queries, readers: Readers[Tensor], batch: Batch[Tensor], sit
     ranks, lists = (words.new_empty(tiling.scored_pages * shape.num_kv_heads) for _ in range(2))
     run_rows = _TILE_NUMBERS // (shape.lanes * shape.halves)
     _score_pages[len(readers.scoring) // PART_FIELDS.value, shape.num_kv_heads](
-        *(_plain(queries, site), *queries, site.turns, site.pool, *owners, math.log2(math.e) * site.scale),
-        *(readers.records, readers.listed, readers.scoring, words, words.stride(0), scores, shape, tiling.short_tile),
+        *(*queries, site.drifts, site.pool, *owners, math.log2(math.e) * site.scale),
+        *(
+            readers.records,
+            readers.listed,
+            readers.scoring,
+            words,
+            words.stride(0),
+            scores,
+            shape,
+            tiling.short.queries,
+        ),
         PAGES=min(4, max(1, run_rows // PAGE_ROWS.value)),
-        ROWS=PAGE_ROWS.value // (1 if run_rows >= PAGE_ROWS.value else 2),
         num_warps=4 if shape.lanes <= 256 else 8,
         num_stages=1,
+        enable_fp_fusion=False,
     )
     grid, members = (len(readers.records) // READER_FIELDS.value, shape.num_kv_heads), power_of_two(shape.gqa_size)
     summed = min(RANKED.value, _TILE_NUMBERS // (4 * members))
@@ -97,23 +105,27 @@ def choose(queries: Queries, readers: Readers[Tensor], batch: Batch[Tensor], sit
     return lists
 
 
-def _plain(queries: Queries, site: Site) -> Tensor:
-    """Sketches are of keys as the model made them, and not as a quantized page scales and rotates them."""
-    shape, stats = site.heads.shape, site.heads.stats
-    if not stats:
-        return queries.rotated
-    scales = stats.result_scales[site.layer] if shape.halves == 2 else stats.key_scales[site.layer][:, None, None]
-    unrotated: Tensor = (queries.rotated.float() @ stats.unrotate).unflatten(1, (shape.num_kv_heads, -1))
-    return (unrotated * scales).half()
-
-
 @triton.jit
-def _unrotate(rows, S: tl.constexpr, BITS: tl.constexpr):
-    if BITS == 4 and S.lanes != S.stored_dim:  # the inverse of `channels_of`
-        channels = tl.arange(0, S.lanes)
-        lanes = (channels // (S.stored_dim // 2) * (S.lanes // 2) + channels % (S.stored_dim // 2)) % S.lanes
-        rows = tl.gather(rows, tl.broadcast_to(lanes[None, :], rows.shape), axis=1)
-    return hadamard(rows, S)
+def _load_page(pool, page, SIDE: tl.constexpr, S: tl.constexpr):
+    """Its keys or, as side 1, its values: [rows, lanes] of float32, which are still centred and scaled."""
+    rows, lanes = tl.arange(0, PAGE_ROWS)[:, None], tl.arange(0, S.lanes)[None, :]
+    bits: tl.constexpr = S.value_bits if SIDE else S.key_bits
+    if bits == 16:
+        places = S.values_at // 2 + rows * S.head_dim + lanes if SIDE else lanes * PAGE_ROWS + rows
+        places += page * (S.unit // 2)
+        numbers = tl.load(pool.to(tl.pointer_type(tl.float16)) + places, mask=lanes < S.head_dim, other=0.0)
+    else:
+        row_bytes: tl.constexpr = S.stored_dim * bits // 8
+        byte, headers = lanes % row_bytes, load_headers(pool, (page,), SIDE, S)[:, None]
+        if SIDE:
+            places = S.values_at + (rows // 4 * row_bytes + byte) * 4 + rows % 4
+        else:
+            places = S.keys_at + (byte // 4 * PAGE_ROWS + rows) * 4 + byte % 4
+        codes = tl.load(pool + page * S.unit + places).to(tl.int32)
+        if bits == 4:
+            codes = tl.where(lanes < row_bytes, codes << 4, codes) & 0xF0
+        numbers = hadamard((codes - ((headers >> STEP_BITS) & 255)).to(tl.float32) * level_sizes(headers, bits), S)
+    return numbers.to(tl.float32)
 
 
 @triton.jit
@@ -139,35 +151,25 @@ def _sketch(
 ):  # fmt: skip
     kv_head = tl.program_id(1)
     head = layer * S.num_kv_heads + kv_head
-    rows, lanes = tl.arange(0, PAGE_ROWS), tl.arange(0, S.lanes)[None, :]
+    lanes = tl.arange(0, S.lanes)[None, :]
     half: tl.constexpr = S.head_dim // 2
     is_real, own = lanes < S.head_dim, head * S.head_dim
     for at in range(tl.program_id(0), tl.load(stale + 1), tl.num_programs(0)):
         record = tables + tl.load(stale) + 3 * at
         _, entries, factor, term = find_head(sequences + tl.load(record) * SEQUENCE_FIELDS, tables, layer, kv_head, S)
         page = tl.load(entries + tl.load(record + 1)).to(tl.int64) * factor + term
-        pages = tl.zeros([PAGE_ROWS], tl.int64) + page
         place = sketches + tl.load(record + 2).to(tl.int64) * stride + own * (S.halves * SKETCH_WORDS)
-        if turns is None:
-            keys = tl.trans(load_half_keys(pool, pages, rows, S)).to(tl.float32)
-        else:
-            headers, value_headers = load_headers(pool, pages, rows, S)
-            keys = tl.trans(load_key_levels(pool, pages, rows, headers, S, 0)).to(tl.float32)
-            keys = _unrotate(keys * step_sizes(headers)[:, None], S, S.key_bits)
+        keys = _load_page(pool, page, 0, S)
+        if turns is not None:
             keys /= tl.load(key_scales + own + lanes, mask=is_real, other=1.0)
-            turn = turns + ((headers >> ANCHOR_SHIFT) & (NO_ANCHOR - 1))[:, None] * S.head_dim + lanes % half
+            turn = turns + anchors_of(load_headers(pool, (page,), 0, S))[:, None] * S.head_dim + lanes % half
             partners = tl.load(key_means + own + (lanes + half) % S.head_dim) * tl.where(lanes < half, -1.0, 1.0)
             keys += tl.load(key_means + own + lanes, mask=is_real, other=0.0) * tl.load(turn)
             keys += partners * tl.load(turn + half)
         _store_sketch(place, keys, S)
         if S.halves == 2:
-            if turns is None:
-                values = load_half_values(pool, pages, rows, rows >= 0, S).to(tl.float32)
-            else:
-                quads = tl.arange(0, PAGE_ROWS // 4)
-                words = load_value_words(pool, tl.zeros([PAGE_ROWS // 4], tl.int64) + page, quads, S)
-                values = unpack_values(words, pool, pages, rows, value_headers, rows >= 0, S, 0).to(tl.float32)
-                values = _unrotate(values, S, S.value_bits)
+            values = _load_page(pool, page, 1, S)
+            if turns is not None:
                 values /= tl.load(value_scales + own + lanes, mask=is_real, other=1.0)
                 values += tl.load(value_means + own + lanes, mask=is_real, other=0.0)
             _store_sketch(place + SKETCH_WORDS * S.head_dim, values, S)
@@ -183,7 +185,7 @@ def _load_sketched(places, S: tl.constexpr):
     moments = tl.load(words + 2 * S.head_dim, mask=is_real, other=0)[:, :, None]
     means = moments.to(tl.int16).to(tl.float16, bitcast=True)
     steps = (moments >> 16).to(tl.int16).to(tl.float16, bitcast=True)
-    # The bits make a float16 of 4 + code, as in `paging._levels`.
+    # The bits make a float16 of 4 + code, which is quicker than converting.
     codes = (((tl.where(rows < WORD_ROWS, early, late) >> (rows % WORD_ROWS * 2)) & 3) << 8) | 0x4400
     levels = codes.to(tl.int16).to(tl.float16, bitcast=True) - tl.full([], 5.5, tl.float16)
     return tl.reshape(means + steps * levels, [S.lanes, places.shape[0] * PAGE_ROWS])
@@ -205,29 +207,27 @@ def _add_logs(peak, total, logs):
 
 
 @triton.jit
-def _score_certain(query, head, turns, pool, scale, S: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr):
+def _score_certain(query, centring, head, pool, scale, S: tl.constexpr, TILE: tl.constexpr):
     """The first page and the latest ones, by their stored rows."""
-    runs: tl.constexpr = PAGE_ROWS // ROWS  # in a page
-    row, total = head[4], tl.zeros([TILE], tl.float32)
-    peak, centre = total + FLOOR, (tl.full([], NO_ANCHOR, tl.int32), total)
-    for at in range((1 + LATEST_PAGES) * runs):
-        run = at + tl.where(at < runs, 0, (row // PAGE_ROWS - LATEST_PAGES) * runs)
-        logits, _keys, _values, centre = score_run(query, centre, run, head, turns, pool, S, ROWS, 1)
-        is_seen = run * ROWS + tl.arange(0, ROWS)[None, :] <= row
+    row, peak, total = head[4], tl.full([TILE], FLOOR, tl.float32), tl.zeros([TILE], tl.float32)
+    for at in range(1 + LATEST_PAGES):
+        page = tl.where(at == 0, 0, row // PAGE_ROWS - LATEST_PAGES + at)
+        logits = score_run(query, None, centring, pool, (find_page(page, head),), page, head, S, True)[0]
+        is_seen = page * PAGE_ROWS + tl.arange(0, PAGE_ROWS)[None, :] <= row
         peak, total = _add_logs(peak, total, tl.where(is_seen, logits * scale, -float("inf")))
     return peak + tl.log2(total)
 
 
 @triton.jit(do_not_specialize=["layer"])
 def _score_pages(
-    plain, rotated, centre_weights, turns, pool, sequences, tables, layer, scale,
+    rotated, weights, factors, terms, plain, drifts, pool, sequences, tables, layer, scale,
     readers, listed, parts, sketches, stride, scores,
-    S: tl.constexpr, TILE: tl.constexpr, PAGES: tl.constexpr, ROWS: tl.constexpr,
+    S: tl.constexpr, TILE: tl.constexpr, PAGES: tl.constexpr,
 ):  # fmt: skip
     """A program takes a part of one reader's candidates, for a tile of its queries to one KV head."""
     part, kv_head = parts + tl.program_id(0) * PART_FIELDS, tl.program_id(1)
-    index, num_parts = tl.load(part + 2), tl.load(part + 3)
-    if num_parts == 0:
+    first_page, end_page = tl.load(part + 2) // PAGE_ROWS, tl.load(part + 3) // PAGE_ROWS
+    if end_page == 0:
         return
     reader, members = readers + tl.load(part) * READER_FIELDS, tl.load(part + 1) + tl.arange(0, TILE)
     _, queries, is_live = tile_queries(listed + tl.load(part) * SEQUENCE_FIELDS, members, kv_head, S)
@@ -235,22 +235,27 @@ def _score_pages(
     num_pages = row // PAGE_ROWS + 1
     scores += tl.load(reader + 5) * S.num_heads + kv_head * S.gqa_size * num_pages
 
-    if index == num_parts - 1:  # which has the fewest candidates
+    if end_page >= num_pages:  # the last part has the fewest candidates
         owner = sequences + tl.load(reader + 1) * SEQUENCE_FIELDS
         _rows, entries, factor, term = find_head(owner, tables, layer, kv_head, S)
-        query = load_queries(rotated, centre_weights, queries, is_live, S)
-        certain = _score_certain(query, (entries, factor, term, row * 0, row), turns, pool, scale, S, TILE, ROWS)
-        if S.halves == 2 and centre_weights is not None:  # `score_run` leaves out the product with the values' means
-            certain += scale * tl.sum(_load_plain(centre_weights, queries * 2 + 1, is_live, S), axis=1)
+        centring = load_centring(
+            weights, factors, drifts, listed + tl.load(part) * SEQUENCE_FIELDS, tl.load(part + 1), kv_head, TILE, S
+        )
+        query, head = load_queries(rotated, queries, is_live, S), (entries, factor, term, row * 0, row)
+        certain = _score_certain(query, centring, head, pool, scale, S, TILE)
+        if terms is not None:  # unlike sketches, stored rows lack the channels' means
+            for i in tl.static_range(tl.constexpr(S.halves)):
+                certain += scale * tl.load(terms + queries * S.halves + i, mask=is_live, other=0.0)
         tl.store(scores + members * num_pages, certain, mask=is_live)
 
+    if plain is None:
+        plain = rotated
     for_keys = _load_plain(plain, queries * S.halves, is_live, S)
     if S.halves == 2:
         for_values = _load_plain(plain, queries * 2 + 1, is_live, S)
     blocks, end = tables + tl.load(reader + 4), num_pages - LATEST_PAGES
     sketches += (layer * S.num_kv_heads + kv_head) * (S.halves * SKETCH_WORDS * S.head_dim)
-    share = tl.cdiv(tl.cdiv(end - 1, PAGES), num_parts) * PAGES
-    for first in range(1 + index * share, tl.minimum(1 + (index + 1) * share, end), PAGES):
+    for first in range(first_page, tl.minimum(end_page, end), PAGES):
         pages = first + tl.arange(0, PAGES)
         places = sketches + tl.load(blocks + tl.minimum(pages, end - 1)).to(tl.int64) * stride
         logits = tl.dot(for_keys, _load_sketched(places, S))
@@ -259,7 +264,7 @@ def _score_pages(
         logits = tl.reshape(logits * scale, [TILE, PAGES, PAGE_ROWS])
         peaks = tl.max(logits, axis=2)
         logs = peaks + tl.log2(tl.sum(tl.exp2(logits - peaks[:, :, None]), axis=2))
-        is_stored = is_live[:, None] & (pages < end)[None, :]
+        is_stored = is_live[:, None] & ((pages > 0) & (pages < end))[None, :]
         tl.store(scores + members[:, None] * num_pages + pages[None, :], logs, mask=is_stored)
 
 

@@ -1,0 +1,188 @@
+"""The online softmax of a tile over its runs.
+
+Its sums are a tuple: each query's peak score, the total of its shares, and the pieces of its mix of the values.
+"""
+
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+
+from kvtide.backends.torch import batch
+from kvtide.backends.torch.kernels.attention.scoring import FLOOR, centre_scores, multiply, score_run
+from kvtide.backends.torch.kernels.paging import (
+    ANCHORS,
+    HAS_PTX,
+    PAGE_ROWS,
+    anchors_of,
+    find_page,
+    find_run,
+    half_sizes,
+    is_read,
+    load_headers,
+    page_start,
+)
+
+SPAN_ROWS = tl.constexpr(batch.SPAN_ROWS)
+STRETCH = tl.constexpr(16)  # the runs whose anchors are looked at together
+COLUMNS = tl.constexpr(8)  # a tensor core totals the shares, in each of as few columns as it can
+
+
+@triton.jit
+def attend_runs(tile, centres, run, end, first_plain, end_plain, S: tl.constexpr, MASKED: tl.constexpr):
+    """Plain runs go through a loop whose loads are pipelined, and any others through one that can do everything.
+
+    A plain run lies within those bounds, and its rows share an anchor. Unless MASKED, every query sees all of them.
+    `centres` has room for STRETCH scores of each query.
+    """
+    _query, centring, own_rows, pool, head, _window, _scale, parking = tile
+    TILE: tl.constexpr = own_rows.shape[0]
+    span = _no_sums(TILE, S)
+    joined = _park(_close(span), parking)
+    if S.key_bits == 16 and MASKED:
+        joined, span = _absorb_runs(joined, span, tile, None, run, end, S, True, None)
+    else:
+        while run < end:
+            if S.key_bits == 16:
+                middle = tl.where(run >= first_plain, tl.maximum(tl.minimum(end_plain, end), run), run)
+                stop = tl.where(run >= first_plain, end, tl.minimum(first_plain, end))
+                joined, span = _absorb_runs(joined, span, tile, None, run, middle, S, False, None)
+            else:
+                runs, stop = run + tl.arange(0, STRETCH), tl.minimum(run + STRETCH, end)
+                anchors, is_plain = _scan_anchors(pool, runs, end, head, S)
+                is_plain &= (runs >= first_plain) & (runs < end_plain)
+                middle = _uniform(tl.minimum(tl.min(tl.where(is_plain, stop, runs)), stop))
+                stop = _uniform(tl.minimum(tl.min(tl.where(is_plain & (runs > middle), runs, stop)), stop))
+                scores, own = centre_scores(centring, anchors, S), centres + tl.arange(0, TILE)
+                tl.debug_barrier()
+                tl.store(own[:, None] + tl.arange(0, STRETCH)[None, :] * TILE, scores)
+                tl.debug_barrier()  # other threads read them
+                joined, span = _absorb_runs(joined, span, tile, own, run, middle, S, MASKED, None)
+            joined, span = _absorb_runs(joined, span, tile, None, middle, stop, S, True, 1)
+            run = stop
+    return join(_unpark(joined, span, parking), _close(span))
+
+
+@triton.jit
+def join(earlier, later):
+    peak = tl.maximum(earlier[0], later[0])
+    old, new, pieces = tl.exp2(earlier[0] - peak), tl.exp2(later[0] - peak), ()
+    for i in tl.static_range(len(earlier[2])):
+        pieces += (tl.fma(later[2][i], new[:, None], earlier[2][i] * old[:, None]),)
+    return peak, tl.fma(later[1], new, earlier[1] * old), pieces
+
+
+@triton.jit
+def _no_sums(TILE: tl.constexpr, S: tl.constexpr):
+    """Of an open span, whose totals are still in columns."""
+    pieces = ()
+    if S.halves == 2:
+        for i in tl.static_range(len(S.pieces[0])):
+            pieces += (tl.full([TILE, S.pieces[0][i][1]], 0, tl.float32),)
+    for i in tl.static_range(len(S.pieces[1])):
+        pieces += (tl.full([TILE, S.pieces[1][i][1]], 0, tl.float32),)
+    return tl.full([TILE], FLOOR, tl.float32), tl.zeros([TILE, COLUMNS], tl.float32), pieces
+
+
+@triton.jit
+def _close(sums):
+    return sums[0], tl.max(sums[1], axis=1), sums[2]
+
+
+@triton.jit
+def _absorb_runs(joined, span, tile, centres, first, end, S: tl.constexpr, MASKED: tl.constexpr, STAGES: tl.constexpr):
+    """`centres` points to those of the first run, which the others' follow, or is None: see `score_run`."""
+    pages = find_run(first, tile[4], S.run_rows)
+    for run in tl.range(first, end, num_stages=STAGES, disable_licm=STAGES == 1):
+        # Found a step ahead. Triton would otherwise spend half of the stages on loading the entries.
+        following = find_run(run + 1, tile[4], S.run_rows)
+        if centres is None:
+            joined, span = _absorb(joined, span, tile, None, pages, run, S, MASKED)
+        else:
+            own = tl.load(centres + (run - first) * tile[2].shape[0])[:, None]
+            joined, span = _absorb(joined, span, tile, own, pages, run, S, MASKED)
+        pages = following
+    return joined, span
+
+
+@triton.jit
+def _absorb(joined, span, tile, centres, pages, run, S: tl.constexpr, MASKED: tl.constexpr):
+    """One step of the online softmax. `span` has the sums of the run's span, and `joined` those of the earlier ones."""
+    query, centring, own_rows, pool, head, window, scale, parking = tile
+    start = run * S.run_rows
+    if start % SPAN_ROWS == 0:
+        joined = _park(join(_unpark(joined, span, parking), _close(span)), parking)
+        span = _no_sums(own_rows.shape[0], S)
+    scores, keys, values = score_run(query, centres, centring, pool, pages, run, head, S, MASKED)
+    rows = start + tl.arange(0, S.run_rows)
+    if MASKED:
+        ages = own_rows[:, None] - rows[None, :]
+        scores = tl.where((ages >= 0) & (ages < window), scores, -float("inf"))
+    peak = tl.maximum(span[0], tl.max(scores, axis=1) * scale)
+    shares, decay = tl.exp2(tl.fma(scores, scale, -peak[:, None])).to(tl.float16), tl.exp2(span[0] - peak)[:, None]
+    total = multiply(shares, tl.full([S.run_rows, COLUMNS], 1, tl.float16), span[1] * decay)
+    pieces = ()
+    if S.halves == 2:
+        for i in tl.static_range(len(S.pieces[0])):
+            piece = tl.trans(keys[i])
+            if MASKED and S.key_bits == 16:
+                piece = tl.where(is_read(rows, head)[:, None], piece, tl.zeros_like(piece))
+            pieces += (multiply(_weigh(shares, pool, pages, 0, S), piece, span[2][i] * decay),)
+    for i in tl.static_range(len(S.pieces[1])):
+        pieces += (multiply(_weigh(shares, pool, pages, 1, S), values[i], span[2][len(pieces)] * decay),)
+    return joined, (peak, total, pieces)
+
+
+@triton.jit
+def _weigh(shares, pool, pages, SIDE: tl.constexpr, S: tl.constexpr):
+    """Shares of rows, as shares of their levels."""
+    if S.key_bits < 16:
+        shares *= half_sizes(load_headers(pool, pages, SIDE, S, True), S.value_bits if SIDE else S.key_bits)[None, :]
+    return shares
+
+
+@triton.jit
+def _scan_anchors(pool, runs, end, head, S: tl.constexpr):
+    """An anchor of each run, and whether its rows have no other."""
+    PAGES: tl.constexpr = S.run_rows // PAGE_ROWS
+    places, offsets = (runs[:, None] * PAGES + tl.arange(0, PAGES)[None, :])[:, :, None], tl.arange(0, PAGE_ROWS)
+    headers = page_start(pool, find_page(places, head), tl.int32, S) + offsets
+    anchors = anchors_of(tl.load(headers, mask=places < end * PAGES, other=0))
+    is_counted = is_read(places * PAGE_ROWS + offsets, head)
+    highest = tl.max(tl.max(tl.where(is_counted, anchors, 0), axis=2), axis=1)
+    return highest, highest == tl.min(tl.min(tl.where(is_counted, anchors, ANCHORS), axis=2), axis=1)
+
+
+@triton.jit
+def _uniform(bound):
+    """Shows the assembler that a warp's threads agree on a loop's bound."""
+    if HAS_PTX:
+        bound = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [bound], tl.int32, False, 1)
+    return bound
+
+
+@triton.jit
+def _park(sums, parking):
+    """Where registers are short, the joined spans' pieces wait in memory, in the order in which threads hold them."""
+    if len(parking):
+        place = parking[0]
+        for i in tl.static_range(len(sums[2])):
+            piece = tl.reshape(sums[2][i], [sums[0].shape[0] // 16, 2, 8, sums[2][i].shape[1] // 8, 4, 2])
+            tl.store(place + tl.arange(0, piece.numel), tl.ravel(tl.permute(piece, (3, 0, 2, 4, 1, 5))))
+            place += piece.numel
+        sums = sums[0], sums[1], ()
+    return sums
+
+
+@triton.jit
+def _unpark(sums, like, parking):
+    if len(parking):
+        place, pieces = parking[0], ()
+        for i in tl.static_range(len(like[2])):
+            piece = tl.load(place + tl.arange(0, like[2][i].numel))
+            piece = tl.reshape(piece, [like[2][i].shape[1] // 8, sums[0].shape[0] // 16, 8, 4, 2, 2])
+            pieces += (tl.reshape(tl.permute(piece, (1, 4, 2, 0, 3, 5)), like[2][i].shape),)
+            place += piece.numel
+        sums = sums[0], sums[1], pieces
+    return sums
