@@ -2,7 +2,8 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
@@ -155,6 +156,27 @@ class Batch:
             draws_later=draws_later,
             listed_blocks=listed_blocks,
         )
+
+    @contextmanager
+    def counted_as_done(self) -> Iterator[dict[Sequence, int] | None]:
+        """To plan the next step while this one runs. Gives that step's `drawing`, or None if it has to wait."""
+        drawing, must_wait = {}, False
+        for (sequence, num_known, draft), first_draw, num_scored in zip(
+            self.chunks, self.first_draws, self.num_scored, strict=True
+        ):
+            if not sequence.is_running:  # were it admitted again, it would take this step's result
+                must_wait |= sequence in sequence.group.unfinished
+            elif sequence not in self.dropped:
+                sequence.kv.num_ahead = num_known
+                if sequence.is_drawing:
+                    drawing[sequence] = first_draw + num_scored
+                    if draft or (sequence.guide and sequence.waits_for_draw):  # a draft decides where it goes on
+                        must_wait = True
+        try:
+            yield None if must_wait else drawing
+        finally:
+            for chunk in self.chunks:
+                chunk.sequence.kv.num_ahead = 0
 
     def with_draws(self) -> Step:
         """For a step with `draws_later`, once the one before it is recorded."""

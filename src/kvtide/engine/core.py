@@ -210,7 +210,9 @@ class Engine:
             self._step_start, self._ahead = clock(), self._submit(chunks)
         batch, pending = self._ahead
         planning = clock()
-        self._ahead = self._submit_next(batch, deltas, stall)
+        with batch.counted_as_done() as drawing:
+            chunks = [] if drawing is None else self._schedule(deltas, stall, is_ahead=True)
+            self._ahead = self._submit(chunks, drawing) if chunks else None
         planned, start = clock(), self._step_start
         has_run = self._take_result(batch, pending, deltas, start)
         if self._ahead and self._ahead[0].step.draws_later:
@@ -223,29 +225,6 @@ class Engine:
         if has_run:
             self.scheduler.estimator.observe(Work.of(batch.step), end - start)
         return deltas
-
-    def _submit_next(self, batch: Batch, deltas: list[Delta], stall: float) -> _Submitted | None:
-        """None if the running step must end first: for one, its drafts decide where the next one starts."""
-        drawing = {}
-        try:
-            for (sequence, num_known, draft), first_draw, num_scored in zip(
-                batch.chunks, batch.first_draws, batch.num_scored, strict=True
-            ):
-                if sequence in batch.dropped:
-                    continue
-                if sequence.is_running:
-                    sequence.kv.num_ahead = num_known
-                    if sequence.is_drawing:
-                        drawing[sequence] = first_draw + num_scored
-                        if draft or (sequence.guide and sequence.waits_for_draw):
-                            return None
-                elif sequence in sequence.group.unfinished:  # were it admitted again, it would take this step's result
-                    return None
-            chunks = self._schedule(deltas, stall, is_ahead=True)
-            return self._submit(chunks, drawing) if chunks else None
-        finally:
-            for chunk in batch.chunks:
-                chunk.sequence.kv.num_ahead = 0
 
     def _hand_out(self, batch: Batch, result: StepResult) -> list[Delta]:
         """A sequence may have ended since the step was submitted."""
