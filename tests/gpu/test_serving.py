@@ -140,7 +140,7 @@ def ahead(monkeypatch):
 def test_auto_takes_a_gpu_and_decodes_forks_a_step_ahead(tiny_model, gpu, ahead, penalty):
     with on_gpu(tiny_model) as runtime:
         outputs = generate(runtime, prompt(50), prompt(20), n=2, max_tokens=40, repetition_penalty=penalty, top_p=0.9)
-    assert len(ahead) >= 30
+    assert len(ahead) >= 30 and runtime.settings.speculate
     assert_true_to(tiny_model, outputs)
 
 

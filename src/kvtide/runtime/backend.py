@@ -121,7 +121,7 @@ def choose_backend(settings: Settings, tiers: Sequence[Tier]) -> Settings:
     if backend == "cpu":
         return settings
     changes: dict[str, object] = {"backend": backend, "device": device or "cpu"} if backend == "torch" else {}
-    if "speculate" not in settings.model_fields_set:  # these round a row by its batch, so a draft could change a bit
+    if not is_gpu and "speculate" not in settings.model_fields_set:  # a CPU's libraries round a row by its batch
         changes["speculate"] = 0
     if is_gpu and "max_num_batched_tokens" not in settings.model_fields_set:
         changes["max_num_batched_tokens"] = GPU_BATCHED_TOKENS

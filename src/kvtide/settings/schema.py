@@ -82,7 +82,7 @@ class Settings(BaseModel):
     threads: Annotated[Positive, Field(le=1024)] | None = None
     """Compute threads. By default, one for each physical core within the affinity and the cgroup quota."""
     speculate: Integer = Field(default=MAX_DRAFT, ge=0)
-    """The most tokens to guess for a sequence in a step; 0 is off, and the default except on the cpu backend."""
+    """The most tokens to guess for a sequence in a step; 0 is off, and the default for reference and torch on a CPU."""
     profile: Text | None = None
     """Write a timeline of steps and transfers to this file, for Perfetto."""
     kv_cache_dtype: KVCacheDtype = "auto"
