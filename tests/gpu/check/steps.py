@@ -10,11 +10,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.reference import ReferenceBackend
+from kvtide.backends.torch import portable
 from kvtide.backends.torch.backend import Options, TorchBackend
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.blocks.pool import Uses
 from kvtide.contract.blocks import HEADROOM
-from kvtide.contract.step import Masks
+from kvtide.contract.step import Masks, PageLists
 from kvtide.models.layers import ExpertsSpec, LayerSpec
 from tests.gpu.check.rig import FORMATS, TINY, RandomCheckpoint, make_pages, make_step, small_model, vary
 
@@ -37,6 +38,7 @@ def checks(device):
     yield "decoding from graphs, a step ahead", partial(check_decoding, device)
     yield "decoding from the overflow, a step ahead", partial(check_decoding, device, 5)
     yield "decoding a mixture of experts", partial(check_decoding, device, config=MIXTURE)
+    yield "a prompt with observers and gates, from a graph", partial(check_prompt_graph, device)
     yield "decoding from packed weights", partial(check_packed, device)
     yield "reusing the blocks of a step that is running", partial(check_discarding, device)
     yield "a sequence out of range, in graphs and a step ahead", partial(check_out_of_range, device)
@@ -135,6 +137,22 @@ def check_decoding(device, overflow_blocks=0, config=TINY):
         sequences, computed, tables, pending = [[*sequences[at], drawn[at]] for at in kept], lengths, kept_tables, ahead
     pair.compare(pending, sequences, computed, tables)
     assert overflow_blocks or pair.backend.steps == {"eager": 3, "graph": 4}, pair.backend.steps
+
+
+def check_prompt_graph(device):
+    """Padding changes no bit. The prompt has page lists, and a token decodes beside it."""
+    config, results = vary(TINY, num_layers=1), []
+    step = make_step([[5], random_tokens(35)], [0, 0], [[1], [2, 3]])
+    step = step._replace(row_counts=np.int32([1, 0]), block_tables=np.int32([1]), wants_logits=True, wants_gates=True)
+    for graph_tokens in (0, 48):
+        backend = TorchBackend(small_model(config, device), 4, Options(graph_tokens=graph_tokens))
+        backend.load_gates(np.ones((1, 2, config.hidden_size), np.float32), np.ones((1, 2), np.float32))
+        lists = PageLists(1, np.int32([[[4, 6], [7, 5]]]), np.int32([[35, 35]]), 3, np.zeros((1, 2, 64), np.float32))
+        result = backend.submit(step._replace(page_lists=[lists])).result()
+        results.append(np.concatenate([result.logits, result.gate_logits, lists.attention], axis=None))
+        assert_allclose(lists.attention.sum(axis=2), 3 * 2, rtol=0.01)  # observers, times queries to a head
+    assert backend.steps == {"graph": 1}, backend.steps
+    assert_allclose(*results, rtol=0, atol=1e-3 * (device.kernels is portable), equal_nan=False)
 
 
 def check_discarding(device):
