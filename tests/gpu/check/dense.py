@@ -47,7 +47,7 @@ def assert_same_bits(device, found, expected):
 
 
 def all_tiles(device, matrix, experts=None):
-    """The interpreter has time for one, which differs most from that of a few tokens."""
+    """Without a GPU there is time for one, which differs most from that of a few tokens."""
     tiles = device.tiles.candidates(Product.of(matrix, TOKEN_COUNTS[-1], experts))
     return tiles if device.is_gpu else [max(tiles)]
 
@@ -62,7 +62,8 @@ def check_product(device, dtype, spec):
         around = normal(device, dtype, 15, 160)
         expected, own = around.cpu().double(), (slice(13), slice(results.shape[1]))
         expected[own] = results + adds * expected[own]
-        device.multiply(x, matrix, around[own], Epilogue(bias, 0.7, adds, spec))
+        tile = max(device.tiles.candidates(Product.of(matrix, len(x))), key=lambda tile: (tile.uses_tma, tile.rows))
+        device.kernels.multiply(x, matrix, around[own], Epilogue(bias, 0.7, adds, spec), tile)
         _assert_close(around, expected)
 
 
@@ -74,7 +75,7 @@ def check_heads(device, dtype):
 
 def check_tiles(device, dtype):
     """Results stay in float32, which hides no difference. On a GPU the tokens fill more than one band of tiles."""
-    count, width, columns = (2100, 272, 1104) if device.is_gpu else (40, 24, 272)
+    count, width, columns = (2100, 272, 1104) if device.is_gpu else (20, 136, 80)
     x, matrix = normal(device, dtype, count, columns), normal(device, dtype, 2 * width, columns) / columns**0.5
     epilogue = Epilogue(normal(device, dtype, 2 * width), 0.7, False, ACTIVATIONS["swiglu"])
     output = partial(torch.full, fill_value=torch.nan, device=device.place)
@@ -82,6 +83,7 @@ def check_tiles(device, dtype):
     sums = x.cpu().double() @ matrix.cpu().double().T + epilogue.bias.cpu()
     _assert_close(whole, 0.7 * activate(sums, epilogue.activation))
     for tile in all_tiles(device, matrix):
+        tile = tile._replace(programs=min(tile.programs, 5))  # each then takes several tiles
         assert_same_bits(device, device.kernels.multiply(x, matrix, output((count, width)), epilogue, tile), whole)
     unaligned = torch.cat([x[:, :1], x], dim=1)[:, 1:]
     for rows in (x[-1:], x[-17:], unaligned[-3:]):

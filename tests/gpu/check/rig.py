@@ -11,7 +11,7 @@ from kvtide.backends.torch.devices.base import Device
 from kvtide.backends.torch.devices.opening import open_device
 from kvtide.backends.torch.model import Model, read_weights
 from kvtide.backends.torch.operands import Heads
-from kvtide.backends.torch.tiles import Tiles
+from kvtide.backends.torch.tiles import HOPPER_SHARED_BYTES, Tiles
 from kvtide.contract.blocks import Repacking
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import ChannelStats, Pages
@@ -50,7 +50,7 @@ class Interpreter(Device):
 
         super().__init__()
         self.name, self.kernels, self.num_programs = "Triton's interpreter", kernels, 16
-        self.tiles = Tiles(multiprocessors=1)  # large ones, since each program takes its time
+        self.tiles = Tiles(HOPPER_SHARED_BYTES, 1)  # large ones, since each program takes its time
         _spare_the_interpreter()
         _multiply_as_tensor_cores()
 

@@ -18,7 +18,8 @@ class Tile(NamedTuple):
     depth: int  # columns that are loaded at a time
     warps: int
     stages: int  # loads that are under way or in use, each with its own shared memory
-    uses_tma: bool = False  # if the card has it, and the operands are aligned. Otherwise the threads load
+    uses_tma: bool = False  # Hopper's tensor memory accelerator loads, unless an operand is not aligned
+    programs: int = 0  # that stay, and load a tile while they finish the last one. With 0, each tile has its own
 
 
 _DENSE = (  # these fit any card
@@ -39,9 +40,11 @@ _DENSE_HOPPER = (
     Tile(16, 64, 128, 4, 4),
     Tile(16, 64, 128, 4, 4, True),
     Tile(32, 32, 256, 4, 5, True),
+    Tile(32, 64, 128, 4, 4, True),
     Tile(64, 32, 256, 4, 4, True),
     Tile(64, 64, 128, 4, 6, True),
     Tile(64, 128, 64, 4, 4, True),
+    Tile(64, 128, 128, 4, 4, True),
     Tile(128, 64, 128, 4, 4, True),
     Tile(128, 128, 64, 8, 6, True),
     Tile(128, 128, 64, 4, 3, True),
@@ -89,7 +92,8 @@ class Tiles:
         tokens = max(TOKEN_COUNTS[0], product.tokens * product.top_k // count) if product.top_k else product.tokens
 
         def loads(tile: Tile) -> int:
-            programs = count * -(-tokens // tile.tokens) * -(-num_rows // tile.rows)
+            spare = tile.tokens // 2 if product.top_k else 0  # an expert's last tile is half empty on average
+            programs = count * -(-(tokens + spare) // tile.tokens) * -(-num_rows // tile.rows)
             return -(-programs // self.multiprocessors) * (tile.tokens + tile.rows)
 
         return sorted((tile for tile in self._fitting(product) if tile.tokens <= tokens), key=loads)
@@ -99,4 +103,8 @@ class Tiles:
             return _PACKED_FLOAT32 if product.bits else _DENSE_FLOAT32
         if self.shared_bytes < HOPPER_SHARED_BYTES or 0 in product.bits:
             return _PACKED if product.bits else _DENSE
-        return _PACKED_HOPPER if product.bits else _DENSE_HOPPER
+        if product.bits:
+            return _PACKED_HOPPER
+        if len(product.shape) == 3:  # no descriptor can gather an expert's tokens
+            return tuple(dict.fromkeys(tile._replace(uses_tma=False) for tile in _DENSE_HOPPER))
+        return *_DENSE_HOPPER, _DENSE_HOPPER[-1]._replace(programs=self.multiprocessors)

@@ -32,7 +32,7 @@ from kvtide.backends.torch.weights.packed import Matrix, Packed
 from kvtide.models.layers import ExpertsSpec
 
 LOWEST = tl.constexpr(-3e38)
-ROUTED_TOKENS = tl.constexpr(4)  # in a program: one for each warp
+ROUTED_TOKENS = tl.constexpr(8)  # in a program: one for each warp
 RUN = tl.constexpr(1024)  # pairs that are searched at a time, and channels that are summed in a program
 
 
@@ -49,7 +49,7 @@ def route(
     sizes = spec.count, power_of_two(spec.count), top_k, power_of_two(top_k), *(spec.expert_groups or (0, 0))
     _route[(-(-num_tokens // ROUTED_TOKENS.value),)](
         logits, owners, choice_bias, gains, *routing, num_tokens, *sizes, spec.sigmoid_scores, spec.renormalize,
-        launch_pdl=is_hopper(),
+        num_warps=ROUTED_TOKENS.value, launch_pdl=is_hopper(),
     )  # fmt: skip
     return routing
 
