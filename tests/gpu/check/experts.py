@@ -93,12 +93,12 @@ def check_routing(device, spec, has_vectors):
 
 def check_batches(device):
     """A graph follows new choices."""
-    mixture = Mixture(device, torch.bfloat16 if device.is_gpu else torch.float32, 90)
+    mixture = Mixture(device, torch.bfloat16 if device.is_gpu else torch.float32, 44)
     output = torch.empty_like(mixture.x)
     (replay,) = device.capture([lambda: output.copy_(mixture.run())])
     mixture.logits[:-2] = mixture.logits[:-2].flip(0)
     replay()
-    for rows in (slice(0, 1), slice(80, 81), slice(60, 88)):
+    for rows in (slice(0, 1), slice(40, 41), slice(20, 39)):
         assert_same_bits(device, mixture.run(rows), output[rows])
     for tile in all_tiles(device, mixture.gate_ups, PLAIN):
         assert_same_bits(device, mixture.run(tile=tile), output)

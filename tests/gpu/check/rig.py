@@ -56,7 +56,8 @@ class Interpreter(Device):
 
 
 def _spare_the_interpreter():
-    """Half of its time goes to checks of integers whose outcome it ignores, and to patching what it has patched."""
+    """Half of its time goes to checks of integers whose outcome it ignores, and to redoing what it has done."""
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
     from kvtide.backends.torch.kernels.attention import store
@@ -70,6 +71,13 @@ def _spare_the_interpreter():
         patched.add(function.fn.__module__)
         return patch_and_call(function, *args, **options)
 
+    find_type, types = interpreter._get_np_dtype, {}
+
+    def numpy_type(own):
+        name = own.scalar.name
+        return types[name] if name in types else types.setdefault(name, find_type(own))
+
+    interpreter._get_np_dtype = numpy_type
     InterpretedFunction.__call__ = call
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 

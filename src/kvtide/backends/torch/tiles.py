@@ -52,7 +52,7 @@ _DENSE_HOPPER = (
 )
 _PACKED_HOPPER = (*_PACKED, Tile(16, 128, STEP_BITS, 4, 3), Tile(128, 128, STEP_BITS, 8, 3))
 # Without tensor cores, float32 has no registers for more.
-_DENSE_FLOAT32 = (Tile(16, 32, 32, 4, 3), Tile(64, 64, 16, 4, 3))
+_DENSE_FLOAT32 = (Tile(16, 64, 64, 4, 3), Tile(64, 64, 32, 4, 3))
 _PACKED_FLOAT32 = (Tile(16, 64, STEP_BITS, 4, 1),)
 
 

@@ -147,7 +147,7 @@ def _products(model: Model, max_tokens: int) -> Iterator[tuple[_Operation, Produ
     for operation in (head, *_operations((model.weights.layers, model.weights.per_layer), model.dtype)):
         first = alike.setdefault(operation.product(1), operation)
         first.most_tokens = max(first.most_tokens, operation.most_tokens)
-        if first is not operation:
+        if first is not operation and first.spec == operation.spec:
             first.layers += operation.layers
     for operation in alike.values():
         most = operation.product(min(max_tokens, operation.most_tokens)).tokens
