@@ -32,7 +32,7 @@ _DENSE = (  # these fit any card
     Tile(128, 128, 64, 8, 3),
     Tile(128, 256, 32, 8, 4),
 )
-_PACKED = (Tile(16, 64, STEP_BITS, 4, 3), Tile(64, 64, STEP_BITS, 4, 3))
+_PACKED = (Tile(16, 64, STEP_BITS, 4, 3), Tile(64, 64, STEP_BITS, 8, 3))
 # Hopper's tensor cores read their operands from shared memory, which leaves the registers to the sums.
 _DENSE_HOPPER = (
     Tile(16, 32, 256, 4, 5),
@@ -50,7 +50,12 @@ _DENSE_HOPPER = (
     Tile(128, 128, 64, 4, 3, True),
     Tile(128, 256, 64, 8, 4, True),
 )
-_PACKED_HOPPER = (*_PACKED, Tile(16, 128, STEP_BITS, 4, 3), Tile(128, 128, STEP_BITS, 8, 3))
+_PACKED_HOPPER = (
+    Tile(16, 64, STEP_BITS, 4, 3),
+    Tile(16, 128, STEP_BITS, 4, 3),
+    Tile(64, 64, STEP_BITS, 4, 3),
+    Tile(128, 128, STEP_BITS, 8, 3),
+)
 # Without tensor cores, float32 has no registers for more.
 _DENSE_FLOAT32 = (Tile(16, 64, 64, 4, 3), Tile(64, 64, 32, 4, 3))
 _PACKED_FLOAT32 = (Tile(16, 64, STEP_BITS, 4, 1),)

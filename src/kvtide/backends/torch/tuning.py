@@ -17,6 +17,7 @@ from torch import Tensor
 from kvtide.backends.torch.devices.base import Device, Work
 from kvtide.backends.torch.model import Model
 from kvtide.backends.torch.operands import Epilogue, ExpertWeights
+from kvtide.backends.torch.sampling import CHUNK_LOGITS
 from kvtide.backends.torch.startup.compiler import precompile
 from kvtide.backends.torch.tiles import TOKEN_COUNTS, Product, Tile
 from kvtide.backends.torch.weights.packed import Matrix
@@ -29,7 +30,6 @@ from kvtide.support.errors import KvtideError
 KIND, VERSION = "tiles", 1
 _TRIED = 4  # of each product's candidates
 _LAYERS = 8  # whose matrices take turns, so that the L2 cache holds none of them
-_MOST_DRAWS = 512  # that the head is given at once
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def _choose(device: Device, wanted: list[tuple[_Operation, Product]]) -> None:
     def trials() -> Iterator[tuple[_Operation, Product, Tensor, Tile, list[Tile]]]:
         for operation, product in wanted:
             standard = device.tiles.candidates(operation.product(few))[0]
-            x = operation.inputs(device, product.tokens)
+            x = operation.inputs(device, min(product.tokens, operation.most_tokens))
             yield operation, product, x, standard, device.tiles.candidates(product)[:_TRIED]
 
     def launch_all() -> None:
@@ -143,7 +143,8 @@ def _seconds(device: Device, works: list[Work]) -> list[float]:
 
 def _products(model: Model, max_tokens: int) -> Iterator[tuple[_Operation, Product]]:
     alike: dict[Product, _Operation] = {}
-    head = _Operation(model.weights.head, torch.float32, None, _MOST_DRAWS, [model.weights.head])
+    matrix = model.weights.head
+    head = _Operation(matrix, torch.float32, None, max(TOKEN_COUNTS[0], CHUNK_LOGITS // len(matrix)), [matrix])
     for operation in (head, *_operations((model.weights.layers, model.weights.per_layer), model.dtype)):
         first = alike.setdefault(operation.product(1), operation)
         first.most_tokens = max(first.most_tokens, operation.most_tokens)

@@ -94,7 +94,7 @@ class CudaDevice(Device):
             for graph, work in zip(graphs, works, strict=True):
                 torch.cuda.synchronize()
                 with torch.cuda.stream(self._capturing):
-                    work()  # compiles the kernels, and gives cuBLAS its workspace for this stream
+                    work()  # a capture cannot load a kernel
                 with torch.cuda.graph(graph, memory, self._capturing, capture_error_mode="thread_local"):
                     work()
         return [graph.replay for graph in graphs]
