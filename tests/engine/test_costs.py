@@ -64,6 +64,13 @@ def test_a_step_larger_than_any_yet_is_not_feared():
     assert estimator.costs.for_rows(256) / 256 < estimator.costs.for_rows(64) / 64 / 2
 
 
+def test_steps_far_quicker_than_any_guess_leave_the_least_costs():
+    estimator, large = CostEstimator(), step_of(1, 2047, 16_000)
+    for work, seconds in [(step_of(1, 0, 100), 1e-2), (large, 1e-4)] * 3:
+        estimator.observe(work, seconds)
+    assert 0 < estimator.costs.seconds(large) < 0.1
+
+
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_an_engine_times_its_steps_and_neither_idling_nor_the_step_before(overlaps):
     engine = make_engine(128, overlaps=overlaps, costs=None)

@@ -152,7 +152,7 @@ class CostEstimator:
         target = weight @ parts + _GUESS_WEIGHT * _PULLS.T @ _PULLS.sum(1)
         factors, is_free = np.full(len(guess), _LEAST_FACTOR), np.ones(len(guess), bool)
         target -= gram @ factors
-        while (excess := np.linalg.solve(gram[is_free][:, is_free], target[is_free])).min() < 0:
+        while (excess := np.linalg.solve(gram[is_free][:, is_free], target[is_free])).min(initial=0) < 0:
             is_free[np.flatnonzero(is_free)[excess.argmin()]] = False
         factors[is_free] += excess
         fixed, draw, context, pair, *by_octave = (factors * guess).tolist()
