@@ -84,7 +84,7 @@ class _Ways:
     def all(self):
         yield "cached", self._complete(self._first, is_cached=True)
         yield "batched", self._complete(self._client(), self._crowd)
-        yield "chunked", self._complete(self._client(step_tokens=37))
+        yield "chunked", self._complete(self._client(max_num_batched_tokens=37))
         yield "drafted", self._drafted()
         if not self._skips:  # a prompt reads all its rows
             yield "as a prompt", self._as_prompts()

@@ -7,14 +7,11 @@ TIMINGS, WARM_UP = "timings", "warm-up"  # parts
 LISTING = "listing its checks"  # stands for those of a module that is broken, and so is never left out
 # Roughly the seconds that a task compiles on a GPU, by the first of these that its part and name match.
 _COSTS = {
-    r"^serve|^warm-up: .*checkpoint": 100,
-    r"^equality": 60,
+    r"^serve|^startup|^warm-up: (writing|the engine)|^engine": 100,
+    r"^equality|^hybrids": 60,
     r"^suite": 50,
-    r"^hybrids": 40,
-    r"(int8|k8v4|int4)\b.*(wide|latent)": 30,
-    r"^warm-up": 25,
-    r"int8|k8v4|int4": 15,
-    r"^steps|^budgets|attention": 10,
+    r"^warm-up|^(kernels: attention|budgets).*(wide|latent)": 30,
+    r"any (tile|batch)|^packed.*(runs|experts)|^steps|^restores|^budgets|^kernels: (attention|the range)": 15,
     r"": 3,
 }
 

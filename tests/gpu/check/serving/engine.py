@@ -33,7 +33,7 @@ class Reply:
 class EngineClient:
     route = "through the engine"
 
-    def __init__(self, backend, step_tokens=STEP_TOKENS, tiers=None, speculate=0):
+    def __init__(self, backend, tiers=None, **settings):
         config = backend.model.config
         policies = Policies(
             layout=config.groups[0].layout,
@@ -42,13 +42,9 @@ class EngineClient:
             offered={Window.name: Window(), SnapKV.name: SnapKV()},
         )
         blocks = BlockManager(backend.blocks.num_blocks, tiers=tiers)
-        settings = EngineConfig(
-            vocab_size=config.vocab_size,
-            max_model_len=config.max_positions,
-            max_num_batched_tokens=step_tokens,
-            speculate=speculate,
-        )
-        self.engine = Engine(settings, backend, KVCache(blocks, backend, policies, context=config.max_positions))
+        settings = {"max_model_len": config.max_positions, "max_num_batched_tokens": STEP_TOKENS} | settings
+        cache = KVCache(blocks, backend, policies, context=config.max_positions)
+        self.engine = Engine(EngineConfig(vocab_size=config.vocab_size, **settings), backend, cache)
 
     def add(self, prompt, kv_cache=None, cache_salt="", **params):
         sampling, options = SamplingParams(ignore_eos=True, **params), CacheOptions(**kv_cache or {})

@@ -15,9 +15,10 @@ _STEPS = 4
 
 def profiles(model, size):
     random, length = np.random.default_rng(0), size.long_prompts[0]
-    most_new = 4 * _STEPS + size.streams * size.prompt_tokens // 256  # it decodes while other prompts come in
+    most_new = 4 * _STEPS + size.streams * size.prompt_tokens // 1024  # each decodes while other prompts come in
     num_blocks = max(size.streams * blocks_for(size.prompt_tokens + most_new), 2 * blocks_for(length + 1))
-    client = EngineClient(TorchBackend(model, num_blocks, Options(graph_tokens=size.streams)))
+    backend = TorchBackend(model, num_blocks, Options(graph_tokens=size.streams))
+    client = EngineClient(backend, scheduling_policy="fcfs")  # whose steps are full
     engine = client.engine
 
     def prompt(length):
@@ -30,6 +31,7 @@ def profiles(model, size):
             waiting -= {delta.request for delta in engine.step()}
         engine.step()
         profile = _profile(name, model.device, engine.step, _STEPS)
+        assert len(engine.step()) == count
         for request in requests:
             engine.abort(request)
         client.complete([])

@@ -40,23 +40,21 @@ class Workloads:
         yield self._figure("streams", f"{size.streams} streams with top_p", rate, note=note)
 
     def _retention(self):
-        *work, budget = self._size.retention
-        rates = {}
-        for policy in ("none", "window", "snapkv"):
-            options = {"kv_cache": {"retention": policy, "budget": budget}} if policy != "none" else {}
-            runs = [self._complete(*work, **options) for _ in self._twice]
-            whole = max(work[0] * work[2] / max(reply.last for reply in replies) for replies in runs)
-            # Once the last prompt is in, every step only decodes.
-            last = [max(replies, key=lambda reply: reply.first) for replies in runs]
-            rates[policy] = whole, min(reply.last - reply.first for reply in last) / (work[2] - 1)
-            (plain_whole, plain_gap), gap = rates["none"], rates[policy][1]
-            if policy != "none":
-                note = f"{whole:,.0f} against {plain_whole:,.0f} tokens/s"
-                name = f"{work[0]} requests of {work[1]:,} + {work[2]} with {policy}, over none"
-                yield self._figure(f"retention.{policy}", name, whole / plain_whole, "x as fast", note)
-                note = f"{1000 * gap:.2f} against {1000 * plain_gap:.2f} ms a token"
-                name = f"decoding with {policy}, over none"
-                yield self._figure(f"retention.{policy}.decoding", name, plain_gap / gap, "x as fast", note)
+        """Replies begin and end at different times. What longer ones add is steps that all the requests decode in."""
+        count, length, new, budget = self._size.retention
+
+        def seconds(**options):
+            whole = min(self._run(count, length, new, **options) for _ in self._twice)
+            return whole, (self._run(count, length, 3 * new, **options) - whole) / (2 * new)
+
+        plain_whole, plain_step = seconds()
+        for policy in ("window", "snapkv"):
+            whole, step = seconds(kv_cache={"retention": policy, "budget": budget})
+            note = f"{count * new / whole:,.0f} against {count * new / plain_whole:,.0f} tokens/s"
+            name = f"{count} requests of {length:,} + {new} with {policy}, over none"
+            yield self._figure(f"retention.{policy}", name, plain_whole / whole, "x as fast", note)
+            name, note = f"decoding with {policy}, over none", f"{1000 * step:.2f} against {1000 * plain_step:.2f} ms"
+            yield self._figure(f"retention.{policy}.decoding", name, plain_step / step, "x as fast", note)
 
     def _equality(self):
         longest, new = self._size.long_prompts[0], min(12, self._size.new_tokens)
