@@ -195,3 +195,12 @@ def test_the_comparison_allows_rounding_and_nothing_else(change, is_wrong):
     x = torch.randn((8, 2048), generator=torch.Generator().manual_seed(0))
     x[0, 5] = 5000  # as in the first token of a real model
     assert bool(find_difference(kernel, twin, (torch.zeros(4096, dtype=torch.uint8), x), {})[1]) == is_wrong
+
+
+@pytest.mark.parametrize(("drift", "is_wrong"), [(2**-14, False), (2**-6, True)])
+def test_a_model_that_magnifies_rounding_is_allowed_only_as_much(drift, is_wrong):
+    def magnify(x):
+        return x - 1000
+
+    x = 1000 + torch.randn((8, 64), generator=torch.Generator().manual_seed(0)) / 8
+    assert bool(find_difference(lambda x: magnify(x * (1 + drift)), magnify, (x,), {})[1]) == is_wrong

@@ -1,56 +1,92 @@
 """Runs a call through the kernels, and through `portable/` on copies of its operands, and compares what came of it.
 
-Floats must be close, and integers equal, unless the call codes numbers in them.
+Floats must be close, and integers equal, unless the call codes numbers in them. Some models magnify any rounding:
+with huge keys, the last bit of one can move a query's attention. So floats may also differ as much as the twin's own do
+when its input is nudged by a rounding error.
 """
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from functools import cache
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 # Of errors relative to a number's size plus the usual size in its row, so that an outlier hides nothing.
 ROW_ERROR = 0.04  # their root mean square: ten times what bfloat16 rounds by
-WORST_ERROR = 0.5
+NUMBER_ERROR = 0.5
 WRONG_BYTES = 0.02  # of those written: a number half way between two codes may get either
+_NUDGE = 2**-10
 _OUTLIER = 16  # times the mean
 _FLOOR = 1e-4  # a sure token's logprob is next to 0, by cancellation
 _NUMBERS_AT_ONCE = 2**22
 
 
+class _Errors(NamedTuple):
+    row: float = ROW_ERROR
+    number: float = NUMBER_ERROR
+
+    def exceed(self, other: "_Errors") -> bool:
+        is_larger = self.row > max(other.row, ROW_ERROR) or self.number > max(other.number, NUMBER_ERROR)
+        return is_larger or self.number == torch.inf
+
+
 def find_difference(kernel: Callable[..., Any], twin: Callable[..., Any], args: Any, options: Any) -> tuple[Any, str]:
     """The kernel's result, and how it differs from the twin's, or else ""."""
-    try:
-        copies, expected = run_on_copies(twin, (args, options), to_host=False)
-    except (TypeError, RuntimeError):  # it reads its operands with NumPy, or the card has no room for them
-        copies = None
-    if copies is None:
-        copies, expected = run_on_copies(twin, (args, options), to_host=True)
+    operands = args, options
+    copies, expected = _run_twin(twin, operands)
     # An operand that the twin leaves alone is an input, or the kernel's scratch.
-    written = [
-        (own, other.to(own.device), own.clone())
-        for own, other in zip(_tensors((args, options)), _tensors(copies), strict=True)
+    before = {
+        id(own): own.clone()
+        for own, other in zip(_tensors(operands), _tensors(copies), strict=True)
         if not torch.equal(_bits(own.to(other.device)), _bits(other))
-    ]
+    }
+    is_written = [id(own) in before for own in _tensors(operands)]
+
+    def outcome(operands: Any, result: Any) -> list[Tensor]:
+        return [*_tensors(result), *compress(_tensors(operands), is_written)]
+
+    wanted = outcome(copies, expected)
     del copies
     result = kernel(*args, **options)
-    found, wanted = _tensors(result), _tensors(expected)
+    found = outcome(operands, result)
     if [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in wanted]:
         return result, "its results have other shapes or types"
-    rounds = getattr(twin, "rounds_bytes", False) or any(x.is_floating_point() for x in found)
-    before = {id(own): old for own, _, old in written}
-    results = [(own, other.to(own.device), before.get(id(own))) for own, other in zip(found, wanted, strict=True)]
-    for own, other, old in [*results, *written]:
+
+    @cache
+    def nudged() -> list[Tensor]:
+        (first, *rest), options = _mapped(lambda x: before.get(id(x), x), operands)
+        return outcome(*_run_twin(twin, ((_nudge(first), *rest), options)))
+
+    rounds = getattr(twin, "rounds_bytes", False) or any(x.is_floating_point() for x in _tensors(result))
+    for index, own in enumerate(found):
+        other, old = wanted[index].to(own.device), before.get(id(own))
         if own.is_floating_point():
-            difference = _compare_floats(own, other, old)
+            errors = _errors(own, other, old)
+            if errors.exceed(_Errors()) and errors.exceed(_errors(nudged()[index].to(own.device), other, old)):
+                return result, f"a row is off by {errors.row:.0%}, and a number by {errors.number:.0%}"
         elif rounds and old is not None:
-            difference = _compare_coded(own, other, old)
-        else:
-            difference = f"{count:,} integers differ" if (count := int((own != other).count_nonzero())) else ""
-        if difference:
-            return result, difference
+            if (share := _wrong_bytes(own, other, old)) > WRONG_BYTES:
+                return result, f"{share:.1%} of the bytes that it stores differ"
+        elif count := int((own != other).count_nonzero()):
+            return result, f"{count:,} integers differ"
     return result, ""
+
+
+def _run_twin(twin: Callable[..., Any], operands: Any) -> tuple[Any, Any]:
+    with suppress(TypeError, RuntimeError):  # it reads its operands with NumPy, or the card has no room for them
+        return run_on_copies(twin, operands, to_host=False)
+    return run_on_copies(twin, operands, to_host=True)
+
+
+def _nudge(x: Any) -> Any:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        return x
+    noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x.device)
+    return (x * (1 + _NUDGE * noise)).to(x.dtype)
 
 
 def run_on_copies(twin: Callable[..., Any], operands: Any, *, to_host: bool) -> tuple[Any, Any]:
@@ -92,10 +128,10 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
 
 
-def _compare_floats(own: Tensor, other: Tensor, old: Tensor | None) -> str:
+def _errors(own: Tensor, other: Tensor, old: Tensor | None) -> _Errors:
     """Where the reference is NaN, anything is right. A sum in place may err as its largest term does."""
     if not own.numel():
-        return ""
+        return _Errors(0, 0)
     size = max(1, _NUMBERS_AT_ONCE * len(own) // own.numel()) if own.dim() > 1 else own.numel()
     worst = worst_row = 0.0
     for pieces in zip(*(_rows(x).split(size) for x in (own, other, other if old is None else old)), strict=True):
@@ -106,15 +142,14 @@ def _compare_floats(own: Tensor, other: Tensor, old: Tensor | None) -> str:
         errors = (found - wanted).abs_() / (torch.maximum(sizes, former.abs().nan_to_num_(0, 0)) + scale)
         errors = errors.nan_to_num_(torch.inf, torch.inf).masked_fill_((found == wanted) | wanted.isnan(), 0)
         worst, worst_row = max(worst, float(errors.max())), max(worst_row, float(errors.square().mean(1).max()) ** 0.5)
-    is_wrong = worst > WORST_ERROR or worst_row > ROW_ERROR
-    return f"a row is off by {worst_row:.0%}, and a number by {worst:.0%}" if is_wrong else ""
+    return _Errors(worst_row, worst)
 
 
 def _rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(1) if tensor.dim() > 1 else tensor.reshape(1, -1)
 
 
-def _compare_coded(own: Tensor, other: Tensor, old: Tensor) -> str:
+def _wrong_bytes(own: Tensor, other: Tensor, old: Tensor) -> float:
     """The pool has no type: its words hold codes, or two numbers of float16, or one of float32."""
     words = [x.contiguous().view(-1).view(torch.int32) for x in (own, other, old)]
     is_written = (words[0] != words[2]) | (words[1] != words[2])
@@ -123,5 +158,4 @@ def _compare_coded(own: Tensor, other: Tensor, old: Tensor) -> str:
     for dtype in (torch.float16, torch.float32):
         is_close = found.view(dtype).float().isclose(wanted.view(dtype).float(), rtol=2**-6, atol=0)
         is_right |= is_close.repeat_interleave(dtype.itemsize)
-    share = 1 - float(is_right.float().mean())
-    return f"{share:.1%} of the bytes that it stores differ" if share > WRONG_BYTES else ""
+    return 1 - float(is_right.float().mean())
