@@ -116,9 +116,9 @@ class _Warmup:
                 yield "a read budget", _with_budgets(self._step(counts, far), 1)
             if self._has_overflow:
                 yield from self._overflow_steps(counts)
-        draws = self._fitting([2 * len(_DRAWS) - 2])
-        yield "sampling", self._step(draws, 1, _DRAWS[1:5])
-        yield "sampling with logprobs, edits and masks", self._with_masks(self._step(draws, 1, _DRAWS[::-1]))
+        tokens = self._fitting([2 * len(_DRAWS) - 2])
+        yield "sampling", self._step(tokens, 1, _DRAWS[1:5])
+        yield "sampling with logprobs, edits and masks", self._with_masks(self._step(tokens, 1, _DRAWS[::-1]))
         for counts, draws in self._sizes():
             yield "each size", self._step(counts, 0, draws)
 
