@@ -20,6 +20,7 @@ from kvtide.engine.request import Request
 from kvtide.kv.table import CacheOptions
 from kvtide.sampling_params import SamplingParams
 from kvtide.support.errors import KvtideError
+from tests.gpu.check.hybrids import MODELS
 from tests.gpu.check.rig import TINY, small_model
 
 SERVERS = {
@@ -42,6 +43,8 @@ SAMPLING = (
 def checks(device):
     if device.is_gpu:
         yield "a wrong kernel stops the start", partial(check_wrong_kernel, device)
+        for name, page_format in (("state", "float16"), ("windows", "int8"), ("a latent", "k8v4")):
+            yield f"the start accepts a model with {name}", partial(check_acceptance, device, MODELS[name], page_format)
         for name, settings in SERVERS.items():
             yield f"requests compile nothing, with {name}", partial(check_nothing_compiles, device, settings)
 
@@ -50,6 +53,16 @@ def checks(device):
 def new_home():
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, KVTIDE_HOME=folder):
         yield Path(folder)
+
+
+def check_acceptance(device, config, page_format):
+    from kvtide.backends.torch.startup.selfcheck import prepare_kernels
+    from kvtide.backends.torch.startup.verdicts import Verdicts
+
+    workload = Workload(options=Options(graph_tokens=4), max_tokens=80, max_sequences=4, max_context=512)
+    with new_home() as folder:
+        prepare_kernels(small_model(config, device, page_format=page_format), workload, Verdicts(device.name, ""))
+        assert len([*folder.glob("kernel-checks/*/*")]) > 5
 
 
 def check_wrong_kernel(device):

@@ -128,6 +128,9 @@ class DeviceStats(NamedTuple):
     turns: Tensor  # [2, ANCHORS, head_dim]: for layers without RoPE, which turn by 0, and then for those with it
     # Those turns less the turn by 0, in float16. Channels with a large mean turn little, so these lose less.
     drifts: Tensor
+    # For the keys in a latent's result. These make its turning channels 0: they only serve the scores.
+    result_key_means: Tensor
+    result_key_scales: Tensor
 
 
 class Heads:
@@ -153,6 +156,8 @@ class Heads:
             arrays.append(np.stack(np.broadcast_arrays(unturned, stats.turns)))
             tensors = [torch.from_numpy(np.array(array, np.float32, order="C")) for array in arrays]
             tensors.append(torch.from_numpy(arrays[-1] - unturned).half())
+            is_turning = torch.from_numpy(np.tile(stats.frequencies != 0, 2))
+            tensors += tensors[0].masked_fill(is_turning, 0), tensors[1].masked_fill(is_turning, math.inf)
             self.stats = DeviceStats(*(tensor.to(place) for tensor in tensors))
 
 

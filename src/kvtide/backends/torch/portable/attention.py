@@ -64,6 +64,8 @@ def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: 
             observed[start : start + len(heads) * width].view(len(heads), width)[:, rows] = sums
     if budgeted:
         _attend_readers(queries, mixed, budgeted, batch, heads, site)
+    if spec.latent and site.heads.stats:
+        mixed[..., : shape.head_dim].masked_fill_(site.heads.stats.result_key_scales[site.layer, 0].isinf(), 0)
     return mixed.flatten(1).to(qkv.dtype)
 
 

@@ -17,6 +17,7 @@ def route(
     logits: Tensor, owners: Tensor, spec: ExpertsSpec, choice_bias: Tensor | None = None, gains: Tensor | None = None
 ) -> Routing:
     """Choose as the spec says, by float32 `logits`, and the lowest among equals. `owners` is negative for padding."""
+    logits = logits.masked_fill(owners[:, None] < 0, 0)
     scores = logits.sigmoid() if spec.sigmoid_scores else logits.softmax(dim=1)
     # Where the order is all that counts, the logits give it without the ties that rounding makes.
     merits = scores + choice_bias if choice_bias is not None else scores if spec.expert_groups else logits

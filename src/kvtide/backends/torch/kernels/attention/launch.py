@@ -52,7 +52,7 @@ def attend_stored(
         if count := len(parts.merges) // MERGE_FIELDS:
             _merge[count, shape.num_kv_heads, shape.halves](
                 *(sequences, parts.merges, *slots, site.sinks, queries.terms, scale),
-                *(*(stats[:4] if stats else [None] * 4), site.layer, mixed, totals, shape),
+                *(*((*stats[-2:], *stats[2:4]) if stats else [None] * 4), site.layer, mixed, totals, shape),
                 **options,
             )
 

@@ -109,8 +109,7 @@ def _merge(
     if terms is not None:  # the scores lack them
         for i in tl.static_range(tl.constexpr(S.halves)):
             sink -= scale * tl.load(terms + queries * S.halves + i, mask=is_live, other=0.0)
-        # A latent's key gets its mean unturned, which is its centre in all but the turning channels. Those only serve
-        # the scores: no model reads them in the result.
+        # A latent's key gets its mean unturned, which is its centre in all channels that the result keeps.
         own, is_of_values = (layer * S.num_kv_heads + kv_head) * S.head_dim + lanes, half == S.halves - 1
         means = tl.load(tl.where(is_of_values, value_means, key_means) + own, mask=lanes < S.head_dim, other=0.0)
         scales = tl.load(tl.where(is_of_values, value_scales, key_scales) + own, mask=lanes < S.head_dim, other=1.0)
