@@ -36,7 +36,8 @@ def checks(device):
         for page_format in FORMATS:
             case = f"{page_format}, {name} heads"
             yield f"attention, {case}", partial(check_attention, device, config, page_format)
-            yield f"attention in any batch, {case}", partial(check_any_batch, device, config, page_format)
+            if device.kernels is not portable:  # a CPU's BLAS rounds a row by its place
+                yield f"attention in any batch, {case}", partial(check_any_batch, device, config, page_format)
             if name in ("8B", "odd"):
                 yield f"attention's options, {case}", partial(check_options, device, config, page_format)
                 yield f"the range, {case}", partial(check_range, device, config, page_format)
