@@ -94,3 +94,18 @@ def test_an_engine_times_its_steps_and_neither_idling_nor_the_step_before(overla
     for work in step_of(1, 0, 100), step_of(4, 0, 100), step_of(1, 99, 50):
         assert engine.scheduler.estimator.costs.seconds(work) == pytest.approx(CPU.seconds(work), rel=0.05)
     assert bool(engine.backend.num_ahead) == overlaps
+
+
+def test_a_step_that_is_over_once_it_is_launched_costs_its_launch():
+    engine, now, seen = make_engine(overlaps=True, max_num_batched_tokens=64), 0, []
+    submit = engine.backend.submit
+
+    def launch(step):
+        nonlocal now
+        now += len(step.tokens)
+        return submit(step)
+
+    engine.backend.submit, engine.cache.blocks.clock = launch, lambda: now
+    engine.scheduler.estimator.observe = lambda work, seconds: seen.append((work.rows, seconds))
+    Client(engine).run(ask(text(192), 3))
+    assert seen[1:] == [(64, 64), (64, 64), (1, 1), (1, 1)]

@@ -7,6 +7,7 @@ import statistics
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from kvtide.contract.backend import Backend, Pending
 from kvtide.contract.layout import BLOCK_TOKENS
@@ -26,11 +27,15 @@ from kvtide.engine.validation import validate
 from kvtide.kv.cache import KVCache
 from kvtide.kv.table import CacheOptions
 from kvtide.support.errors import KVRangeError, KvtideError, StepMemoryError
-from kvtide.telemetry.meter import Meter
+from kvtide.telemetry.meter import Launch, Meter
 
 _STALLS_KEPT = 5
 
-_Submitted = tuple[Batch, Pending]
+
+class _Submitted(NamedTuple):
+    batch: Batch
+    pending: Pending
+    launch: Launch
 
 
 class Engine:
@@ -50,7 +55,6 @@ class Engine:
         self._arrivals = itertools.count()
         self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
         self._ahead: _Submitted | None = None  # the next step, if it is under way already
-        self._step_start = 0.0  # by the cache's clock
         self._stalls = deque([0.0], _STALLS_KEPT)  # the latest times from one step's result to the next submission
 
     @property
@@ -117,8 +121,8 @@ class Engine:
         deltas: list[Delta] = []
         start = self.cache.blocks.clock()
         if chunks := self._schedule(deltas):
-            batch, pending = self._submit(chunks)
-            if self._take_result(batch, pending, deltas):
+            batch = self._prepare(chunks)
+            if self._take_result(batch, self.backend.submit(batch.step), deltas):
                 self.scheduler.estimator.observe(Work.of(batch.step), self.cache.blocks.clock() - start)
         return deltas
 
@@ -176,21 +180,25 @@ class Engine:
             self.meter.lap("schedule")
         return chunks
 
-    def _submit(self, chunks: list[Chunk[Sequence]], drawing: Mapping[Sequence, int] | None = None) -> _Submitted:
+    def _prepare(self, chunks: list[Chunk[Sequence]], drawing: Mapping[Sequence, int] | None = None) -> Batch:
         batch = Batch(chunks, drawing)
         if spare := self.cache.blocks.spare_blocks():
             batch.step = batch.step._replace(spare_blocks=spare)
         self.meter.lap("prepare")
-        return batch, self.backend.submit(batch.step)
+        return batch
 
-    def _take_result(self, batch: Batch, pending: Pending, deltas: list[Delta], started: float | None = None) -> bool:
+    def _submit(self, batch: Batch) -> _Submitted:
+        start, pending = self.cache.blocks.clock(), self.backend.submit(batch.step)
+        return _Submitted(batch, pending, Launch(start, self.cache.blocks.clock() - start))
+
+    def _take_result(self, batch: Batch, pending: Pending, deltas: list[Delta], launch: Launch | None = None) -> bool:
         """False if the step has failed. Nothing of it is recorded then, so none of its rows can be found again."""
         try:
             result = pending.result()
         except StepMemoryError as error:
             deltas += self._fail({one.group.request: error for one, _, _ in batch.chunks if one.is_running})
             return False
-        self.meter.count_model(batch.step, result, started)
+        self.meter.count_model(batch.step, result, launch)
         deltas += self._hand_out(batch, result)
         self._update_gauges()
         self.meter.end_step(batch.step)
@@ -207,23 +215,20 @@ class Engine:
         if not self._ahead:
             if not (chunks := self._schedule(deltas, stall)):
                 return deltas
-            self._step_start, self._ahead = clock(), self._submit(chunks)
-        batch, pending = self._ahead
-        planning = clock()
+            self._ahead = self._submit(self._prepare(chunks))
+        (batch, pending, launch), planning = self._ahead, clock()
         with batch.counted_as_done() as drawing:
             chunks = [] if drawing is None else self._schedule(deltas, stall, is_ahead=True)
-            self._ahead = self._submit(chunks, drawing) if chunks else None
-        planned, start = clock(), self._step_start
-        has_run = self._take_result(batch, pending, deltas, start)
-        if self._ahead and self._ahead[0].step.draws_later:
+            self._ahead = ahead = self._submit(self._prepare(chunks, drawing)) if chunks else None
+        planned = clock()
+        has_run = self._take_result(batch, pending, deltas, launch)
+        if ahead and ahead.batch.step.draws_later:
             self._masker.collect()
-            self.backend.draw(self._ahead[0].with_draws())
-        # The next step begins as this one ends, and the host's time is in neither unless it keeps the backend waiting.
-        end = self._step_start = self.meter.model_end if has_run else clock()
-        if self._ahead:
-            self._stalls.append(planned - planning + clock() - end)
+            self.backend.draw(ahead.batch.with_draws())
         if has_run:
-            self.scheduler.estimator.observe(Work.of(batch.step), end - start)
+            self.scheduler.estimator.observe(Work.of(batch.step), self.meter.model_seconds)
+            if ahead:
+                self._stalls.append(planned - planning + clock() - self.meter.model_end)
         return deltas
 
     def _hand_out(self, batch: Batch, result: StepResult) -> list[Delta]:

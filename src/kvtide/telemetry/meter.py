@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvtide.contract.layout import BLOCK_TOKENS
 from kvtide.contract.step import Step, StepResult
@@ -29,6 +29,13 @@ class Request(Protocol):
     trace: Trace
 
 
+class Launch(NamedTuple):
+    """A step's submission to a backend that overlaps, by the cache's clock."""
+
+    start: float
+    seconds: float
+
+
 class Meter:
     """For the engine's thread. A step reads the clock a few times, however many sequences it has."""
 
@@ -43,7 +50,7 @@ class Meter:
         self._timeline: Timeline | None = None
         self._began = self._now = 0.0
         self._lap_clock = 0.0  # by the cache's clock, which a simulation sets
-        self.model_end = 0.0  # likewise: when the last result came
+        self.model_end = self.model_seconds = 0.0  # likewise, of the last step whose result has come
         self._laps: list[tuple[Phase, float, float]] = []  # of this step, if there is a timeline
         self._loading: list[Trace] = []  # those that have waited for a tier since the last schedule
         self._loading_since = 0.0
@@ -93,11 +100,13 @@ class Meter:
             if kv.computed_before and (lost := kv.computed_before - kv.num_computed - kv.num_ahead) > 0:
                 self.stats.recomputed_after_preemption += min(lost, num_tokens)
 
-    def count_model(self, step: Step, result: StepResult, started: float | None = None) -> None:
-        """The step's result has just come. By the cache's clock, it `started` then or else at the last lap."""
-        count, seconds = len(step.tokens), self._blocks.clock() - (self._lap_clock if started is None else started)
+    def count_model(self, step: Step, result: StepResult, launch: Launch | None = None) -> None:
+        """The step's result has just come."""
+        count, start = len(step.tokens), max(launch.start, self.model_end) if launch else self._lap_clock
         self.lap("model")
-        self.model_end = self._lap_clock
+        # A step whose launches outlast its work is over by the time that the last one's result is taken.
+        seconds = max(self._lap_clock - start, launch.seconds if launch else 0)
+        self.model_end, self.model_seconds = self._lap_clock, seconds
         self.stats.computed_tokens += count
         if step.read_budgets:
             self.stats.budget.count(step.positions, step.read_budgets.pages, result.overflow_reads)
