@@ -89,7 +89,7 @@ class _Ways:
         if not self._skips:  # a prompt reads all its rows
             yield "as a prompt", self._as_prompts()
         yield "restored from memory", self._restored(None)
-        if not ABSENT:
+        if "xxhash" not in ABSENT:
             with TemporaryDirectory() as folder:
                 yield "restored from a disk", self._restored(folder)
 

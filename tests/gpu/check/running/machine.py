@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import kvtide
+from kvtide.support.host import usable_threads
 
 
 def describe(device):
@@ -31,7 +32,8 @@ def describe(device):
         }
     commit = _output("git", "rev-parse", "HEAD")
     has_changes = commit and bool(_output("git", "status", "--porcelain"))
-    return {"card": card, "cores": os.cpu_count(), "versions": versions, "commit": commit, "has_changes": has_changes}
+    cores = min(os.cpu_count(), 2 * usable_threads())  # compiling gains from both threads of a core
+    return {"card": card, "cores": cores, "versions": versions, "commit": commit, "has_changes": has_changes}
 
 
 def _output(*command):

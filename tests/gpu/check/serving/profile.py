@@ -56,10 +56,13 @@ def _profile(name, device, step, count):
         device.compute.record().synchronize()
     launches, milliseconds = Counter(), Counter()
     kind = DeviceType.CUDA if device.is_gpu else DeviceType.CPU
-    for event in recorded.kineto_results.events():
+    last_end = 0
+    for event in sorted(recorded.kineto_results.events(), key=lambda event: event.start_ns()):
         if event.device_type() == kind and not event.name().startswith(("Memcpy", "Memset")):
             launches[event.name()] += 1
-            milliseconds[event.name()] += event.duration_ns() / 1e6 / count
+            # A chained kernel starts early, and waits for the one before it. That time is not its own.
+            start, last_end = max(event.start_ns(), last_end), max(event.start_ns() + event.duration_ns(), last_end)
+            milliseconds[event.name()] += (last_end - start) / 1e6 / count
     assert launches, "the profiler saw no kernel"
     kernels = [
         {"name": kernel, "launches": launches[kernel] / count, "milliseconds": round(spent, 4)}
