@@ -56,7 +56,7 @@ INTERPRETED = [
     "copies to and from host memory",
     "a sequence out of range, in graphs and a step ahead",
     "a read budget, int4, odd latent heads",
-    "a read budget, float16, odd heads",
+    "a read budget, int8, odd heads",
     "a read budget in graphs, a step ahead",
     "a read budget over one layer's overflow",
     "a read budget over one layer's file",

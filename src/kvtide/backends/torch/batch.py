@@ -96,7 +96,7 @@ class QueryTile(NamedTuple):
     split_slots: int  # for the sums of the parts after each tile's first
     warps: int = 4
     stages: int = 2
-    registers: int | None = None  # of a thread, at most
+    registers: int = 255  # of a thread, at most
     parks: bool = False  # the sums of its earlier spans wait in memory
 
 

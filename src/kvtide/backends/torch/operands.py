@@ -25,6 +25,7 @@ _PAGE_SCORES = 2**23  # of float32, that a wave of readers may have: 8 million r
 _RUN_NUMBERS = 2**14  # of a run's keys, and of its values
 _MOST_RUN_ROWS = 64
 _SPLIT_SUMS = 2**13, 2**15  # of float32 for each of the device's programs, that short and long tiles' splits may leave
+_HOPPER_SHARED_BYTES = 227 * 1024
 _LONG_PROGRAMS = 8  # a program with a long tile fills a multiprocessor, and counts as this many
 
 Pieces = tuple[tuple[int, int], ...]
@@ -41,7 +42,8 @@ def _pieces(num_channels: int, bits: int) -> Pieces:
         return tuple((first + at, width) for first, width in _pieces(half, 8) for at in (0, half))
     padded = -(-num_channels // MIN_TILE) * MIN_TILE
     widths = [1 << bit for bit in reversed(range(padded.bit_length())) if padded >> bit & 1]
-    return tuple(zip(accumulate(widths, initial=0), widths, strict=False))
+    # The widest last: Triton deals a loop's products to warps by the shape of the last one.
+    return tuple(zip(accumulate(widths, initial=0), widths, strict=False))[::-1]
 
 
 @dataclass(frozen=True)
@@ -102,15 +104,16 @@ class Shape:
         wanted = max(1, num_programs // self.num_kv_heads)
         short_slots, long_slots = (sums * num_programs // (self.num_kv_heads * width) for sums in _SPLIT_SUMS)
         run_bytes = self.run_rows * self.stored_dim * (self.key_bits + self.value_bits) // 8
-        is_roomy = shared_bytes >= 200 * 1024  # from Hopper on: tensor cores read shared memory, and spare registers
+        is_roomy = shared_bytes >= _HOPPER_SHARED_BYTES  # its tensor cores read shared memory, which spares registers
 
         def stages(queries: int) -> int:
             return 3 if 2 * (run_bytes + queries * width) + 8192 <= shared_bytes else 2
 
         queries = 8 if is_quantized and self.gqa_size <= 8 and width <= 256 else MIN_TILE
         short = QueryTile(queries, 1, wanted, short_slots, 4 if width <= 256 else 8, stages(queries))
-        short = short._replace(registers=168 if width <= 128 else None)  # three programs to a multiprocessor
-        queries = 128 if width <= 128 else 32 if width <= 256 else MIN_TILE
+        if width <= 128:
+            short = short._replace(registers=168)  # three programs to a multiprocessor
+        queries = 128 if width <= 128 and (is_roomy or not is_quantized) else 32 if width <= 256 else MIN_TILE
         long = QueryTile(queries, SHORT_TOKENS + 1, wanted // _LONG_PROGRAMS + 1, long_slots, 8, stages(queries))
         long = long._replace(parks=queries == 128 and width > 64 and (is_quantized or not is_roomy))
         scored_pages = _PAGE_SCORES // self.num_heads

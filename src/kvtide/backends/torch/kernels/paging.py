@@ -62,19 +62,24 @@ def page_start(pool, page, TYPE: tl.constexpr, S: tl.constexpr):
 
 
 @triton.jit
+def by_page(choices, rows):
+    """For each of a run's `rows`, the choice that belongs to its page."""
+    own = tl.broadcast(choices[0], rows)[0]
+    for i in tl.static_range(1, len(choices)):
+        own = tl.where(rows >= i * PAGE_ROWS, choices[i], own)
+    return own
+
+
+@triton.jit
 def _starts(pool, pages, rows, TYPE: tl.constexpr, S: tl.constexpr):
-    """Pointers to the start of the page of each of a run's `rows`."""
-    own = tl.full(rows.shape, 0, tl.int32) + pages[0]
-    for i in tl.static_range(1, len(pages)):
-        own = tl.where(rows >= i * PAGE_ROWS, pages[i], own)
-    return page_start(pool, own, TYPE, S)
+    return page_start(pool, by_page(pages, rows), TYPE, S)
 
 
 @triton.jit
 def load_headers(pool, pages, SIDE: tl.constexpr, S: tl.constexpr, AGAIN: tl.constexpr = False):
     """Side 0 is the keys', and side 1 the values'. AGAIN keeps the compiler from holding on to an earlier load."""
     rows = tl.arange(0, len(pages) * PAGE_ROWS)
-    places = _starts(pool, pages, rows, tl.int32, S) + (SIDE * PAGE_ROWS + rows % PAGE_ROWS)
+    places = _starts(pool + SIDE * PAGE_ROWS * 4, pages, rows, tl.int32, S) + rows % PAGE_ROWS
     return tl.load(places, cache_modifier=".ca" if AGAIN else "")
 
 
@@ -113,10 +118,10 @@ def load_keys(pool, pages, run, S: tl.constexpr, FINE: tl.constexpr):
         zeros = _zeros(load_headers(pool, pages, 0, S), rows + run * ROWS, S.key_bits, FINE)[None, :]
         for i in tl.static_range(0, len(S.pieces[0]), 8 // S.key_bits):
             columns, own = _word_grid(S.pieces[0][i][1] // 4, ROWS)
-            starts, columns = _starts(pool, pages, own, tl.int32, S), S.pieces[0][i][0] // 4 + columns
-            words, fine = tl.load(starts + (S.keys_at // 4 + own % PAGE_ROWS) + columns * PAGE_ROWS), 0
+            first = pool + S.keys_at + S.pieces[0][i][0] * PAGE_ROWS
+            words, fine = tl.load(_starts(first, pages, own, tl.int32, S) + (columns * PAGE_ROWS + own % PAGE_ROWS)), 0
             if FINE and S.key_bits == 4:
-                places = page_start(pool, pages[0], tl.int32, S) + S.fine_keys_at // 4 + columns
+                places = page_start(pool + S.fine_keys_at + S.pieces[0][i][0], pages[0], tl.int32, S) + columns
                 for row in tl.static_range(FINE_ROWS):
                     fine = tl.where(own + run * ROWS == row, tl.load(places + row * (S.stored_dim // 8)), fine)
             for half in tl.static_range(8 // S.key_bits):
@@ -130,7 +135,7 @@ def load_values(pool, pages, run, head, S: tl.constexpr, MASKED: tl.constexpr, F
     ROWS: tl.constexpr = len(pages) * PAGE_ROWS
     rows, pieces = tl.arange(0, ROWS), ()
     if S.value_bits == 16:
-        starts = _starts(pool, pages, rows, tl.float16, S) + (S.values_at // 2 + rows % PAGE_ROWS * S.head_dim)
+        starts = _starts(pool + S.values_at, pages, rows, tl.float16, S) + rows % PAGE_ROWS * S.head_dim
         for i in tl.static_range(len(S.pieces[1])):
             channels = S.pieces[1][i][0] + tl.arange(0, S.pieces[1][i][1])[None, :]
             mask = channels < S.head_dim
@@ -142,12 +147,13 @@ def load_values(pool, pages, run, head, S: tl.constexpr, MASKED: tl.constexpr, F
         zeros = _zeros(load_headers(pool, pages, 1, S), rows + run * ROWS, S.value_bits, FINE)[:, None]
         for i in tl.static_range(0, len(S.pieces[1]), 8 // S.value_bits):
             quads, columns = _word_grid(ROWS // 4, S.pieces[1][i][1])
-            starts, columns = _starts(pool, pages, 4 * quads, tl.int32, S), S.pieces[1][i][0] + columns
-            words, fine = tl.load(starts + (S.values_at // 4 + quads % (PAGE_ROWS // 4) * row_bytes) + columns), 0
+            starts = _starts(pool + S.values_at + 4 * S.pieces[1][i][0], pages, 4 * quads, tl.int32, S)
+            words, fine = tl.load(starts + (quads % (PAGE_ROWS // 4) * row_bytes + columns)), 0
             if FINE and S.value_bits == 4:
-                places = page_start(pool, pages[0], tl.uint8, S) + S.fine_values_at + columns
+                # As words: after a load of bytes, Triton would give the tensor cores the rows in another order.
+                places = page_start(pool + S.fine_values_at + S.pieces[1][i][0], pages[0], tl.int32, S) + columns // 4
                 for row in tl.static_range(FINE_ROWS):
-                    fine |= tl.load(places + row * row_bytes).to(tl.int32) << (8 * row)
+                    fine |= (tl.load(places + row * (row_bytes // 4)) >> (columns % 4 * 8) & 255) << (8 * row)
                 fine = tl.where(quads + run == 0, fine, 0)
             for half in tl.static_range(8 // S.value_bits):
                 pieces += (_widen(_bytes(words, fine, half, S.value_bits, FINE)) - zeros,)

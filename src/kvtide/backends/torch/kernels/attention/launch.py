@@ -15,6 +15,8 @@ from kvtide.backends.torch.kernels.attention.store import Queries, store
 from kvtide.backends.torch.kernels.chaining import is_hopper
 from kvtide.backends.torch.operands import MIN_TILE, Rope, Site
 
+_MOST_PROGRAMS = 1024  # for each KV head: they bound the scratch memory
+
 
 def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: Tensor | None) -> Tensor:
     return attend_stored(store(qkv, rope, batch, site), batch, site, observed, qkv.dtype)
@@ -24,11 +26,11 @@ def attend_stored(
     queries: Queries, batch: Batch[Tensor], site: Site, observed: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     shape, stats, tiling, group = site.heads.shape, site.heads.stats, site.heads.tiling, batch.groups[site.group]
-    num_tokens, empty = len(queries.rotated), partial(queries.rotated.new_empty, dtype=torch.float32)
+    num_tokens, empty = queries.num_tokens, partial(queries.rotated.new_empty, dtype=torch.float32)
     mixed = empty((num_tokens, shape.num_heads * shape.halves * shape.head_dim), dtype=dtype)
     totals = empty((num_tokens, shape.num_heads))  # the base-2 log of each softmax's denominator
     scale, window = math.log2(math.e) * site.scale, site.spec.window or NO_WINDOW
-    inputs = queries.rotated, queries.weights, queries.factors, site.drifts, site.pool
+    inputs = queries.rotated, queries.weights, queries.factors, site.drifts, num_tokens, site.pool
     options = {"launch_pdl": is_hopper(), "enable_fp_fusion": False}
 
     def attend_parts(sequences: Tensor, tables: Tensor, layer: int, parts: Parts[Tensor]) -> None:
@@ -37,13 +39,12 @@ def attend_stored(
         slots = empty((num_slots, shape.halves, shape.stored_dim)), empty((num_slots, 2))
         for own, tile in kinds:
             # A graph's grid is smaller than its parts could be, since idle programs take time too.
-            count = shape.num_kv_heads * min(len(own) // PART_FIELDS, tiling.most_tiles(tile, num_tokens) + tile.wanted)
-            _attend[count,](
+            count = min(len(own) // PART_FIELDS, tiling.most_tiles(tile, num_tokens) + tile.wanted, _MOST_PROGRAMS)
+            scratch = tile.queries * (STRETCH.value + tile.parks * shape.halves * shape.lanes)
+            _attend[shape.num_kv_heads, count](
                 *(*inputs, sequences, tables, layer, window, scale, own, *slots),
                 *((None, None, None) if tiling.merges_all else (site.sinks, mixed, totals)),
-                empty((count, tile.queries, shape.halves, shape.lanes)) if tile.parks else None,
-                empty((count, STRETCH.value, tile.queries)) if stats else None,
-                *(shape, tile.queries),
+                *(empty((count, shape.num_kv_heads, scratch)), shape, tile.queries, tile.parks),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 maxnreg=tile.registers,
@@ -51,7 +52,7 @@ def attend_stored(
             )
         if count := len(parts.merges) // MERGE_FIELDS:
             _merge[count, shape.num_kv_heads, shape.halves](
-                *(sequences, parts.merges, *slots, site.sinks, queries.terms, scale),
+                *(sequences, parts.merges, *slots, site.sinks, queries.terms, num_tokens, scale),
                 *(*((*stats[-2:], *stats[2:4]) if stats else [None] * 4), site.layer, mixed, totals, shape),
                 **options,
             )

@@ -6,14 +6,14 @@
 import triton
 import triton.language as tl
 
-from kvtide.backends.torch.kernels.attention.scoring import load_centring, load_queries, score_run, tile_queries
+from kvtide.backends.torch.kernels.attention.scoring import find_tile, load_queries, score_run, tile_queries
 from kvtide.backends.torch.kernels.chaining import wait
 from kvtide.backends.torch.kernels.paging import PAGE_ROWS, SEQUENCE_FIELDS, find_head, find_page
 
 
-@triton.jit(do_not_specialize=["layer", "window", "num_observers"])
+@triton.jit(do_not_specialize=["num_tokens", "layer", "window", "num_observers"])
 def _observe(
-    rotated, weights, factors, drifts, pool, sequences, tables, layer, window, scale,
+    rotated, weights, factors, drifts, num_tokens, pool, sequences, tables, layer, window, scale,
     observers, num_observers, totals, observed, S: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """A page has one program, which adds its observers in their order, so no batch changes a sum."""
@@ -25,9 +25,9 @@ def _observe(
         index += 1
         owner = tl.load(observers + index, mask=index < num_observers, other=-1)
         num_rows, entries, factor, term = find_head(sequence, tables, layer, kv_head, S)
-        num_tokens, width = tl.load(sequence + 1), tl.load(sequence + 4)
+        num_new, width = tl.load(sequence + 1), tl.load(sequence + 4)
         first_observed = tl.load(sequence + 6).to(tl.int64) + (layer * S.num_kv_heads + kv_head) * width
-        num_old, first_observer = num_rows - num_tokens, num_tokens - tl.load(sequence + 5)
+        num_old, first_observer = num_rows - num_new, num_new - tl.load(sequence + 5)
         first_row = tl.maximum(num_old + first_observer - window + 1, 0)
         head, page, end = (
             (entries, factor, term, first_row, num_rows - 1),
@@ -36,11 +36,12 @@ def _observe(
         )
         while page < end:
             rows, sums = page * PAGE_ROWS + tl.arange(0, PAGE_ROWS), tl.zeros([TILE, PAGE_ROWS], tl.float32)
-            for first in range(first_observer * S.gqa_size, num_tokens * S.gqa_size, TILE):
+            for first in range(first_observer * S.gqa_size, num_new * S.gqa_size, TILE):
                 tokens, queries, is_live = tile_queries(sequence, first + tl.arange(0, TILE), kv_head, S)
-                centring = load_centring(weights, factors, drifts, sequence, first, kv_head, TILE, S)
-                query = load_queries(rotated, queries, is_live, S)
-                scores = score_run(query, None, centring, pool, (find_page(page, head),), page, head, S, True)[0]
+                tile = find_tile(rotated, weights, factors, drifts, num_tokens, sequence, first, kv_head, TILE, S)
+                scores = score_run(
+                    tile, load_queries(tile, S), None, pool, (find_page(page, head),), page, head, S, True
+                )[0]
                 ages = tl.where(is_live, num_old + tokens, -1)[:, None] - rows[None, :]
                 logs = scores * scale - tl.load(totals + queries, mask=is_live, other=0.0)[:, None]
                 sums += tl.exp2(tl.where((ages >= 0) & (ages < window), logs, -float("inf")))

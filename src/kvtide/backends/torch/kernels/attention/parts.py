@@ -12,12 +12,12 @@ from kvtide.backends.torch import batch
 from kvtide.backends.torch.kernels.attention.scoring import (
     FLOOR,
     PART_FIELDS,
-    load_centring,
+    find_tile,
     load_queries,
     tile_queries,
 )
 from kvtide.backends.torch.kernels.attention.softmax import STRETCH, attend_runs, join
-from kvtide.backends.torch.kernels.chaining import follow, wait
+from kvtide.backends.torch.kernels.chaining import follow, release, wait
 from kvtide.backends.torch.kernels.coding import hadamard
 from kvtide.backends.torch.kernels.paging import HALF_GAIN, SEQUENCE_FIELDS, find_head
 
@@ -26,32 +26,28 @@ MERGED_QUERIES = tl.constexpr(batch.MERGED_QUERIES)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-@triton.jit(do_not_specialize=["layer", "window"])
+@triton.jit(do_not_specialize=["num_tokens", "layer", "window"])
 def _attend(
-    rotated, weights, factors, drifts, pool, sequences, tables, layer, window, scale, parts, slot_mixes, slot_totals,
-    sinks, output, totals, parked, centres, S: tl.constexpr, TILE: tl.constexpr,
+    rotated, weights, factors, drifts, num_tokens, pool, sequences, tables, layer, window, scale, parts,
+    slot_mixes, slot_totals, sinks, output, totals, scratch, S: tl.constexpr, TILE: tl.constexpr, PARKS: tl.constexpr,
 ):  # fmt: skip
-    wait()
-    MASKED: tl.constexpr = TILE <= 16  # masks cost a small tile less than a second loop would
-    program, members, parking = tl.program_id(0), tl.arange(0, TILE), ()
-    kv_head, stride = program % S.num_kv_heads, tl.num_programs(0) // S.num_kv_heads
-    if parked is not None:
-        parking = (parked + program.to(tl.int64) * (TILE * S.halves * S.lanes),)
-    if centres is not None:
-        centres += program * (STRETCH * TILE)
+    MASKED: tl.constexpr = TILE <= 32  # masks cost a small tile less than a second loop would
+    kv_head, members = tl.program_id(0), tl.arange(0, TILE)
+    centres = scratch + (tl.program_id(1) * S.num_kv_heads + kv_head) * (TILE * (STRETCH + PARKS * S.halves * S.lanes))
+    parking = (centres + TILE * STRETCH,) if PARKS else ()
     # What the compiler hoisted out of this loop would take registers from the inner ones.
-    for index in tl.range(program // S.num_kv_heads, tl.load(parts + 5), stride, num_stages=1, disable_licm=True):
+    for index in tl.range(tl.program_id(1), tl.load(parts + 5), tl.num_programs(1), num_stages=1, disable_licm=True):
         part = parts + index * PART_FIELDS
         sequence, first = sequences + tl.load(part) * SEQUENCE_FIELDS, tl.load(part + 1)
-        tokens, queries, is_live = tile_queries(sequence, first + members, kv_head, S)
+        wait()  # the batch was there before, but a reader's page lists were not
         num_rows, entries, factor, term = find_head(sequence, tables, layer, kv_head, S)
         num_old = num_rows - tl.load(sequence + 1)
         oldest = num_old + first // S.gqa_size
         newest = tl.minimum(num_old + (first + TILE - 1) // S.gqa_size, num_rows - 1)
         head = entries, factor, term, tl.maximum(oldest - window + 1, 0), newest
-        query = load_queries(rotated, queries, is_live, S)
-        centring = load_centring(weights, factors, drifts, sequence, first, kv_head, TILE, S)
-        tile = query, centring, tl.minimum(num_old + tokens, newest), pool, head, window, scale, parking
+        tile = find_tile(rotated, weights, factors, drifts, num_tokens, sequence, first, kv_head, TILE, S)
+        query, own_rows = () if MASKED else load_queries(tile, S), num_old + (first + members) // S.gqa_size
+        work = tile, query, tl.minimum(own_rows, newest), pool, head, window, scale, parking
 
         run = tl.maximum(tl.load(part + 2), head[3]) // S.run_rows
         end = tl.cdiv(tl.minimum(tl.load(part + 3), newest + 1), S.run_rows)
@@ -59,8 +55,10 @@ def _attend(
         if not MASKED:
             first_plain = tl.maximum(tl.cdiv(newest - window + 1, S.run_rows), first_plain)
             end_plain = (oldest + 1) // S.run_rows
-        sums = attend_runs(tile, centres, run, end, first_plain, end_plain, S, MASKED)
+        sums = attend_runs(work, centres, run, end, first_plain, end_plain, S, MASKED)
+        release()
         _finish(sums, part, sequences, kv_head, slot_mixes, slot_totals, sinks, output, totals, S)
+    wait()  # if it had no part
 
 
 @triton.jit
@@ -83,9 +81,9 @@ def _finish(sums, part, sequences, kv_head, slot_mixes, slot_totals, sinks, outp
         tl.store(slot_totals + 2 * held + 1, total, mask=is_live)
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["num_tokens", "layer"])
 def _merge(
-    sequences, merges, slot_mixes, slot_totals, sinks, terms, scale,
+    sequences, merges, slot_mixes, slot_totals, sinks, terms, num_tokens, scale,
     key_means, key_scales, value_means, value_scales, layer, output, totals, S: tl.constexpr,
 ):  # fmt: skip
     """Join the parts of one half of a few queries. Quantized rows' mixes are also brought back to the model's space."""
@@ -107,8 +105,9 @@ def _merge(
 
     total, mixed, sink = joined[1], joined[2][0], _load_sinks(sinks, queries, S)
     if terms is not None:  # the scores lack them
+        at = (kv_head * num_tokens + tl.load(sequence)).to(tl.int64) * S.gqa_size + tl.load(merge + 1) + members
         for i in tl.static_range(tl.constexpr(S.halves)):
-            sink -= scale * tl.load(terms + queries * S.halves + i, mask=is_live, other=0.0)
+            sink -= scale * tl.load(terms + at * S.halves + i, mask=is_live, other=0.0)
         # A latent's key gets its mean unturned, which is its centre in all channels that the result keeps.
         own, is_of_values = (layer * S.num_kv_heads + kv_head) * S.head_dim + lanes, half == S.halves - 1
         means = tl.load(tl.where(is_of_values, value_means, key_means) + own, mask=lanes < S.head_dim, other=0.0)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kvtide.backends.torch import batch
-from kvtide.backends.torch.kernels.paging import anchors_of, level_sizes, load_headers, load_keys, load_values
+from kvtide.backends.torch.kernels.paging import HAS_PTX, anchors_of, level_sizes, load_headers, load_keys, load_values
 
 FLOOR = tl.constexpr(-1e30)  # where running maxima start: -inf would make NaN of a query that has seen no row yet
 PART_FIELDS = tl.constexpr(batch.PART_FIELDS)
@@ -27,6 +27,14 @@ def multiply(left, right, sums):
 
 
 @triton.jit
+def pin(number):
+    """The same number. The assembler sees that a warp agrees on it, and nothing that depends on it is hoisted."""
+    if HAS_PTX:
+        number = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [number], tl.int32, False, 1)
+    return number
+
+
+@triton.jit
 def tile_queries(sequence, members, kv_head, S: tl.constexpr):
     """For a sequence's queries: the token within the sequence, the query within the step, and whether there is one."""
     tokens = members // S.gqa_size
@@ -35,37 +43,43 @@ def tile_queries(sequence, members, kv_head, S: tl.constexpr):
 
 
 @triton.jit
-def load_pieces(starts, is_live, SIDE: tl.constexpr, S: tl.constexpr):
+def find_tile(
+    rotated, weights, factors, drifts, num_tokens, sequence, first, kv_head, TILE: tl.constexpr, S: tl.constexpr
+):
+    """Where the queries from a sequence's `first` on are. It is kept through loops, where it takes two registers."""
+    sources = (rotated,)
+    if weights is not None:
+        sources += (weights, factors, drifts)
+    at = (kv_head * num_tokens + tl.load(sequence)) * S.gqa_size + first
+    return sources, tl.arange(0, TILE), at, tl.load(sequence + 1) * S.gqa_size - first
+
+
+@triton.jit
+def _load_pieces(start, members, count, SIDE: tl.constexpr, S: tl.constexpr):
     pieces = ()
     for i in tl.static_range(len(S.pieces[SIDE])):
         channels = S.pieces[SIDE][i][0] + tl.arange(0, S.pieces[SIDE][i][1])[None, :]
-        pieces += (tl.load(starts[:, None] + channels, mask=is_live[:, None] & (channels < S.stored_dim), other=0.0),)
+        places = start + (members[:, None] * (S.halves * S.stored_dim) + channels)
+        pieces += (tl.load(places, mask=(members < count)[:, None] & (channels < S.stored_dim), other=0.0),)
     return pieces
 
 
 @triton.jit
-def load_queries(rotated, queries, is_live, S: tl.constexpr):
+def load_queries(tile, S: tl.constexpr):
     """The pieces that multiply the keys, and those that multiply a latent's values."""
-    starts, for_values = rotated + queries * (S.halves * S.stored_dim), ()
+    sources, members, at, count = tile
+    start, count, for_values = sources[0] + pin(at).to(tl.int64) * (S.halves * S.stored_dim), pin(count), ()
     if S.halves == 2:
-        for_values = load_pieces(starts + S.stored_dim, is_live, 1, S)
-    return load_pieces(starts, is_live, 0, S), for_values
+        for_values = _load_pieces(start + S.stored_dim, members, count, 1, S)
+    return _load_pieces(start, members, count, 0, S), for_values
 
 
 @triton.jit
-def load_centring(weights, factors, drifts, sequence, first, kv_head, TILE: tl.constexpr, S: tl.constexpr):
-    """For `centre_scores`. It is kept through a tile's loops, so its pointers are scalars."""
-    centring, count = (), tl.load(sequence + 1) * S.gqa_size
-    if weights is not None:
-        at = tl.load(sequence).to(tl.int64) * S.num_heads + kv_head * count + first
-        centring = weights + at * S.head_dim, factors + at, drifts, tl.arange(0, TILE), count - first
-    return centring
-
-
-@triton.jit
-def centre_scores(centring, anchors, S: tl.constexpr):
-    """[queries, anchors]: each query's product with each anchor's centre, but for its common term."""
-    weights, factors, drifts, members, count = centring
+def centre_scores(tile, anchors, S: tl.constexpr):
+    """[queries, anchors]: each query's product with each anchor's centre, less its `terms`."""
+    sources, members, at, count = tile
+    at, count = pin(at).to(tl.int64), pin(count)
+    weights, factors, drifts = sources[1] + at * S.head_dim, sources[2] + at, sources[3]
     WIDTH: tl.constexpr = min(S.lanes, 4096 // max(members.shape[0], anchors.shape[0]), 128)
     scores = tl.zeros([members.shape[0], anchors.shape[0]], tl.float32)
     for first in tl.range(0, S.head_dim, WIDTH, num_stages=1, disable_licm=True):
@@ -78,29 +92,29 @@ def centre_scores(centring, anchors, S: tl.constexpr):
 
 
 @triton.jit
-def score_run(query, centres, centring, pool, pages, run, head, S: tl.constexpr, MASKED: tl.constexpr):
+def score_run(tile, query, centres, pool, pages, run, head, S: tl.constexpr, MASKED: tl.constexpr):
     """The scores, and then the keys and the values as `paging` gives them.
 
-    `centres` is a column of `centre_scores`, if all the rows have that anchor and none has fine codes. Else it is None.
+    `centres` are the rows' `centre_scores`. With None they are computed here, and fine codes are read too.
     """
+    IS_GENERAL: tl.constexpr = centres is None
     for_keys, for_values = query
-    keys = load_keys(pool, pages, run, S, centres is None)
-    values = load_values(pool, pages, run, head, S, MASKED, centres is None)
+    if IS_GENERAL and S.key_bits < 16:
+        centres = centre_scores(tile, anchors_of(load_headers(pool, pages, 0, S)), S)
+    keys = load_keys(pool, pages, run, S, IS_GENERAL)
     scores = tl.zeros([for_keys[0].shape[0], keys[0].shape[1]], tl.float32)
     for i in tl.static_range(len(keys)):
         scores = multiply(for_keys[i], keys[i], scores)
     if S.key_bits < 16:
-        if centres is None:
-            centres = centre_scores(centring, anchors_of(load_headers(pool, pages, 0, S)), S)
         scores = tl.fma(scores, level_sizes(load_headers(pool, pages, 0, S, True), S.key_bits)[None, :], centres)
+    values = load_values(pool, pages, run, head, S, MASKED, IS_GENERAL)
     if S.halves == 2:
         of_values = tl.zeros_like(scores)
         for i in tl.static_range(len(values)):
             of_values = multiply(for_values[i], tl.trans(values[i]), of_values)
         if S.value_bits < 16:
-            scores = tl.fma(
-                of_values, level_sizes(load_headers(pool, pages, 1, S, True), S.value_bits)[None, :], scores
-            )
+            sizes = level_sizes(load_headers(pool, pages, 1, S, True), S.value_bits)
+            scores = tl.fma(of_values, sizes[None, :], scores)
         else:
             scores += of_values
     return scores, keys, values

@@ -20,10 +20,9 @@ from kvtide.backends.torch.batch import Batch, Readers
 from kvtide.backends.torch.kernels.attention.scoring import (
     FLOOR,
     PART_FIELDS,
-    load_centring,
+    find_tile,
     load_queries,
     score_run,
-    tile_queries,
 )
 from kvtide.backends.torch.kernels.attention.store import Queries
 from kvtide.backends.torch.kernels.coding import STEP_BITS, hadamard
@@ -72,7 +71,7 @@ def choose(queries: Queries, readers: Readers[Tensor], batch: Batch[Tensor], sit
     ranks, lists = (words.new_empty(tiling.scored_pages * shape.num_kv_heads) for _ in range(2))
     run_rows = _TILE_NUMBERS // (shape.lanes * shape.halves)
     _score_pages[len(readers.scoring) // PART_FIELDS.value, shape.num_kv_heads](
-        *(*queries, site.drifts, site.pool, *owners, math.log2(math.e) * site.scale),
+        *(*queries, site.drifts, queries.num_tokens, site.pool, *owners, math.log2(math.e) * site.scale),
         *(
             readers.records,
             readers.listed,
@@ -207,20 +206,21 @@ def _add_logs(peak, total, logs):
 
 
 @triton.jit
-def _score_certain(query, centring, head, pool, scale, S: tl.constexpr, TILE: tl.constexpr):
+def _score_certain(tile, head, pool, scale, S: tl.constexpr):
     """The first page and the latest ones, by their stored rows."""
-    row, peak, total = head[4], tl.full([TILE], FLOOR, tl.float32), tl.zeros([TILE], tl.float32)
+    row, peak, total = head[4], tl.full(tile[1].shape, FLOOR, tl.float32), tl.zeros(tile[1].shape, tl.float32)
+    query = load_queries(tile, S)
     for at in range(1 + LATEST_PAGES):
         page = tl.where(at == 0, 0, row // PAGE_ROWS - LATEST_PAGES + at)
-        logits = score_run(query, None, centring, pool, (find_page(page, head),), page, head, S, True)[0]
+        logits = score_run(tile, query, None, pool, (find_page(page, head),), page, head, S, True)[0]
         is_seen = page * PAGE_ROWS + tl.arange(0, PAGE_ROWS)[None, :] <= row
         peak, total = _add_logs(peak, total, tl.where(is_seen, logits * scale, -float("inf")))
     return peak + tl.log2(total)
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["num_tokens", "layer"])
 def _score_pages(
-    rotated, weights, factors, terms, plain, drifts, pool, sequences, tables, layer, scale,
+    rotated, weights, factors, terms, plain, drifts, num_tokens, pool, sequences, tables, layer, scale,
     readers, listed, parts, sketches, stride, scores,
     S: tl.constexpr, TILE: tl.constexpr, PAGES: tl.constexpr,
 ):  # fmt: skip
@@ -230,7 +230,9 @@ def _score_pages(
     if end_page == 0:
         return
     reader, members = readers + tl.load(part) * READER_FIELDS, tl.load(part + 1) + tl.arange(0, TILE)
-    _, queries, is_live = tile_queries(listed + tl.load(part) * SEQUENCE_FIELDS, members, kv_head, S)
+    sequence = listed + tl.load(part) * SEQUENCE_FIELDS
+    tile = find_tile(rotated, weights, factors, drifts, num_tokens, sequence, tl.load(part + 1), kv_head, TILE, S)
+    queries, is_live = tile[2].to(tl.int64) + tile[1], tile[1] < tile[3]
     row = tl.load(reader + 2)
     num_pages = row // PAGE_ROWS + 1
     scores += tl.load(reader + 5) * S.num_heads + kv_head * S.gqa_size * num_pages
@@ -238,11 +240,7 @@ def _score_pages(
     if end_page >= num_pages:  # the last part has the fewest candidates
         owner = sequences + tl.load(reader + 1) * SEQUENCE_FIELDS
         _rows, entries, factor, term = find_head(owner, tables, layer, kv_head, S)
-        centring = load_centring(
-            weights, factors, drifts, listed + tl.load(part) * SEQUENCE_FIELDS, tl.load(part + 1), kv_head, TILE, S
-        )
-        query, head = load_queries(rotated, queries, is_live, S), (entries, factor, term, row * 0, row)
-        certain = _score_certain(query, centring, head, pool, scale, S, TILE)
+        certain = _score_certain(tile, (entries, factor, term, row * 0, row), pool, scale, S)
         if terms is not None:  # unlike sketches, stored rows lack the channels' means
             for i in tl.static_range(tl.constexpr(S.halves)):
                 certain += scale * tl.load(terms + queries * S.halves + i, mask=is_live, other=0.0)

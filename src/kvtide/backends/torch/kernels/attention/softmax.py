@@ -1,6 +1,8 @@
 """The online softmax of a tile over its runs.
 
 Its sums are a tuple: each query's peak score, the total of its shares, and the pieces of its mix of the values.
+`work` is what stays the same: the tile, its queries if they are loaded once, each one's own row, the pool, the head,
+the window, the scores' scale, and where to park.
 """
 
 # Triton gives annotations a meaning of its own.
@@ -10,12 +12,12 @@ import triton
 import triton.language as tl
 
 from kvtide.backends.torch import batch
-from kvtide.backends.torch.kernels.attention.scoring import FLOOR, centre_scores, multiply, score_run
+from kvtide.backends.torch.kernels.attention.scoring import FLOOR, centre_scores, load_queries, multiply, pin, score_run
 from kvtide.backends.torch.kernels.paging import (
     ANCHORS,
-    HAS_PTX,
     PAGE_ROWS,
     anchors_of,
+    by_page,
     find_page,
     find_run,
     half_sizes,
@@ -25,42 +27,33 @@ from kvtide.backends.torch.kernels.paging import (
 )
 
 SPAN_ROWS = tl.constexpr(batch.SPAN_ROWS)
-STRETCH = tl.constexpr(16)  # the runs whose anchors are looked at together
+STRETCH = tl.constexpr(32)  # the pages whose anchors are looked at together
 COLUMNS = tl.constexpr(8)  # a tensor core totals the shares, in each of as few columns as it can
 
 
 @triton.jit
-def attend_runs(tile, centres, run, end, first_plain, end_plain, S: tl.constexpr, MASKED: tl.constexpr):
+def attend_runs(work, centres, run, end, first_plain, end_plain, S: tl.constexpr, MASKED: tl.constexpr):
     """Plain runs go through a loop whose loads are pipelined, and any others through one that can do everything.
 
-    A plain run lies within those bounds, and its rows share an anchor. Unless MASKED, every query sees all of them.
-    `centres` has room for STRETCH scores of each query.
+    A plain run lies within those bounds, and each of its pages has one anchor. Unless MASKED, every query sees all its
+    rows. `centres` has room for STRETCH scores of each query.
     """
-    _query, centring, own_rows, pool, head, _window, _scale, parking = tile
-    TILE: tl.constexpr = own_rows.shape[0]
-    span = _no_sums(TILE, S)
+    span, parking = _no_sums(work[2].shape[0], S), work[7]
     joined = _park(_close(span), parking)
     if S.key_bits == 16 and MASKED:
-        joined, span = _absorb_runs(joined, span, tile, None, run, end, S, True, None)
+        joined, span = _absorb_runs(joined, span, work, None, run, end, S, True, None)
     else:
-        while run < end:
-            if S.key_bits == 16:
-                middle = tl.where(run >= first_plain, tl.maximum(tl.minimum(end_plain, end), run), run)
-                stop = tl.where(run >= first_plain, end, tl.minimum(first_plain, end))
-                joined, span = _absorb_runs(joined, span, tile, None, run, middle, S, False, None)
-            else:
-                runs, stop = run + tl.arange(0, STRETCH), tl.minimum(run + STRETCH, end)
-                anchors, is_plain = _scan_anchors(pool, runs, end, head, S)
-                is_plain &= (runs >= first_plain) & (runs < end_plain)
-                middle = _uniform(tl.minimum(tl.min(tl.where(is_plain, stop, runs)), stop))
-                stop = _uniform(tl.minimum(tl.min(tl.where(is_plain & (runs > middle), runs, stop)), stop))
-                scores, own = centre_scores(centring, anchors, S), centres + tl.arange(0, TILE)
-                tl.debug_barrier()
-                tl.store(own[:, None] + tl.arange(0, STRETCH)[None, :] * TILE, scores)
-                tl.debug_barrier()  # other threads read them
-                joined, span = _absorb_runs(joined, span, tile, own, run, middle, S, MASKED, None)
-            joined, span = _absorb_runs(joined, span, tile, None, middle, stop, S, True, 1)
-            run = stop
+        for _ in tl.range(run, end, num_stages=1, disable_licm=True):  # a `while` has no such option
+            if run < end:
+                if S.key_bits == 16:
+                    middle = tl.where(run >= first_plain, tl.maximum(tl.minimum(end_plain, end), run), run)
+                    stop = tl.where(run >= first_plain, end, tl.minimum(first_plain, end))
+                    joined, span = _absorb_runs(joined, span, work, None, run, middle, S, False, None)
+                else:
+                    own, middle, stop = _find_plain(work, centres, run, end, first_plain, end_plain, S)
+                    joined, span = _absorb_runs(joined, span, work, own, run, middle, S, MASKED, None)
+                joined, span = _absorb_runs(joined, span, work, None, middle, stop, S, True, 1)
+                run = stop
     return join(_unpark(joined, span, parking), _close(span))
 
 
@@ -91,34 +84,50 @@ def _close(sums):
 
 
 @triton.jit
-def _absorb_runs(joined, span, tile, centres, first, end, S: tl.constexpr, MASKED: tl.constexpr, STAGES: tl.constexpr):
-    """`centres` points to those of the first run, which the others' follow, or is None: see `score_run`."""
-    pages = find_run(first, tile[4], S.run_rows)
+def _absorb_runs(joined, span, work, centres, first, end, S: tl.constexpr, MASKED: tl.constexpr, STAGES: tl.constexpr):
+    """`centres` points to the first page's, which the other pages' follow, or is None: see `score_run`."""
+    pages = find_run(first, work[4], S.run_rows)
+    if STAGES != 1:
+        query = _queries_of(work, S)
     for run in tl.range(first, end, num_stages=STAGES, disable_licm=STAGES == 1):
         # Found a step ahead. Triton would otherwise spend half of the stages on loading the entries.
-        following = find_run(run + 1, tile[4], S.run_rows)
+        following = find_run(run + 1, work[4], S.run_rows)
+        if STAGES == 1:  # this loop is mostly empty
+            query = _queries_of(work, S)
         if centres is None:
-            joined, span = _absorb(joined, span, tile, None, pages, run, S, MASKED)
+            joined, span = _absorb(joined, span, work, query, None, pages, run, S, MASKED)
         else:
-            own = tl.load(centres + (run - first) * tile[2].shape[0])[:, None]
-            joined, span = _absorb(joined, span, tile, own, pages, run, S, MASKED)
+            own = ()
+            for i in tl.static_range(len(pages)):
+                own += (tl.load(centres + ((run - first) * len(pages) + i) * work[2].shape[0])[:, None],)
+            by_row = by_page(own, tl.arange(0, S.run_rows)[None, :])
+            joined, span = _absorb(joined, span, work, query, by_row, pages, run, S, MASKED)
         pages = following
     return joined, span
 
 
 @triton.jit
-def _absorb(joined, span, tile, centres, pages, run, S: tl.constexpr, MASKED: tl.constexpr):
+def _queries_of(work, S: tl.constexpr):
+    """A small tile's are loaded for each loop. They would otherwise wait for it in registers."""
+    query = work[1]
+    if len(query) == 0:
+        query = load_queries(work[0], S)
+    return query
+
+
+@triton.jit
+def _absorb(joined, span, work, query, centres, pages, run, S: tl.constexpr, MASKED: tl.constexpr):
     """One step of the online softmax. `span` has the sums of the run's span, and `joined` those of the earlier ones."""
-    query, centring, own_rows, pool, head, window, scale, parking = tile
+    tile, _query, own_rows, pool, head, window, scale, parking = work
     start = run * S.run_rows
     if start % SPAN_ROWS == 0:
         joined = _park(join(_unpark(joined, span, parking), _close(span)), parking)
         span = _no_sums(own_rows.shape[0], S)
-    scores, keys, values = score_run(query, centres, centring, pool, pages, run, head, S, MASKED)
+    scores, keys, values = score_run(tile, query, centres, pool, pages, run, head, S, MASKED)
     rows = start + tl.arange(0, S.run_rows)
     if MASKED:
         ages = own_rows[:, None] - rows[None, :]
-        scores = tl.where((ages >= 0) & (ages < window), scores, -float("inf"))
+        scores = tl.where(ages.to(tl.uint32) < window.to(tl.uint32), scores, -float("inf"))
     peak = tl.maximum(span[0], tl.max(scores, axis=1) * scale)
     shares, decay = tl.exp2(tl.fma(scores, scale, -peak[:, None])).to(tl.float16), tl.exp2(span[0] - peak)[:, None]
     total = multiply(shares, tl.full([S.run_rows, COLUMNS], 1, tl.float16), span[1] * decay)
@@ -143,23 +152,28 @@ def _weigh(shares, pool, pages, SIDE: tl.constexpr, S: tl.constexpr):
 
 
 @triton.jit
-def _scan_anchors(pool, runs, end, head, S: tl.constexpr):
-    """An anchor of each run, and whether its rows have no other."""
+def _find_plain(work, centres, run, end, first_plain, end_plain, S: tl.constexpr):
+    """Of a stretch from `run` on: its pages' centre scores, where its plain runs end, and where the next ones start."""
+    tile, _query, own_rows, pool, head, _window, _scale, _parking = work
     PAGES: tl.constexpr = S.run_rows // PAGE_ROWS
-    places, offsets = (runs[:, None] * PAGES + tl.arange(0, PAGES)[None, :])[:, :, None], tl.arange(0, PAGE_ROWS)
-    headers = page_start(pool, find_page(places, head), tl.int32, S) + offsets
-    anchors = anchors_of(tl.load(headers, mask=places < end * PAGES, other=0))
-    is_counted = is_read(places * PAGE_ROWS + offsets, head)
-    highest = tl.max(tl.max(tl.where(is_counted, anchors, 0), axis=2), axis=1)
-    return highest, highest == tl.min(tl.min(tl.where(is_counted, anchors, ANCHORS), axis=2), axis=1)
+    places, offsets = run * PAGES + tl.arange(0, STRETCH), tl.arange(0, PAGE_ROWS)[None, :]
+    headers = page_start(pool, find_page(places, head), tl.int32, S)[:, None] + offsets
+    anchors = anchors_of(tl.load(headers, mask=(places < end * PAGES)[:, None], other=0))
+    is_counted = is_read(places[:, None] * PAGE_ROWS + offsets, head)
+    highest = tl.max(tl.where(is_counted, anchors, 0), axis=1)
+    is_mixed = highest > tl.min(tl.where(is_counted, anchors, ANCHORS), axis=1)
 
+    runs, stop = run + tl.arange(0, STRETCH // PAGES), tl.minimum(run + STRETCH // PAGES, end)
+    is_plain = tl.max(tl.reshape(is_mixed.to(tl.int32), [STRETCH // PAGES, PAGES]), axis=1) == 0
+    is_plain &= (runs >= first_plain) & (runs < end_plain)
+    middle = pin(tl.minimum(tl.min(tl.where(is_plain, stop, runs)), stop))
+    stop = pin(tl.minimum(tl.min(tl.where(is_plain & (runs > middle), runs, stop)), stop))
 
-@triton.jit
-def _uniform(bound):
-    """Shows the assembler that a warp's threads agree on a loop's bound."""
-    if HAS_PTX:
-        bound = tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [bound], tl.int32, False, 1)
-    return bound
+    scores, own = centre_scores(tile, highest, S), centres + tl.arange(0, own_rows.shape[0])
+    tl.debug_barrier()
+    tl.store(own[:, None] + tl.arange(0, STRETCH)[None, :] * own_rows.shape[0], scores)
+    tl.debug_barrier()  # other threads read them
+    return own, middle, stop
 
 
 @triton.jit

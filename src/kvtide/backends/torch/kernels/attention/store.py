@@ -32,29 +32,33 @@ _CODED_TOKENS = 4  # a quantized row takes many sums, which are quick if it has 
 
 
 class Queries(NamedTuple):
-    """All but the first are for quantized pages."""
+    """Each starts with the axes [KV heads, tokens, heads of each]. All but the first are for quantized pages."""
 
-    rotated: Tensor  # [tokens, heads, halves, stored_dim] of float16, in the space of the stored rows
-    # [tokens * heads, head_dim] of float16, in the order of tiles: by sequence, KV head, token and head. Times an
-    # anchor's drift and the query's factor, they give its product with that anchor's centre, less its `terms`.
-    weights: Tensor | None
-    factors: Tensor | None  # [tokens * heads] of float32, in that order
-    terms: Tensor | None  # [tokens, heads, halves] of float32: each half's product with the channels' means
-    plain: Tensor | None  # [tokens, heads, halves, head_dim] of float16, as the model made them: for sketches
+    rotated: Tensor  # then [halves, stored_dim], of float16, in the space of the stored rows
+    # Then [head_dim], of float16. Times an anchor's drift and the query's factor, they give its product with that
+    # anchor's centre, less its `terms`.
+    weights: Tensor | None = None
+    factors: Tensor | None = None  # of float32
+    terms: Tensor | None = None  # then [halves], of float32: each half's product with the channels' means
+    plain: Tensor | None = None  # then [halves, head_dim], of float16, as the model made them: for sketches
+
+    @property
+    def num_tokens(self) -> int:
+        return self.rotated.shape[1]
 
 
 def store(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site) -> Queries:
     shape, stats, spec, group = site.heads.shape, site.heads.stats, site.spec, batch.groups[site.group]
     beta, period = spec.position_scaling or (0, 1)
     num_tokens, tokens_at_once = len(qkv), _CODED_TOKENS if stats else max(1, min(16, _PROGRAM_NUMBERS // shape.lanes))
-    halves, empty = (num_tokens, shape.num_heads, shape.halves), partial(qkv.new_empty, dtype=torch.float16)
-    queries = Queries(empty((*halves, shape.stored_dim)), None, None, None, None)
+    heads, empty = (shape.num_kv_heads, num_tokens, shape.gqa_size), partial(qkv.new_empty, dtype=torch.float16)
+    queries = Queries(empty((*heads, shape.halves, shape.stored_dim)))
     if stats:
         queries = queries._replace(
-            weights=empty((num_tokens * shape.num_heads, shape.head_dim)),
-            factors=empty(num_tokens * shape.num_heads, dtype=torch.float32),
-            terms=empty(halves, dtype=torch.float32),
-            plain=empty((*halves, shape.head_dim)),
+            weights=empty((*heads, shape.head_dim)),
+            factors=empty(heads, dtype=torch.float32),
+            terms=empty((*heads, shape.halves), dtype=torch.float32),
+            plain=empty((*heads, shape.halves, shape.head_dim)),
         )
     num_heads = shape.num_heads * shape.halves + 2 * shape.num_kv_heads * (spec.keys_from is None)
     _store[triton.cdiv(num_tokens, tokens_at_once), num_heads](
@@ -131,7 +135,8 @@ def _store(
     turned, fits = _saturate(x * cosine + partner * sine, True)
     mask &= is_live[:, None]
 
-    query = tokens.to(tl.int64)[:, None] * num_halves + head
+    own_halves: tl.constexpr = S.gqa_size * S.halves
+    query = (kv_head * num_tokens + tokens).to(tl.int64)[:, None] * own_halves + head % own_halves
     if key_means is None:
         halves = pool.to(tl.pointer_type(tl.float16)) + page * (S.unit // 2)
         if is_query:
@@ -156,12 +161,7 @@ def _store(
             else:
                 products = tl.zeros_like(turned)
             factor = tl.maximum(tl.max(tl.abs(products), axis=1), 1e-20)[:, None] / 1024
-            sequence, is_first = sequences + tl.maximum(owner, 0) * SEQUENCE_FIELDS, is_of_values == 0
-            first, count = tl.load(sequence), tl.load(sequence + 1)
-            whole = (
-                first * S.num_heads + (kv_head * count + tokens - first) * S.gqa_size + head // S.halves % S.gqa_size
-            )
-            whole = whole.to(tl.int64)[:, None]
+            whole, is_first = query // S.halves, is_of_values == 0
             tl.store(weights + whole * S.head_dim + lanes, (products / factor).to(tl.float16), mask=mask & is_first)
             tl.store(factors + whole, factor, mask=live & is_first)
             turned, fits = _saturate(hadamard(turned / scales, S), fits)
