@@ -62,7 +62,7 @@ def check_product(device, dtype, spec):
         around = normal(device, dtype, 15, 160)
         expected, own = around.cpu().double(), (slice(13), slice(results.shape[1]))
         expected[own] = results + adds * expected[own]
-        tile = max(device.tiles.candidates(Product.of(matrix, len(x))), key=lambda tile: (tile.uses_tma, tile.rows))
+        tile = min(all_tiles(device, matrix), key=lambda tile: (not tile.uses_tma, tile))
         device.kernels.multiply(x, matrix, around[own], Epilogue(bias, 0.7, adds, spec), tile)
         _assert_close(around, expected)
 
@@ -83,7 +83,6 @@ def check_tiles(device, dtype):
     sums = x.cpu().double() @ matrix.cpu().double().T + epilogue.bias.cpu()
     _assert_close(whole, 0.7 * activate(sums, epilogue.activation))
     for tile in all_tiles(device, matrix):
-        tile = tile._replace(programs=min(tile.programs, 5))  # each then takes several tiles
         assert_same_bits(device, device.kernels.multiply(x, matrix, output((count, width)), epilogue, tile), whole)
     unaligned = torch.cat([x[:, :1], x], dim=1)[:, 1:]
     for rows in (x[-1:], x[-17:], unaligned[-3:]):

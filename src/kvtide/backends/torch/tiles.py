@@ -19,7 +19,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # loads that are under way or in use, each with its own shared memory
     uses_tma: bool = False  # Hopper's tensor memory accelerator loads, unless an operand is not aligned
-    programs: int = 0  # that stay, and load a tile while they finish the last one. With 0, each tile has its own
 
 
 _DENSE = (  # these fit any card
@@ -36,19 +35,19 @@ _PACKED = (Tile(16, 64, STEP_BITS, 4, 3), Tile(64, 64, STEP_BITS, 8, 3))
 # Hopper's tensor cores read their operands from shared memory, which leaves the registers to the sums.
 _DENSE_HOPPER = (
     Tile(16, 32, 256, 4, 5),
-    Tile(16, 32, 256, 4, 5, True),
+    Tile(16, 32, 128, 4, 8),
     Tile(16, 64, 128, 4, 4),
-    Tile(16, 64, 128, 4, 4, True),
-    Tile(32, 32, 256, 4, 5, True),
-    Tile(32, 64, 128, 4, 4, True),
-    Tile(64, 32, 256, 4, 4, True),
-    Tile(64, 64, 128, 4, 6, True),
-    Tile(64, 128, 64, 4, 4, True),
+    Tile(16, 64, 256, 4, 4),
+    Tile(32, 32, 256, 4, 5),
+    Tile(64, 32, 256, 4, 4),
+    Tile(64, 64, 128, 4, 5),
+    Tile(64, 128, 64, 4, 4),
     Tile(64, 128, 128, 4, 4, True),
     Tile(128, 64, 128, 4, 4, True),
     Tile(128, 128, 64, 8, 6, True),
     Tile(128, 128, 64, 4, 3, True),
     Tile(128, 256, 64, 8, 4, True),
+    Tile(128, 256, 64, 8, 4),
 )
 _PACKED_HOPPER = (
     Tile(16, 64, STEP_BITS, 4, 3),
@@ -109,7 +108,7 @@ class Tiles:
         if self.shared_bytes < HOPPER_SHARED_BYTES or 0 in product.bits:
             return _PACKED if product.bits else _DENSE
         if product.bits:
-            return _PACKED_HOPPER
+            return _PACKED_HOPPER[:-1] if 5 in product.bits else _PACKED_HOPPER  # five bits take the most registers
         if len(product.shape) == 3:  # no descriptor can gather an expert's tokens
             return tuple(dict.fromkeys(tile._replace(uses_tma=False) for tile in _DENSE_HOPPER))
-        return *_DENSE_HOPPER, _DENSE_HOPPER[-1]._replace(programs=self.multiprocessors)
+        return _DENSE_HOPPER

@@ -3,10 +3,11 @@
 import hashlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -47,22 +48,26 @@ class _Operation:
     def product(self, num_tokens: int) -> Product:
         return Product.of(self.matrix, num_tokens, self.spec if isinstance(self.spec, ExpertsSpec) else None)
 
-    def inputs(self, device: Device, num_tokens: int) -> Tensor:
+    def inputs(self, device: Device, product: Product) -> Tensor:
+        num_tokens = min(product.tokens, self.most_tokens)
         *stacked, _, width = self.matrix.shape
         width *= stacked[0] if stacked and not self.spec else 1
         random = torch.Generator(device.place).manual_seed(0)
         return torch.randn((num_tokens, width), generator=random, dtype=self.matrix.dtype, device=device.place)
 
-    def run(self, device: Device, x: Tensor, tile: Tile, num_layers: int = 1) -> Tensor:
+    def run(self, device: Device, x: Tensor, tile: Tile, *, is_timed: bool = False) -> Tensor:
+        layers = self.layers[: _LAYERS if is_timed else 1]
         kernels, spec, epilogue = device.kernels, self.spec, Epilogue(activation=self.spec)
         if isinstance(spec, ExpertsSpec):
             logits = x[:, torch.arange(spec.count, device=x.device) % x.shape[1]].float().contiguous()
             routing, output = kernels.route(logits, x.new_zeros(len(x), dtype=torch.int32), spec), torch.zeros_like(x)
-            for weights in self.layers[:num_layers]:
+            for weights in layers:
                 kernels.experts(x, routing, spec, weights, output, tile)
             return output
         output = x.new_empty((len(x), int(np.prod(self.matrix.shape[:-1])) // epilogue.halves), dtype=self.dtype)
-        for matrix in self.layers[:num_layers]:
+        if not is_timed:
+            output.zero_()  # it may hold the last tile's results
+        for matrix in layers:
             kernels.multiply(x, matrix, output, epilogue, tile)
         return output
 
@@ -96,36 +101,40 @@ def tune_afresh(model: Model, max_tokens: int) -> None:
 
 
 def _choose(device: Device, wanted: list[tuple[_Operation, Product]]) -> None:
-    """A tile counts only if it gives a few tokens, within a larger batch, the bits that they get alone."""
-    few = TOKEN_COUNTS[0]
-
-    def trials() -> Iterator[tuple[_Operation, Product, Tensor, Tile, list[Tile]]]:
-        for operation, product in wanted:
-            standard = device.tiles.candidates(operation.product(few))[0]
-            x = operation.inputs(device, min(product.tokens, operation.most_tokens))
-            yield operation, product, x, standard, device.tiles.candidates(product)[:_TRIED]
-
     def launch_all() -> None:
-        for operation, _, x, standard, tiles in trials():
-            operation.run(device, x[-few:], standard)
-            for tile in tiles:
+        for operation, product in wanted:
+            x = operation.inputs(device, product)
+            for tile in (_standard(device, operation), *device.tiles.candidates(product)[:_TRIED]):
                 operation.run(device, x, tile)
-
-    def result(operation: _Operation, x: Tensor, tile: Tile) -> bytes | None:
-        try:
-            return operation.run(device, x, tile)[-few:].view(torch.uint8).cpu().numpy().tobytes()
-        except triton.TritonError as error:  # if the standard tile fails too, the check of the kernels says why
-            logger.debug("%s is of no use on this card: %s", tile, error)
-            return None
 
     if device.is_gpu:
         precompile(launch_all, "tiles to tune")
-    for operation, product, x, standard, tiles in trials():
-        alone = result(operation, x[-few:], standard)
-        equal = [tile for tile in tiles if alone and result(operation, x, tile) == alone] or [standard]
-        works = [partial(operation.run, device, x, tile, _LAYERS) for tile in equal]
-        times = _seconds(device, device.capture(works)) if len(equal) > 1 else [0.0]
-        device.tiles.chosen[product] = equal[int(np.argmin(times))]
+    for operation, product in wanted:
+        x, standard = operation.inputs(device, product), _standard(device, operation)
+        equal = _equal_tiles(partial(operation.run, device, x), standard, device.tiles.candidates(product))
+        tiles = list(islice(equal, _TRIED)) or [standard]
+        works = [partial(operation.run, device, x, tile, is_timed=True) for tile in tiles]
+        times = _seconds(device, device.capture(works)) if len(tiles) > 1 else [0.0]
+        device.tiles.chosen[product] = tiles[int(np.argmin(times))]
+
+
+def _standard(device: Device, operation: _Operation) -> Tile:
+    """The plainest tile, which serves any number of tokens."""
+    return device.tiles.candidates(operation.product(1))[0]
+
+
+def _equal_tiles(run: Callable[[Tile], Tensor], standard: Tile, tiles: list[Tile]) -> Iterator[Tile]:
+    """Those that run, and give the standard's bits. If that one fails, the check of the kernels will say why."""
+
+    def bits(tile: Tile) -> Tensor | None:
+        try:
+            return run(tile).view(torch.uint8)
+        except triton.TritonError as error:
+            logger.debug("%s is of no use on this card: %s", tile, error)
+            return None
+
+    if (expected := bits(standard)) is not None:
+        yield from (tile for tile in tiles if (found := bits(tile)) is not None and torch.equal(found, expected))
 
 
 def _seconds(device: Device, works: list[Work]) -> list[float]:

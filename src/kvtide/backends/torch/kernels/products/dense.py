@@ -33,43 +33,36 @@ def multiply_dense(x: Tensor, matrix: Tensor, output: Tensor, epilogue: Epilogue
             TensorDescriptor(x, [num_tokens, num_columns], [stride, 1], [tile.tokens, tile.depth]),
             TensorDescriptor(matrix, shape, strides, [halves, tile.rows // halves, tile.depth]),
         )
-    num_tiles = -(-num_tokens // tile.tokens) * -(-num_rows // tile.rows)
-    is_persistent = is_described and tile.programs > 0
-    _multiply_dense[min(num_tiles, tile.programs) if is_persistent else num_tiles, num_heads](
+    _multiply_dense[-(-num_tokens // tile.tokens) * -(-num_rows // tile.rows), num_heads](
         *inputs, output, num_tokens, stride, output.stride(0), width, num_columns, *epilogue_arguments(epilogue),
-        is_described, is_persistent, tile.tokens, tile.rows, tile.depth, **launch_options(tile),
+        is_described, tile.tokens, tile.rows, tile.depth, **launch_options(tile),
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["num_tokens", "adds"])
 def _multiply_dense(
     x, matrix, output, num_tokens, x_stride, stride, width, num_columns, bias, scale, adds, alpha, limit,
-    ACTIVATION: tl.constexpr, HALVES: tl.constexpr, IS_DESCRIBED: tl.constexpr, IS_PERSISTENT: tl.constexpr,
+    ACTIVATION: tl.constexpr, HALVES: tl.constexpr, IS_DESCRIBED: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    token_tiles, row_tiles = tl.cdiv(num_tokens, TOKENS), tl.cdiv(width, ROWS // HALVES)
-    own, head = tl.program_id(0), tl.program_id(1)
-    turns = tl.cdiv(token_tiles * row_tiles - own, tl.num_programs(0)) if IS_PERSISTENT else 1
+    band_tiles, head = _BAND * tl.cdiv(width, ROWS // HALVES), tl.program_id(1)
+    band, within = tl.program_id(0) // band_tiles * _BAND, tl.program_id(0) % band_tiles
+    height = tl.minimum(tl.cdiv(num_tokens, TOKENS) - band, _BAND)
+    first_token, first = (band + within % height) * TOKENS, within // height * (ROWS // HALVES)
+    tokens = (first_token + tl.arange(0, TOKENS))[:, None]
+    is_live, tokens = tokens < num_tokens, tokens.to(tl.int64)
     wait()
-    for turn in tl.range(turns, flatten=IS_PERSISTENT):
-        tile = own + turn * tl.num_programs(0)
-        band, within = tile // (_BAND * row_tiles) * _BAND, tile % (_BAND * row_tiles)
-        height = tl.minimum(token_tiles - band, _BAND)
-        first_token, first = (band + within % height) * TOKENS, within // height * (ROWS // HALVES)
-        if IS_DESCRIBED:
-            sums = tl.zeros([TOKENS, ROWS], tl.float32)
-            for start in range(0, num_columns, DEPTH):
-                weights = tl.reshape(matrix.load([0, first, start]), [ROWS, DEPTH])
-                sums = tl.dot(x.load([first_token, start]), tl.trans(weights), sums)
-        tokens = (first_token + tl.arange(0, TOKENS))[:, None]  # after that loop, which would have to carry them
-        is_live, tokens = tokens < num_tokens, tokens.to(tl.int64)
-        if not IS_DESCRIBED:
-            inputs = x + tokens * x_stride + head * num_columns
-            sums = sum_dense(inputs, is_live, matrix, head, first, width, num_columns, HALVES, ROWS, DEPTH)
-        if not IS_PERSISTENT:
-            release()
-        places = output + tokens * stride + head * width
-        finish(sums, places, is_live, first, width, bias, (scale, adds, alpha, limit), ACTIVATION, HALVES)
+    if IS_DESCRIBED:
+        sums = tl.zeros([TOKENS, ROWS], tl.float32)
+        for start in range(0, num_columns, DEPTH):
+            weights = tl.reshape(matrix.load([0, first, start]), [ROWS, DEPTH])
+            sums = tl.dot(x.load([first_token, start]), tl.trans(weights), sums)
+    else:
+        inputs = x + tokens * x_stride + head * num_columns
+        sums = sum_dense(inputs, is_live, matrix, head, first, width, num_columns, HALVES, ROWS, DEPTH)
+    release()
+    places = output + tokens * stride + head * width
+    finish(sums, places, is_live, first, width, bias, (scale, adds, alpha, limit), ACTIVATION, HALVES)
 
 
 @triton.jit

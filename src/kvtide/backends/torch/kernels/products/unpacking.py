@@ -74,26 +74,27 @@ def _plane(words, at, BITS: tl.constexpr, ZERO: tl.constexpr):
     words += index.to(tl.int64) * count * num_rows * 4
     places = (steps * num_rows + rows[:, None, None]) * 4 + tl.arange(0, 4)[None, None, :]
     found = tl.load(words + places, mask=(rows < num_rows)[:, None, None] & (steps < count), other=0)
-    found = tl.reshape(_fields(found, 0, BITS, BITS, ZERO), [rows.shape[0], BITS, 4, 16 // BITS, 2])
-    return tl.reshape(tl.permute(found, [0, 1, 3, 2, 4]), [rows.shape[0], DEPTH])
+    # Only through joins and constant shifts does Triton carry the product's layout back to the load.
+    if ZERO is None:
+        for halving in tl.static_range(5 - (BITS > 1) - (BITS > 2) - (BITS > 4)):
+            found = tl.join(found, found >> (16 >> halving))
+    else:
+        found = _floats(tl.join(found, found >> 16), 0, BITS, BITS, ZERO)
+    found = tl.permute(tl.reshape(found, [rows.shape[0], BITS, 4, 16 // BITS, 2]), [0, 1, 3, 2, 4])
+    found = tl.reshape(found, [rows.shape[0], DEPTH])
+    return found & ((1 << BITS) - 1) if ZERO is None else found
 
 
 @triton.jit
-def _fields(words, FIRST: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr):
-    """Those that begin at bit FIRST and at every STEP after it, along new axes.
-
-    Only through joins and constant shifts does Triton carry the product's layout back to the load.
-    """
-    if STEP < 32:
-        even = _fields(words, FIRST, 2 * STEP, BITS, ZERO)
-        fields = tl.join(even, _fields(words, FIRST + STEP, 2 * STEP, BITS, ZERO))
-    elif ZERO is None:
-        fields = words >> FIRST & ((1 << BITS) - 1)
+def _floats(words, FIRST: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr, ZERO: tl.constexpr):
+    """The fields of each lower half that begin at bit FIRST and at every STEP after it, along new axes."""
+    if STEP < 16:
+        even = _floats(words, FIRST, 2 * STEP, BITS, ZERO)
+        fields = tl.join(even, _floats(words, FIRST + STEP, 2 * STEP, BITS, ZERO))
     else:
         # Masked where it lies, a field is a subnormal float, which multiplies exactly and at full speed.
-        AT: tl.constexpr = FIRST % 16
-        tiny = (words >> (FIRST - AT) & (((1 << BITS) - 1) << AT)).to(tl.float32, bitcast=True)
-        fields = tl.fma(tiny, 2.0 ** (149 - AT) * _UNIT, -ZERO * _UNIT)
+        tiny = (words & (((1 << BITS) - 1) << FIRST)).to(tl.float32, bitcast=True)
+        fields = tl.fma(tiny, 2.0 ** (149 - FIRST) * _UNIT, -ZERO * _UNIT)
     return fields
 
 
