@@ -74,7 +74,7 @@ COMPILED = [
     "sm_90,512,int8,_attend",
     "sm_80,latent,int4,_attend",
     "sm_90,Q4_K,bfloat16",
-    "sm_80,Q6_K,bfloat16,_multiply_experts",
+    "sm_80,Q6_K,bfloat16,_multiply_packed",
 ]
 INTERPRET = """
 import json, sys
@@ -133,6 +133,13 @@ def test_the_warm_up_reaches_every_kernel(compiled):
     from tests.gpu.compiling import kernels_in_source
 
     assert {each["name"] for each in compiled} == kernels_in_source()
+
+
+def test_all_tiles_of_a_product_deal_its_columns_to_the_tensor_cores_alike(compiled):
+    """Triton chooses how by the loads behind each operand, and that decides the order of the sums."""
+    for name in ("_multiply_dense", "_multiply_packed"):
+        own = [each["operand_widths"] for each in compiled if (each["name"], each["target"]) == (name, "sm_80")]
+        assert len(own) > 1 and len(own[0]) == 1 and all(each == own[0] for each in own)
 
 
 def test_no_masked_load_of_narrow_numbers_has_a_filler_but_zero(compiled):

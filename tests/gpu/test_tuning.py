@@ -9,8 +9,12 @@ import torch
 
 from kvtide.backends.torch import portable
 from kvtide.backends.torch.devices.base import Device
-from kvtide.backends.torch.tiles import TOKEN_COUNTS, Product, Tiles
+from kvtide.backends.torch.operands import ExpertWeights
+from kvtide.backends.torch.tiles import HOPPER_SHARED_BYTES, TOKEN_COUNTS, Product, Tiles
+from kvtide.backends.torch.weights.loading import Packer
+from kvtide.backends.torch.weights.packed import STEP_BITS
 from kvtide.models.layers import ExpertsSpec, LayerSpec
+from tests.gpu.check.packed import random_weight
 from tests.gpu.check.rig import TINY, small_model
 
 triton = pytest.importorskip("triton")
@@ -96,3 +100,10 @@ def test_the_smallest_card_has_a_tile_for_any_product(dtype, bits):
     for tokens in TOKEN_COUNTS:
         assert Tiles().candidates(Product((4096, 4096), dtype, bits, tokens, 0))
         assert Tiles().candidates(Product((512, 1024, 2048), dtype, bits, tokens, 10))
+
+
+def test_experts_with_one_packed_matrix_get_a_tile_that_unpacking_can_take():
+    packed = Packer(torch.device("meta"), torch.float16)(random_weight("Q4_0", 256).regroup(4, -1), "linear")
+    floats = torch.empty((4, 1200, 64), dtype=torch.float16, device="meta")
+    tile = Tiles(HOPPER_SHARED_BYTES).pick(ExpertWeights(floats, packed), 2048, _EXPERTS.feed_forward)
+    assert tile.depth == STEP_BITS and tile.rows == 64

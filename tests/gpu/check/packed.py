@@ -127,7 +127,7 @@ def check_experts(device, dtype):
     routing, results = device.kernels.route(mixture.logits, mixture.owners, spec), []
     for matrices in (packed, [_rounded(weight, dtype).to(device.place, dtype) for weight in weights]):
         operands = ExpertWeights(*matrices, *mixture.biases, scale=experts.SCALE)
-        tile = device.tiles.pick(matrices[0], len(mixture.x), spec)
+        tile = device.tiles.pick(operands, len(mixture.x), spec)
         results.append(device.kernels.experts(mixture.x, routing, spec, operands, mixture.residual.clone(), tile))
     tolerance = experts.TOLERANCES[dtype]
     assert_allclose(*(each.cpu().double() for each in results), rtol=tolerance, atol=2 * tolerance, equal_nan=False)

@@ -212,7 +212,7 @@ class _Ops:
             gate_up.matrix, down.matrix, self._vector(gate_up.bias), self._vector(down.bias), down.scale
         )
         residual = x.new_zeros(x.shape) if residual is None else _writable(residual, x)
-        tile = device.tiles.pick(gate_up.matrix, len(x), spec)
+        tile = device.tiles.pick(weights, len(x), spec)
         total: Tensor = self._kernels.experts(x, routing, spec, weights, residual, tile)
         return total
 

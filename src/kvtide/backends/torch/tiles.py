@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from kvtide.backends.torch.operands import ExpertWeights
 from kvtide.backends.torch.weights.packed import STEP_BITS, Matrix, Packed
 from kvtide.models.layers import ExpertsSpec
 
@@ -65,15 +66,20 @@ class Product(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    bits: tuple[int, ...]  # of each run's codes, if the matrix is packed
+    bits: tuple[int, ...]  # of each run's codes, if any weights are packed; 0 for floats among them
     tokens: int  # one of TOKEN_COUNTS
     top_k: int  # of the stacked matrices that each token chooses, if they are experts; otherwise 0
 
     @classmethod
-    def of(cls, matrix: Matrix, num_tokens: int, experts: ExpertsSpec | None = None) -> "Product":
-        bits = tuple(run.scheme.bits for run in matrix.runs) if isinstance(matrix, Packed) else ()
+    def of(cls, weights: Matrix | ExpertWeights, num_tokens: int, experts: ExpertsSpec | None = None) -> "Product":
+        """Both products of experts take one tile, which must suit both."""
+        matrices = weights[:2] if isinstance(weights, ExpertWeights) else (weights,)
+        matrix, bits = matrices[0], list[int]()
+        if any(isinstance(each, Packed) for each in matrices):
+            for each in matrices:
+                bits += [run.scheme.bits for run in each.runs] if isinstance(each, Packed) else [0]
         tokens = min(max(1 << (num_tokens - 1).bit_length(), TOKEN_COUNTS[0]), TOKEN_COUNTS[-1])
-        return cls(tuple(matrix.shape), matrix.dtype, bits, tokens, experts.top_k if experts else 0)
+        return cls(tuple(matrix.shape), matrix.dtype, tuple(bits), tokens, experts.top_k if experts else 0)
 
 
 class Tiles:
@@ -83,9 +89,8 @@ class Tiles:
         self.shared_bytes, self.multiprocessors = shared_bytes, multiprocessors
         self.chosen: dict[Product, Tile] = {}
 
-    def pick(self, matrix: Matrix, num_tokens: int, experts: ExpertsSpec | None = None) -> Tile:
-        """Both products of experts take the tile of the first."""
-        product = Product.of(matrix, num_tokens, experts)
+    def pick(self, weights: Matrix | ExpertWeights, num_tokens: int, experts: ExpertsSpec | None = None) -> Tile:
+        product = Product.of(weights, num_tokens, experts)
         if product not in self.chosen:
             self.chosen[product] = self.candidates(product)[0]
         return self.chosen[product]

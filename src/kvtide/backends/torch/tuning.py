@@ -46,7 +46,7 @@ class _Operation:
     layers: list[Matrix | ExpertWeights] = field(default_factory=list)
 
     def product(self, num_tokens: int) -> Product:
-        return Product.of(self.matrix, num_tokens, self.spec if isinstance(self.spec, ExpertsSpec) else None)
+        return Product.of(self.layers[0], num_tokens, self.spec if isinstance(self.spec, ExpertsSpec) else None)
 
     def inputs(self, device: Device, product: Product) -> Tensor:
         num_tokens = min(product.tokens, self.most_tokens)
