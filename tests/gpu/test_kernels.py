@@ -63,16 +63,15 @@ INTERPRETED = [
     "a model with state, float16",
     "a model with windows, int8",
 ]
-# Every kernel for both architectures, each format for one, and the wide heads where they take the most shared memory.
+# The kernels for both architectures, each width of codes for one, and the heads that take the most shared memory.
 # `python -m tests.gpu.compiling --all` has the whole matrix, and the spills.
 COMPILED = [
     "sm_80,hybrid,float16",
     "sm_90,hybrid,float16",
-    "sm_80,narrow,k8v4,_store,_attend,_repack",
+    "sm_80,narrow,k8v4,_store,_repack",
     "sm_90,narrow,int4,_store,_attend,_observe,_repack,_sketch,_score_pages",
-    "sm_90,256,float16,_attend",
     "sm_90,512,int8,_attend",
-    "sm_80,latent,int4,_attend",
+    "sm_90,latent,float16,_attend",
     "sm_90,Q4_K,bfloat16",
     "sm_80,Q6_K,bfloat16,_multiply_packed",
 ]
