@@ -78,8 +78,8 @@ def find_difference(kernel: Callable[..., Any], twin: Callable[..., Any], args: 
 
 def _run_twin(twin: Callable[..., Any], operands: Any) -> tuple[Any, Any]:
     with suppress(TypeError, RuntimeError):  # it reads its operands with NumPy, or the card has no room for them
-        return run_on_copies(twin, operands, to_host=False)
-    return run_on_copies(twin, operands, to_host=True)
+        return _run_on_copies(twin, operands, to_host=False)
+    return _run_on_copies(twin, operands, to_host=True)
 
 
 def _nudge(x: Any) -> Any:
@@ -89,7 +89,7 @@ def _nudge(x: Any) -> Any:
     return (x * (1 + _NUDGE * noise)).to(x.dtype)
 
 
-def run_on_copies(twin: Callable[..., Any], operands: Any, *, to_host: bool) -> tuple[Any, Any]:
+def _run_on_copies(twin: Callable[..., Any], operands: Any, *, to_host: bool) -> tuple[Any, Any]:
     """The copies, and the result. Views of one storage stay so."""
     storages: dict[int, torch.UntypedStorage] = {}
 
