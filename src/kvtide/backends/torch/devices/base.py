@@ -14,6 +14,8 @@ from kvtide.backends.torch.operands import Epilogue
 from kvtide.backends.torch.tiles import Tiles
 from kvtide.backends.torch.weights.packed import Matrix
 
+PROGRESS_SECONDS = 5  # between the lines that a slow start logs
+
 Work = Callable[[], object]
 
 

@@ -1,7 +1,9 @@
 """Every call into CUDA: streams, pinned memory, graphs and the memory's size. Nothing here decides anything."""
 
 import gc
+import logging
 import mmap
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,13 +15,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvtide.backends.torch import kernels
-from kvtide.backends.torch.devices.base import Device, Event, Work, map_memory
+from kvtide.backends.torch.devices.base import PROGRESS_SECONDS, Device, Event, Work, map_memory
 from kvtide.backends.torch.tiles import Tiles
 from kvtide.support.errors import KvtideError
 from kvtide.support.sizes import format_size
 
 _PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
 _PROGRAMS_PER_MULTIPROCESSOR = 8
+
+logger = logging.getLogger(__name__)
 
 
 class CudaStream:
@@ -91,7 +95,11 @@ class CudaDevice(Device):
     def capture(self, works: Sequence[Work]) -> list[Work]:
         graphs, memory = [torch.cuda.CUDAGraph() for _ in works], torch.cuda.graph_pool_handle()
         with torch.cuda.device(self.place), _no_collection():
-            for graph, work in zip(graphs, works, strict=True):
+            logged = time.monotonic()
+            for done, (graph, work) in enumerate(zip(graphs, works, strict=True)):
+                if time.monotonic() > logged + PROGRESS_SECONDS:
+                    logger.warning("Capturing graphs: %d of %d are done", done, len(works))
+                    logged = time.monotonic()
                 torch.cuda.synchronize()
                 with torch.cuda.stream(self._capturing):
                     work()  # a capture cannot load a kernel

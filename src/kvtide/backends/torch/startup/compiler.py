@@ -19,11 +19,9 @@ from triton.runtime import OutOfResources, driver
 from triton.runtime.jit import KernelInterface
 
 from kvtide.backends.torch.assembler import explain_toolchain
-from kvtide.backends.torch.devices.base import Work
+from kvtide.backends.torch.devices.base import PROGRESS_SECONDS, Work
 from kvtide.support import host
 from kvtide.support.errors import KvtideError
-
-PROGRESS_SECONDS = 5
 
 _ZEROED: dict[object, Callable[..., Tensor]] = {
     torch.empty: torch.zeros,
