@@ -124,7 +124,7 @@ def describe(case, kernel):
         "has_tensor_cores": "mma." in ptx or "mma_async" in ptx,
         "has_wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg\S* .*0x10|cp\.async\.bulk", ptx)),
         "assemblers": [each.decode() for each in re.findall(rb"release (\d+\.\d+), V", kernel.asm["cubin"])],
-        "operand_widths": sorted(set(re.findall(r"tt\.dot .*?kWidth = (\d+)", kernel.asm["ttgir"]))),
+        "operand_widths": [int(each) for each in re.findall(r"tt\.dot .*?kWidth = (\d+)", kernel.asm["ttgir"])],
         "narrow_fillers": narrow_fillers(kernel.asm["ttgir"]),
         "load_fillers": sorted(set(re.findall(r"mov\.u\d+ %\w+, (0x\w+);\s+(?=mov\.u|@%p\d+ ld\.)", ptx))),
     }

@@ -128,6 +128,20 @@ def test_every_kernel_compiles_within_shared_memory_and_products_use_tensor_core
         assert kernel["binary_bytes"] > 1000 and not kernel["misses"], kernel
 
 
+def test_attention_gives_the_tensor_cores_its_numbers_in_one_order(compiled):
+    """Triton deals each thread runs of `kWidth`, by the loads behind a product. The interpreter cannot see that.
+
+    Hopper sums 16 products at once, so only runs over 4 change a sum. Ampere sums 8, so all loops must agree.
+    """
+    for case in COMPILED:
+        widths = [each["operand_widths"] for each in compiled if each["case"] == case and each["name"] == "_attend"]
+        assert all(width <= 4 for own in widths for width in own), case
+        if case.startswith("sm_80") and "float16" in case:
+            assert {width for own in widths for width in own} <= {2}, case
+        elif case.startswith("sm_80"):  # each has two loops
+            assert len({tuple(half) for own in widths for half in np.split(np.array(own), 2)}) <= 1, case
+
+
 def test_the_warm_up_reaches_every_kernel(compiled):
     from tests.gpu.compiling import kernels_in_source
 
@@ -137,7 +151,7 @@ def test_the_warm_up_reaches_every_kernel(compiled):
 def test_all_tiles_of_a_product_deal_its_columns_to_the_tensor_cores_alike(compiled):
     """Triton chooses how by the loads behind each operand, and that decides the order of the sums."""
     for name in ("_multiply_dense", "_multiply_packed"):
-        own = [each["operand_widths"] for each in compiled if (each["name"], each["target"]) == (name, "sm_80")]
+        own = [{*each["operand_widths"]} for each in compiled if (each["name"], each["target"]) == (name, "sm_80")]
         assert len(own) > 1 and len(own[0]) == 1 and all(each == own[0] for each in own)
 
 

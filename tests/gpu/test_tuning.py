@@ -9,8 +9,8 @@ import torch
 
 from kvtide.backends.torch import portable
 from kvtide.backends.torch.devices.base import Device
-from kvtide.backends.torch.operands import ExpertWeights
-from kvtide.backends.torch.tiles import HOPPER_SHARED_BYTES, TOKEN_COUNTS, Product, Tiles
+from kvtide.backends.torch.operands import HOPPER_SHARED_BYTES, ExpertWeights
+from kvtide.backends.torch.tiles import TOKEN_COUNTS, Product, Tiles
 from kvtide.backends.torch.weights.loading import Packer
 from kvtide.backends.torch.weights.packed import STEP_BITS
 from kvtide.models.layers import ExpertsSpec, LayerSpec

@@ -10,8 +10,8 @@ from kvtide.backends.torch.batch import SHORT_TOKENS, QueryTile, Tiling
 from kvtide.backends.torch.devices.base import Device
 from kvtide.backends.torch.devices.opening import open_device
 from kvtide.backends.torch.model import Model, read_weights
-from kvtide.backends.torch.operands import Heads
-from kvtide.backends.torch.tiles import HOPPER_SHARED_BYTES, Tiles
+from kvtide.backends.torch.operands import HOPPER_SHARED_BYTES, Heads
+from kvtide.backends.torch.tiles import Tiles
 from kvtide.contract.blocks import Repacking
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.pages import ChannelStats, Pages

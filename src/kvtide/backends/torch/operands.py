@@ -20,12 +20,12 @@ from kvtide.models.groups import AttentionGroup
 from kvtide.models.layers import AttentionSpec, ExpertsSpec, MlpSpec
 
 MIN_TILE = 16  # the least that a tensor core multiplies, on any side
+HOPPER_SHARED_BYTES = 227 * 1024
 SKETCH_WORDS = CHANNEL_BYTES // 4
 _PAGE_SCORES = 2**23  # of float32, that a wave of readers may have: 8 million rows with 32 heads
 _RUN_NUMBERS = 2**14  # of a run's keys, and of its values
 _MOST_RUN_ROWS = 64
 _SPLIT_SUMS = 2**13, 2**15  # of float32 for each of the device's programs, that short and long tiles' splits may leave
-_HOPPER_SHARED_BYTES = 227 * 1024
 _LONG_PROGRAMS = 8  # a program with a long tile fills a multiprocessor, and counts as this many
 
 Pieces = tuple[tuple[int, int], ...]
@@ -104,18 +104,24 @@ class Shape:
         wanted = max(1, num_programs // self.num_kv_heads)
         short_slots, long_slots = (sums * num_programs // (self.num_kv_heads * width) for sums in _SPLIT_SUMS)
         run_bytes = self.run_rows * self.stored_dim * (self.key_bits + self.value_bits) // 8
-        is_roomy = shared_bytes >= _HOPPER_SHARED_BYTES  # its tensor cores read shared memory, which spares registers
+        is_roomy = shared_bytes >= HOPPER_SHARED_BYTES  # its tensor cores read shared memory, which spares registers
 
         def stages(queries: int) -> int:
             return 3 if 2 * (run_bytes + queries * width) + 8192 <= shared_bytes else 2
 
-        queries = 8 if is_quantized and self.gqa_size <= 8 and width <= 256 else MIN_TILE
-        short = QueryTile(queries, 1, wanted, short_slots, 4 if width <= 256 else 8, stages(queries))
-        if width <= 128:
+        queries, is_wide = 8 if is_quantized and self.gqa_size <= 8 and width <= 256 else MIN_TILE, width > 256
+        short = QueryTile(queries, 1, wanted, short_slots, 8 if is_wide else 4, stages(queries))
+        short = short._replace(parks=is_wide and is_quantized)
+        if is_roomy and width <= 128 and (queries == 8 or not is_quantized):
             short = short._replace(registers=168)  # three programs to a multiprocessor
-        queries = 128 if width <= 128 and (is_roomy or not is_quantized) else 32 if width <= 256 else MIN_TILE
-        long = QueryTile(queries, SHORT_TOKENS + 1, wanted // _LONG_PROGRAMS + 1, long_slots, 8, stages(queries))
-        long = long._replace(parks=queries == 128 and width > 64 and (is_quantized or not is_roomy))
+        if width <= 128 and (is_roomy or not is_quantized):
+            queries, parks = 128, width > 64 and (is_quantized or not is_roomy)
+        elif not is_wide and self.pieces[1][-1][1] > 32:  # only a wider piece than the tile is shared among warps
+            queries, parks = 32, is_quantized
+        else:
+            queries, parks = MIN_TILE, short.parks
+        wanted = wanted // _LONG_PROGRAMS + 1
+        long = QueryTile(queries, SHORT_TOKENS + 1, wanted, long_slots, 8, stages(queries), parks=parks)
         scored_pages = _PAGE_SCORES // self.num_heads
         return Tiling(self.gqa_size, short, long, window, self.num_kv_heads, scored_pages, merges_all=is_quantized)
 

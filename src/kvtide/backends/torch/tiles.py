@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from kvtide.backends.torch.operands import ExpertWeights
+from kvtide.backends.torch.operands import HOPPER_SHARED_BYTES, ExpertWeights
 from kvtide.backends.torch.weights.packed import STEP_BITS, Matrix, Packed
 from kvtide.models.layers import ExpertsSpec
 
 LEAST_SHARED_BYTES = 99 * 1024  # that a program may have on any card from Ampere on
-HOPPER_SHARED_BYTES = 227 * 1024
 TOKEN_COUNTS = (16, 32, 64, 128, 256, 512, 1024, 2048)  # a product takes the tile of the first that holds its tokens
 
 

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from kvtide.backends.torch.kernels.attention.scoring import find_tile, load_queries, score_run, tile_queries
+from kvtide.backends.torch.kernels.attention.scoring import find_tile, score_run, tile_queries
 from kvtide.backends.torch.kernels.chaining import wait
 from kvtide.backends.torch.kernels.paging import PAGE_ROWS, SEQUENCE_FIELDS, find_head, find_page
 
@@ -39,9 +39,7 @@ def _observe(
             for first in range(first_observer * S.gqa_size, num_new * S.gqa_size, TILE):
                 tokens, queries, is_live = tile_queries(sequence, first + tl.arange(0, TILE), kv_head, S)
                 tile = find_tile(rotated, weights, factors, drifts, num_tokens, sequence, first, kv_head, TILE, S)
-                scores = score_run(
-                    tile, load_queries(tile, S), None, pool, (find_page(page, head),), page, head, S, True
-                )[0]
+                scores = score_run(tile, (), None, pool, (find_page(page, head),), page, head, S, True)[0]
                 ages = tl.where(is_live, num_old + tokens, -1)[:, None] - rows[None, :]
                 logs = scores * scale - tl.load(totals + queries, mask=is_live, other=0.0)[:, None]
                 sums += tl.exp2(tl.where((ages >= 0) & (ages < window), logs, -float("inf")))

@@ -31,6 +31,7 @@ def _attend(
     rotated, weights, factors, drifts, num_tokens, pool, sequences, tables, layer, window, scale, parts,
     slot_mixes, slot_totals, sinks, output, totals, scratch, S: tl.constexpr, TILE: tl.constexpr, PARKS: tl.constexpr,
 ):  # fmt: skip
+    wait()
     MASKED: tl.constexpr = TILE <= 32  # masks cost a small tile less than a second loop would
     kv_head, members = tl.program_id(0), tl.arange(0, TILE)
     centres = scratch + (tl.program_id(1) * S.num_kv_heads + kv_head) * (TILE * (STRETCH + PARKS * S.halves * S.lanes))
@@ -39,13 +40,13 @@ def _attend(
     for index in tl.range(tl.program_id(1), tl.load(parts + 5), tl.num_programs(1), num_stages=1, disable_licm=True):
         part = parts + index * PART_FIELDS
         sequence, first = sequences + tl.load(part) * SEQUENCE_FIELDS, tl.load(part + 1)
-        wait()  # the batch was there before, but a reader's page lists were not
         num_rows, entries, factor, term = find_head(sequence, tables, layer, kv_head, S)
         num_old = num_rows - tl.load(sequence + 1)
         oldest = num_old + first // S.gqa_size
         newest = tl.minimum(num_old + (first + TILE - 1) // S.gqa_size, num_rows - 1)
         head = entries, factor, term, tl.maximum(oldest - window + 1, 0), newest
         tile = find_tile(rotated, weights, factors, drifts, num_tokens, sequence, first, kv_head, TILE, S)
+        # A small tile's queries are loaded for each loop, or they would wait for it in registers.
         query, own_rows = () if MASKED else load_queries(tile, S), num_old + (first + members) // S.gqa_size
         work = tile, query, tl.minimum(own_rows, newest), pool, head, window, scale, parking
 
@@ -58,7 +59,6 @@ def _attend(
         sums = attend_runs(work, centres, run, end, first_plain, end_plain, S, MASKED)
         release()
         _finish(sums, part, sequences, kv_head, slot_mixes, slot_totals, sinks, output, totals, S)
-    wait()  # if it had no part
 
 
 @triton.jit

@@ -93,23 +93,24 @@ def centre_scores(tile, anchors, S: tl.constexpr):
 
 @triton.jit
 def score_run(tile, query, centres, pool, pages, run, head, S: tl.constexpr, MASKED: tl.constexpr):
-    """The scores, and then the keys and the values as `paging` gives them.
+    """The scores, and then the keys and a latent's values as `paging` gives them.
 
     `centres` are the rows' `centre_scores`. With None they are computed here, and fine codes are read too.
+    An empty `query` is loaded here, as late as it can be.
     """
     IS_GENERAL: tl.constexpr = centres is None
-    for_keys, for_values = query
     if IS_GENERAL and S.key_bits < 16:
         centres = centre_scores(tile, anchors_of(load_headers(pool, pages, 0, S)), S)
     keys = load_keys(pool, pages, run, S, IS_GENERAL)
+    for_keys, for_values = query if len(query) else load_queries(tile, S)
     scores = tl.zeros([for_keys[0].shape[0], keys[0].shape[1]], tl.float32)
     for i in tl.static_range(len(keys)):
         scores = multiply(for_keys[i], keys[i], scores)
     if S.key_bits < 16:
         scores = tl.fma(scores, level_sizes(load_headers(pool, pages, 0, S, True), S.key_bits)[None, :], centres)
-    values = load_values(pool, pages, run, head, S, MASKED, IS_GENERAL)
+    values = ()
     if S.halves == 2:
-        of_values = tl.zeros_like(scores)
+        values, of_values = load_values(pool, pages, run, head, S, MASKED, IS_GENERAL), tl.zeros_like(scores)
         for i in tl.static_range(len(values)):
             of_values = multiply(for_values[i], tl.trans(values[i]), of_values)
         if S.value_bits < 16:

@@ -21,7 +21,6 @@ from kvtide.backends.torch.kernels.attention.scoring import (
     FLOOR,
     PART_FIELDS,
     find_tile,
-    load_queries,
     score_run,
 )
 from kvtide.backends.torch.kernels.attention.store import Queries
@@ -209,10 +208,9 @@ def _add_logs(peak, total, logs):
 def _score_certain(tile, head, pool, scale, S: tl.constexpr):
     """The first page and the latest ones, by their stored rows."""
     row, peak, total = head[4], tl.full(tile[1].shape, FLOOR, tl.float32), tl.zeros(tile[1].shape, tl.float32)
-    query = load_queries(tile, S)
     for at in range(1 + LATEST_PAGES):
         page = tl.where(at == 0, 0, row // PAGE_ROWS - LATEST_PAGES + at)
-        logits = score_run(tile, query, None, pool, (find_page(page, head),), page, head, S, True)[0]
+        logits = score_run(tile, (), None, pool, (find_page(page, head),), page, head, S, True)[0]
         is_seen = page * PAGE_ROWS + tl.arange(0, PAGE_ROWS)[None, :] <= row
         peak, total = _add_logs(peak, total, tl.where(is_seen, logits * scale, -float("inf")))
     return peak + tl.log2(total)

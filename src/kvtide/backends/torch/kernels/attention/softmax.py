@@ -23,6 +23,7 @@ from kvtide.backends.torch.kernels.paging import (
     half_sizes,
     is_read,
     load_headers,
+    load_values,
     page_start,
 )
 
@@ -40,19 +41,23 @@ def attend_runs(work, centres, run, end, first_plain, end_plain, S: tl.constexpr
     """
     span, parking = _no_sums(work[2].shape[0], S), work[7]
     joined = _park(_close(span), parking)
+    if len(parking):
+        tl.debug_barrier()  # later, a run's own barriers lie between parking and reading back
     if S.key_bits == 16 and MASKED:
-        joined, span = _absorb_runs(joined, span, work, None, run, end, S, True, None)
+        joined, span = _absorb_plain(joined, span, work, None, run, end, S, True)
     else:
         for _ in tl.range(run, end, num_stages=1, disable_licm=True):  # a `while` has no such option
             if run < end:
                 if S.key_bits == 16:
                     middle = tl.where(run >= first_plain, tl.maximum(tl.minimum(end_plain, end), run), run)
                     stop = tl.where(run >= first_plain, end, tl.minimum(first_plain, end))
-                    joined, span = _absorb_runs(joined, span, work, None, run, middle, S, False, None)
+                    joined, span = _absorb_plain(joined, span, work, None, run, middle, S, False)
                 else:
                     own, middle, stop = _find_plain(work, centres, run, end, first_plain, end_plain, S)
-                    joined, span = _absorb_runs(joined, span, work, own, run, middle, S, MASKED, None)
-                joined, span = _absorb_runs(joined, span, work, None, middle, stop, S, True, 1)
+                    joined, span = _absorb_plain(joined, span, work, own, run, middle, S, MASKED)
+                for other in tl.range(middle, stop, num_stages=1, disable_licm=True):
+                    pages = find_run(other, work[4], S.run_rows)
+                    joined, span = _absorb(joined, span, work, work[1], None, pages, other, S, True)
                 run = stop
     return join(_unpark(joined, span, parking), _close(span))
 
@@ -84,16 +89,12 @@ def _close(sums):
 
 
 @triton.jit
-def _absorb_runs(joined, span, work, centres, first, end, S: tl.constexpr, MASKED: tl.constexpr, STAGES: tl.constexpr):
-    """`centres` points to the first page's, which the other pages' follow, or is None: see `score_run`."""
-    pages = find_run(first, work[4], S.run_rows)
-    if STAGES != 1:
-        query = _queries_of(work, S)
-    for run in tl.range(first, end, num_stages=STAGES, disable_licm=STAGES == 1):
+def _absorb_plain(joined, span, work, centres, first, end, S: tl.constexpr, MASKED: tl.constexpr):
+    """`centres` points to the first page's centre scores, which the other pages' follow. Float16 pages have None."""
+    query, pages = work[1] if len(work[1]) else load_queries(work[0], S), find_run(first, work[4], S.run_rows)
+    for run in range(first, end):
         # Found a step ahead. Triton would otherwise spend half of the stages on loading the entries.
         following = find_run(run + 1, work[4], S.run_rows)
-        if STAGES == 1:  # this loop is mostly empty
-            query = _queries_of(work, S)
         if centres is None:
             joined, span = _absorb(joined, span, work, query, None, pages, run, S, MASKED)
         else:
@@ -104,15 +105,6 @@ def _absorb_runs(joined, span, work, centres, first, end, S: tl.constexpr, MASKE
             joined, span = _absorb(joined, span, work, query, by_row, pages, run, S, MASKED)
         pages = following
     return joined, span
-
-
-@triton.jit
-def _queries_of(work, S: tl.constexpr):
-    """A small tile's are loaded for each loop. They would otherwise wait for it in registers."""
-    query = work[1]
-    if len(query) == 0:
-        query = load_queries(work[0], S)
-    return query
 
 
 @triton.jit
@@ -138,6 +130,8 @@ def _absorb(joined, span, work, query, centres, pages, run, S: tl.constexpr, MAS
             if MASKED and S.key_bits == 16:
                 piece = tl.where(is_read(rows, head)[:, None], piece, tl.zeros_like(piece))
             pieces += (multiply(_weigh(shares, pool, pages, 0, S), piece, span[2][i] * decay),)
+    else:
+        values = load_values(pool, pages, run, head, S, MASKED, centres is None)
     for i in tl.static_range(len(S.pieces[1])):
         pieces += (multiply(_weigh(shares, pool, pages, 1, S), values[i], span[2][len(pieces)] * decay),)
     return joined, (peak, total, pieces)
