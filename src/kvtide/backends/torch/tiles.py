@@ -112,7 +112,8 @@ class Tiles:
         if self.shared_bytes < HOPPER_SHARED_BYTES or 0 in product.bits:
             return _PACKED if product.bits else _DENSE
         if product.bits:
-            return _PACKED_HOPPER[:-1] if 5 in product.bits else _PACKED_HOPPER  # five bits take the most registers
+            has_two_planes = any(bits.bit_count() == 2 for bits in product.bits)  # which take more registers
+            return _PACKED_HOPPER[:-1] if has_two_planes else _PACKED_HOPPER
         if len(product.shape) == 3:  # no descriptor can gather an expert's tokens
             return tuple(dict.fromkeys(tile._replace(uses_tma=False) for tile in _DENSE_HOPPER))
         return _DENSE_HOPPER

@@ -20,7 +20,13 @@ _MOST_WRITTEN = tl.constexpr(2**13)  # results at once: more would not fit the r
 
 
 def launch_options(tile: Tile) -> dict[str, int]:
-    return {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False, "launch_pdl": is_hopper()}
+    return {
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "maxnreg": 255,  # all there are: left to itself, ptxas spills some to fit one more program
+        "enable_fp_fusion": False,
+        "launch_pdl": is_hopper(),
+    }
 
 
 def epilogue_arguments(epilogue: Epilogue) -> tuple[object, ...]:
