@@ -42,7 +42,8 @@ def offer_policies(settings: Settings, config: ModelConfig, checkpoint: Checkpoi
         reason = f"the model has a sliding window of {window:,} tokens, which dropping rows would stretch"
         gates, offered = None, dict.fromkeys(offered, reason)
     elif settings.backend == "torch" and settings.kv_overflow:
-        gates, offered = None, dict.fromkeys(offered, "the torch backend cannot drop rows beside --kv-overflow")
+        refusal = "the torch backend cannot drop rows beside --kv-overflow; use one of the two"
+        gates, offered = None, dict.fromkeys(offered, refusal)
     policies = Policies(
         layout=config.groups[0].layout,
         trained_length=config.max_positions,
