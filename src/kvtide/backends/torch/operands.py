@@ -116,7 +116,8 @@ class Shape:
             short = short._replace(registers=168)  # three programs to a multiprocessor
         if width <= 128 and (is_roomy or not is_quantized):
             queries, parks = 128, width > 64 and (is_quantized or not is_roomy)
-        elif not is_wide and self.pieces[1][-1][1] > 32:  # only a wider piece than the tile is shared among warps
+        # Warps share a piece only if it is wider than the tile. Before Hopper, fine codes take too many registers.
+        elif not is_wide and self.pieces[1][-1][1] > 32 and (is_roomy or self.value_bits > 4):
             queries, parks = 32, is_quantized
         else:
             queries, parks = MIN_TILE, short.parks

@@ -14,6 +14,7 @@ from kvtide.backends.torch.kernels.attention.scoring import (
     PART_FIELDS,
     find_tile,
     load_queries,
+    pin,
     tile_queries,
 )
 from kvtide.backends.torch.kernels.attention.softmax import STRETCH, attend_runs, join
@@ -58,6 +59,7 @@ def _attend(
             end_plain = (oldest + 1) // S.run_rows
         sums = attend_runs(work, centres, run, end, first_plain, end_plain, S, MASKED)
         release()
+        part = parts + pin(index) * PART_FIELDS
         _finish(sums, part, sequences, kv_head, slot_mixes, slot_totals, sinks, output, totals, S)
 
 
