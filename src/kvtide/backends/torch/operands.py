@@ -107,7 +107,7 @@ class Shape:
         is_roomy = shared_bytes >= HOPPER_SHARED_BYTES  # its tensor cores read shared memory, which spares registers
 
         def stages(queries: int) -> int:
-            return 3 if 2 * (run_bytes + queries * width) + 8192 <= shared_bytes else 2
+            return 3 if 2 * (run_bytes + queries * width) + 16_384 <= shared_bytes else 2
 
         queries, is_wide = 8 if is_quantized and self.gqa_size <= 8 and width <= 256 else MIN_TILE, width > 256
         short = QueryTile(queries, 1, wanted, short_slots, 8 if is_wide else 4, stages(queries))

@@ -1,7 +1,7 @@
 """Finding a head's pages in a batch, and reading their rows in place. pages.py defines the bytes."""
 
-# Triton gives annotations a meaning of its own.
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# Triton gives annotations a meaning of its own, and its tuples grow as loops are unrolled.
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code=assignment
 
 import triton
 import triton.language as tl

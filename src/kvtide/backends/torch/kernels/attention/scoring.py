@@ -3,8 +3,8 @@
 A tensor core takes every sum. It adds in the same order whatever the tile's size, which `tl.sum` does not.
 """
 
-# Triton gives annotations a meaning of its own.
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# Triton gives annotations a meaning of its own, and its tuples grow as loops are unrolled.
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code=assignment
 
 import triton
 import triton.language as tl

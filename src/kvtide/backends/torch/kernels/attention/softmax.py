@@ -5,8 +5,8 @@ Its sums are a tuple: each query's peak score, the total of its shares, and the 
 the window, the scores' scale, and where to park.
 """
 
-# Triton gives annotations a meaning of its own.
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# Triton gives annotations a meaning of its own, and its tuples grow as loops are unrolled.
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code=assignment
 
 import triton
 import triton.language as tl
