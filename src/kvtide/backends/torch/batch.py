@@ -31,7 +31,9 @@ MERGE = np.dtype([(name, np.int32) for name in ("sequence", "first", "slot", "st
 # A token under a read budget, of `budget` pages. Its sequence's blocks are the entries from `first_block` on, even if
 # it has page lists. `first_page` counts the pages of the readers before it in its wave.
 READER = np.dtype([(name, np.int32) for name in ("token", "sequence", "row", "budget", "first_block", "first_page")])
-SEQUENCE_FIELDS, PART_FIELDS, MERGE_FIELDS, READER_FIELDS = (len(each) for each in (SEQUENCE, PART, MERGE, READER))
+SEQUENCE_FIELDS, PART_FIELDS, MERGE_FIELDS, READER_FIELDS = (
+    each.itemsize // 4 for each in (SEQUENCE, PART, MERGE, READER)
+)
 
 SPAN_ROWS = 512  # a softmax starts afresh at each multiple of this, so that rows can be split there and change no sum
 MERGED_QUERIES = 4
