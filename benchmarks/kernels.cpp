@@ -218,7 +218,7 @@ void time_experts(ThreadPool& threads, std::vector<Timing>& timings, const Kind&
 
 // Each sequence has 2,048 rows in shuffled blocks.
 void time_attention(ThreadPool& threads, std::vector<Timing>& timings, Shape shape, int sequences, int tokens,
-                    bool shared) {
+                    bool shared, bool may_round = false) {
   constexpr int kRows = 2048, kBlocks = kRows / kPageRows;
   const int blocks = sequences * kBlocks;
   shape.layers = std::clamp<int>(kWorkingBytes / (blocks * shape.layer_stride() * 2), 1, 32);
@@ -244,7 +244,7 @@ void time_attention(ThreadPool& threads, std::vector<Timing>& timings, Shape sha
   AttentionLayers attention(kernels, threads, {reinterpret_cast<uint8_t*>(pool), blocks, 2 * shape.group_stride()}, 0);
   const Rope rope{std::vector<float>(shape.head_dim / 2), 1, INT32_MAX, std::vector<float>(kAnchors * shape.head_dim)};
   const size_t profile_size = shape.layers * shape.kv_heads * kProfileRows * shape.format().stored_dim;
-  attention.add_group(shape, rope, {true, std::vector<float>(profile_size, 1)});
+  attention.add_group(shape, rope, {true, std::vector<float>(profile_size, 1), {}, may_round});
   for (AttentionLayer layer{0, 0, kRows}; layer.index < shape.layers; ++layer.index) {
     attention.add_layer(layer, layer.input_width(shape));
   }
@@ -258,8 +258,8 @@ void time_attention(ThreadPool& threads, std::vector<Timing>& timings, Shape sha
   const double bytes = 2.0 * (shared ? kBlocks : blocks) * shape.group_stride();
   timings.push_back({"", bytes / seconds, 4 * seen * shape.layers * shape.split_heads() * shape.head_dim / seconds,
                      shape.format().is_coded});
-  std::snprintf(timings.back().name, sizeof(Timing::name), "k%dv%d attention, %d x %d tokens%s", shape.key_bits,
-                shape.value_bits, sequences, tokens, shared ? ", shared" : "");
+  std::snprintf(timings.back().name, sizeof(Timing::name), "k%dv%d attention, %d x %d tokens%s%s", shape.key_bits,
+                shape.value_bits, sequences, tokens, shared ? ", shared" : "", may_round ? ", w8a8" : "");
 }
 
 }  // namespace
@@ -290,6 +290,7 @@ int main(int count, char** arguments) {
     time_attention(threads, timings, shape, 8, 1, false);
     time_attention(threads, timings, shape, 16, 1, true);
     time_attention(threads, timings, shape, 1, 256, false);
+    time_attention(threads, timings, shape, 1, 256, false, true);
   }
   std::printf("ceilings: %.1f GB/s, %.0f GOP/s in floats, %.0f GOP/s in integers\n", best.bytes / 1e9,
               best.float_operations / 1e9, best.integer_operations / 1e9);

@@ -9,10 +9,10 @@ using Coding = std::tuple<int, int, Array<const float, 4>, Array<const float, 2>
 
 int add_group(BoundModel& model, int layers, int heads, int kv_heads, int head_dim, const FloatArray& frequencies,
               float rope_factor, int trained_length, const std::optional<Coding>& coding,
-              const std::vector<bool>& uses_rope, bool is_latent, bool share_pages) {
+              const std::vector<bool>& uses_rope, bool is_latent, bool share_pages, bool may_round) {
   Shape shape{layers, heads, kv_heads, head_dim, 16, 16, is_latent};
   Rope rope{copy<float>(frequencies), rope_factor, trained_length};
-  GroupSettings settings{share_pages, {}, uses_rope};
+  GroupSettings settings{share_pages, {}, uses_rope, may_round};
   if (coding) {
     const auto& [key_bits, value_bits, profile, turns] = *coding;
     shape.key_bits = key_bits, shape.value_bits = value_bits;
@@ -48,7 +48,7 @@ void bind_attention(nb::class_<BoundModel>& model_class) {
   model_class
       .def("add_group", add_group, "layers"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "frequencies"_a,
            "rope_factor"_a = 1.0f, "trained_length"_a = INT32_MAX, "coding"_a = nb::none(), "uses_rope"_a = nb::tuple(),
-           "is_latent"_a = false, "share_pages"_a = true)
+           "is_latent"_a = false, "share_pages"_a = true, "may_round"_a = false)
       .def("attend", attend, "qkv"_a, "layer"_a, "window"_a, "query_gain"_a, "key_gain"_a, "scale"_a = nb::none(),
            "position_scaling"_a = nb::none(), "group"_a = 0, "sinks"_a = nb::none(), "value_norm"_a = false,
            "has_keys"_a = true, "uses_rope"_a = nb::none())

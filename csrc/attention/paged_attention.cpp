@@ -149,6 +149,8 @@ Attention PagedAttention::describe(const AttentionLayer& layer, float* qkv, floa
   attention.is_latent = shape_.is_latent;
   attention.has_keys = layer.has_keys;
   attention.value_norm = layer.value_norm;
+  attention.may_round = settings_.may_round;
+  attention.has_grids = settings_.may_round && !attention.format.is_coded && !shape_.is_latent;
   attention.sinks = or_null(layer.sinks);
   attention.window = layer.window;
   attention.sketch_width = shape_.sketch_width();
@@ -259,8 +261,7 @@ Attention PagedAttention::run(const AttentionLayer& layer, float* qkv, float* mi
   const AttentionPlan& plan = plan_dense(layer.window, has_budgets);
   const size_t partial_floats = size_t(shape_.split_heads()) * partial_stride_;
   const size_t num_partials = plan.num_partials() + plan_listed(layer);
-  const int task_heads = limits_.task_queries * shape_.split_heads() / kv_heads;
-  const size_t thread_stride = 2 * shape_.parts() * (task_heads + kMaxTileRows) * kAttentionStride;
+  const size_t thread_stride = shape_.task_scratch(limits_.task_queries);
   Attention dense = describe(layer, qkv, mixed), paged = dense;
   dense.partials = context_.scratch.reserve<float>(num_partials * partial_floats + threads_.size() * thread_stride);
   paged.partials = dense.partials + plan.num_partials() * partial_floats;

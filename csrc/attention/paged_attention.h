@@ -26,6 +26,7 @@ struct GroupSettings {
   bool share_pages = true;           // whether sequences with the same pages read them together
   std::vector<float> profile = {};   // for coded pages, as in Attention
   std::vector<bool> uses_rope = {};  // for each layer; if empty, all do
+  bool may_round = false;            // whether it may round more coarsely than float32, to be faster
 };
 
 struct QueryScaling {

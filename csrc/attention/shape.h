@@ -21,6 +21,10 @@ struct Shape {
   size_t page_stride() const { return format().bytes / sizeof(uint16_t); }
   size_t layer_stride() const { return kv_heads * page_stride(); }
   size_t group_stride() const { return layers * layer_stride(); }
+  // The floats that the kernels' `attend` needs for a task of this many tokens.
+  size_t task_scratch(int tokens) const {
+    return size_t(4 * (tokens * split_heads() / kv_heads + kMaxTileRows) + kShortKeyRows) * kAttentionStride;
+  }
   int64_t pages_in(const Pool& pool) const { return pool.blocks * int64_t(pool.block_bytes / format().bytes); }
 };
 

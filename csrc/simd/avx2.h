@@ -11,6 +11,7 @@ namespace kvtide::KVTIDE_ISA {
 constexpr int kTileRows = 6;
 constexpr int kInt8Rows = 4;
 constexpr int kMaxStreamedRows = 4;
+constexpr int kMinShortQueries = 24;
 
 KVTIDE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 KVTIDE_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }

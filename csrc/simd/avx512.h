@@ -34,6 +34,8 @@ KVTIDE_INLINE Bytes shuffle_bytes(Bytes x, const uint8_t (&choice)[16]) {
 
 #if defined(__AVX512VNNI__) || defined(KVTIDE_EMULATED_VNNI)
 
+constexpr int kMinShortQueries = 24;
+
 KVTIDE_INLINE Ints add_short_pairs(Ints sum, Ints a, Ints b) {
   return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 }
@@ -61,6 +63,8 @@ struct Dot {
 };
 
 #else
+
+constexpr int kMinShortQueries = 0;  // a multiplication and an addition share the two ports of an FMA
 
 KVTIDE_INLINE Ints multiply_byte_pairs(Bytes a, Ints b) { return Ints(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
 KVTIDE_INLINE Ints multiply_short_pairs(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }

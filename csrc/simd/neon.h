@@ -11,6 +11,7 @@ namespace kvtide::KVTIDE_ISA {
 constexpr int kTileRows = 8;  // a multiply reads its scalar from a register, so each row takes three
 constexpr int kInt8Rows = 2;
 constexpr int kMaxStreamedRows = 0;
+constexpr int kMinShortQueries = 0;
 
 KVTIDE_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 KVTIDE_INLINE Floats max(Floats a, Floats b) { return vmaxnmq_f32(a, b); }

@@ -12,6 +12,9 @@ constexpr int kTileRows = 6;
 constexpr int kInt8Rows = 2;
 // Quantized products of up to this many rows read several panels side by side. It is 0 where no gain was measured.
 constexpr int kMaxStreamedRows = 0;
+// From this many query heads on, attention gains by turning keys into 16-bit integers for `add_short_pairs`. It is 0
+// where those products are no faster than floats.
+constexpr int kMinShortQueries = 0;
 
 KVTIDE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 KVTIDE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }

@@ -84,4 +84,15 @@ KVTIDE_INLINE Floats exp2(Floats x) {
   return x >= -100.0f ? Floats(Words(power) + (Words(shifted) << 23)) : Floats{};
 }
 
+// 2^x for x <= 0, within 0.18%, in two thirds of the instructions. Below -63.5, and for NaN, exactly 0.
+KVTIDE_INLINE Floats quick_exp2(Floats x) {
+  // The whole part's exponent is 63 short, so at the floor its bits are all 0. The polynomial makes up for that.
+  constexpr float kFloor = -64, kShort = 0x1p63f;
+  x = max(x, splat(kFloor));
+  const Floats shifted = x + (kRounder - kFloor);
+  const Floats fraction = x - (shifted - (kRounder - kFloor));
+  const Floats slope = fma(splat(0.238429f * kShort), fraction, splat(0.703448f * kShort));
+  return fma(slope, fraction, splat(1.000443f * kShort)) * Floats(Words(shifted) << 23);
+}
+
 }  // namespace kvtide::KVTIDE_ISA

@@ -94,7 +94,7 @@ Argument read() {
   } else if constexpr (std::is_same_v<Argument, Rope>) {
     return {next, next, next, next};
   } else if constexpr (std::is_same_v<Argument, GroupSettings>) {
-    return {next, next, next};
+    return {next, next, next, next};
   } else if constexpr (std::is_same_v<Argument, AttentionLayer>) {
     return {next, next, next, next, next, {maybe<float>(), next, next}, next, next, next, maybe<bool>()};
   } else if constexpr (std::is_same_v<Argument, std::optional<float>>) {

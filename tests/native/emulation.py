@@ -62,13 +62,14 @@ class PipedModel:
         uses_rope=(),
         is_latent=False,
         share_pages=True,
+        may_round=False,
     ):
         *bits, profile, turns = coding or (16, 16, None, None)
         shape, rope = (
             (layers, heads, kv_heads, head_dim, *bits, is_latent),
             (frequencies, rope_factor, trained_length, turns),
         )
-        return self._call("add_group", shape, rope, share_pages, profile, np.array(uses_rope, bool))
+        return self._call("add_group", shape, rope, share_pages, profile, np.array(uses_rope, bool), may_round)
 
     def add_matrix(self, rows, source, gated, target, smoothing):
         return self._call("add_matrix", _source(rows, source), gated, target, smoothing)

@@ -19,7 +19,7 @@ from kvtide.models.operands import Attention
 from kvtide.models.rope import rope_frequencies
 from kvtide.models.spec import ModelSpec
 from tests.backends.driver import Driver, make_draws
-from tests.backends.harness import with_page_lists
+from tests.backends.harness import make_step, with_page_lists
 from tests.native.rig import Spectator, add_matrix, read_rows, run
 
 VOCAB, EPSILON = 24, 1e-5
@@ -86,10 +86,10 @@ class Reference(Layers):
 
 
 class Native(Layers):
-    def __init__(self, name, pool_format, isa, threads=2, blocks=12):
+    def __init__(self, name, pool_format, isa, threads=2, blocks=12, may_round=False):
         super().__init__(name, pool_format, blocks=blocks)
         self.model = model = _native.Model(isa, threads, self.pool.view(np.uint16).reshape(len(self.pool), -1), EPSILON)
-        add_groups(model, self.spec, self.pages, share_pages=True)
+        add_groups(model, self.spec, self.pages, share_pages=True, may_round=may_round)
         mixed = [record_attention(model, model.embed(add_matrix(model, table)), layer) for table, layer in self.layers]
         model.head(model.select(model.join(mixed)), ABSENT, add_matrix(model, self.projection))
 
@@ -158,13 +158,60 @@ def test_attention_agrees_with_the_reference(isa, name, pool_format):
     np.testing.assert_allclose(own.page_lists[0].attention, defined.page_lists[0].attention, rtol=0.01, atol=1e-6)
 
 
-@pytest.mark.parametrize(("name", "pool_format"), [("sharing", "float16"), ("sinks", "k8v4"), ("latent", "int4")])
-def test_neither_chunks_nor_company_nor_freed_blocks_change_a_bit(isa, name, pool_format):
-    alone = Native(name, pool_format, isa, threads=1)
+@pytest.mark.parametrize(
+    ("name", "pool_format"), [("seven heads", "float16"), ("sinks", "int8"), ("latent", "float16")]
+)
+def test_coarser_rounding_stays_near_the_reference(isa, name, pool_format):
+    native, reference = Native(name, pool_format, isa, may_round=True), Reference(name, pool_format, Spectator)
+    native.pool[:], (step, _) = prefilled(name, pool_format)
+    logits = native.logits(step)
+    reference.pool[:] = native.pool
+    np.testing.assert_allclose(logits, reference.logits(step), atol=4e-3, equal_nan=False)
+
+
+@pytest.mark.parametrize(("size", "length"), [(2, 1e-3), (22, 9), (64, 9), (512, 20)])
+def test_integer_scores_have_the_bits_of_float_ones(isa, size, length):
+    """A prompt's are integers and a lone token's are floats. Nearly parallel heads make the largest sums."""
+    random, heads, count = np.random.default_rng(0), 4, 40
+    rows = random.normal(1, 0.02, (count, heads + 2, size)) * np.geomspace(length, 2 * length, count)[:, None, None]
+    rows = rows / size**0.5
+    rows[:, -1], rows[3, -2] = random.normal(size=(count, size)), 0
+    pool = np.full((2, 2 * BLOCK_TOKENS * size), np.nan, np.float16)
+    model = _native.Model(isa, 1, pool.view(np.uint16), 0.0)
+    model.add_group(1, heads, 1, size, np.zeros(size // 2, np.float32), may_round=True)
+    mixed = model.attend(model.embed(add_matrix(model, rows.reshape(count, -1))), 0, count, ABSENT, ABSENT, scale=0.1)
+    model.head(model.select(mixed), ABSENT, add_matrix(model, random.normal(size=(VOCAB, heads * size))))
+
+    def logits(first, end):
+        own = np.empty((end - first, VOCAB), np.float32)
+        run(model, make_step([range(end)], [first], [[0, 1]], draws=make_draws(range(end - first))), own.reshape(-1))
+        return own
+
+    def check(first):
+        whole = logits(first, count)
+        assert np.isfinite(whole).all()
+        np.testing.assert_array_equal(np.vstack([logits(at, at + 1) for at in range(first, count)]), whole)
+
+    check(0)
+    keys = pool[0, : BLOCK_TOKENS * size].reshape(size, BLOCK_TOKENS)
+    lengths = np.linalg.norm(np.float64(keys), axis=0)
+    steps = 2 ** np.ceil(np.log2(lengths / 4096 + 2**-25))
+    assert (keys % steps == 0).all(), "integers could not serve these keys"
+    assert (abs(keys - rows[:BLOCK_TOKENS, -2].T) <= 2 * steps).all()
+    keys[0, 5] = steps[5] / 3  # off its grid, as from a lossy tier
+    check(8)
+
+
+@pytest.mark.parametrize(
+    ("name", "pool_format", "may_round"),
+    [("sharing", "float16", False), ("sharing", "float16", True), ("sinks", "k8v4", False), ("latent", "int4", False)],
+)
+def test_neither_chunks_nor_company_nor_freed_blocks_change_a_bit(isa, name, pool_format, may_round):
+    alone = Native(name, pool_format, isa, threads=1, may_round=may_round)
     driver = Driver(alone)
     whole = alone.logits(step_of(driver, {driver.start(): TOKENS[:270]}))
 
-    native, parts = Native(name, pool_format, isa, threads=3), []
+    native, parts = Native(name, pool_format, isa, threads=3, may_round=may_round), []
     driver = Driver(native)
     own, other = driver.start(), driver.start()
     for count in (1, 70, 1, 179, 7, 12):

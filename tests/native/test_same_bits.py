@@ -81,6 +81,7 @@ def check_every_way(folder, quantization, jobs, tight_blocks, pool="float16"):
         ("llama", "int4", "float16"),
         ("mistral", None, "int8"),
         ("llama", "w8a8", "int4"),
+        ("llama", "w8a8", "float16"),
     ],
 )
 def test_alone_batched_chunked_cached_preempted_and_speculated(checkpoints, family, quantization, pool):

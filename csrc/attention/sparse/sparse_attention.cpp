@@ -125,7 +125,7 @@ void SparseAttention::lay_out(const Attention& attention) {
   for (const Token* token : round_) num_spans += spans_of(*token), num_candidates += token->stride();
   const size_t partial_floats = num_spans * attention.heads * attention.partial_stride;
   const size_t score_floats = 2 * num_candidates * shape_.heads, share_floats = num_candidates * kv_heads;
-  thread_stride_ = 2 * shape_.parts() * (shape_.parts() * group + kMaxTileRows) * kAttentionStride;
+  thread_stride_ = shape_.task_scratch(1);
   float* partials =
       context_.scratch.reserve<float>(partial_floats + score_floats + share_floats + threads_.size() * thread_stride_);
   float *scores = partials + partial_floats, *shares = scores + score_floats;

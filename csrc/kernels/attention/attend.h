@@ -5,6 +5,7 @@
 #include "kernels/attention/half_pages.h"
 #include "kernels/attention/latent.h"
 #include "kernels/attention/partials.h"
+#include "kernels/attention/short_scores.h"
 #include "kernels/attention/task_pages.h"
 
 namespace kvtide::KVTIDE_ISA {
@@ -31,6 +32,7 @@ inline void attend(const Attention& attention, const AttentionTask& task, int kv
     load_query(attention, task.queries[index / group].token, kv_head * group + index % group, queries[index]);
     if (is_whole) clear_partial(totals[index], size);
   }
+  ShortScores shorts(attention, queries, count, partials + kTileRows);
 
   const int tiles = (count + kTileRows - 1) / kTileRows, tile_rows = (count + tiles - 1) / tiles;
   // Integer products have no instructions to spare, so only their first tiles prefetch.
@@ -43,7 +45,8 @@ inline void attend(const Attention& attention, const AttentionTask& task, int kv
     const Rows seen = seen_rows(attention, task, span);
     if (seen.end == 0) continue;
     const int num_pages = (seen.end - 1) / kPageRows - seen.first / kPageRows + 1;
-    ReadAhead ahead(upcoming, passes * num_pages);
+    const bool is_short = shorts.read_keys(pages, seen);  // then only the values' half of a pass prefetches
+    ReadAhead ahead(upcoming, passes * num_pages / (is_short ? 2 : 1));
     CodedSpan coded;
     if (attention.format.is_coded) coded.read(attention, kv_head, pages, seen);
     for (int first = 0; first < count; first += tile_rows) {
@@ -59,7 +62,11 @@ inline void attend(const Attention& attention, const AttentionTask& task, int kv
       const SpanTile tile{attention, kv_head, pages,           upcoming, span == 0,
                           any,       members, queries + first, scores,   partials};
       if (first >= fetching_tiles * tile_rows) ahead.stop();
-      attention.format.is_coded ? CodedTile{tile, coded}.score(ahead) : HalfTile{tile}.score(ahead);
+      if (is_short) {
+        shorts.score(tile, first);
+      } else {
+        attention.format.is_coded ? CodedTile{tile, coded}.score(ahead) : HalfTile{tile}.score(ahead);
+      }
       tile.keep_scores(first, span);
       tile.weigh([&](int member) { return visible[member]; });
       attention.format.is_coded ? CodedTile{tile, coded}.mix(ahead) : HalfTile{tile}.mix(ahead);

@@ -13,15 +13,20 @@ KVTIDE_INLINE void copy_floats(const float* source, int count, float* target) {
   for (; at < count; ++at) target[at] = opaque(source[at]);
 }
 
-// `gain` may be null.
-inline void normalize_head(float* head, int size, const float* gain, float epsilon) {
+KVTIDE_INLINE float squared_length(const float* head, int size) {
   Floats squares{};
   int at = 0;
   for (; at + kLanes <= size; at += kLanes) squares = fma(load(head + at), load(head + at), squares);
   float total = sum_across(squares)[0];
   for (; at < size; ++at) total += head[at] * head[at];
-  const float factor = 1 / __builtin_sqrtf(total / float(size) + epsilon);
-  for (at = 0; at + kLanes <= size; at += kLanes) {
+  return total;
+}
+
+// `gain` may be null.
+inline void normalize_head(float* head, int size, const float* gain, float epsilon) {
+  const float factor = 1 / __builtin_sqrtf(squared_length(head, size) / float(size) + epsilon);
+  int at = 0;
+  for (; at + kLanes <= size; at += kLanes) {
     store(head + at, load(head + at) * factor * (gain ? load(gain + at) : splat(1.0f)));
   }
   for (; at < size; ++at) head[at] = head[at] * factor * (gain ? gain[at] : 1);

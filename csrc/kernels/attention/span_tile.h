@@ -82,12 +82,21 @@ struct SpanTile {
       }
       partials[index][size] = max_across(max(peaks.first, peaks.second))[0];
     }
+    attention.may_round ? exponentiate<true>() : exponentiate<false>();
+  }
+
+  template <bool IsQuick>
+  KVTIDE_INLINE void exponentiate() const {
+    const int first = first_page() * kPageRows, end = end_page() * kPageRows, size = padded_head_dim(attention);
     for (int index = 0; index < count; ++index) {
       float* row = scores[index];
       const Floats highest = splat(partials[index][size]);
+      const auto weight = [&](int at) __attribute__((always_inline)) {
+        return IsQuick ? quick_exp2(load(row + at) - highest) : exp2(load(row + at) - highest);
+      };
       Floats total{};
       for (int at = first; at < end; at += kPanelWidth) {
-        const Pair weights{exp2(load(row + at) - highest), exp2(load(row + at + kLanes) - highest)};
+        const Pair weights{weight(at), weight(at + kLanes)};
         store(row + at, weights.first);
         store(row + at + kLanes, weights.second);
         total += weights.first + weights.second;

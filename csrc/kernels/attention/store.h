@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/coded_rows.h"
+#include "kernels/attention/grid.h"
 #include "kernels/attention/half_pages.h"
 #include "kernels/attention/task_pages.h"
 
@@ -14,6 +15,7 @@ inline void prepare_query(const Attention& attention, int token, int head, float
     return;
   }
   rotate_head(attention, token, query, attention.query_gain, scale);
+  if (attention.has_grids) round_to_grid(query, attention.head_dim);
   if (attention.format.is_coded && !attention.is_latent) stage_query(attention, token, head, query);
 }
 
@@ -33,6 +35,7 @@ inline bool rotate_and_store(const Attention& attention, int token, int kv_head,
     auto* bytes = reinterpret_cast<uint8_t*>(page);
     is_in_range &= store_coded_row(attention, token, kv_head, bytes, slot % kPageRows, key, value);
   } else {
+    if (attention.has_grids) round_to_grid(key, size);
     store_half_row(page, slot % kPageRows, size, key, value);
   }
   return is_in_range;

@@ -11,6 +11,8 @@ constexpr int kSpanRows = 256;  // attention takes a softmax over each span of r
 constexpr int kSpanPages = kSpanRows / kPageRows;
 constexpr int kMaxHeadDim = 512;
 constexpr int kAttentionStride = 544;  // of scratch rows: holds a span or a partial, and is no power of two
+// Scratch rows that hold a span's keys as 16-bit integers, and their steps.
+constexpr int kShortKeyRows = kSpanRows * (kMaxHeadDim / 2 + 1) / kAttentionStride + 1;
 
 // As in layout.py and pages.py.
 constexpr int kFineRows = 2, kHeaderBytes = 4, kAnchorTokens = 256, kAnchors = 4096, kNoFine = 0x88;
@@ -39,6 +41,8 @@ struct Attention {
   bool is_latent;  // then each of the model's heads counts as two: for the rows' keys, and for their values
   bool has_keys;   // otherwise `qkv` has only queries
   bool value_norm;
+  bool may_round;   // softmax weights come from quick_exp2
+  bool has_grids;   // queries and float16 keys are rounded as in grid.h
   int window;       // rows that a token sees, its own included
   uint16_t* pages;  // this layer's in block 0
   size_t block_stride;
@@ -101,7 +105,7 @@ struct AttentionKernels {
   bool (*rotate_and_store)(const Attention&, int token, int kv_head, int slot);
   // Codes a float16 page, whose rows are the tokens from 0 on.
   void (*quantize_page)(const Attention&, int kv_head, const uint16_t* halves, uint8_t* page);
-  // Scratch: 2 * (queries * heads / kv_heads + kMaxTileRows) * kAttentionStride floats; twice that if latent.
+  // Scratch: Shape::task_scratch.
   void (*attend)(const Attention&, const AttentionTask&, int kv_head, float* scratch);
   void (*fold_partials)(const Attention&, const Query&, int kv_head);
   // Adds the softmax of these rows' scores, which it overwrites, to `sums`. Both are padded to whole pages.

@@ -19,7 +19,10 @@ ATTENTION_FEATURES = frozenset(
 _NO_WINDOW = 2**31 - 1
 
 
-def add_groups(model: _native.Model, spec: ModelSpec, pages: Sequence[Pages], share_pages: bool) -> None:
+def add_groups(
+    model: _native.Model, spec: ModelSpec, pages: Sequence[Pages], share_pages: bool, may_round: bool = False
+) -> None:
+    """With `may_round`, attention gives up float32's precision for speed, so its blocks need keys of their own."""
     for group, own in zip(spec.groups, pages, strict=True):
         model.add_group(
             group.num_layers,
@@ -32,6 +35,7 @@ def add_groups(model: _native.Model, spec: ModelSpec, pages: Sequence[Pages], sh
             uses_rope=group.uses_rope,
             is_latent=group.mixers[0].latent is not None,
             share_pages=share_pages,
+            may_round=may_round,
         )
 
 

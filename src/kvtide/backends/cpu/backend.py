@@ -57,7 +57,7 @@ class CpuBackend(HostPool):
         pool = self.pool.view(np.uint16).reshape(len(self.pool), self.layout.block_bytes // 2)
         try:
             self._model = _native.Model(self.isa, threads, pool, config.norm_eps)
-            add_groups(self._model, config, self.pages, share_pages)
+            add_groups(self._model, config, self.pages, share_pages, may_round=quantization == "w8a8")
         except ValueError as error:
             raise KvtideError(f"the cpu backend cannot run this model ({error}); try --backend reference") from error
         except RuntimeError as error:
