@@ -134,9 +134,13 @@ def test_words_choose_checks_in_their_order_and_a_timing_brings_its_warm_up():
     assert choose(tasks, ["attention"], ["int4 kernels"]) == ([warm_up], [timing])
     with pytest.raises(LookupError, match="no check has the words 'int'; the parts are kernels, steps"):
         choose(tasks, ["int"], [])
+    with pytest.raises(LookupError, match="nothing to run"):
+        choose(tasks, ["moves"], ["kernels"])
 
 
-def test_without_a_gpu_it_says_so():
+def test_without_a_gpu_it_says_so_but_still_lists_the_checks(tmp_path, capsys):
+    assert gpu_check.run(gpu_check.parse(["--device", "cuda:99", "--list", "startup"]), Folders(tmp_path, tmp_path))
+    assert {line.partition(":")[0] for line in capsys.readouterr().out.splitlines()} == {"startup"}
     with pytest.raises(SystemExit, match="--device cuda:99 needs"):
         gpu_check.run(gpu_check.parse(["--device", "cuda:99"]), None)
 

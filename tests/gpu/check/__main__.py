@@ -1,7 +1,6 @@
 """Checks the torch backend, and then times it. Fails if a check does; a missed target is only marked."""
 
 import argparse
-import math
 import os
 import re
 import signal
@@ -20,6 +19,7 @@ from tests.gpu.check.running.processes import Ending, run_all
 from tests.gpu.check.running.report import Compiled, Report
 
 PROCESS_BYTES = 4 * 2**30  # of the card, that a check may take
+CHECKS_SECONDS, TIMINGS_SECONDS = 350, 120  # with the start and the end, 8 minutes
 
 
 def parse(arguments):
@@ -33,7 +33,7 @@ def parse(arguments):
     add("--layers", type=_positive, help="fewer of its layers, for a smaller card")
     add("--processes", type=_positive, help="checks at a time; by default one for each core and 4 GiB of the card")
     add("--limit", type=_positive, default=240, metavar="SECONDS", help="for each check")
-    add("--checks-for", type=_positive, default=math.inf, metavar="SECONDS", help="then go on to the timings")
+    add("--checks-for", type=_positive, default=CHECKS_SECONDS, metavar="SECONDS", help="then go on to the timings")
     add("--output", type=Path, default=Path("build/gpu-check.json"), metavar="FILE")
     options = parser.parse_intermixed_args(arguments)
     if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", options.device):
@@ -71,7 +71,9 @@ def open_tasks(options, folders):
     from tests.gpu.check.rig import open_any_device
     from tests.gpu.check.timings import tasks
 
-    device = open_any_device(options.device)
+    device = open_any_device("cpu" if options.list else options.device)
+    if options.list and options.device != "cpu":  # all that a table of checks asks of a card
+        device.is_gpu, device.kernels = True, None
     found = {Task(part, name): check for part, name, check in find_checks(device)}
     return device, found | dict(tasks(device, size_of(options.size, options.layers), folders))
 
@@ -79,11 +81,11 @@ def open_tasks(options, folders):
 def survey(options, folders, _):
     from tests.gpu.check.running.machine import describe
 
-    if obstacle := find_obstacle(options.device):
+    if not options.list and (obstacle := find_obstacle(options.device)):
         yield f"--device {options.device} {obstacle}"
         return
     device, found = open_tasks(options, folders)
-    yield describe(device), list(found)
+    yield None if options.list else describe(device), list(found)
 
 
 def perform(options, folders, task):
@@ -129,15 +131,17 @@ def run(options, folders):
     try:
         report = Report(options.output, header, [*checks, *timings], TARGETS, is_judged)
     except OSError as error:
-        sys.exit(f"cannot write {options.output}: {error.strerror}; give another --output")
+        cause = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        sys.exit(f"cannot write {options.output}: {cause}; give another --output")
     versions = ", ".join(f"{name} {release}" for name, release in machine["versions"].items() if release)
     print(f"{card['name'] if card else 'Not a GPU, so the figures only show that the timings run'}; {versions}")
     print("The targets are an H200's, for an 8B Llama's shape in bfloat16.", flush=True)
     if card:
         load_compiler()
     work = partial(perform, options, folders)
-    for results in run_all(checks, work, count, options.limit, deadline), run_all(timings, work, 1, options.limit):
-        with closing(results):
+    end = deadline + max(0, CHECKS_SECONDS - options.checks_for) + TIMINGS_SECONDS
+    for stage, processes, until in ((checks, count, deadline), (timings, 1, end)):
+        with closing(run_all(stage, work, processes, options.limit, until)) as results:
             for task, result in results:
                 report.add(task, result)
     return report.finish()
@@ -148,7 +152,7 @@ def main(arguments=None):
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", HF_HUB_OFFLINE="1")  # each process has one core
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # and clean up
     if obstacle := find_obstacle("cpu"):
-        sys.exit(f"--device {options.device} {obstacle}")
+        sys.exit(f"{sys.executable} {obstacle}, or name another Python: make gpu-check PYTHON=...")
     from tests.gpu.check.measure import size_of
     from tests.gpu.check.serving.checkpoint import scratch_folders
 

@@ -43,6 +43,8 @@ def choose(tasks, wanted, unwanted):
         for task in tasks:
             if task.part != WARM_UP and task.matches(phrase) and not any(map(task.matches, unwanted)):
                 ranks.setdefault(task, rank)
+    if not ranks:
+        raise LookupError("these words leave nothing to run; a warm-up runs only with its timing")
     timings = [task for task in ranks if task.part == TIMINGS]
     for timing in timings:
         for task in tasks:

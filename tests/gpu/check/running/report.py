@@ -44,7 +44,9 @@ class Report:
     def __init__(self, path, header, tasks, targets, is_judged):
         """Figures that are not judged still stand beside their targets."""
         self._path, self._targets, self._is_judged, self._start = path, targets, is_judged, time.monotonic()
-        self._checks = {task: {"part": task.part, "name": task.name, "status": "unfinished"} for task in tasks}
+        self._checks = {
+            task: {"part": task.part, "name": task.name, "status": "unfinished", "compiled": []} for task in tasks
+        }
         self._file = {"format": FORMAT, "version": VERSION, **header, "is_finished": False, "seconds": 0}
         self._file |= {"figures": [], "profiles": [], "checks": list(self._checks.values())}
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,7 +59,7 @@ class Report:
             case Profile():
                 self._add_profile(result)
             case Compiled():
-                self._checks[task].setdefault("compiled", []).append(result._asdict())
+                self._checks[task]["compiled"].append(result._asdict())
                 return
             case _:
                 self._add_ending(task, result)
