@@ -153,6 +153,9 @@ def test_the_calibration_of_another_model_of_the_same_shape_is_refused(tmp_path,
         ("vectors.0", None),
         ("steps", np.negative),
         ("weights.0", np.zeros_like),
+        ("weights.0", np.tril),
+        ("predictor.0", lambda predictor: predictor[1:]),
+        ("residuals.0", np.ravel),
         ("means.0", lambda means: means * np.nan),
         ("means.0", np.ravel),
         ("pages.0", lambda pages: pages + 1),
@@ -167,6 +170,17 @@ def test_a_calibration_with_wrong_tensors_is_refused(tiny_model, tmp_path, calib
     replace(artifact, tensors=tensors | ({name: change(tensor)} if change else {})).write(tmp_path / "wrong")
     with pytest.raises(KvtideError, match="run `kvtide calibrate` again"):
         ask(tiny_model, f"memory://?size=1MiB&codec=svd&calibration={tmp_path / 'wrong'}")
+
+
+def test_a_calibration_of_version_2_serves(tiny_model, tmp_path, calibration):
+    artifact = read(calibration)
+    tensors = {
+        name: tensor.diagonal(0, 2, 3) if name.startswith("weights") else tensor
+        for name, tensor in artifact.tensors.items()
+        if not name.startswith(("predictor", "residuals"))
+    }
+    replace(artifact, version=2, tensors=tensors).write(tmp_path / "old")
+    assert [ask(tiny_model, f"{tmp_path}/kv?codec=svd&calibration={tmp_path}/old")[0] for _ in range(2)] == [0, 160]
 
 
 @pytest.mark.parametrize(

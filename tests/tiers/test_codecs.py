@@ -15,6 +15,7 @@ from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS, BlockLayout
 from kvtide.contract.pages import Pages
 from kvtide.kv.codecs import entropy, make_codec, make_compacted_codec
 from kvtide.kv.codecs.base import CODECS, QUALITIES, CodecSpec
+from kvtide.kv.codecs.calibration import Basis
 from kvtide.kv.codecs.halves import narrow, widen
 from kvtide.kv.codecs.requantized import Requantized
 from kvtide.lab.calibrate.fitting import Measured, fit
@@ -34,16 +35,17 @@ POOL_ERRORS = {"float16": 0, "int8": 0.02, "k8v4": 0.1, "int4": 0.15}
 class Model:
     """Makes blocks as a model does: from a few hidden numbers a token, around a mean, and turned by RoPE."""
 
-    def __init__(self, layout, key_bias):
+    def __init__(self, layout, key_bias, hidden):
         rng, self.layout = np.random.default_rng(0), layout
         shape = (2, layout.num_layers, layout.num_kv_heads, layout.head_dim)
         self.frequencies = (1e4 ** -np.linspace(0, 1, layout.head_dim // 2, endpoint=False)).astype(np.float32)
-        self.mixing, self.means = rng.standard_normal((*shape, 8)) / 8**0.5, 0.5 * rng.standard_normal(shape)
+        self.mixing = rng.standard_normal((*shape, hidden)) / hidden**0.5
+        self.means = 0.5 * rng.standard_normal(shape)
         self.means[0, ..., 0] += key_bias
         self.pages = Pages(layout, neutral_stats(layout))
 
     def block(self, index, pages=None):
-        hidden = np.random.default_rng(index).standard_normal((8, BLOCK_TOKENS))
+        hidden = np.random.default_rng(index).standard_normal((self.mixing.shape[-1], BLOCK_TOKENS))
         keys, values = (self.mixing @ hidden + self.means[..., None]).swapaxes(3, 4)
         first, second = np.split(keys, 2, axis=-1)
         positions = index * BLOCK_TOKENS + np.arange(BLOCK_TOKENS, dtype=np.float32)
@@ -66,7 +68,7 @@ class Model:
             samples.add([self.block(index, halves) for index in range(24)])
             count = samples.num_pages
             runs = [range(start, min(start + 2, count)) for start in range(0, count, 2)]
-            information = np.full((count, 2, self.layout.head_dim), 1 / self.means.size, np.float32)
+            information = np.tile(np.eye(self.layout.head_dim) * 2 / self.means.size, (count, 2, 1, 1))
             return fit("a model", [Measured(samples, information, range(count), runs)], lambda line: None)
 
     def codec(self, name, quality=None):
@@ -77,8 +79,8 @@ class Model:
 
 
 @functools.cache
-def model_of(layout=SMALL, key_bias=0):
-    return Model(layout, key_bias)
+def model_of(layout=SMALL, key_bias=0, hidden=8):
+    return Model(layout, key_bias, hidden)
 
 
 def round_trip(codec, blocks, indices):
@@ -161,7 +163,7 @@ def test_the_first_rows_of_a_sequence_stay_exact_and_widen_no_step(name):
 
 @pytest.mark.parametrize("name", FRAMED)
 def test_each_higher_quality_is_larger_and_truer_and_has_its_own_keys(name):
-    model = model_of(LAYOUTS[1])
+    model = model_of(LAYOUTS[1], hidden=64)  # enough to outweigh the tables of codes
     block, codecs = model.block(40), [model.codec(name, quality) for quality in QUALITIES]
     sizes = [len(*codec.encode([block], [40])) for codec in codecs]
     errors = [model.error(block, *round_trip(codec, [block], [40])) for codec in codecs]
@@ -204,11 +206,38 @@ def test_a_calibration_serves_a_block_with_only_some_layers_of_its_bases(layers)
 def test_the_order_of_a_calibrations_bases_changes_no_block():
     model = model_of()
     block, rates = model.block(40), np.outer(np.arange(6) > 0, model.frequencies)  # the first page has no RoPE
+    apart = [Basis.unpredicted(*basis[:5]) for basis in model.calibration.bases]
     first, second = (
         round_trip(make_codec(CodecSpec("svd"), SMALL, rates, replace(model.calibration, bases=bases)), [block], [40])
-        for bases in (model.calibration.bases, model.calibration.bases[1:] + model.calibration.bases[:1])
+        for bases in (apart, apart[1:] + apart[:1])
     )
     assert model.error(*first, *second) < 0.01 < model.error(block, *first)
+
+
+@pytest.mark.parametrize("quality", [1, 5, 9])
+def test_svd_stores_once_what_its_bases_have_in_common(quality):
+    model = model_of(LAYOUTS[1])
+    apart = replace(model.calibration, bases=[Basis.unpredicted(*basis[:5]) for basis in model.calibration.bases])
+    codecs = model.codec("svd", quality), make_codec(CodecSpec("svd", quality), model.layout, model.frequencies, apart)
+    block = model.block(40)
+    sizes = [len(*codec.encode([block], [40])) for codec in codecs]
+    errors = [model.error(block, *round_trip(codec, [block], [40])) for codec in codecs]
+    assert sizes[0] < 0.6 * sizes[1]
+    assert errors[0] < 1.2 * errors[1]  # so errors do not add up from basis to basis
+
+
+def test_svd_puts_its_errors_in_the_directions_that_matter_least():
+    layout, rng = BlockLayout(1, 1, 16), np.random.default_rng(0)
+    pages, no_rope, direction = Pages(layout), np.zeros(8, np.float32), np.full(16, 0.25)
+    rows = rng.standard_normal((24, 2, 1, 1, BLOCK_TOKENS, 16), np.float32)
+    blocks = [pages.encode_block(*each, 0) for each in rows]
+    information = np.tile(np.outer(direction, direction), (1, 2, 1, 1))  # the same for every channel
+    with tempfile.TemporaryFile() as file:
+        (samples := Samples(file, layout, no_rope)).add(blocks)
+        calibration = fit("a model", [Measured(samples, information, [0], [range(1)])], lambda line: None)
+    decoded = round_trip(make_codec(CodecSpec("svd"), layout, no_rope, calibration), blocks, range(1, 25))
+    errors = np.array([pages.decode_block(block) for block in decoded]) - rows
+    assert np.mean((errors @ direction) ** 2) < 0.1 * np.mean(errors**2)
 
 
 def test_another_calibration_means_other_keys():
@@ -265,11 +294,12 @@ def test_a_decompression_bomb_is_refused_before_it_is_opened(name, states_its_si
         tracemalloc.stop()
 
 
-def test_every_integer_comes_back_from_the_entropy_coder():
+@pytest.mark.parametrize("num_small", [0, 4, 40_000])
+def test_every_integer_comes_back_from_the_entropy_coder(num_small):
     integers = np.arange(-entropy.MAX_INTEGER, entropy.MAX_INTEGER + 1, dtype=np.int16)
-    frame = entropy.compress(entropy.split_integers(integers, [7, 1000]))
+    frame = entropy.compress(entropy.split_integers(integers, [7, 1000, 50_000], num_small))
     data = entropy.decompress(memoryview(frame), 0, entropy.max_integer_bytes(len(integers)))
-    assert (entropy.join_integers(data, len(integers)) == integers).all()
+    assert (entropy.join_integers(data, len(integers), num_small) == integers).all()
 
 
 def test_every_finite_float16_is_widened_and_narrowed_exactly():

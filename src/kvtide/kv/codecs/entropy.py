@@ -11,7 +11,8 @@ Octets = NDArray[np.uint8]
 Integers = NDArray[np.int16]
 
 MAX_INTEGER = 2**15 - 1
-_ZERO, _ESCAPE = 8, 0  # as nibbles
+_ZERO, _SMALL_ZERO, _ESCAPE = 8, 2, 0  # as codes of 4 bits, of 2 bits, and of either
+_FOURS = (np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3).astype(np.uint8).view(np.uint32)[:, 0]  # a byte's codes
 
 
 def compress(parts: Sequence[NDArray[Any]]) -> bytes:
@@ -61,27 +62,37 @@ def from_planes(data: Octets) -> Integers:
     return high.astype(np.int16) << 8 | low
 
 
-def split_integers(integers: Integers, cuts: Sequence[int] = ()) -> list[Octets]:
-    """Parts for `compress`: a nibble for each, cut at these places, and then those beyond ±7 in full."""
+def split_integers(integers: Integers, cuts: Sequence[int] = (), num_small: int = 0) -> list[Octets]:
+    """Parts for `compress`: a nibble for each, cut at these places, and then those beyond ±7 in full.
+
+    The last `num_small`, a multiple of 4, get two bits, and follow in full beyond ±1. Most of them should be zero.
+    """
     integers = integers.reshape(-1)
-    is_large = np.abs(integers) >= _ZERO
-    nibbles = (integers + _ZERO).astype(np.uint8)
-    nibbles[is_large] = _ESCAPE
+    wide, small = np.split(integers, [len(integers) - num_small])
+    is_large = np.concatenate([np.abs(wide) >= _ZERO, np.abs(small) >= _SMALL_ZERO])
+    codes = np.concatenate([wide + _ZERO, small + _SMALL_ZERO]).astype(np.uint8)
+    codes[is_large] = _ESCAPE
     large = integers[is_large]
     zigzag = large << 1 ^ large >> 15  # the sign goes last
-    return [*np.split(pair(nibbles), [cut // 2 for cut in cuts]), *planes(zigzag)]
+    nibbles = pair(codes[: len(wide)])
+    packed = np.concatenate([nibbles, pair(codes[len(wide) :: 2] | codes[len(wide) + 1 :: 2] << 2)])
+    places = [cut // 2 if cut < len(wide) else len(nibbles) + (cut - len(wide)) // 4 for cut in cuts]
+    return [*np.split(packed, places), *planes(zigzag)]
 
 
-def join_integers(data: Octets, count: int) -> Integers:
+def join_integers(data: Octets, count: int, num_small: int = 0) -> Integers:
     """Undoes `split_integers`. Raises ValueError unless `data` holds just `count` of them."""
-    num_pairs = -(-count // 2)
-    nibbles = unpair(data[:num_pairs])[:count]
-    places = np.flatnonzero(nibbles == _ESCAPE)
-    if len(data) != num_pairs + 2 * len(places):
+    num_wide = count - num_small
+    num_pairs = -(-num_wide // 2)
+    pairs, fours, rest = np.split(data, [num_pairs, num_pairs + num_small // 4])
+    codes = np.concatenate([unpair(pairs)[:num_wide], _FOURS.take(fours).view(np.uint8)])
+    places = np.flatnonzero(codes == _ESCAPE)
+    if len(codes) != count or len(rest) != 2 * len(places):
         raise ValueError("the integers have a wrong size")
-    integers = nibbles.astype(np.int16)
-    integers -= _ZERO
-    large = from_planes(data[num_pairs:])
+    integers = codes.astype(np.int16)
+    integers[:num_wide] -= _ZERO
+    integers[num_wide:] -= _SMALL_ZERO
+    large = from_planes(rest)
     integers[places] = (large >> 1 & MAX_INTEGER) ^ -(large & 1)
     return integers
 

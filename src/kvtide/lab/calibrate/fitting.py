@@ -1,6 +1,7 @@
 """From samples and their importance to bases and steps."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,22 +9,25 @@ import numpy as np
 from kvtide.contract.layout import BlockLayout
 from kvtide.contract.step import Floats
 from kvtide.kv.codecs.base import QUALITIES
-from kvtide.kv.codecs.calibration import Basis, Calibration
+from kvtide.kv.codecs.calibration import LEAST_CODED, LEAST_KEPT, Basis, Calibration
 from kvtide.lab.calibrate.samples import Samples
 from kvtide.support.errors import KvtideError
 
 # A wider basis finds more that its layers have in common, but restoring it takes longer in proportion.
 _MOST_WIDTH, _MOST_HIDDEN_SIZES = 4096, 2
 # The KL that each quality's rounding should cost if all errors were independent. It costs a few times more.
-_DAMAGES = [0.003 * 1.6 ** (5 - quality) for quality in QUALITIES]
+_DAMAGES = [0.0047 * 1.6 ** (5 - quality) for quality in QUALITIES]
 _LEAST_INFORMATION = 1e-4  # of the mean: a channel that this text has no use for may matter in another
+_TRUST = 0.6  # in the information between channels: with all of it, errors gather where only this text does not look
+_TYPICAL_QUALITY = 4  # whose rounding errors the predictors are fitted to
+_TOKENS_PER_INPUT = 8  # of a predictor, which with fewer would learn the text by heart
 
 
 class Measured(NamedTuple):
     """Of one group of layers."""
 
     samples: Samples
-    information: Floats  # each channel's Fisher information, [pages, 2, head_dim]
+    information: Floats  # Fisher's, of each page's keys and of its values [pages, 2, head_dim, head_dim]
     pages: Sequence[int]  # their numbers among the model's
     runs: list[range]  # of those that share a basis
 
@@ -37,25 +41,63 @@ def split_pages(layout: BlockLayout, hidden_size: int) -> list[range]:
 
 
 def fit(model: str, groups: Sequence[Measured], say: Callable[[str], None]) -> Calibration:
-    typical = np.concatenate([group.information.reshape(-1) for group in groups]).mean()
-    if not 0 < typical < np.inf:
+    by_channel = np.concatenate([group.information.diagonal(0, -2, -1).reshape(-1) for group in groups])
+    if not 0 < (typical := float(by_channel.mean())) < np.inf:
         raise KvtideError("the model's predictions do not depend on its cache, or are not finite; check its weights")
-    work, bases = [(group, run) for group in groups for run in group.runs], []
-    for number, ((samples, information, pages, _), run) in enumerate(work, 1):
-        say(f"Fitting: basis {number} of {len(work)}")
-        numbers, weights = samples.channels(run), np.sqrt(information[run] + _LEAST_INFORMATION * typical)
-        means = numbers.mean(axis=-1)
-        numbers -= means[..., None]
-        numbers *= weights[..., None]
-        matrix = numbers.reshape(-1, numbers.shape[-1])
-        # The left singular vectors, without the long right ones.
-        spectrum, vectors = np.linalg.eigh(matrix @ matrix.T / matrix.shape[1])
-        own = np.array(pages, np.int64)[run]
-        bases.append(Basis(own, means, weights, vectors.T[::-1].astype(np.float16), spectrum[::-1].clip(0)))
-    variances = np.concatenate([basis.variances for basis in bases])
-    steps = np.array([_step(variances, damage) for damage in _DAMAGES], np.float32)
-    # Components that no quality uses are left out.
-    return Calibration(model, tuple(basis.above(float(steps[-1])) for basis in bases), steps)
+    # The steps follow from the bases, so this one is a guess: that half of all components share the damage.
+    noise = 4 * _DAMAGES[_TYPICAL_QUALITY - 1] / len(by_channel)
+    bases, count = list[Basis](), sum(len(group.runs) for group in groups)
+    for samples, information, pages, runs in groups:
+        inputs = None  # groups lie in different blocks
+        for run in runs:
+            say(f"Fitting: basis {len(bases) + 1} of {count}")
+            numbers, weights = samples.channels(run), _weights(information[run], _LEAST_INFORMATION * typical)
+            means = numbers.mean(axis=-1)
+            numbers -= means[..., None]
+            numbers = (weights @ numbers).reshape(means.size, -1)
+            vectors, variances, predictor, residuals = _decompose(numbers, inputs, noise)
+            own = np.array(pages, np.int64)[run]
+            halves = vectors.astype(np.float16), predictor.astype(np.float16)
+            bases.append(Basis(own, means, weights, halves[0], variances, halves[1], residuals))
+            num_inputs = min((variances > LEAST_CODED * 12 * noise).sum(), numbers.shape[1] // _TOKENS_PER_INPUT)
+            inputs = vectors[:num_inputs] @ numbers
+    residuals = np.concatenate([basis.residuals for basis in bases])
+    steps = np.array([_step(residuals, damage) for damage in _DAMAGES], np.float32)
+    for at, basis in enumerate(bases):
+        bases[at] = basis._replace(residuals=_residuals_at(steps, basis, bases[at - 1], noise))
+    whole = Calibration(model, tuple(bases), steps)
+    return replace(whole, bases=whole.at(QUALITIES[-1]))  # components that no quality uses are left out
+
+
+def _weights(information: Floats, least: float) -> Floats:
+    """Its square root, after hedging."""
+    identity = np.eye(information.shape[-1])
+    values, vectors = np.linalg.eigh(information * (_TRUST + (1 - _TRUST) * identity) + least * identity)
+    roots = (vectors * np.sqrt(values)[..., None, :]) @ vectors.swapaxes(-1, -2)
+    return np.asarray((roots + roots.swapaxes(-1, -2)) / 2, np.float32)
+
+
+def _decompose(numbers: Floats, inputs: Floats | None, noise: float) -> tuple[Floats, Floats, Floats, Floats]:
+    """The principal components of what `inputs` cannot tell of `numbers`, if they have errors of variance `noise`.
+
+    Both are [channels, tokens]. Returns a basis's vectors, variances, predictor and residual variances.
+    """
+    inputs, count = numbers[:0] if inputs is None else inputs, numbers.shape[1]
+    covariance, shared = numbers @ numbers.T / count, numbers @ inputs.T / count
+    gains = np.linalg.solve(inputs @ inputs.T / count + noise * np.eye(len(inputs)), shared.T).T.astype(np.float32)
+    residuals, columns = np.linalg.eigh(covariance - gains @ shared.T)
+    variances = np.einsum("dc,dc->c", covariance @ columns, columns).clip(0)
+    order = np.argsort(-variances, kind="stable")
+    vectors = columns.T[order]
+    return vectors, variances[order], vectors @ gains, residuals[order].clip(0)
+
+
+def _residuals_at(steps: Floats, basis: Basis, before: Basis, noise: float) -> Floats:
+    """Coarser inputs predict less. Stored, since the order of a block's components must not depend on who adds up."""
+    squares, variances = np.square(steps)[:, None], before.variances[: basis.predictor.shape[1]]
+    errors = np.where(variances > LEAST_KEPT * squares, np.minimum(variances, squares / 12), variances)
+    residuals = basis.residuals + (errors - np.minimum(variances, noise)) @ np.square(basis.predictor.T, dtype="f4")
+    return np.asarray(residuals.clip(0), np.float32)
 
 
 def _step(variances: Floats, damage: float) -> float:

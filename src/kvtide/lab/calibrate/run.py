@@ -38,6 +38,8 @@ _LEAST_TOKENS = 512
 _POOL_BYTES = 512 * 2**20  # or half the weights, or what one passage needs
 _PROBE_TOKENS = 128  # whose predictions tell what matters in the rows before them
 _PROBE_STARTS = (3 / 16, 7 / 16)  # within each passage
+# Values lose more than the information says: what a basis drops of a rare token is the very part that gets copied.
+_VALUE_EMPHASIS = 2.5
 
 
 class _Probe(NamedTuple):
@@ -122,13 +124,13 @@ class Calibrator:
         return probes
 
     def _weigh(self, samples: list[Samples], states: IO[bytes], probes: list[_Probe]) -> list[Floats]:
-        """For each group, [pages, 2, head_dim].
+        """For each group, [pages, 2, head_dim, head_dim].
 
-        Noise of variance v in a channel of all rows costs a token v * this / 2 in KL.
+        Independent errors e in all rows cost a token about E[e @ this @ e] / 2 in KL.
         """
         config, rng = self._config, np.random.default_rng(0)
         weights = load_weights(self._checkpoint, config, lambda weight, _: weight)
-        sums = [np.zeros((group.num_pages, 2, group.layout.head_dim), np.float32) for group in samples]
+        sums = [np.zeros((one.num_pages, 2, one.layout.head_dim, one.layout.head_dim), np.float32) for one in samples]
         states.seek(0)
         for number, (blocks, following) in enumerate(probes, 1):
             self._say(f"Weighing: probe {number} of {len(probes)}")
@@ -141,5 +143,7 @@ class Calibrator:
             ):
                 gradients = found.reshape(-1, *found.shape[2:]).swapaxes(2, 3)
                 Channels(group.frequencies, range(len(blocks))).turn_back(gradients[:, 0], slice(None))
-                total += np.square(gradients[..., FIRST_ROWS:]).sum(axis=-1)
+                total += gradients[..., FIRST_ROWS:] @ gradients[..., FIRST_ROWS:].swapaxes(2, 3)
+        for group, total in zip(config.groups, sums, strict=True):
+            total[:, 1] *= 1 if group.mixers[0].latent else _VALUE_EMPHASIS  # both halves of a latent are values
         return [total / np.float32(sum(len(probe.following) for probe in probes)) for total in sums]
