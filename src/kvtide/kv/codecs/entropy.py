@@ -75,7 +75,8 @@ def split_integers(integers: Integers, cuts: Sequence[int] = (), num_small: int 
     large = integers[is_large]
     zigzag = large << 1 ^ large >> 15  # the sign goes last
     nibbles = pair(codes[: len(wide)])
-    packed = np.concatenate([nibbles, pair(codes[len(wide) :: 2] | codes[len(wide) + 1 :: 2] << 2)])
+    low, high = codes[len(wide) :].reshape(-1, 2).T
+    packed = np.concatenate([nibbles, pair(low | high << np.uint8(2))])
     places = [cut // 2 if cut < len(wide) else len(nibbles) + (cut - len(wide)) // 4 for cut in cuts]
     return [*np.split(packed, places), *planes(zigzag)]
 

@@ -103,7 +103,7 @@ class SvdCodec(FramedCodec[_Body]):
         shares = (is_coded * _MEAN_FINENESS / is_coded.sum(axis=1, keepdims=True).clip(1)).astype(np.float32)
         means = nearest(np.einsum("cbt,bt->cb", residuals, shares))
         # To the nearest: a dead zone saves bits, but shrinks all rows alike, and so costs more than it saves.
-        deviations = nearest(residuals - means[..., None] / np.float32(_MEAN_FINENESS))
+        deviations = nearest(residuals - np.divide(means[..., None], _MEAN_FINENESS, dtype=np.float32))
         deviations *= has_deviations[:, None, None] & is_coded
         if self._version > 1:  # the mean also takes up what the rounding errors have in common
             means = nearest(np.einsum("cbt,bt->cb", residuals - deviations, shares))

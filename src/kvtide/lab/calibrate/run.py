@@ -144,6 +144,6 @@ class Calibrator:
                 gradients = found.reshape(-1, *found.shape[2:]).swapaxes(2, 3)
                 Channels(group.frequencies, range(len(blocks))).turn_back(gradients[:, 0], slice(None))
                 total += gradients[..., FIRST_ROWS:] @ gradients[..., FIRST_ROWS:].swapaxes(2, 3)
-        for group, total in zip(config.groups, sums, strict=True):
-            total[:, 1] *= 1 if group.mixers[0].latent else _VALUE_EMPHASIS  # both halves of a latent are values
+        for layers, total in zip(config.groups, sums, strict=True):
+            total[:, 1] *= 1 if layers.mixers[0].latent else _VALUE_EMPHASIS  # both halves of a latent are values
         return [total / np.float32(sum(len(probe.following) for probe in probes)) for total in sums]
