@@ -15,7 +15,7 @@ from kvtide.kv.offload.offloader import Offloader
 from kvtide.kv.offload.overflow import OverflowManager
 from kvtide.kv.retention import NO_POLICIES
 from kvtide.kv.table import CacheOptions
-from kvtide.support.errors import DiskFullError, InvalidRequestError
+from kvtide.support.errors import DiskFullError, InvalidRequestError, StepMemoryError
 from tests.engine import test_state_machine as machines
 from tests.engine.fake import VOCAB_SIZE, Client, ask, make_backend, make_cache, text
 from tests.kv.rig import SECONDS_PER_TOKEN, ManualWorkers, Rig, Store
@@ -28,6 +28,7 @@ class OverflowRig(Rig):
         self.now, self.jobs, self.held = 0.0, [], set()
         self.disk_blocks, self.file_blocks = overflow_blocks, 0
         backend = make_backend(num_blocks + overflow_blocks, policies, config.pop("mix", None))
+        backend.overlaps = config.pop("overlaps", False)
         self._file = backend.pool[num_blocks:]
         clock, workers = lambda: self.now, lambda name, count: ManualWorkers(name, self.jobs)
         self.offloader = None
@@ -62,9 +63,11 @@ class OverflowRig(Rig):
         self.file_blocks = num_blocks
 
     def _step_apart_from_errors(self):
+        """But those of a step without memory, which the state machines look for among the deltas."""
         deltas = Engine.step(self.engine)
-        self.errors |= {delta.request: delta.error for delta in deltas if delta.error}
-        return [delta for delta in deltas if not delta.error]
+        apart = [delta for delta in deltas if delta.error and not isinstance(delta.error, StepMemoryError)]
+        self.errors |= {delta.request: delta.error for delta in apart}
+        return [delta for delta in deltas if delta not in apart]
 
     def in_pool(self):
         """For each block of the first runner, whether it is in the pool."""
