@@ -131,14 +131,14 @@ def test_every_kernel_compiles_within_shared_memory_and_products_use_tensor_core
 def test_attention_gives_the_tensor_cores_its_numbers_in_one_order(compiled):
     """Triton deals each thread runs of `kWidth`, by the loads behind a product. The interpreter cannot see that.
 
-    Hopper sums 16 products at once, so only runs over 4 change a sum. Ampere sums 8, so all loops must agree.
+    Float16 rows must come in pairs, and quantized ones in the fours that `multiply_rows` expects. Ampere sums only 8
+    products at once, so there all loops must agree too.
     """
     for case in COMPILED:
         widths = [each["operand_widths"] for each in compiled if each["case"] == case and each["name"] == "_attend"]
-        assert all(width <= 4 for own in widths for width in own), case
-        if case.startswith("sm_80") and "float16" in case:
-            assert {width for own in widths for width in own} <= {2}, case
-        elif case.startswith("sm_80"):  # each has two loops
+        found = {width for own in widths for width in own}
+        assert not widths or found == ({2} if "float16" in case else {2, 4}), case
+        if case.startswith("sm_80") and "float16" not in case:  # each has two loops
             assert len({tuple(half) for own in widths for half in np.split(np.array(own), 2)}) <= 1, case
 
 

@@ -27,6 +27,21 @@ def multiply(left, right, sums):
 
 
 @triton.jit
+def multiply_rows(left, rows, sums, S: tl.constexpr):
+    """By a pool's keys or values, of which every tile must give the tensor cores the same 16 numbers at a time.
+
+    Below 64 queries, Triton deals widened bytes to a thread in fours. Of each 32, it then multiplies every four's first
+    pair, and afterwards the second pairs. Exchanging two of a thread's own pairs undoes that, and takes no instruction.
+    """
+    if HAS_PTX and S.key_bits < 16 and left.shape[0] < 64 and left.shape[1] >= 32:
+        left = tl.reshape(left, [left.shape[0], left.shape[1] // 32, 2, 4, 2, 2])
+        rows = tl.reshape(rows, [left.shape[1], 2, 4, 2, 2, rows.shape[1]])
+        left = tl.reshape(tl.permute(left, (0, 1, 4, 3, 2, 5)), [left.shape[0], 32 * left.shape[1]])
+        rows = tl.reshape(tl.permute(rows, (0, 3, 2, 1, 4, 5)), [left.shape[1], rows.shape[5]])
+    return multiply(left, rows, sums)
+
+
+@triton.jit
 def pin(number):
     """The same number. The assembler sees that a warp agrees on it, and nothing that depends on it is hoisted."""
     if HAS_PTX:
@@ -105,14 +120,14 @@ def score_run(tile, query, centres, pool, pages, run, head, S: tl.constexpr, MAS
     for_keys, for_values = query if len(query) else load_queries(tile, S)
     scores = tl.zeros([for_keys[0].shape[0], keys[0].shape[1]], tl.float32)
     for i in tl.static_range(len(keys)):
-        scores = multiply(for_keys[i], keys[i], scores)
+        scores = multiply_rows(for_keys[i], keys[i], scores, S)
     if S.key_bits < 16:
         scores = tl.fma(scores, level_sizes(load_headers(pool, pages, 0, S, True), S.key_bits)[None, :], centres)
     values = ()
     if S.halves == 2:
         values, of_values = load_values(pool, pages, run, head, S, MASKED, IS_GENERAL), tl.zeros_like(scores)
         for i in tl.static_range(len(values)):
-            of_values = multiply(for_values[i], tl.trans(values[i]), of_values)
+            of_values = multiply_rows(for_values[i], tl.trans(values[i]), of_values, S)
         if S.value_bits < 16:
             sizes = level_sizes(load_headers(pool, pages, 1, S, True), S.value_bits)
             scores = tl.fma(of_values, sizes[None, :], scores)

@@ -12,7 +12,15 @@ import triton
 import triton.language as tl
 
 from kvtide.backends.torch import batch
-from kvtide.backends.torch.kernels.attention.scoring import FLOOR, centre_scores, load_queries, multiply, pin, score_run
+from kvtide.backends.torch.kernels.attention.scoring import (
+    FLOOR,
+    centre_scores,
+    load_queries,
+    multiply,
+    multiply_rows,
+    pin,
+    score_run,
+)
 from kvtide.backends.torch.kernels.paging import (
     ANCHORS,
     PAGE_ROWS,
@@ -129,11 +137,11 @@ def _absorb(joined, span, work, query, centres, pages, run, S: tl.constexpr, MAS
             piece = tl.trans(keys[i])
             if MASKED and S.key_bits == 16:
                 piece = tl.where(is_read(rows, head)[:, None], piece, tl.zeros_like(piece))
-            pieces += (multiply(_weigh(shares, pool, pages, 0, S), piece, span[2][i] * decay),)
+            pieces += (multiply_rows(_weigh(shares, pool, pages, 0, S), piece, span[2][i] * decay, S),)
     else:
         values = load_values(pool, pages, run, head, S, MASKED, centres is None)
     for i in tl.static_range(len(S.pieces[1])):
-        pieces += (multiply(_weigh(shares, pool, pages, 1, S), values[i], span[2][len(pieces)] * decay),)
+        pieces += (multiply_rows(_weigh(shares, pool, pages, 1, S), values[i], span[2][len(pieces)] * decay, S),)
     return joined, (peak, total, pieces)
 
 
