@@ -12,28 +12,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from kvtide import LLM, SamplingParams, __version__
-from kvtide.cli.main import main
 from kvtide.models.config import ModelConfig
 from kvtide.server import run
 from kvtide.settings import ServerSettings, flag
 from kvtide.support import host
 
 KVTIDE = [sys.executable, "-m", "kvtide"]
-
-
-@pytest.fixture
-def kvtide(monkeypatch, capsys):
-    """Runs the command line in this process, and returns its status, output and errors."""
-
-    def kvtide(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kvtide", *map(str, arguments)])
-        monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as end:
-            main()
-        return end.value.code, *capsys.readouterr()
-
-    return kvtide
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
-"""Reads the words after `kvtide serve` as vLLM's parser does, which takes more forms than Typer's."""
+"""Reads the words after `kvtide serve` and `kvtide run-batch` as vLLM's parser does, which takes more forms than Typer's."""
 
 import re
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_origin
 
@@ -23,12 +23,15 @@ _LISTS = ("served_model_name", "api_key")
 class LaunchLine:
     flags: dict[str, Any] = field(default_factory=dict)  # by name, known or not
     rest: list[str] = field(default_factory=list)  # MODEL and --help
+    own: list[str] = field(default_factory=list)  # the command's options that are no settings, with their values
 
 
 class ServeCommand(TopicalHelp):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        line = read_launch_line(args)
-        rest = super().parse_args(ctx, line.rest)
+        line = read_launch_line(args, [word for each in self.params if each.name not in _TAKES for word in each.opts])
+        rest = super().parse_args(ctx, [*line.own, *line.rest])
+        for name in line.flags.keys() & (_FIELDS.keys() - ctx.params.keys()):
+            line.flags[name] = KvtideError(f"{flag(name)} is only for `kvtide serve`; leave it out")
         ctx.params.update(line.flags)
         return rest
 
@@ -36,12 +39,13 @@ class ServeCommand(TopicalHelp):
         try:
             return super().invoke(ctx)
         except KvtideError as error:
-            if ctx.params.keys() - _TAKES.keys():  # an unknown or malformed flag has a status of its own
+            # An unknown or malformed flag has a status of its own.
+            if ctx.params.keys() - _TAKES.keys() - {each.name for each in self.params}:
                 ctx.fail(str(error))
             raise
 
 
-def read_launch_line(arguments: Sequence[str]) -> LaunchLine:
+def read_launch_line(arguments: Sequence[str], own: Collection[str] = ()) -> LaunchLine:
     line, words = LaunchLine(), deque(arguments)
     has_model_flag = any(word.partition("=")[0] == "--model" for word in arguments)
     while words:
@@ -49,6 +53,9 @@ def read_launch_line(arguments: Sequence[str]) -> LaunchLine:
         if word == "--":
             line.rest += [word, *words]
             break
+        if word.partition("=")[0].replace("_", "-") in own:
+            line.own += [word, words.popleft()] if words and "=" not in word else [word]
+            continue
         if not _is_flag(word) or word.partition("=")[0] in ("-h", "--help"):
             line.rest.append("--help" if _is_flag(word) else word)
             continue

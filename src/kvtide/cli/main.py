@@ -16,6 +16,7 @@ from kvtide.cli.lab.train_dms import train_dms
 from kvtide.cli.lab.tune import tune
 from kvtide.cli.launch_line import ServeCommand
 from kvtide.cli.options import TopicalHelp
+from kvtide.cli.run_batch import run_batch
 from kvtide.cli.serve import serve
 from kvtide.support.errors import KvtideError
 
@@ -31,6 +32,7 @@ app = typer.Typer(
     },
 )
 app.command(cls=ServeCommand)(serve)
+app.command(cls=ServeCommand)(run_batch)
 for command in (generate, chat, bench, evaluate, tune, calibrate, train_dms):
     app.command("eval" if command is evaluate else None, cls=TopicalHelp)(command)
 app.add_typer(cache, name="cache")

@@ -63,6 +63,10 @@ class Job:
     def of_turn(cls, turn: Turn, wire: Wire, streamed: bool) -> Self:
         return cls([turn.request], wire, streamed, turn.constraint, turn)
 
+    def check_grammar(self) -> None:
+        if (grammar := self.requests[0].grammar) and grammar.failure:
+            raise grammar.failure
+
 
 class Reply(Response):
     def __init__(self, bridge: Bridge, journal: Journal, intake: Intake, workers: FairExecutor, job: Job) -> None:
@@ -149,8 +153,7 @@ class Reply(Response):
 
     async def _take(self, generation: Generation) -> dict[int, Delta]:
         deltas = await generation.take()
-        if (grammar := self._job.requests[0].grammar) and grammar.failure:
-            raise grammar.failure
+        self._job.check_grammar()
         if self._said is not None:
             self._said += deltas.values()
         return deltas

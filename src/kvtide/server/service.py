@@ -181,18 +181,23 @@ class Service:
             prepared.cancel()
             hang_up.cancel()
 
+    async def constrain(self, job: Job) -> None:
+        """Refuse a job beyond the limits, and give its requests their grammar."""
+        within_limits(job.requests, self.settings, job.streamed, job.constraint)
+        grammar = await asyncio.wrap_future(self.intake.compile(job.constraint)) if job.constraint else None
+        for request in job.requests:
+            request.grammar = grammar
+
     async def answer(self, http: HttpRequest, translate: Translate[Job]) -> Response:
         arrival_time = time.monotonic()
         try:
             job = await self.read(http, translate)
-            within_limits(job.requests, self.settings, job.streamed, job.constraint)
-            grammar = await asyncio.wrap_future(self.intake.compile(job.constraint)) if job.constraint else None
+            await self.constrain(job)
         except (InvalidRequestError, ClientDisconnect) as error:
             self.journal.refuse(http.scope, error)
             raise
         for request in job.requests:
             request.arrival_time = arrival_time  # the latencies include tokenizing
-            request.grammar = grammar
         return Reply(self.bridge, self.journal, self.intake, self._writers, job)
 
 
