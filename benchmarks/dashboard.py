@@ -30,7 +30,7 @@ from kvtide.engine.core import Engine
 from kvtide.models.checkpoints.hub import locate
 from kvtide.models.config import ModelConfig
 from kvtide.runtime import load
-from kvtide.server.run import Server, bind, url_of
+from kvtide.server.run import Listener, Server, bind, url_of
 from kvtide.settings import ServerSettings
 from testkit.chromium import launch
 
@@ -60,8 +60,8 @@ def serving(settings: ServerSettings) -> Iterator[str]:
     made: Future[Server] = Future()
 
     async def run() -> None:
-        made.set_result(Server(runtime, settings))
-        await made.result().run_on(sock)
+        made.set_result(Server(runtime, settings, await Listener.on(sock, settings)))
+        await made.result().run()
 
     with bind("127.0.0.1", 0) as sock, closing(load(settings)) as runtime:
         fill(runtime.engine)
@@ -70,7 +70,7 @@ def serving(settings: ServerSettings) -> Iterator[str]:
         try:
             yield url_of(sock)
         finally:
-            made.result().handle_exit(signal.SIGTERM, None)
+            made.result().listener.handle_exit(signal.SIGTERM, None)
             thread.join()
 
 

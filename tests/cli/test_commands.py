@@ -24,7 +24,7 @@ KVTIDE = [sys.executable, "-m", "kvtide"]
 def served(monkeypatch):
     """`kvtide serve` stops where it would begin to answer, and leaves its settings here."""
     served = []
-    monkeypatch.setattr(run, "serve", lambda runtime, settings, sock: served.append(settings))
+    monkeypatch.setattr(run, "serve", lambda runtime, settings, starting: served.append(settings))
     return served
 
 

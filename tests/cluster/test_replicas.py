@@ -97,7 +97,7 @@ def test_the_sdks_work_through_the_gateway(cluster):
 
 def test_keys_and_limits_hold_at_the_gateway(cluster):
     assert cluster.fetch(COMPLETIONS, {"prompt": "a"}, key="wrong").status == 401
-    assert cluster.fetch("/health", key="wrong").status == 200
+    assert [cluster.fetch(path, key="wrong").status for path in ("/health", "/ready")] == [200, 200]
     refused = cluster.fetch(COMPLETIONS, {"prompt": "a", "n": 129})
     assert (refused.status, json.loads(refused.data)["error"]["param"]) == (400, "n")
 

@@ -7,6 +7,7 @@ import pytest
 from kvtide.kv.offload.transfers.connector import MAX_RETRY_SECONDS
 from kvtide.kv.offload.transfers.cost_model import STALL_SECONDS
 from kvtide.kv.offload.transfers.writer import RECHECK_SECONDS
+from kvtide.kv.table import CacheOptions
 from kvtide.kv.tiers.base import Item
 from tests.engine.fake import Client, ask, text
 from tests.kv.rig import SECONDS_PER_TOKEN, Rig, Store, stored
@@ -195,3 +196,30 @@ def test_blocks_that_come_back_from_a_tier_are_not_thrashing():
         rig.ask(text(128, seed))
     assert rig.counts()["loaded"] > 16
     assert rig.cache.thrash.num_recomputed == 0
+
+
+def test_a_clean_stop_stores_what_an_outage_left_in_the_pool_alone():
+    store = Store()
+    rig = Rig(store, num_blocks=24)
+    store.failing = {"contains"}
+    for prompt in (text(200, 2), DOCUMENT, OTHER):
+        rig.ask(prompt)
+    rig.ask(text(200, 3), kv_cache=CacheOptions(store=False))  # it takes blocks that were offered
+    store.failing = set()
+    assert not len(store)
+    rig.engine.close()
+    assert [Rig(store).ask(prompt) for prompt in (OTHER, text(200, 3))] == [8 * 32, 0]
+    for prompt in (text(200, 2), DOCUMENT):
+        Rig(store).ask(prompt)  # whatever it finds gives the right answer
+
+
+def test_a_stop_that_is_cut_short_has_stored_the_prefix_that_is_used_most():
+    store = Store()
+    rig = Rig(store)
+    rig.held = {"kvtide-store"}
+    for seed in range(1, 5):
+        rig.ask(text(200, seed))
+        rig.ask(DOCUMENT)
+    store.after["put"] = lambda _: len(store) >= 8 and store.failing.add("put")
+    rig.engine.close()
+    assert len(store) == 8 and Rig(store).ask(DOCUMENT) == 8 * 32

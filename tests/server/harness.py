@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvtide.backends.base import Finished
 from kvtide.runtime import load
-from kvtide.server.run import Server, bind, url_of
+from kvtide.server.run import Listener, Server, bind, url_of
 from kvtide.settings import ServerSettings
 
 MODEL = "tiny"
@@ -92,7 +92,7 @@ class Running:
         self.tokenizer = runtime.tokenizer
         self.address = sock.getsockname()
         self.url = url_of(sock)
-        self.ended = ended  # a future: what `run_on` returned or raised
+        self.ended = ended  # a future: what `run` returned or raised
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", **sdk_options(openai))
 
     def complete(self, prompt="The tide", **fields):
@@ -144,10 +144,10 @@ class Running:
         return values
 
     def fail_replies(self, error):
-        self.server._loop.call_soon_threadsafe(self.server.bridge.fail, error)
+        self.server.listener._loop.call_soon_threadsafe(self.server.bridge.fail, error)
 
     def signal(self):
-        self.server.handle_exit(signal.SIGTERM, None)
+        self.server.listener.handle_exit(signal.SIGTERM, None)
 
 
 def events(data):
@@ -174,9 +174,9 @@ def serving(model, **settings):
     made, ended = Future(), Future()
 
     async def run():
-        server = Server(runtime, settings)
+        server = Server(runtime, settings, await Listener.on(sock, settings))
         made.set_result(server)
-        await server.run_on(sock)
+        await server.run()
 
     def run_thread():
         try:

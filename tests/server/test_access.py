@@ -29,7 +29,7 @@ def test_the_sdk_sees_an_authentication_error(locked):
         locked.complete()
 
 
-@pytest.mark.parametrize("path", ["/health", "/version", "/metrics"])
+@pytest.mark.parametrize("path", ["/health", "/ready", "/version", "/metrics"])
 def test_probes_need_no_key(locked, path):
     assert locked.fetch(path).status == 200
 

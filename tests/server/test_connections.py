@@ -23,7 +23,7 @@ LONG = {"prompt": "The tide", "max_tokens": 1000, "ignore_eos": True}
 
 def leave(server, connection):
     """Hang up, and return once the server's side of the request has ended."""
-    tasks = server.server.server_state.tasks
+    tasks = server.server.listener.server_state.tasks
     num_tasks = len(tasks)
     connection.close()
     wait_until(lambda: len(tasks) < num_tasks)
@@ -48,7 +48,7 @@ def test_an_offer_to_upgrade_is_declined_and_the_request_served_with_its_body(se
 
 def start_and_hold(server, body, num_steps):
     """Send a request to an idle server, and return its connection while the step after `num_steps` is held."""
-    wait_until(lambda: not server.server.server_state.tasks)
+    wait_until(lambda: not server.server.listener.server_state.tasks)
     server.backend.allow(num_steps)
     connection = server.send(COMPLETIONS, body)
     wait_until(server.backend.is_holding)
@@ -129,7 +129,7 @@ def start_lagging(server, max_tokens):
     body = {"prompt": "a", "n": 16, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 20, "stream": True}
     connection = start_and_hold(server, body, 0)
     port = connection.sock.getsockname()[1]
-    (transport,) = (one.transport for one in server.server.server_state.connections if one.client[1] == port)
+    (transport,) = (one.transport for one in server.server.listener.server_state.connections if one.client[1] == port)
     transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     server.backend.allow()
     wait_until(lambda: server.runtime.engine.pause == math.inf and transport.get_protocol().flow.write_paused)
@@ -187,7 +187,7 @@ def test_a_connection_serves_one_request_after_another(server):
             connection.request("POST", COMPLETIONS, json.dumps({"prompt": "a", "max_tokens": 2, "stream": stream}))
         assert events(connection.getresponse().read())
         assert connection.sock is sock
-    assert server.server.config.timeout_keep_alive > 15
+    assert server.server.listener.config.timeout_keep_alive > 15
 
 
 def test_a_fault_in_mid_stream_reaches_the_client_and_frees_the_blocks(shared_server, monkeypatch, caplog):

@@ -1,16 +1,20 @@
 """Starting, stopping and dying."""
 
+import json
 import re
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 
 import openai
 import pytest
+from starlette.responses import Response
 
 from kvtide.server import run
+from kvtide.settings import ServerSettings
 from kvtide.support.errors import EngineDeadError, KvtideError
 from tests.server.harness import COMPLETIONS, PATIENCE, serving, wait_until
 
@@ -55,6 +59,43 @@ def test_a_signal_lets_running_requests_finish_and_admits_no_more(tiny_model):
             assert [*stream][-1].choices[0].finish_reason == "length"
         assert server.ended.result(PATIENCE) is None
         assert not server.server.bridge.thread._thread.is_alive()
+
+
+@pytest.mark.parametrize("loads", [True, False])
+def test_ready_fails_while_the_model_loads_and_other_requests_wait_for_it(loads):
+    def ask(path):
+        connection = HTTPConnection(*sock.getsockname(), timeout=PATIENCE)
+        connection.request("GET", path)
+        return closing(connection)
+
+    async def answer(listener):
+        async def app(*call):
+            await Response("loaded")(*call)
+            listener.handle_exit(signal.SIGINT, None)
+
+        await listener.answer_with(app, print)
+
+    settings = ServerSettings(model="unused", root_path="/llm")
+    with run.bind("127.0.0.1", 0) as sock, ask("/v1/models") as early:
+        with suppress(MemoryError), run.listening(settings, sock) as starting:
+            for path in ("/ready", "/llm/ready"):
+                with ask(path) as probe:
+                    reply = probe.getresponse()
+                    assert (reply.status, json.load(reply)["error"]["message"]) == (503, "the server is starting")
+            if not loads:
+                raise MemoryError
+            starting.run(answer)
+        assert (b"loaded" if loads else b"the server did not start") in early.getresponse().read()
+
+
+def test_a_server_that_is_probed_fails_ready_before_it_stops_taking_requests(tiny_model, monkeypatch):
+    monkeypatch.setattr(run, "NOTICE_SECONDS", 10 * PATIENCE)
+    with serving(tiny_model, shutdown_timeout=86400) as server:
+        assert server.fetch("/ready").status == 200
+        server.signal()
+        wait_until(lambda: server.fetch("/ready").status == 503)
+        replies = server.fetch("/health"), server.fetch(COMPLETIONS, {"prompt": "a"})
+        assert [(reply.status, reply.getheader("connection")) for reply in replies] == [(200, "close")] * 2
 
 
 @pytest.mark.parametrize(("num_signals", "timeout"), [(2, None), (1, 0)])

@@ -28,15 +28,19 @@ def serve(settings: ServerSettings) -> None:
     from kvtide.server import run
 
     # A busy port should not be found out after a long download.
-    with run.bind(settings.host, settings.port) as sock, hub_access(settings.download_dir, settings.hf_token):
+    with (
+        run.bind(settings.host, settings.port) as sock,
+        run.listening(settings, sock) as starting,
+        hub_access(settings.download_dir, settings.hf_token),
+    ):
         if settings.replicas or settings.ray_address:
             from kvtide.cluster.launch import serve_replicas
 
-            serve_replicas(settings.reported(), sock)
+            serve_replicas(settings.reported(), sock.getsockname()[1], starting)
             return
         with closing(load(settings)) as runtime:
             _print_plan(runtime)
-            run.serve(runtime, settings, sock)
+            run.serve(runtime, settings, starting)
 
 
 def _print_plan(runtime: "Runtime") -> None:

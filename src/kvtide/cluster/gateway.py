@@ -85,7 +85,7 @@ class Gateway:
             answers = await self._ask(call, None, needs_all=call.method == "POST")
             failed = next((answer for answer in answers if answer.head.status != 200), None)
             await relay.send_whole(failed or answers[0]._replace(body=merge(answers)))
-        elif call.path == "/health":
+        elif call.path in ("/health", "/ready"):
             await relay.send_whole(min(await self._ask(call, None), key=lambda answer: answer.head.status))
         elif call.path.startswith("/v1/cache") and (call.method == "GET" or b"replica=" in call.query):
             await relay.send_whole(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
 
 
-def serve_replicas(settings: ServerSettings, sock: socket.socket) -> None:
+def serve_replicas(settings: ServerSettings, port: int, starting: run.Starting) -> None:
     connect.check(settings)
     if not settings.ray_address:
         hub.locate(settings.model, settings.revision)  # one download, with its progress in view
@@ -30,10 +30,11 @@ def serve_replicas(settings: ServerSettings, sock: socket.socket) -> None:
         threads, has_gpu = connect.threads_for_each(settings, nodes), connect.uses_gpus(settings, nodes)
         run.say(f"Starting replicas: {settings.replicas or 1}, each with {threads} CPU{' and a GPU' * has_gpu}")
         application = replicas(settings.model_copy(update={"threads": threads}), has_gpu=has_gpu)
-        name = f"kvtide-{socket.gethostname()}-{sock.getsockname()[1]}"
+        name = f"kvtide-{socket.gethostname()}-{port}"
         with _deployed(application, name, is_private=not settings.ray_address) as handle:
             gateway = Gateway(handle, settings)
-            run.listen(lambda: run.Listener(guard(gateway, settings), settings, gateway.fail), settings, sock)
+            run.calm_collector()
+            starting.run(lambda listener: listener.answer_with(guard(gateway, settings), gateway.fail))
 
 
 @contextmanager

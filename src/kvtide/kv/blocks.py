@@ -302,7 +302,7 @@ class BlockManager:
 
     def close(self) -> None:
         if self.tiers:
-            self.tiers.close()
+            self.tiers.close(self.policy.ranked())
 
     def check(self, tables: Iterable[BlockTable], others: Iterable[int] = ()) -> None:
         """Prove that every block is accounted for, given all admitted tables and all other references."""

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
@@ -144,6 +145,18 @@ class EvictionPolicy:
         self.num_evicted += num_blocks
         return victims
 
+    def ranked(self) -> list[int]:
+        """The cached blocks, those that promise most first, but each after the blocks that it follows."""
+        now, ranked = self._clock(), dict[int, None]()
+        for one in sorted(self._by_block.values(), key=partial(self._promise, now), reverse=True):
+            cached: _Cached | None = one
+            chain = []
+            while cached and cached.block not in ranked:
+                chain.append(cached.block)
+                cached = self._by_key.get(cached.parent)
+            ranked |= dict.fromkeys(reversed(chain))
+        return list(ranked)
+
     def expected_return(self, key: bytes) -> Forecast | None:
         """When a released key, cached or not, will be asked for. None if it is in use, forgotten or not expected."""
         return self.history.forecast(key, self._clock())
@@ -159,7 +172,10 @@ class EvictionPolicy:
 
     def _find_victim(self, donors: list[_Tenant], now: float) -> tuple[float, _Cached]:
         ends = (tails[end] for donor in donors for tails in donor.tails.values() if tails for end in (0, -1))
-        return min((self.history.density(end.release, now) * end.weight, end) for end in ends)
+        return min(self._promise(now, end) for end in ends)
+
+    def _promise(self, now: float, cached: _Cached) -> tuple[float, _Cached]:
+        return self.history.density(cached.release, now) * cached.weight, cached
 
     def _find_donors(self, tenant: str) -> tuple[list[_Tenant], int]:
         """Whose blocks may make room for `tenant`, and how many each of them keeps."""

@@ -187,10 +187,13 @@ class Offloader:
         """Delete a tenant's records from each tier, and count them."""
         return [writer.call(partial(writer.erase, tenant)) for writer in self.writers]
 
-    def close(self) -> None:
-        """Finish the queued writes, for at most FLUSH_SECONDS."""
+    def close(self, blocks: Sequence[int]) -> None:
+        """Store those of the pool's `blocks` that a tier may lack, in this order, for at most FLUSH_SECONDS."""
         for table in list(self._loads):
             self.cancel(table)
+        for writer in self.writers:
+            if writer.connector.tier.is_durable:
+                writer.flush(blocks)
         deadline = time.monotonic() + FLUSH_SECONDS
         for reader, writer in zip(self.readers, self.writers, strict=True):
             if not writer.workers.close(deadline - time.monotonic()):

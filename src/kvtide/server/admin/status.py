@@ -11,6 +11,7 @@ from kvtide.server.service import Service
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
 
+    @router.api_route("/ready", methods=["GET", "HEAD"])  # `Readiness` answers while the server starts or drains
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         service.bridge.check_health()

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvtide.server.http.errors import describe
 from kvtide.support.errors import InvalidRequestError
 
-_OPEN_PATHS = frozenset({"/health", "/version", "/metrics"})  # probes and scrapers carry no key
+_OPEN_PATHS = frozenset({"/health", "/ready", "/version", "/metrics"})  # probes and scrapers carry no key
 
 
 class Authenticate:

@@ -54,6 +54,10 @@ class Breaker:
     def allows_calls(self) -> bool:
         return self._clock() >= self._retry_at
 
+    def allow_one_try(self) -> None:
+        with self._lock:
+            self._retry_at = -math.inf
+
     @contextmanager
     def guard(self, *, is_light: bool = False) -> Iterator[None]:
         """Record how the calls within end, and swallow their error.

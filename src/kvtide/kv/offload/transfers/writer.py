@@ -53,6 +53,7 @@ class Writer:
         self._lock = threading.Lock()
         self._clock = connector.cost.clock
         self._pending: dict[int, Write] = {}  # by pool block, while they need it
+        self._offered: dict[int, tuple[bytes, Piece, int]] = {}  # by pool block, for `flush`
         self._seen_at: dict[int, float] = {}  # when the tier last had each pool block
         self._queue: dict[Write, None] = {}
         self._touches: deque[tuple[bytes, Sequence[bytes]]] = deque(maxlen=_MAX_TOUCHES)
@@ -89,9 +90,22 @@ class Writer:
         """Have the tier hold this published block."""
         if block not in self._pending and self._clock() - self._seen_at.get(block, -math.inf) >= RECHECK_SECONDS:
             with self._lock:
+                self._offered[block] = tenant, piece, uses
                 write = Write(tenant, piece, uses, block=block)
                 if self._enqueue(write):
                     self._pending[block] = write
+
+    def flush(self, blocks: Sequence[int]) -> None:
+        """Before all else, store those of these that wait, or that a failure may have kept from the tier."""
+        self.connector.writes.allow_one_try()
+        with self._lock:
+            for block in self._offered.keys() - self._pending.keys() - self._seen_at.keys():
+                self._pending[block] = write = Write(*self._offered[block], block=block)
+                self._queue[write] = None
+            writes = (self._pending[block] for block in blocks if block in self._pending)
+            self._queue = dict.fromkeys(write for write in writes if write in self._queue) | self._queue
+            if self._queue:
+                self._start()
 
     def forward(self, tenant: bytes, piece: Piece, payload: Bytes) -> None:
         with self._lock:
@@ -112,6 +126,7 @@ class Writer:
     def let_go(self, block: int) -> None:
         """The pool is about to reuse this block."""
         with self._lock:
+            self._offered.pop(block, None)
             self._seen_at.pop(block, None)
             if write := self._pending.pop(block, None):
                 write.block = None
@@ -131,6 +146,7 @@ class Writer:
             for write in writes:
                 del self._queue[write]
             self._finish(writes, is_stored=False)
+            self._offered = {block: offer for block, offer in self._offered.items() if offer[0] != tenant}
         keys = [entry.key for entry in self.connector.tier.entries() if entry.key.tenant == tenant]
         for start in range(0, len(keys), 1000):
             self.connector.tier.delete(keys[start : start + 1000])
