@@ -16,6 +16,8 @@ from kvtide.models.config import ModelConfig
 from kvtide.server import run
 from kvtide.settings import ServerSettings, flag
 from kvtide.support import host
+from tests.server.harness import serving
+from tests.tiny import PROSE
 
 KVTIDE = [sys.executable, "-m", "kvtide"]
 
@@ -221,3 +223,36 @@ def test_one_message_lists_all_that_stands_in_the_way(kvtide, tmp_path, more, st
     for part in (f"{3 + status} things", "line 1: middleware", "-size 2", "--lora-modules", "merge the", "--port must"):
         assert part in message
     assert ("did you mean '--enforce-eager'" in message) == (status == 2)
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("", "must be a JSON object"),
+        (" {}", "at least one tenant"),
+        (" [hunter2]", "must be a JSON object"),
+        ("\n  a: []", "give each a key"),
+        ("\n  a: hunter2\n  b:", "not empty"),
+        ("\n  a: [hunter2, 0123]", "in quotes"),
+        ("\n  a: hunter2\n  b: [' hunter2']", "the same key"),
+    ],
+)
+def test_tenants_that_would_leave_the_server_open_or_mixed_stop_the_start(kvtide, tmp_path, lines, cause):
+    (tmp_path / "kvtide.yaml").write_text(f"tenants:{lines}")
+    outcome = kvtide("serve", "unused", "--config", tmp_path / "kvtide.yaml")
+    assert_one_line(outcome, f"line 1: tenants .*{cause}")
+    assert "hunter2" not in outcome[2]
+
+
+@pytest.mark.parametrize("flags", ["--role system", "--role user", "--role user --system-prompt rules.txt"])
+def test_a_warmed_file_is_cached_when_a_chat_sends_it(kvtide, tiny_model, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    text, rules = PROSE[:900], PROSE[900:1100]
+    (tmp_path / "manual.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "rules.txt").write_bytes(rules.encode())
+    system, user = (text, "Why?") if flags == "--role system" else (rules * ("rules" in flags), f"{text} Why?")
+    with serving(tiny_model) as server:
+        assert kvtide("cache", "warm", "manual.json", "--url", server.url, *flags.split())[0] == 0
+        chat = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": user}]
+        usage = server.chat(chat).usage
+    assert usage.prompt_tokens_details.cached_tokens > usage.prompt_tokens - 64 > 128

@@ -46,3 +46,17 @@ def test_tenants_share_no_cached_block_and_the_engine_sees_no_key(locked, monkey
     assert [cached("first-key"), cached("second-key"), cached("first-key")] == [0, 0, 64]
     assert len(tenants) == 3
     assert not any("-key" in tenant for tenant in tenants)
+
+
+def test_a_named_tenant_keeps_its_cache_when_its_key_changes(tiny_model, tmp_path, patient):
+    def cached(server, key):
+        reply = server.client.with_options(api_key=key).completions.create(model="tiny", prompt=[7] * 65, max_tokens=1)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    settings = {"kv_tier": [tmp_path], "kv_warming": False}
+    with serving(tiny_model, tenants={"help": ["old", "spare"]}, **settings) as server:
+        server.refusal(COMPLETIONS, {"prompt": "a"}, 401, {"x-api-key": "help"})
+        assert [cached(server, key) for key in ("old", "spare")] == [0, 64]
+    with serving(tiny_model, tenants={"help": "new", "search": "old"}, api_key=["help", "new"], **settings) as server:
+        assert [cached(server, key) for key in ("new", "old", "help")] == [64, 0, 0]
+        assert server.runtime.settings.num_tenants == 3

@@ -94,9 +94,25 @@ def warm(
     timeout: Annotated[
         int, typer.Option(metavar="SECONDS", min=1, help="For each document; the server works on it only when idle.")
     ] = 3600,
+    role: Annotated[
+        str | None, typer.Option(metavar="system|user", help="Each file is the text of such a message in a chat.")
+    ] = None,
+    system_prompt: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="With --role user, the system message that comes first.")
+    ] = None,
 ) -> None:
     """Have a running server cache known documents."""
-    documents = [document for file in files for document in _read_documents(file)]
+    if role not in (None, "system", "user"):
+        raise KvtideError(f"--role must be system or user, not {role!r}")
+    if system_prompt and role != "user":
+        raise KvtideError("--system-prompt goes before a user's message; add --role user")
+    if role:
+        before = [{"role": "system", "content": _read(system_prompt)}] if system_prompt else []
+        after = [{"role": "user", "content": "?"}] * (role == "system")  # some templates fold it into the first turn
+        chats = {file: [*before, {"role": role, "content": _read(file)}, *after] for file in files}
+        documents: list[tuple[str, Body]] = [(str(file), {"messages": chat}) for file, chat in chats.items()]
+    else:
+        documents = [document for file in files for document in _read_documents(file)]
     endpoint, num_refused = Endpoint(url, api_key, timeout), 0
     for origin, body in documents:
         try:
@@ -149,11 +165,15 @@ def _find_damage(tier: "Tier") -> tuple[int, list["Key"]]:
     return num_checked, damaged
 
 
+def _read(file: Path) -> str:
+    if not (text := read_text(file)).strip():
+        raise KvtideError(f"{file} is empty")
+    return text
+
+
 def _read_documents(file: Path) -> Iterator[tuple[str, Body]]:
     """Each request body, and where it came from."""
-    text = read_text(file)
-    if not text.strip():
-        raise KvtideError(f"{file} is empty")
+    text = _read(file)
     if file.suffix.lower() not in _JSON_SUFFIXES and not _BODY_START.match(text):
         yield str(file), {"prompt": text}
         return

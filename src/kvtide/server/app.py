@@ -28,7 +28,7 @@ def create_app(service: Service) -> ASGIApp:
 
 def guard(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
     """Plain ASGI middleware only: BaseHTTPMiddleware hides disconnects, and sends each token through a queue."""
-    app = Authenticate(app, settings.api_key)
+    app = Authenticate(app, settings.tenant_names)
     # Outside the keys: a browser's preflight carries none, and it must be able to read a 401.
     if settings.allowed_origins:
         app = CORSMiddleware(

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Self
@@ -64,7 +64,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 @contextmanager
 def listening(settings: ServerSettings, sock: socket.socket) -> Iterator["Starting"]:
-    warn_if_open(sock.getsockname()[0], settings.api_key)
+    warn_if_open(sock.getsockname()[0], settings.tenant_names)
     with suppress(ValueError, OSError):  # a full queue needs more connections than the usual soft limit allows
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -107,7 +107,7 @@ def calm_collector() -> None:
     gc.set_threshold(_YOUNG_OBJECTS)
 
 
-def warn_if_open(address: str, keys: Sequence[str]) -> None:
+def warn_if_open(address: str, keys: Collection[str]) -> None:
     if not keys and not ipaddress.ip_address(address).is_loopback:
         say(f"Warning: listening on {address} without --api-key; anyone who can reach this machine can use the server")
 

@@ -29,6 +29,7 @@ from kvtide.settings.values import (
     RootPath,
     Share,
     Size,
+    Tenants,
     Text,
     Texts,
     from_text,
@@ -203,6 +204,8 @@ class ServerSettings(Settings):
     """The port to listen on; 0 for any free one."""
     api_key: Texts = Field(default=[], repr=False)
     """Require this key. Repeats; each key is a tenant. By default, VLLM_API_KEY."""
+    tenants: Tenants = Field(default={}, repr=False)
+    """Names, each with its key or a list of keys. A named tenant keeps its cache when its keys change."""
     served_model_name: Texts = []
     """The name that clients use for the model, in place of MODEL. Repeats."""
     request_log: Annotated[Literal["text", "json", "off"], from_text(str.lower)] = "text"
@@ -251,3 +254,13 @@ class ServerSettings(Settings):
     """The deepest nesting in a request body."""
     max_json_values: Count = 2**20
     """The most values in a request body, each token id being one."""
+
+    @property
+    def tenant_names(self) -> dict[str, str | None]:
+        """By API key. None for a key that is a tenant of its own."""
+        named = {key: name for name, own in self.tenants.items() for key in own}
+        return {**dict.fromkeys(self.api_key), **named}
+
+    @property
+    def num_tenants(self) -> int:
+        return len(self.tenants) + sum(name is None for name in self.tenant_names.values())

@@ -71,6 +71,19 @@ def _check_read_budget(rows: int) -> int:
     return rows
 
 
+def _read_tenants(given: object) -> dict[str, list[str]]:
+    """No error quotes a value, since any may be a key."""
+    tenants = {name: own if isinstance(own, list) else [own] for name, own in read_object(given).items()}
+    if not tenants or not all(tenants.values()):
+        raise ValueError("must name at least one tenant, and give each a key")
+    if not all(isinstance(text, str) and text.strip() for name, own in tenants.items() for text in (name, *own)):
+        raise ValueError("must hold names and keys as text that is not empty; put numbers in quotes")
+    tenants = {name: [*dict.fromkeys(map(str.strip, own))] for name, own in tenants.items()}
+    if len({key for own in tenants.values() for key in own}) < sum(map(len, tenants.values())):
+        raise ValueError("must not give two tenants the same key")
+    return tenants
+
+
 def _read_root_path(path: str) -> str:
     return f"/{path.strip('/')}".rstrip("/")
 
@@ -93,6 +106,7 @@ KVCacheDtype = Annotated[Literal["auto", "int8", "k8v4", "int4"], from_text(str.
 Quantization = Annotated[Literal["int8", "int4", "w8a8"], from_text(str.lower)]
 Hosts = Annotated[Texts, AfterValidator(_read_hosts)]
 Overrides = Annotated[Json, AfterValidator(_read_overrides)]
+Tenants = Annotated[dict[str, list[str]], BeforeValidator(_read_tenants)]
 RootPath = Annotated[str, AfterValidator(_read_root_path)]
 # vLLM's `hf_token=True` asks for the saved token, which is the default.
 HubToken = Annotated[Text | None, BeforeValidator(lambda value: value if read_switch(value) is None else None)]

@@ -68,7 +68,7 @@ def write_document(app: FastAPI, service: Service) -> dict[str, Any]:
             if path in _GENERATING:
                 operation["responses"]["200"]["content"]["text/event-stream"] = {}
     document["components"] = {"schemas": schemas, "securitySchemes": _KEYS}
-    if service.settings.api_key:
+    if service.settings.num_tenants:
         document["security"] = [{name: []} for name in _KEYS]
     return document
 

@@ -35,7 +35,7 @@ def routes(service: Service) -> APIRouter:
     @router.api_route("/", methods=["GET", "HEAD"])
     async def page() -> Response:
         # Said in the page, so that it need not provoke a 401 to find out.
-        needs_key = b"true" if service.settings.api_key else b"false"
+        needs_key = b"true" if service.settings.num_tenants else b"false"
         html = assets["index.html"].read_bytes().replace(b"NEEDS_KEY", needs_key)
         return Response(html, headers=_HEADERS, media_type=_TYPES[".html"])
 

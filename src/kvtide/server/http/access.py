@@ -25,7 +25,7 @@ class CheckSource:
         short = machine.partition(".")[0]
         self._hosts = {"localhost", machine, short, f"{short}.local", settings.host.lower(), *settings.allowed_hosts}
         # Elsewhere a server has names that it cannot know, and with a key a page gains nothing by reaching it.
-        self._checks_host = not settings.api_key and not _is_wildcard(settings.host)
+        self._checks_host = not settings.num_tenants and not _is_wildcard(settings.host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -57,7 +57,7 @@ class CheckSource:
 
 def is_trusted(http: Request, settings: ServerSettings) -> bool:
     """Whether the caller may delete from tiers, and see requests that may be others'."""
-    return bool(settings.api_key or http.state.is_local)
+    return bool(settings.num_tenants or http.state.is_local)
 
 
 def _is_wildcard(host: str) -> bool:

@@ -1,9 +1,9 @@
-"""API keys. Each key is a tenant, whose cached blocks no other can find."""
+"""API keys. Each belongs to a tenant, whose cached blocks no other can find."""
 
 import hashlib
 import hmac
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -16,9 +16,9 @@ _OPEN_PATHS = frozenset({"/health", "/ready", "/version", "/metrics"})  # probes
 class Authenticate:
     """Sets `request.state.tenant`. It guards every path that is not listed as open, so a new route starts closed."""
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, names: Mapping[str, str | None]) -> None:
         self._app = app
-        self._tenants = [_tenant_of(os.fsencode(key)) for key in keys]
+        self._tenants = {_digest(os.fsencode(key)): name for key, name in names.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tenant = self._identify(scope) if self._tenants and not _is_open(scope["path"]) else ""
@@ -35,10 +35,11 @@ class Authenticate:
         headers = dict(scope["headers"])
         scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
         for key in (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")):
-            offered = _tenant_of(key.strip())
+            offered = _digest(key.strip())
             # Digests of equal length, and all of them: the time taken tells nothing about any key.
-            if sum(hmac.compare_digest(offered, tenant) for tenant in self._tenants):
-                return offered
+            if sum(hmac.compare_digest(offered, known) for known in self._tenants):
+                name = self._tenants[offered]
+                return offered if name is None else _digest(os.fsencode(name), b"named tenant")
         return None
 
 
@@ -47,5 +48,6 @@ def _is_open(path: str) -> bool:
     return path in _OPEN_PATHS or path == "/" or path.startswith("/dashboard/")
 
 
-def _tenant_of(key: bytes) -> str:
-    return hashlib.sha256(b"kvtide tenant\0" + key).hexdigest()
+def _digest(text: bytes, kind: bytes = b"tenant") -> str:
+    """Stored blocks are found by it. The kind keeps a name from standing for a key that is spelled the same."""
+    return hashlib.sha256(b"kvtide %b\0%b" % (kind, text)).hexdigest()

@@ -22,7 +22,7 @@ _TIER_TRAFFIC = (
 
 
 def has_several_tenants(service: Service) -> bool:
-    return len(set(service.settings.api_key)) > 1
+    return service.settings.num_tenants > 1
 
 
 async def report_cache(service: Service, patience: float = USAGE_SECONDS) -> dict[str, Any]:
