@@ -16,7 +16,7 @@ from kvtide import LLM, SamplingParams
 from kvtide.engine.core import Engine
 from kvtide.models.config import ModelConfig
 
-CHAT = [{"role": "user", "content": "What makes the tides\u2028of the Bay of Fundy – and why?"}]
+CHAT = [{"role": "user", "content": "What makes the tides\u2028of the Bay of Fundy, café?"}]
 
 
 def call(custom_id, url="/v1/completions", **body):
@@ -25,7 +25,9 @@ def call(custom_id, url="/v1/completions", **body):
 
 
 def write(*lines):
-    Path("in.jsonl").write_bytes(b"".join((each if isinstance(each, bytes) else each.encode()) + b"\n" for each in lines))
+    Path("in.jsonl").write_bytes(
+        b"".join((each if isinstance(each, bytes) else each.encode()) + b"\n" for each in lines)
+    )
 
 
 def rows():

@@ -213,12 +213,14 @@ def test_a_clean_stop_stores_what_an_outage_left_in_the_pool_alone():
         Rig(store).ask(prompt)  # whatever it finds gives the right answer
 
 
-def test_a_stop_that_is_cut_short_has_stored_the_prefix_that_is_used_most():
+def test_a_stop_that_is_cut_short_has_stored_the_prefix_in_use_before_stale_ones():
     store = Store()
     rig = Rig(store)
     rig.held = {"kvtide-store"}
     for seed in range(1, 5):
         rig.ask(text(200, seed))
+    rig.now += 86_400
+    for _ in range(3):
         rig.ask(DOCUMENT)
     store.after["put"] = lambda _: len(store) >= 8 and store.failing.add("put")
     rig.engine.close()

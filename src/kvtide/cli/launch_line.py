@@ -1,4 +1,4 @@
-"""Reads the words after `kvtide serve` and `kvtide run-batch` as vLLM's parser does, which takes more forms than Typer's."""
+"""Reads the words after `serve` and `run-batch` as vLLM's parser does, which takes more forms than Typer's."""
 
 import re
 from collections import deque

@@ -142,7 +142,10 @@ class _Batch:
 
     def _failure(self, line: Line, problem: Problem) -> bytes:
         summary, failure = self._summary, (line.number, problem.message)
-        summary.num_failed, summary.first_failure = summary.num_failed + 1, min(summary.first_failure or failure, failure)
+        summary.num_failed, summary.first_failure = (
+            summary.num_failed + 1,
+            min(summary.first_failure or failure, failure),
+        )
         return error_row(line, problem)
 
     def _parse(self, text: bytes) -> dict[str, Any]:
@@ -153,6 +156,6 @@ class _Batch:
 
 
 def _progress(name: str, spool: Spool) -> tqdm:
-    """The time left goes by the whole run's rate, since the first request on each prefix is far slower than the rest."""
+    """The time left goes by the whole run's rate: the first request on a prefix is far slower than the rest."""
     log = {} if sys.stderr.isatty() else {"mininterval": _LOG_SECONDS, "bar_format": "{l_bar}{r_bar}\n"}
     return tqdm(desc=name, initial=spool.num_rows, total=spool.num_lines, unit="line", smoothing=0, **log)
