@@ -37,6 +37,7 @@ _FIXED = {"max_waiting_requests": 2**31, "max_stored_response_bytes": 0}
 _KEY_BYTES = 4  # of each block's key. A collision costs only some hits
 _QUEUED = 8  # lines beyond the engine's seats, so that none is empty while the next is prepared
 _LOG_SECONDS = 30  # between reports of progress, where no terminal shows them
+_LOG_LINE = "{desc}: {n:,} of {total:,} lines in {elapsed}, and {remaining} to go\n"
 
 
 @dataclass
@@ -157,5 +158,5 @@ class _Batch:
 
 def _progress(name: str, spool: Spool) -> tqdm:
     """The time left goes by the whole run's rate: the first request on a prefix is far slower than the rest."""
-    log = {} if sys.stderr.isatty() else {"mininterval": _LOG_SECONDS, "bar_format": "{l_bar}{r_bar}\n"}
+    log = {} if sys.stderr.isatty() else {"mininterval": _LOG_SECONDS, "bar_format": _LOG_LINE}
     return tqdm(desc=name, initial=spool.num_rows, total=spool.num_lines, unit="line", smoothing=0, **log)
