@@ -143,10 +143,8 @@ class _Batch:
 
     def _failure(self, line: Line, problem: Problem) -> bytes:
         summary, failure = self._summary, (line.number, problem.message)
-        summary.num_failed, summary.first_failure = (
-            summary.num_failed + 1,
-            min(summary.first_failure or failure, failure),
-        )
+        summary.num_failed += 1
+        summary.first_failure = min(summary.first_failure or failure, failure)
         return error_row(line, problem)
 
     def _parse(self, text: bytes) -> dict[str, Any]:
