@@ -52,7 +52,7 @@ def replicas(settings: ServerSettings, *, has_gpu: bool) -> serve.Application:
     own_threads = None if has_gpu or settings.backend == "reference" else threads
     # Keys stop at the gateway. A replica gets as many stand-ins, since their number decides what it may show.
     stand_ins = [f"key {number}" for number in range(settings.num_tenants)]
-    without_secrets = {"api_key": stand_ins, "tenants": {}, "hf_token": None}
+    without_secrets: dict[str, object] = {"api_key": stand_ins, "tenants": {}, "hf_token": None}
     return deployment.bind(settings.model_copy(update={"threads": own_threads, **without_secrets}))
 
 

@@ -6,7 +6,7 @@ import os
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import orjson
 
@@ -50,8 +50,8 @@ class Output:
         finally:
             draft.unlink(missing_ok=True)
 
-    def _open(self, path: Path, mode: str) -> BinaryIO:
-        file: BinaryIO = self._files.enter_context(path.open(mode))  # type: ignore[arg-type]  # the mode is binary
+    def _open(self, path: Path, mode: str) -> IO[bytes]:
+        file = self._files.enter_context(path.open(mode))
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
