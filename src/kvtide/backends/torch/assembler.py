@@ -1,7 +1,7 @@
 """Triton's tools: a C compiler for its launchers, and the ptxas that turns its output into machine code.
 
-Before CUDA 13.3, ptxas miscompiles products on Hopper's tensor cores, into illegal accesses or wrong sums: see
-triton-lang/triton issue 11366 and pull request 11781. Triton 3.6 and 3.7 use 12.8 there.
+Before CUDA 13.3, ptxas miscompiles products on Hopper's tensor cores, into illegal accesses or wrong sums.
+Triton 3.6 and 3.7 use 12.8 there.
 """
 
 from importlib.metadata import distributions
