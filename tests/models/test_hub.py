@@ -394,9 +394,19 @@ def test_a_missing_gguf_file_is_not_asked_of_the_hub(hub, tmp_path, monkeypatch)
         locate("tiny.gguf")
 
 
-@pytest.mark.parametrize(("model", "message"), [("absent/tiny.gguf", "there is no file"), ("own:Q8_0", "is a folder")])
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("absent/tiny.gguf", "there is no file"),
+        ("own:Q8_0", "is a folder"),
+        ("own", r"no model, only what goes with one \(mmproj-F16.gguf\)"),
+        ("link.gguf", "is a link to gone.gguf"),
+    ],
+)
 def test_a_slip_in_a_local_path_is_named(tmp_path, monkeypatch, model, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own").mkdir()
+    (tmp_path / "own/mmproj-F16.gguf").touch()
+    (tmp_path / "link.gguf").symlink_to("gone.gguf")
     with pytest.raises(KvtideError, match=message):
         locate(model)

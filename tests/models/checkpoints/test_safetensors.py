@@ -64,6 +64,15 @@ def test_a_damaged_file_is_named(tmp_path, damage):
         Checkpoint(tmp_path)
 
 
+def test_two_matrices_of_zeros_at_the_end_are_a_stopped_download_and_one_is_not(tmp_path):
+    zeros = np.zeros((300, 300), np.float32)
+    save_file({"a": A, "b": zeros, "c": zeros[0]}, tmp_path / SINGLE_FILE)
+    assert not Checkpoint(tmp_path).tensor("b", zeros.shape).any()
+    save_file({"a": A, "b": zeros, "c": zeros}, tmp_path / SINGLE_FILE)
+    with pytest.raises(KvtideError, match="it ends in zeros"):
+        Checkpoint(tmp_path)
+
+
 def test_a_clone_without_git_lfs_is_recognised(tmp_path):
     (tmp_path / SINGLE_FILE).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n")
     with pytest.raises(KvtideError, match="git lfs pull"):

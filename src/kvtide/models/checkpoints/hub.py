@@ -42,6 +42,8 @@ def locate(model: str, revision: str | None = None) -> Path:
         return _find_in(path)
     if os.path.isfile(path):  # noqa: PTH113
         return read_gguf(path).path
+    if os.path.islink(path):  # noqa: PTH114
+        raise KvtideError(f"{path} is a link to {path.readlink()}, where no model is; mend it, or give another path")
     repository, _, wanted = model.partition(":")
     if repository.lower().endswith(".gguf") and not wanted:  # a few repositories have such a name
         raise KvtideError(f"there is no file {model!r}; check the path, or for a repository add :QUANTIZATION")
@@ -73,7 +75,12 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _find_in(folder: Path) -> Path:
-    if _has_safetensors(names := _names_in(folder)) or not (found := find_models(names)):
+    if _has_safetensors(names := _names_in(folder)):
+        return folder
+    if not (found := find_models(names)):
+        others = [name for name in names if name.lower().endswith(".gguf")]
+        if others and "config.json" not in names:
+            raise KvtideError(f"{folder} has no model, only what goes with one ({listed(others)}); download the model")
         return folder
     if len(found) > 1:
         raise KvtideError(f"{folder} has {len(found)} GGUF models; give the path of one of {listed(found)}")

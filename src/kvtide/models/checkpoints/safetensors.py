@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from kvtide.models.checkpoints.damage import LFS_POINTER, fetch_again
+from kvtide.models.checkpoints.damage import LFS_POINTER, check_filled, damaged, fetch_again
 from kvtide.models.checkpoints.quantized.methods import take_weights
 from kvtide.models.checkpoints.quantized.module import Method
 from kvtide.models.checkpoints.stored import FLOAT_TYPES, Entry, FileFloats
@@ -87,7 +87,7 @@ def _read_header(path: Path) -> dict[str, Entry]:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             data_start = file.tell()
     except SafetensorError as error:
-        raise KvtideError(f"{path} is damaged or incomplete ({error}); {fetch_again(path)}") from error
+        raise damaged(path, error) from error
     except OSError as error:
         raise KvtideError(f"cannot read {path}: {error.strerror or error}; check its permissions") from error
     header.pop("__metadata__", None)
@@ -95,4 +95,5 @@ def _read_header(path: Path) -> dict[str, Entry]:
     for name, info in header.items():
         start, end = info["data_offsets"]
         entries[name] = Entry(path, data_start + start, end - start, info["dtype"], tuple(info["shape"]))
+    check_filled(path, entries.values())
     return entries

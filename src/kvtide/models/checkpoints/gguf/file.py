@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvtide.models.checkpoints import ggml
-from kvtide.models.checkpoints.damage import LFS_POINTER, fetch_again
+from kvtide.models.checkpoints.damage import LFS_POINTER, check_filled, damaged, fetch_again
 from kvtide.models.checkpoints.gguf.names import part_names
 from kvtide.support.errors import KvtideError
 
@@ -102,7 +102,7 @@ def _read_parts(paths: tuple[Path, ...], _states: object) -> GgufFile:
     for index, part in enumerate(parts):
         number, count = part.metadata.get("split.no", 0), part.metadata.get("split.count", 0)
         if type(number) is not int or type(count) is not int:
-            raise _damaged(part.path, "its part has no number")
+            raise damaged(part.path, "its part has no number")
         if (number, count or 1) != (index, len(parts)):
             name = f"NAME-{number + 1:05}-of-{count:05}.gguf" if count > 1 else "NAME.gguf"
             raise KvtideError(
@@ -120,6 +120,8 @@ def _read_part(path: Path) -> GgufFile:
         start = file.read(len(LFS_POINTER))
         if start == LFS_POINTER:
             raise KvtideError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
+        if not start:
+            raise damaged(path, "it is empty")
         if not start.startswith(b"GGUF"):
             if path.suffix.lower() == ".gguf":
                 raise KvtideError(f"{path} is not a GGUF file, despite its name; {fetch_again(path)}")
@@ -128,17 +130,14 @@ def _read_part(path: Path) -> GgufFile:
             try:
                 part, size = _Parser(path, data).parse(), len(data)
             except EOFError:
-                raise _damaged(path, "its header runs past its end") from None
+                raise damaged(path, "its header runs past its end") from None
     spans = sorted((tensor.offset, tensor.offset + tensor.nbytes) for tensor in part.tensors.values())
     if any(end > following for (_, end), (following, _) in pairwise(spans)):
-        raise _damaged(path, "its tensors overlap")
+        raise damaged(path, "its tensors overlap")
     if spans and spans[-1][1] > size:
-        raise _damaged(path, f"it has {size:,} bytes of {spans[-1][1]:,}")
+        raise damaged(path, f"it has {size:,} bytes of {spans[-1][1]:,}")
+    check_filled(path, part.tensors.values())
     return part
-
-
-def _damaged(path: Path, cause: str) -> KvtideError:
-    return KvtideError(f"{path} is damaged or incomplete ({cause}); {fetch_again(path)}")
 
 
 class _Parser:
@@ -162,7 +161,7 @@ class _Parser:
             tensors[name] = self._tensor(name)
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-            raise _damaged(self._path, "its alignment is no power of two")
+            raise damaged(self._path, "its alignment is no power of two")
         start = self._at + -self._at % alignment
         tensors = {name: tensor._replace(offset=start + tensor.offset) for name, tensor in tensors.items()}
         return GgufFile((self._path,), metadata, tensors)
@@ -170,7 +169,7 @@ class _Parser:
     def _tensor(self, name: str) -> StoredTensor:
         """With its offset from the start of the data."""
         if (num_axes := self._number("I")) > 4:
-            raise _damaged(self._path, f"{name} has {num_axes} axes")
+            raise damaged(self._path, f"{name} has {num_axes} axes")
         sizes = [self._number("Q") for _ in range(num_axes)] or [1]
         if not (kind := ggml.TYPES.get(number := self._number("I"))):
             raise KvtideError(
@@ -178,7 +177,7 @@ class _Parser:
                 "choose another quantization of the model, such as Q4_K_M or Q8_0"
             )
         if sizes[0] % kind.block or not all(sizes):
-            raise _damaged(self._path, f"the rows of {name} are not whole blocks of {kind.name}")
+            raise damaged(self._path, f"the rows of {name} are not whole blocks of {kind.name}")
         nbytes = math.prod(sizes) // kind.block * kind.block_bytes
         return StoredTensor(self._path, self._number("Q"), nbytes, kind, tuple(reversed(sizes)))
 
@@ -207,18 +206,18 @@ class _Parser:
 
     def _format(self, kind: int) -> str:
         if kind not in _NUMBERS:  # llama.cpp does not read arrays of arrays either
-            raise _damaged(self._path, f"a value has the type {kind}")
+            raise damaged(self._path, f"a value has the type {kind}")
         return _NUMBERS[kind]
 
     def _name(self, earlier: dict[str, Any]) -> str:
         name = self._string(longest=2**16 - 1)
         if not name.isprintable() or name in earlier:
-            raise _damaged(self._path, f"the name {name[:80]!r} is garbled or repeated")
+            raise damaged(self._path, f"the name {name[:80]!r} is garbled or repeated")
         return name
 
     def _string(self, longest: int = 2**30) -> str:
         if (length := self._count(least_bytes=1)) > longest:
-            raise _damaged(self._path, f"a string has {length:,} bytes")
+            raise damaged(self._path, f"a string has {length:,} bytes")
         return self._take(length).decode("utf-8", "replace")
 
     def _count(self, least_bytes: int) -> int:
