@@ -101,6 +101,8 @@ def test_two_servers_get_the_same_arrivals_at_shares_of_the_first_one_s_capacity
     assert sorted(scripted.sizes) == sorted([(40, 4), (400, 4), (20, 4)] * 5)
     assert all(first.runs[name]["goodput_per_s"] > 0 == run["goodput_per_s"] for name, run in second.runs.items())
     assert "within E2EL 600000 ms" in first.out
+    longer = bench(*replay, "--load-of", "a.json", "--scale", 0.2, save=None)
+    assert longer.status == 1 and "153 tokens in and 4 out, but these have 307 tokens in and 8 out" in longer.err
 
     both = bench("--compare", "a.json", "b.json", "--plot", "both.svg", save=None)
     assert all(words in both.out for words in ("s p99 latency", "(0.00x, -100%)", "differ in --goodput"))

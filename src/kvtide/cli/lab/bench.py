@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
@@ -13,6 +13,9 @@ from typer import Option
 from kvtide.cli.lab.options import say
 from kvtide.settings import flag
 from kvtide.support.errors import KvtideError
+
+if TYPE_CHECKING:
+    from kvtide.lab.bench.results import LoadSummary
 
 _server, _traffic, _prompts, _output = (
     partial(Option, rich_help_panel=topic) for topic in ("Server", "Traces and rates", "Prompts", "Output")
@@ -128,7 +131,7 @@ def bench(
             if trace
             else poisson_arrivals(limit or 100, input_length, output_length, pattern_seed)
         )
-        base = None if load_of is None else _given_capacity(load_of)
+        base, found_with = (None, None) if load_of is None else _given_capacity(load_of)
         suite = open_loop_suite(
             arrivals.as_poisson() if poisson else arrivals,
             Pace(rates=rates, shares=shares, capacity=base, finds_capacity=capacity, time_scale=time_scale),
@@ -136,6 +139,11 @@ def bench(
             max_length=max_length,
             objective=Objective(**limits),
         )
+        if found_with and suite.load and not found_with.resembles(suite.load):
+            raise KvtideError(
+                f"the capacity in {load_of} is for requests of {found_with.lengths}, but these have "
+                f"{suite.load.lengths}; use the same trace, --limit and --scale, or give --load-of {base:.3g}"
+            )
     else:
         suite = named_suite(names or _DEFAULT_WORKLOADS, scale)
     if serve is not None:
@@ -195,13 +203,15 @@ def _goodput_limits(text: str) -> dict[str, float]:
     return limits
 
 
-def _given_capacity(text: str) -> float:
+def _given_capacity(text: str) -> tuple[float, "LoadSummary | None"]:
+    """With the requests that it was measured on, if a file gives it."""
     from kvtide.lab.bench.results import read_result
 
     with suppress(ValueError):
-        return _positive("--load-of", float(text))
-    if capacity := read_result(Path(text)).capacity:
-        return capacity
+        return _positive("--load-of", float(text)), None
+    result = read_result(Path(text))
+    if result.capacity:
+        return result.capacity, result.load
     raise KvtideError(f"{text} holds no capacity; save one with --capacity, in a run where no request fails")
 
 

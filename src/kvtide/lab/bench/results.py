@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from math import isclose
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -88,6 +89,15 @@ class LoadSummary(BaseModel):
     tokens_per_hash_id: int | None
     max_length: int | None
     clipped: int
+
+    @property
+    def lengths(self) -> str:
+        return f"{self.mean_input_length:,.0f} tokens in and {self.mean_output_length:,.0f} out"
+
+    def resembles(self, other: "LoadSummary") -> bool:
+        """Whether a server's capacity for the one is about its capacity for the other."""
+        pairs = (self.mean_input_length, other.mean_input_length), (self.mean_output_length, other.mean_output_length)
+        return all(isclose(*pair, rel_tol=0.1) for pair in pairs)
 
 
 class Result(BaseModel):

@@ -44,10 +44,7 @@ def describe_work(results: Sequence[Result]) -> str:
         return "These results differ in scale or load, so they did not measure the same work"
     if load is None:
         return f"Named workloads, lengths x{scale:g}"
-    text = (
-        f"{printable(load.source)}, lengths x{scale:g}\n{load.requests:,} requests, "
-        f"mean {load.mean_input_length:,.0f} tokens in and {load.mean_output_length:,.0f} out"
-    )
+    text = f"{printable(load.source)}, lengths x{scale:g}\n{load.requests:,} requests, mean {load.lengths}"
     text += f", {load.tokens_per_hash_id} tokens a hash id" if load.tokens_per_hash_id else ""
     text += f", {load.clipped:,} cut to {load.max_length:,} tokens" if load.max_length else ""
     objectives = {str(result.objective) for result in results if any(map(_has_goodput, result.runs))}
