@@ -43,7 +43,8 @@ def run_batch(
     if summary.prompt_tokens:
         report += f" {summary.cached_tokens:,} of this run's {summary.prompt_tokens:,} prompt tokens were cached."
     if summary.first_failure:
-        report += " The others have error rows. The first is line {}: {}".format(*summary.first_failure)
+        report += f" Lines with an error row: {summary.num_failed:,}."
+        report += " The first is line {}: {}".format(*summary.first_failure)
     if not num_answered:
         raise KvtideError(report)
     print(printable(report), file=sys.stderr)

@@ -28,7 +28,7 @@ class Output:
             if not self._take_over(text):
                 raise KvtideError(
                     f"line {number} of {path} is no answer of this model to a line of this input, so the file is left "
-                    "as it is; give another -o, or delete it"
+                    "as it is; give another -o, or delete that line or the file"
                 )
         self.rewrite()
 
