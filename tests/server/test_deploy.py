@@ -1,4 +1,4 @@
-"""The files in deploy/, against Prometheus's own checker and the metrics of a real server."""
+"""The files in deploy/, against Prometheus's own checker, the settings and the metrics of a real server."""
 
 import json
 import re
@@ -12,6 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvtide.backends.torch.devices.monitor import Reading
 from kvtide.server.metrics.gpu import gpu_metrics
+from kvtide.server.run import DRAIN_SECONDS
+from kvtide.settings import ServerSettings
 from tests.server.harness import COMPLETIONS, serving, wait_until
 from tests.services import require
 
@@ -76,6 +78,25 @@ def test_each_of_grafanas_queries_is_valid(tmp_path):
     rules = [{"record": f"query:{number}", "expr": query} for number, query in enumerate(queries)]
     (path := tmp_path / "queries.yml").write_text(yaml.safe_dump({"groups": [{"name": "grafana", "rules": rules}]}))
     assert f"SUCCESS: {len(rules)} rules found" in promtool("check", "rules", path).stdout
+
+
+def test_prometheus_takes_its_config():
+    assert "4 rules found" in promtool("check", "config", ROOT / "deploy/compose/prometheus.yml").stdout
+
+
+@pytest.mark.parametrize(
+    "name", ["Dockerfile", "gpu.Dockerfile", "compose/compose.yaml", "kvtide.service", "kubernetes.yaml"]
+)
+def test_every_variable_that_is_set_is_a_setting(name):
+    """An unknown one would be ignored."""
+    named = set(re.findall(r"KVTIDE_(\w+)", (ROOT / "deploy" / name).read_text())) - {"HOME"}
+    assert named and named <= {setting.upper() for setting in ServerSettings.model_fields}
+
+
+@pytest.mark.parametrize("name", ["compose/compose.yaml", "kvtide.service", "kubernetes.yaml"])
+def test_a_server_is_not_killed_before_it_has_stopped(name):
+    pattern = r"(?:stop_grace_period: |TimeoutStopSec=|terminationGracePeriodSeconds: )(\d+)"
+    assert int(re.search(pattern, (ROOT / "deploy" / name).read_text())[1]) >= DRAIN_SECONDS + 10
 
 
 ALERTS = [  # an alert, its series, and their values each minute when all is well and when it is not
