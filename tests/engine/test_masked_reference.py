@@ -28,7 +28,8 @@ def write_gates(folder, path):
     group = config.groups[0]
     weight = rng.normal(size=(group.num_layers, group.num_kv_heads, config.hidden_size)) / config.hidden_size**0.5
     bias = np.linspace(-1, 1, weight[..., 0].size).reshape(weight.shape[:2])
-    Gates(weight, bias, NUM_RECENT, fingerprint(config, Checkpoint(folder))).write(path)
+    decay = rng.uniform(0, 1, bias.shape)
+    Gates(weight, bias + 4 * decay, NUM_RECENT, fingerprint(config, Checkpoint(folder)), decay=decay).write(path)
     return path
 
 
@@ -101,8 +102,10 @@ def test_a_policy_equals_masked_attention_and_keeps_what_its_rule_says(tiny_mode
     ratings = np.concatenate([(x @ read.weight[layer].T + read.bias[layer]).T for layer, x in enumerate(inputs)])
 
     def score(head, boundary, positions):
-        if name != "snapkv":
-            return 1.0 * positions if name == "window" else ratings[head, positions]
+        if name == "window":
+            return 1.0 * positions
+        if name == "dms":
+            return ratings[head, positions] - read.decay.flat[head] * np.log(boundary - positions)
         drawn = attention[head, boundary - 16 : boundary, positions].sum(axis=1)
         return np.array([drawn[max(NUM_FIRST, row - 3) : row + 4].max(initial=0) for row in range(len(drawn))])
 

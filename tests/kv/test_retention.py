@@ -5,6 +5,7 @@ import pytest
 
 from kvtide.contract.layout import BLOCK_TOKENS, FIRST_ROWS
 from kvtide.kv.retention.base import Schedule
+from kvtide.kv.retention.dms import DMS
 from kvtide.kv.retention.packing import MAX_SHARE, Packing, select
 from tests.engine.fake_heads import POLICIES
 
@@ -16,7 +17,9 @@ EVIDENCE = {
     "not finite": lambda rng, shape: rng.choice([np.nan, np.inf, -np.inf, 1], shape),
 }
 
-each_policy = pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
+FADING = DMS(28, "fading", np.linspace(1, 0, NUM_HEADS, dtype=np.float32))
+
+each_policy = pytest.mark.parametrize("policy", [*POLICIES.values(), FADING], ids=[*POLICIES, "fading"])
 
 
 def stages(schedule, evidence, count=6, num_heads=NUM_HEADS):
@@ -92,9 +95,15 @@ def test_a_packing_survives_as_bytes_and_damage_is_noticed(policy):
     assert again.num_dropped == packing.num_dropped
     assert (again.grid == packing.grid).all()
     assert (again.new_evidence() == packing.new_evidence()).all()
+    assert np.array_equal(again.ages, packing.ages)
     for damaged in (data[:-1], b"\x09" + data[1:], data[:10] + b"\x7f" + data[11:], data[:34] + b"\x7f" + data[35:]):
         with pytest.raises(ValueError, match="packing"):
             Packing.from_bytes(schedule, NUM_HEADS, memoryview(damaged))
+
+
+def test_a_row_keeps_its_age_through_compactions():
+    for packing, _, after in stages(Schedule(FADING, 160), EVIDENCE["even"]):
+        assert packing.ages.tolist() == [packing.num_dropped + 128 - position for rows in after for position in rows]
 
 
 def test_a_head_gets_another_page_for_even_a_few_good_rows():

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from kvtide.lab.dms import attention, training
 from kvtide.lab.dms.distill import Distiller
-from kvtide.lab.dms.fit import Fitter
+from kvtide.lab.dms.fit import Ages, Fitter
 from kvtide.lab.dms.frozen import Cache, FrozenModel, Keeping
 from kvtide.lab.dms.recipe import Recipe
 from kvtide.models.array_ops import ArrayOps
@@ -40,6 +40,11 @@ def after(model, first):
     return cache, span, model.run(cache, span)
 
 
+def no_gates(model, span):
+    shape = *model.config.groups[0].layout.shape[:2], len(span[:: attention.TILE]), span.stop
+    return torch.zeros(shape, requires_grad=True)
+
+
 def found(folder, path=None):
     return find_gates(ModelConfig.read(folder), Checkpoint(folder), path)
 
@@ -52,15 +57,16 @@ def train(kvtide, tiny_model):
 @pytest.mark.parametrize("family", ["qwen2", "ministral3", "granitemoe", "lfm2"])
 def test_the_trained_model_is_the_real_one_with_dropped_rows_masked(tmp_path, family):
     folder = make_checkpoint(tmp_path, family, sliding_window=None)
-    model, first, window = frozen(folder), 20, 8
-    is_kept = torch.from_numpy(np.random.default_rng(1).random(len(TOKENS)) < 0.3)
-    log_keep = torch.where(is_kept, 0.0, -1e9).expand(*model.config.cache.block.shape[:2], -1)
-    log_keep = log_keep.clone().requires_grad_()
-    logprobs = model.rerun(*after(model, first)[:2], Keeping(log_keep, window))
+    model, first = frozen(folder), 20
+    cache, span, _ = after(model, first)
+    is_gated = Ages.within(span, Recipe(window=8), model.device).is_gated
+    is_dropped = is_gated & torch.from_numpy(np.random.default_rng(1).random(is_gated.shape) < 0.7)
+    log_keep = (no_gates(model, span) - 1e9 * is_dropped).detach().requires_grad_()
+    logprobs = model.rerun(cache, span, Keeping(log_keep))
 
     queries, rows = torch.arange(len(TOKENS))[:, None], torch.arange(len(TOKENS))
     plain = log_keep.detach().requires_grad_()
-    masks = torch.where((queries - rows >= window) & (queries >= first), plain[:, :, None], 0.0)
+    masks = torch.where(queries >= first, plain[:, :, (rows - first) // attention.TILE], 0.0)
     masks = masks.masked_fill(rows > queries, -1e9)
     oracle = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
@@ -77,26 +83,26 @@ def test_the_trained_model_is_the_real_one_with_dropped_rows_masked(tmp_path, fa
 
 
 @pytest.mark.parametrize(
-    ("first", "delay", "sliding_window", "has_sinks"),
-    [(0, 1, None, False), (30, 5, None, True), (30, 40, None, False), (9, 2, 3, True), (30, 3, 20, False)],
+    ("first", "sliding_window", "has_sinks"), [(0, None, False), (30, None, True), (9, 3, True), (30, 20, False)]
 )
-def test_attention_in_tiles_has_the_gradients_of_the_plain_one(monkeypatch, first, delay, sliding_window, has_sinks):
-    monkeypatch.setattr(attention, "_QUERIES", 8)
+def test_attention_in_tiles_has_the_gradients_of_the_plain_one(monkeypatch, first, sliding_window, has_sinks):
+    monkeypatch.setattr(attention, "TILE", 8)
     draw, stop = partial(torch.randn, generator=torch.Generator().manual_seed(0)), first + 19
-    shapes = (2, 19, 3, 4), (2, stop, 4), (2, stop, 4), (2, stop)
+    shapes = (2, 19, 3, 4), (2, stop, 4), (2, stop, 4), (2, 3, stop)
     queries, keys, values, log_keep = inputs = [draw(shape, requires_grad=True) for shape in shapes]
-    sinks, effects, given = draw(6) if has_sinks else None, torch.zeros(2, stop), draw(shapes[0])
-    context = attention.Context(keys[:, :first], values[:, :first], sliding_window, sinks, delay, effects)
+    sinks, effects, given = draw(6) if has_sinks else None, torch.zeros(2, 3, stop), draw(shapes[0])
+    context = attention.Context(keys[:, :first], values[:, :first], sliding_window, sinks, effects)
     mixed = attention.attend(queries, keys[:, first:], values[:, first:], log_keep, context)
 
-    age, terms = torch.arange(first, stop)[:, None] - torch.arange(stop), log_keep[:, None].expand(-1, 19, -1)
-    bias = (terms * (age >= delay)).masked_fill((age < 0) | (age >= (sliding_window or stop)), -torch.inf)
+    age, terms = torch.arange(first, stop)[:, None] - torch.arange(stop), log_keep[:, torch.arange(19) // 8]
+    bias = terms.masked_fill((age < 0) | (age >= (sliding_window or stop)), -torch.inf)
     weights = (queries @ keys[:, None].mT + bias[:, :, None]).exp()
     plain = weights @ values[:, None] / (weights.sum(-1, True) + (sinks.exp().view(2, 1, 3, 1) if has_sinks else 0))
     *wanted, by_token = torch.autograd.grad(plain, [*inputs, terms], given)
     wanted[1][:, :first] = wanted[2][:, :first] = 0
     got = mixed, *torch.autograd.grad(mixed, inputs, given), effects
-    torch.testing.assert_close(got, (plain, *wanted, by_token.square().sum(1)), atol=1e-4, rtol=1e-4)
+    by_tile = torch.stack([tile.square().sum(1) for tile in by_token.split(8, 1)], 1)
+    torch.testing.assert_close(got, (plain, *wanted, by_tile), atol=1e-4, rtol=1e-4)
 
 
 def test_only_the_cache_grows_with_the_context(tiny_model):
@@ -112,7 +118,7 @@ def test_only_the_cache_grows_with_the_context(tiny_model):
                 return result
 
         cache, span = Cache(model, (TOKENS * 13)[:context]), range(context - 16, context)
-        keeping = Keeping(torch.zeros(2, 2, context, requires_grad=True), 8)
+        keeping = Keeping(no_gates(model, span))
         with Watch(), torch.autograd.graph.saved_tensors_hooks(lambda x: held.append(x.numel()) or x, lambda x: x):
             model.run(cache, span, keeping).sum().backward()
         return max(sizes), sum(held)
@@ -129,17 +135,17 @@ def test_it_goes_on_from_the_middle_as_the_decoder_does_and_has_the_slopes_of_it
     config, (cache, span, whole) = model.config, after(model, first)
     weights = load_weights(Checkpoint(folder), config, lambda weight, role: weight)
     wanted = torch.from_numpy(decode(ArrayOps(config, TOKENS, np.arange(160)), weights))[first:].log_softmax(-1)
-    log_keep = torch.zeros(*config.groups[0].layout.shape[:2], 160, requires_grad=True)
-    for logprobs in (whole, model.rerun(cache, span, Keeping(log_keep, 8))):
+    log_keep = no_gates(model, span)
+    for logprobs in (whole, model.rerun(cache, span, Keeping(log_keep))):
         torch.testing.assert_close(logprobs, wanted, atol=2e-3, rtol=0)
 
     logprobs[-3:, 7].sum().backward()
     error = 0.01 * log_keep.grad / log_keep.grad.norm()
-    up, down = (model.rerun(cache, span, Keeping(each, 8))[-3:, 7].sum() for each in (error, -error))
+    up, down = (model.rerun(cache, span, Keeping(each))[-3:, 7].sum() for each in (error, -error))
     assert (up - down).item() / 0.02 == pytest.approx(log_keep.grad.norm().item(), rel=0.05)
 
     narrow = FrozenModel(config, Checkpoint(folder), torch.device("cpu"), torch.bfloat16)
-    logprobs = narrow.rerun(*after(narrow, first)[:2], Keeping(log_keep, 8))
+    logprobs = narrow.rerun(*after(narrow, first)[:2], Keeping(log_keep))
     logprobs.sum().backward()
     assert (logprobs - wanted).abs().median() < 0.2
     assert log_keep.grad.isfinite().all()
@@ -147,29 +153,28 @@ def test_it_goes_on_from_the_middle_as_the_decoder_does_and_has_the_slopes_of_it
 
 @pytest.mark.parametrize("most", [80, 27])
 def test_the_fit_and_then_distillation_each_choose_better_rows(tiny_model, most):
-    model, recipe = frozen(tiny_model), Recipe(context=160, span=most, window=8, ratio=3, steps=25, learning_rate=0.1)
-    cache, span, whole = after(model, 80)
+    model, recipe = frozen(tiny_model), Recipe(context=160, span=most, window=8, ratio=2, steps=45, learning_rate=0.1)
 
-    def divergence(scores):
-        log_keep = torch.where(scores > scores[..., :152].quantile(0.7), 0.0, -1e9)
-        logprobs = model.rerun(cache, span, Keeping(log_keep, 8))
-        return (whole.exp() * (whole - logprobs)).sum(1).mean().item()
-
-    def exported():
-        gates = distiller.export("", {})
-        scores = [
-            (x.numpy() @ gates.weight[layer].T + gates.bias[layer]).T for layer, x in enumerate(cache.gate_inputs)
-        ]
-        return divergence(torch.from_numpy(np.stack(scores)))
+    def divergence(gates):
+        cache, total = Cache(model, TOKENS), 0
+        weight, bias, decay = map(torch.from_numpy, (gates.weight, gates.bias, gates.decay))
+        for span in recipe.spans:
+            whole, (logs, is_gated) = model.run(cache, span), Ages.within(span, recipe, model.device)
+            scores = (weight @ cache.gate_inputs[:, : span.stop].mT + bias[..., None])[:, :, None]
+            scores = scores - decay[..., None, None] * (logs + np.log(recipe.typical_age))
+            is_dropped = is_gated & (scores < scores[..., is_gated].quantile(0.7))
+            total += (whole.exp() * (whole - model.rerun(cache, span, Keeping(-1e9 * is_dropped)))).sum().item()
+        return total
 
     fitter = Fitter(model, recipe)
     fitter.add(TOKENS)
     distiller = Distiller(model, fitter.solve(), recipe)
-    chance, fitted = divergence(torch.rand(2, 2, 160, generator=torch.Generator().manual_seed(0))), exported()
+    gates = distiller.export("", {})
+    chance, fitted = divergence(replace(gates, weight=gates.weight[..., ::-1].copy())), divergence(gates)
     for index in range(recipe.steps):
         distiller.step(index, TOKENS)
     assert fitted < 0.95 * chance
-    assert exported() < 0.9 * fitted
+    assert divergence(distiller.export("", {})) < 0.9 * fitted
 
 
 def test_trained_gates_are_found_with_their_recipe_and_serve(train, kvtide, tiny_model, tmp_path):
@@ -205,11 +210,12 @@ def test_gates_serve_the_layers_that_keep_every_row_at_the_served_context(tmp_pa
     folder = make_checkpoint(tmp_path, "qwen2", use_sliding_window=True, sliding_window=64, max_window_layers=1)
     config, checkpoint, path = ModelConfig.read(folder), Checkpoint(folder), tmp_path / "gates"
     short, weight = replace(config, served_positions=64), np.arange(140, dtype=np.float32).reshape(2, 1, 70)
-    both = Gates(weight, weight[..., 0], 8, fingerprint(config, checkpoint))
+    both = Gates(weight, weight[..., 0], 8, fingerprint(config, checkpoint), decay=-weight[..., 0])
     both.write(path)
     for served, count in ((short, 2), (config, 1)):
         gates = find_gates(served, checkpoint, path)
         assert (gates.weight.tolist(), gates.digest) == (weight[:count].tolist(), both.digest)
+        assert (gates.decay == -gates.bias).all()
     replace(gates, origin=None).write(path)
     assert len(find_gates(config, checkpoint, path).bias) == 1
     with pytest.raises(KvtideError, match="no gates for the layers with a window of 64 tokens; raise --max-model-len"):
@@ -235,6 +241,22 @@ def test_a_stopped_run_resumes_and_ends_as_an_unbroken_one(train, monkeypatch):
         assert said.count(once) == 1
     first, second = (Gates.read(training.Path(f"{name}.safetensors")) for name in ("unbroken", "resumed"))
     np.testing.assert_allclose(second.weight, first.weight, rtol=5e-3, atol=1e-4)
+
+
+def test_a_run_that_was_stopped_without_a_decay_resumes(train, monkeypatch):
+    write = training.Progress.write
+
+    def interrupted(progress, stage, tensors):
+        write(progress, stage, {name: tensor for name, tensor in tensors.items() if "decay" not in name})
+        if stage == "state":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "_CHECKPOINT_SECONDS", 0)
+        patch.setattr(training.Progress, "write", interrupted)
+        assert train().status == 130
+    finished = train()
+    assert (finished.status, "Resuming after step 1" in finished.err) == (0, True)
 
 
 def test_a_span_names_a_run_only_if_it_divides_the_examples(train, monkeypatch):

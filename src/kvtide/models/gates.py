@@ -2,11 +2,12 @@
 
 Each layer of the cache's first group has one linear gate for each KV head. A token's score there is
 
-    weight[layer, head] @ norm(x, mixer_gain) + bias[layer, head]
+    weight[layer, head] @ norm(x, mixer_gain) + bias[layer, head] - decay[layer, head] * ln(age)
 
-on the same normalized input as the layer's queries, keys and values. A higher score is worth keeping. Unlike the
-paper's, these gates are trained at many ratios at once, and all layers and heads share one scale. So one file serves
-any budget: of the rows older than `window`, over all layers and heads together, the lowest scores are dropped.
+on the same normalized input as the layer's queries, keys and values. The newest row's age is 1. A higher score is worth
+keeping. Unlike the paper's, these gates are trained at many ratios at once, and all layers and heads share one scale.
+So one file serves any budget: of the rows older than `window`, over all layers and heads together, the lowest scores
+are dropped. Version 1 has no decay.
 """
 
 import json
@@ -28,7 +29,6 @@ from kvtide.support.artifacts import Artifact, default_path
 from kvtide.support.errors import KvtideError
 
 KIND = "gates"
-VERSION = 1
 _SHIPPED = Path(__file__).parent / "shipped_gates"
 
 
@@ -39,6 +39,7 @@ class Gates:
     window: int  # the delay: a token sees at least this many of the last rows, its own included
     model: str  # `fingerprint` of the model
     notes: Mapping[str, str] = field(default_factory=dict)  # how they were trained
+    decay: Floats | None = None  # [layers, KV heads]
     origin: str | None = None  # the digest of the file, if these are only some of its layers
 
     @cached_property
@@ -48,16 +49,18 @@ class Gates:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        artifact = Artifact.read(path, KIND, VERSION)
+        artifact = Artifact.read(path, KIND, 1, 2)
         try:
             weight, bias, window = (artifact.tensors[name].astype(np.float32) for name in ("weight", "bias", "window"))
+            decay = artifact.tensors["decay"].astype(np.float32) if artifact.version > 1 else None
         except KeyError as error:
             raise KvtideError(f"{path} lacks the tensor {error}; train the gates again") from error
-        shaped = weight.ndim == 3 and bias.shape == weight.shape[:2] and window.shape == (1,)
-        finite = all(tensor.size and np.isfinite(tensor).all() for tensor in (weight, bias, window))
+        by_head = [bias] if decay is None else [bias, decay]
+        shaped = weight.ndim == 3 and {each.shape for each in by_head} == {weight.shape[:2]} and window.shape == (1,)
+        finite = all(tensor.size and np.isfinite(tensor).all() for tensor in (weight, window, *by_head))
         if not (shaped and finite and window[0] >= 1):
             raise KvtideError(f"{path} holds tensors of the wrong shape or range; train the gates again")
-        return cls(weight, bias, int(window[0]), artifact.model, artifact.notes)
+        return cls(weight, bias, int(window[0]), artifact.model, artifact.notes, decay)
 
     def write(self, path: Path) -> None:
         self._artifact().write(path)
@@ -68,7 +71,9 @@ class Gates:
             "bias": self.bias.astype(np.float32),
             "window": np.array([self.window], np.int32),
         }
-        return Artifact(KIND, VERSION, self.model, tensors, self.notes)
+        if self.decay is not None:
+            tensors["decay"] = self.decay.astype(np.float32)
+        return Artifact(KIND, 1 if self.decay is None else 2, self.model, tensors, self.notes)
 
 
 def fingerprint(config: ModelConfig, checkpoint: Checkpoint) -> str:
@@ -112,7 +117,8 @@ def find_gates(config: ModelConfig, checkpoint: Checkpoint, path: Path | None = 
             "above that, or train gates with a --context within it"
         )
     own = [layers.index(layer) for layer in served.layers]
-    return replace(gates, weight=gates.weight[own], bias=gates.bias[own], origin=gates.digest)
+    decay = None if gates.decay is None else gates.decay[own]
+    return replace(gates, weight=gates.weight[own], bias=gates.bias[own], decay=decay, origin=gates.digest)
 
 
 def _first_groups(config: ModelConfig) -> list[AttentionGroup]:

@@ -67,4 +67,4 @@ def _find_dms(settings: Settings, config: ModelConfig, checkpoint: Checkpoint) -
         return None, "the model's gates cannot be read; start with --kv-retention dms to see why"
     if gates is None:
         return None, "the model has no gates; train them with `kvtide train-dms MODEL`, or name them with --kv-gates"
-    return gates, DMS(gates.window, gates.digest)
+    return gates, DMS(gates.window, gates.digest, gates.decay)

@@ -20,11 +20,9 @@ def train_dms(
     ratio: Annotated[
         float, Option(metavar="R", help="Keep one row in R. The gates also serve from half of R to twice R.")
     ] = Recipe.ratio,
-    texts: Annotated[
-        list[Path] | None, Option("--text", metavar="FILE", help="Text for one example in four. Repeats.")
-    ] = None,
+    texts: Annotated[list[Path] | None, Option("--text", metavar="FILE", help="Text to train on. Repeats.")] = None,
     documents: Annotated[
-        int, Option(metavar="N", min=0, help="Documents that the model writes for the others; 0 for --text alone.")
+        int, Option(metavar="N", min=0, help="Documents that the model writes to train on; 0 for --text alone.")
     ] = Recipe.documents,
     context: Annotated[int, Option(metavar="N", min=1, help="Tokens in an example.")] = Recipe.context,
     span: Annotated[

@@ -22,6 +22,7 @@ class Retention(Protocol):
     evidence: Evidence
     recent: int  # this many of a head's last rows always stay
     slides: bool  # it keeps no old row but the first few, so a sequence may outgrow the model's trained length
+    decay: Floats | None  # [heads]: a row's score falls by this, times the log of its age
 
     def score(self, evidence: Floats) -> Floats:
         """[heads, rows], oldest row first and padded with zeros, to the same. All heads share one scale."""

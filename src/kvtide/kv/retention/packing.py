@@ -46,6 +46,7 @@ class Packing:
     counts: Ints  # [heads] packed pages
     pages: Ints  # those of each head in turn
     gates: Floats | None = None  # of their rows, if the policy reads them
+    ages: Ints | None = None  # likewise: at the boundary that packed them, where the newest row's is 1
 
     @classmethod
     def dense(cls, schedule: Schedule, num_heads: int) -> Self:
@@ -58,20 +59,23 @@ class Packing:
         """Raises ValueError if these are not the bytes of such a packing."""
         num_pages = schedule.num_packed * num_heads
         num_gates = num_pages * BLOCK_TOKENS * (schedule.policy.evidence == "gate")
-        if len(data) != _HEADER.size + 4 * (num_heads + num_pages + num_gates):
+        num_ages = num_pages * BLOCK_TOKENS * (schedule.policy.decay is not None)
+        if len(data) != _HEADER.size + 4 * (num_heads + num_pages + num_gates + num_ages):
             raise ValueError("a packing has the wrong size")
         version, num_dropped = _HEADER.unpack_from(data)
         words = np.frombuffer(bytes(data[_HEADER.size :]), "<i4")
-        counts, pages, gates = np.split(words, [num_heads, num_heads + num_pages])
+        counts, pages, gates, ages = np.split(words, np.cumsum([num_heads, num_pages, num_gates]))
         is_dealt = counts.min() >= least_pages(schedule.policy) and counts.sum() == num_pages
         if version != VERSION or not is_dealt or not np.array_equal(np.sort(pages), np.arange(num_pages)):
             raise ValueError("a packing is damaged")
-        return cls(schedule, num_dropped, counts, pages, gates.view("<f4") if num_gates else None)
+        return cls(
+            schedule, num_dropped, counts, pages, gates.view("<f4") if num_gates else None, ages if num_ages else None
+        )
 
     def to_bytes(self) -> bytes:
-        arrays = [self.counts.astype("<i4"), self.pages.astype("<i4")]
-        gates = b"" if self.gates is None else self.gates.astype("<f4").tobytes()
-        return _HEADER.pack(VERSION, self.num_dropped) + b"".join(map(bytes, arrays)) + gates
+        arrays = (self.counts, "<i4"), (self.pages, "<i4"), (self.gates, "<f4"), (self.ages, "<i4")
+        parts = (array.astype(kind).tobytes() for array, kind in arrays if array is not None)
+        return _HEADER.pack(VERSION, self.num_dropped) + b"".join(parts)
 
     @cached_property
     def surplus(self) -> Ints:
@@ -101,10 +105,10 @@ class Packing:
 
     def new_evidence(self) -> Floats:
         """[heads, rows], with all that is known of the packed rows."""
-        evidence = np.zeros((*self.grid.shape, BLOCK_TOKENS), np.float32)
+        evidence = np.zeros((len(self.grid), self.grid.shape[1] * BLOCK_TOKENS), np.float32)
         if self.gates is not None:
-            evidence[np.arange(self.grid.shape[1]) < self.counts[:, None]] = self.gates.reshape(-1, BLOCK_TOKENS)
-        return evidence.reshape(len(evidence), -1)
+            self._fill_packed(evidence, self.gates)
+        return evidence
 
     def locate(self, pages: Ints, blocks: Longs) -> Longs:
         """The pool's numbers for these pages, given that of each block's first. Those beyond the blocks get any."""
@@ -116,15 +120,32 @@ class Packing:
         """What follows this packing once its table is full, and how to pack the first of `blocks` so."""
         schedule = self.schedule
         is_blind = schedule.policy.evidence == "none" and self.is_dense
-        counts, pages, rows, runs = _select_blindly(schedule, len(self.counts)) if is_blind else self._select(evidence)
+        ages = None if schedule.policy.decay is None else self._ages_at_boundary()
+        chosen = _select_blindly(schedule, len(self.counts)) if is_blind else self._select(evidence, ages)
+        counts, pages, rows, runs = chosen
         gates = evidence.take(rows.ravel()) if schedule.policy.evidence == "gate" else None
         sources, targets = (self.locate(each, blocks).astype(np.int32) for each in (self.grid.ravel(), pages))
-        packing = Packing(schedule, self.num_dropped + schedule.interval, counts, pages, gates)
+        ages = None if ages is None else ages.take(rows.ravel())
+        packing = Packing(schedule, self.num_dropped + schedule.interval, counts, pages, gates, ages)
         return packing, Repacking(sources, rows, targets, runs)
 
-    def _select(self, evidence: Floats) -> _Selection:
-        schedule = self.schedule
-        kept = select(schedule, schedule.policy.score(evidence), self.surplus + schedule.budget)
+    def _fill_packed(self, by_head: Floats | Ints, packed: Floats | Ints) -> None:
+        is_packed = np.arange(self.grid.shape[1]) < self.counts[:, None]
+        by_head.reshape(*self.grid.shape, BLOCK_TOKENS)[is_packed] = packed.reshape(-1, BLOCK_TOKENS)
+
+    def _ages_at_boundary(self) -> Ints:
+        """[heads, rows], as the evidence is."""
+        rows = np.arange(self.grid.shape[1] * BLOCK_TOKENS, dtype=np.int32)
+        ages: Ints = np.maximum((self.surplus + self.schedule.budget)[:, None] - rows, 1)
+        if self.ages is not None:
+            self._fill_packed(ages, self.ages + self.schedule.interval)
+        return ages
+
+    def _select(self, evidence: Floats, ages: Ints | None = None) -> _Selection:
+        schedule, scores = self.schedule, self.schedule.policy.score(evidence)
+        if ages is not None and schedule.policy.decay is not None:
+            scores = scores - schedule.policy.decay[:, None] * np.log(ages, dtype=np.float32)
+        kept = select(schedule, scores, self.surplus + schedule.budget)
         rows = np.flatnonzero(kept).astype(np.int32).reshape(-1, BLOCK_TOKENS)
         counts = np.bincount(rows[:, 0] // kept.shape[1]).astype(np.int32)
 

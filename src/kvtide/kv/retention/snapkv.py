@@ -18,6 +18,7 @@ class SnapKV:
     evidence: Evidence = "attention"
     recent = BLOCK_TOKENS - FIRST_ROWS
     slides = False
+    decay: Floats | None = None
 
     def score(self, evidence: Floats) -> Floats:
         pooled = np.zeros((len(evidence), evidence.shape[1] + 2 * _REACH), evidence.dtype)

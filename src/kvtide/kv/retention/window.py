@@ -14,6 +14,7 @@ class Window:
     evidence: Evidence = "none"
     recent = 1
     slides = True
+    decay: Floats | None = None
 
     def score(self, evidence: Floats) -> Floats:
         return np.broadcast_to(np.arange(evidence.shape[1], dtype=np.float32), evidence.shape)

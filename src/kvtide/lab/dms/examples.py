@@ -3,10 +3,12 @@
 Plain text seldom needs a distant row, so gates trained on it alone drop what a later question is about.
 """
 
+import math
 import random
 import string
 from collections.abc import Sequence
 
+from kvtide.lab.dms.recipe import Recipe
 from kvtide.lab.needles import plant
 from kvtide.lab.prompts import made_up_name
 from kvtide.text.tokenizer import Tokenizer
@@ -35,20 +37,19 @@ _TOKENS_FOR_EACH_FACT = 256  # at least
 class Examples:
     """Example i depends on the seed and i alone, so a resumed run sees what an unbroken one would."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, documents: Sequence[list[int]], text: list[int], context: int, seed: int
-    ) -> None:
-        self._tokenizer, self._documents, self._text = tokenizer, documents, text
-        self._context, self._seed = context, seed
+    def __init__(self, tokenizer: Tokenizer, documents: Sequence[list[int]], text: list[int], recipe: Recipe) -> None:
+        self._tokenizer, self._documents, self._text, self._recipe = tokenizer, documents, text, recipe
 
     def __getitem__(self, index: int) -> list[int]:
-        rng, context = random.Random(f"{self._seed} {index}"), self._context
-        # The model's own documents range wider than most texts, so they make three examples in four.
-        if self._text and (not self._documents or index % 4 == 3):
+        rng, context = random.Random(f"{self._recipe.seed} {index}"), self._recipe.context
+        # The model's own documents range wider than most texts, so they make up to three examples in four.
+        share = min(0.75, len(self._documents) / self._recipe.num_examples) if self._text else 1
+        document = math.ceil(index * share)
+        if document == math.ceil((index + 1) * share):
             start = rng.randint(0, len(self._text) - context)
             tokens = self._tokenizer.encode("") + self._text[start : start + context]
         else:
-            tokens = self._documents[(index - index // 4 if self._text else index) % len(self._documents)]
+            tokens = self._documents[document % len(self._documents)]
         pieces = []
         for _ in range(rng.randint(0, context // _TOKENS_FOR_EACH_FACT)):
             words = {"name": made_up_name(rng), "thing": rng.choice(_THINGS), "value": _value(rng)}

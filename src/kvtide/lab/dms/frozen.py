@@ -31,8 +31,7 @@ _PREFILL_TOKENS = 512
 class Keeping:
     """For the first group's layers, as in `Context`."""
 
-    log_keep: Tensor  # [layers, KV heads, tokens]: added to a row's scores once it has left the window
-    window: int
+    log_keep: Tensor  # [layers, KV heads, a span's tiles, rows up to its end]
     effects: Tensor | None = None  # in the same shape
 
 
@@ -88,6 +87,8 @@ class _TorchOps(ArrayOps):
         super().__init__(model.config, cache.tokens[span.start : span.stop], np.array(span))
         self._model, self._cache, self._keeping, self._stores = model, cache, keeping, stores
         self._span = slice(span.start, span.stop)
+        # Indexing instead would give each layer a gradient as large as that of all.
+        self._log_keep = keeping.log_keep.unbind() if keeping else ()
         self._state, self._next_state = cache.states[span.start], cache.states[span.stop] if stores else {}
         self.turns = [
             (self.constant(cos).to(model.dtype), self.constant(sin).to(model.dtype)) for cos, sin in self.turns
@@ -126,10 +127,9 @@ class _TorchOps(ArrayOps):
             values=cache.rows[place][1, :, : span.start],
             sliding_window=spec.window,
             sinks=None if attention.sinks is None else self.constant(attention.sinks).to(own),
-            delay=keeping.window if keeping else 1,
             effects=keeping.effects[layer] if keeping and keeping.effects is not None else None,
         )
-        log_keep = keeping.log_keep[layer, :, : span.stop].to(own) if keeping else None
+        log_keep = self._log_keep[layer].to(own) if keeping else None
         return attend(queries, own[0], own[1], log_keep, context).transpose(0, 1).flatten(1)
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Array:

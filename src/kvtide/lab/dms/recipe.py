@@ -26,6 +26,15 @@ class Recipe:
         ends = (first + (self.context - first) * index // count for index in range(count + 1))
         return [range(start, stop) for start, stop in pairwise(ends)]
 
+    @property
+    def typical_age(self) -> float:
+        """Of a row that is kept."""
+        return self.context / self.ratio
+
+    @property
+    def num_examples(self) -> int:
+        return self.example_of(self.steps - 1) + 1
+
     def example_of(self, step: int) -> int:
         """Those before the first step's are the fit's."""
         return self.fit_steps + step // len(self.spans)

@@ -93,7 +93,7 @@ def train(job: Job, say: Callable[[str], None]) -> Path:
     progress = Progress([fingerprint, deciding, text])
     say(f"Training on {device} in {str(dtype).removeprefix('torch.')}. If it is stopped, the same command resumes it.")
 
-    examples = Examples(tokenizer, _documents(job, progress, say), text, recipe.context, recipe.seed)
+    examples = Examples(tokenizer, _documents(job, progress, say), text, recipe)
     torch.set_num_threads(job.settings.threads or host.usable_threads())
     _tune_process()
     try:
@@ -116,7 +116,7 @@ def _check(job: Job, config: ModelConfig) -> None:
         raise KvtideError("there is nothing to train on; give --text, or --documents above 0")
     if recipe.context > config.max_positions:
         raise KvtideError(f"--context is {recipe.context:,} but the model's is {config.max_positions:,}; lower it")
-    if recipe.context / recipe.ratio <= recipe.window + NUM_SINKS or recipe.context < 2 * (recipe.window + NUM_SINKS):
+    if recipe.context / recipe.ratio <= recipe.window + NUM_SINKS or recipe.context // 2 <= recipe.window + NUM_SINKS:
         raise KvtideError(
             f"one row in {recipe.ratio:g} of {recipe.context:,} leaves the gates too little beside the {NUM_SINKS} "
             f"first rows and the window of {recipe.window}; raise --context, or lower --ratio or --window"
@@ -155,7 +155,7 @@ def _choose_device(name: str | None) -> tuple[torch.device, torch.dtype]:
 
 def _documents(job: Job, progress: Progress, say: Callable[[str], None]) -> list[list[int]]:
     recipe, saved = job.recipe, progress.read("documents")
-    count = min(recipe.documents, recipe.example_of(max(0, recipe.steps - 1)) + 1)  # no more than will be read
+    count = min(recipe.documents, recipe.num_examples)  # no more than will be read
     documents: list[list[int]] = saved["tokens"].astype(int).tolist() if saved else []
     if len(documents) >= count:
         return documents
@@ -163,7 +163,7 @@ def _documents(job: Job, progress: Progress, say: Callable[[str], None]) -> list
     settings = Settings(**job.settings.model_dump(include={"model", "revision", "device", "threads"}))
     done = itertools.count(len(documents) + 1)
     with closing(load(settings)) as runtime:
-        prompts = writing_prompts(runtime, count, recipe.seed)
+        prompts = writing_prompts(runtime, count, recipe.seed, shuffle=True)
         for first in range(len(documents), count, _DOCUMENTS_AT_ONCE):
             some, seed = prompts[first : first + _DOCUMENTS_AT_ONCE], recipe.seed + first
             documents += write_documents(
@@ -183,7 +183,7 @@ def _start(
         progress.write(stage, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
 
     if saved := read("start"):
-        return Start(**saved)
+        return Start(**{"decay": saved["bias"][:, 0] * 0} | saved)
     fitter = Fitter(model, recipe)
     fitter.state |= read("fit")
     for index in range(fitter.num_examples, recipe.fit_steps):
