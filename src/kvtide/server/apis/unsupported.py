@@ -24,8 +24,10 @@ ROUTE_FIELDS: Neutral = {
     "reasoning": ({}, {"effort": "none"}),
     "reasoning_effort": ("none",),
 }
-# Those of OpenAI, Anthropic, vLLM and llama.cpp that no route reads. A dot leads into an object.
+_OF_KV_CACHE: Neutral = {"exact": (False,), "read_budget": (), "retention": ()}
+# Those that no route reads: of OpenAI, Anthropic, vLLM and llama.cpp, or misplaced. A dot leads into an object.
 UNSUPPORTED: Neutral = {
+    **_OF_KV_CACHE,
     **dict.fromkeys(("functions", "documents", "bad_words", "logits_processors", "lora", "mcp_servers"), ([],)),
     **dict.fromkeys(("json_schema", "allowed_token_ids", "chat_template", "audio", "web_search_options"), ()),
     **dict.fromkeys(("moderation", "repetition_detection", "guided_whitespace_pattern", "structural_tag"), ()),
@@ -63,5 +65,6 @@ def refuse_unread(body: dict[str, Any], taken: Container[str]) -> None:
 
 
 def unsupported(field: str, where: str = "") -> InvalidRequestError:
-    message = f"{field} is not supported{where}, and ignoring it would change the reply; leave it out"
+    where, remedy = (" outside kv_cache", "move it there") if field in _OF_KV_CACHE else (where, "leave it out")
+    message = f"{field} is not supported{where}, and ignoring it would change the reply; {remedy}"
     return InvalidRequestError(message, field, "unsupported_parameter")
