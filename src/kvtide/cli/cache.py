@@ -15,7 +15,7 @@ from kvtide.settings import ServerSettings
 from kvtide.support.endpoint import Endpoint
 from kvtide.support.errors import InvalidRequestError, KvtideError
 from kvtide.support.files import read_text
-from kvtide.support.sizes import format_size
+from kvtide.support.sizes import format_count, format_size
 
 if TYPE_CHECKING:
     from kvtide.kv.tiers.base import Key, Tier
@@ -45,9 +45,9 @@ def list_tiers(urls: URLs = None, config: Config = None) -> None:
             for entry in tier.entries():
                 counts[entry.key.tenant] += 1
                 sizes[entry.key.tenant] += entry.size
-            print(f"{tier.name}: {_count(counts.total(), 'block')}, {format_size(sizes.total())}")
+            print(f"{tier.name}: {format_count(counts.total(), 'block')}, {format_size(sizes.total())}")
             for tenant, size in sizes.most_common():
-                print(f"  tenant {tenant.hex()}: {_count(counts[tenant], 'block')}, {format_size(size)}")
+                print(f"  tenant {tenant.hex()}: {format_count(counts[tenant], 'block')}, {format_size(size)}")
 
 
 @cache.command()
@@ -61,15 +61,15 @@ def verify(
     with _open_tiers(urls, config) as tiers:
         for tier in tiers:
             num_checked, damaged = _find_damage(tier)
-            print(f"{tier.name}: {_count(num_checked, 'block')} checked, {len(damaged):,} damaged")
+            print(f"{tier.name}: {format_count(num_checked, 'block')} checked, {len(damaged):,} damaged")
             if delete and damaged:
                 tier.delete(damaged)
-                print(f"{tier.name}: deleted {_count(len(damaged), 'block')}")
+                print(f"{tier.name}: deleted {format_count(len(damaged), 'block')}")
             else:
                 num_remaining += len(damaged)
     if num_remaining:
         raise KvtideError(
-            f"found {_count(num_remaining, 'damaged block')}; a server skips them, and --delete removes them"
+            f"found {format_count(num_remaining, 'damaged block')}; a server skips them, and --delete removes them"
         )
 
 
@@ -78,7 +78,7 @@ def clear(urls: URLs = None, config: Config = None) -> None:
     """Delete every tenant's blocks, and nothing that is not kvtide's."""
     with _open_tiers(urls, config) as tiers:
         for tier in tiers:
-            print(f"{tier.name}: deleted {_count(tier.clear(), 'block')}")
+            print(f"{tier.name}: deleted {format_count(tier.clear(), 'block')}")
 
 
 @cache.command()
@@ -118,12 +118,12 @@ def warm(
         try:
             with endpoint.call("/cache/warm", body) as response:
                 counts = json.load(response)
-                outcome = f"{_count(counts['prompt_tokens'], 'token')}, {counts['cached_tokens']:,} cached before"
+                outcome = f"{format_count(counts['prompt_tokens'], 'token')}, {counts['cached_tokens']:,} cached before"
         except InvalidRequestError as error:  # any other failure would befall the rest too, and ends the run
             outcome, num_refused = f"refused: {error}", num_refused + 1
         print(f"{origin}: {outcome}", flush=True)
     if num_refused:
-        raise KvtideError(f"the server refused {num_refused:,} of {_count(len(documents), 'document')}")
+        raise KvtideError(f"the server refused {num_refused:,} of {format_count(len(documents), 'document')}")
 
 
 @contextmanager
@@ -196,7 +196,3 @@ def _json_values(file: Path, text: str) -> Iterator[tuple[int, object]]:
         except (ValueError, RecursionError) as error:
             raise KvtideError(f"{file}, line {line}: not valid JSON ({error}); write one object a line") from None
         yield line, value
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

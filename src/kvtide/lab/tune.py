@@ -24,7 +24,7 @@ from kvtide.runtime.loading import refuse_requantizing
 from kvtide.runtime.memory import WORKING_BYTES, expected_weight_bytes
 from kvtide.settings import CONFIG_VERSION, Settings, flag
 from kvtide.support.errors import KvtideError
-from kvtide.support.sizes import format_size
+from kvtide.support.sizes import format_count, format_size
 
 _HEADER = "# Written by kvtide tune."
 _MEASURED_TOKENS = 4096  # of context in all, unless two passages are longer
@@ -63,8 +63,8 @@ class Tuner:
         """Return the config's text."""
         goal = self._goal
         self._reasons = [
-            f"Asked: {goal.concurrency:,} sequences of {goal.context:,} tokens in {format_size(goal.memory)}, "
-            f"at a KL of at most {goal.max_kl:g}.",
+            f"Asked: {format_count(goal.concurrency, 'sequence')} of {goal.context:,} tokens "
+            f"in {format_size(goal.memory)}, at a KL of at most {goal.max_kl:g}.",
             f"The weights take {format_size(self._weight_bytes)} and the process {format_size(WORKING_BYTES)}, "
             f"which leaves {format_size(max(0, self._room))} for the pool.",
         ]

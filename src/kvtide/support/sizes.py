@@ -42,3 +42,7 @@ def _parse(pattern: re.Pattern[str], text: str, expected: str) -> int:
     if "." in match["number"]:  # a forgotten unit, or a thousands separator
         raise ValueError(f"must be {expected}")
     return int(value)
+
+
+def format_count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

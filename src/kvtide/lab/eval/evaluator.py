@@ -28,6 +28,7 @@ from kvtide.models.checkpoints import hub
 from kvtide.runtime import Runtime
 from kvtide.settings import Settings
 from kvtide.support.errors import KvtideError
+from kvtide.support.sizes import format_count
 from kvtide.text.tokenizer import Tokenizer
 
 Key = TypeVar("Key", bound=Hashable)
@@ -119,7 +120,7 @@ class Evaluator:
 
     def _write_passages(self, runtime: Runtime) -> None:
         sample, seed = self._sample, _WRITING_SEED + self._sample.seed
-        self._say(f"The model writes {sample.num_texts} passages of {sample.length:,} tokens")
+        self._say(f"The model writes {format_count(sample.num_texts, 'passage')} of {sample.length:,} tokens")
         prompts = writing_prompts(runtime, sample.num_texts, seed, shuffle=True)
         texts = write_documents(runtime, prompts, sample.length, seed)
         self._passages = make_passages(runtime.tokenizer, texts, sample)
