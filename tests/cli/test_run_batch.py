@@ -70,9 +70,10 @@ def test_each_api_is_answered_in_the_inputs_order_as_the_library_would(batch, ti
 def test_a_bad_line_gets_an_error_row_with_its_number_and_the_rest_run(batch):
     cases = [  # the line, its row's custom_id, and the cause
         (call("good"), "good", None),
-        ('{"custom_id": "cut', None, "not valid JSON"),
-        ("[1]", None, "must be a JSON object"),
-        (call("latin", prompt="é").encode("latin-1"), None, "not text"),
+        ('{"custom_id": "cut', None, "the line is not valid JSON: unexpected end of data: column 19"),
+        ("[1]", None, "the line must be a JSON object"),
+        ("[" * 200, None, "the line nests deeper"),
+        (call("latin", prompt="é").encode("latin-1"), None, "the line is not text"),
         (call(7), None, "custom_id must be a valid string"),
         (call("good", prompt="Another"), None, "custom_id 'good' is also line 1's"),
         (call("route", "/v1/embeddings"), "route", "url must be one of"),
@@ -85,7 +86,7 @@ def test_a_bad_line_gets_an_error_row_with_its_number_and_the_rest_run(batch):
     ]
     write(*(line for line, _, _ in cases))
     status, _, errors = batch("--max-body-bytes", "100KiB")
-    assert status == 0 and "2 of 13 lines are answered" in errors and "The first is line 2: " in errors
+    assert status == 0 and "2 of 14 lines are answered" in errors and "The first is line 2: " in errors
     for number, (row, (_, custom_id, cause)) in enumerate(zip(rows(), cases, strict=True), 1):
         assert row["custom_id"] == custom_id
         if cause:
@@ -138,6 +139,8 @@ def test_an_output_that_belongs_to_something_else_is_left_as_it_is(batch, other)
     ("line", "flags", "cause"),
     [
         ("", [], "in.jsonl is empty"),
+        (f"[{call('a')}]", [], "in.jsonl is a JSON array"),
+        (f"[\n{call('a')},\n{call('b')}\n]", [], "in.jsonl is a JSON array"),
         ("{", [], "0 of 1 lines are answered"),
         (call("a"), ["-i", "absent"], "absent: No such file"),
         (call("a"), ["-i", "https://example.com/in.jsonl"], "not URLs"),

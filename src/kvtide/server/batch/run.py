@@ -78,7 +78,9 @@ class _Batch:
         return summary
 
     def _read(self, source: Path) -> None:
+        opening = ending = b""
         for number, text in read_lines(source, self._settings.max_body_bytes):
+            opening, ending = opening or text[:1], text[-1:]
             given = None
             with suppress(InvalidRequestError):  # it is refused again when its turn comes
                 given = self._parse(text).get("custom_id")
@@ -90,6 +92,8 @@ class _Batch:
             self._spool.add_line(line)
         if not self._spool.num_lines:
             raise KvtideError(f"{source} is empty; give one request on each line")
+        if opening + ending == b"[]":  # each line's own error would hide the cause
+            raise KvtideError(f"{source} is a JSON array; give one request on each line, as `jq -c '.[]'` writes them")
 
     async def _answer_all(self, runtime: Runtime) -> None:
         bridge: Bridge = Bridge(runtime.engine, self._settings.max_request_logprobs, lambda error: bridge.fail(error))
@@ -151,7 +155,7 @@ class _Batch:
         if len(text) > (limit := self._settings.max_body_bytes):
             message = f"the line is longer than {format_size(limit)} (--max-body-bytes)"
             raise InvalidRequestError(message, code="request_too_large")
-        return parse_object(text, self._settings.max_json_depth, self._settings.max_json_values)
+        return parse_object(text, self._settings.max_json_depth, self._settings.max_json_values, "line")
 
 
 def _progress(name: str, spool: Spool) -> tqdm:

@@ -76,19 +76,21 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
     return b"".join(parts)
 
 
-def parse_object(data: bytes, max_depth: int, max_values: int = 2**20) -> dict[str, Any]:
-    """No string in the result holds a lone surrogate, and no number is NaN or infinite."""
+def parse_object(data: bytes, max_depth: int, max_values: int = 2**20, what: str = "request body") -> dict[str, Any]:
+    """No string in the result holds a lone surrogate, and no number is NaN or infinite. Errors call the data `what`."""
     try:
         # `curl --data-binary @file` sends a file as it was saved: perhaps with a byte order mark, or as UTF-16.
         data = b"".join([text.encode() for text in webencodings.iter_decode(_slices(data), "utf-8", "strict")[0]])
-        _check_shape(data, max_depth, max_values)
+        _check_shape(data, max_depth, max_values, what)
         body = _parse(data)
     except UnicodeError as error:
-        raise InvalidRequestError("the request body is not text; send JSON as UTF-8") from error
+        raise InvalidRequestError(f"the {what} is not text; send JSON as UTF-8") from error
     except orjson.JSONDecodeError as error:
-        raise InvalidRequestError(f"the request body is not valid JSON: {error}") from error
+        # The parser's "line 1" would contradict the number of a batch's line.
+        cause = str(error) if b"\n" in data else f"{error.msg}: column {error.colno}"
+        raise InvalidRequestError(f"the {what} is not valid JSON: {cause}") from error
     if not isinstance(body, dict):
-        raise InvalidRequestError("the request body must be a JSON object")
+        raise InvalidRequestError(f"the {what} must be a JSON object")
     return body
 
 
@@ -97,7 +99,7 @@ def _slices(data: bytes) -> Iterator[bytes]:
     return (data[start : start + _SLICE_BYTES] for start in range(0, len(data), _SLICE_BYTES))
 
 
-def _check_shape(data: bytes, max_depth: int, max_values: int) -> None:
+def _check_shape(data: bytes, max_depth: int, max_values: int, what: str) -> None:
     """Parsing holds the GIL, and a value of two bytes becomes an object of sixty."""
     if len(data) <= max_values and data.count(b"[") + data.count(b"{") <= max_depth:
         return
@@ -110,9 +112,9 @@ def _check_shape(data: bytes, max_depth: int, max_values: int) -> None:
     marks = marks[~np.logical_xor.accumulate(marks == 0)]  # those outside strings
     brackets = marks[(marks & 1).view(bool)]
     if np.cumsum(brackets[: 2 * max_values], dtype=np.int32).max(initial=0) > max_depth:
-        raise InvalidRequestError(f"the request body nests deeper than {max_depth} levels (--max-json-depth)")
+        raise InvalidRequestError(f"the {what} nests deeper than {max_depth} levels (--max-json-depth)")
     if np.count_nonzero(marks > 0) > max_values:  # each value follows a comma or an opening bracket
-        message = f"the request body holds more than {max_values:,} values (--max-json-values)"
+        message = f"the {what} holds more than {max_values:,} values (--max-json-values)"
         raise InvalidRequestError(message, code="request_too_large")
 
 
