@@ -20,10 +20,11 @@ def test_a_batch_comes_back_in_order_with_its_misses(tier):
     tier.put(items[::2])
     assert held(tier, items) == [True, False] * 20
     assert stored(tier, items) == [None if index % 2 else data for index, data in enumerate(contents(items))]
+    assert tier.peek(keys(items), 9) == [record and record[:9] for record in stored(tier, items)]
 
 
 def test_empty_batches_and_absent_keys_do_nothing(tier):
-    assert (tier.contains([]), tier.get([]), tier.put([]), tier.clear()) == ([], [], 0, 0)
+    assert (tier.contains([]), tier.get([]), tier.peek([], 1), tier.put([]), tier.clear()) == ([], [], [], 0, 0)
     for batch in ([], keys(chain("a", 2))):
         tier.touch(batch)
         tier.delete(batch)

@@ -19,6 +19,7 @@ from kvtide.kv.offload.transfers.workers import Workers
 from kvtide.kv.offload.transfers.writer import Writer
 from kvtide.kv.table import BlockTable, Piece
 from kvtide.kv.tiers.base import Tier
+from kvtide.kv.tiers.labels import Label
 
 PREFETCH_BYTES = 64 * 2**20  # of blocks fetched for requests that have no room in the pool yet
 FLUSH_SECONDS = 8.0  # with the server's own drain, within the 30 s that Kubernetes allows
@@ -42,13 +43,14 @@ class Offloader:
         *,
         codecs: Sequence[Sequence[Codec]] = (),
         joint_codecs: Sequence[Sequence[Codec]] = (),
+        labels: Sequence[Label | None] = (),
         spare_cores: int = 0,
         clock: Callable[[], float] = time.monotonic,
         start_workers: Callable[[str, int], Workers] = Workers,
     ) -> None:
         """`compute_guess` is the seconds that a block takes to compute, until that has been measured.
 
-        `codecs` and `joint_codecs` are each tier's, as in Connector. The first may be left out if none needs the model.
+        `codecs`, `joint_codecs` and `labels` are each tier's, as in Connector. Without `codecs`, none knows the model.
         `spare_cores` are those that steps leave idle, on which blocks can be read, checked and decoded.
         """
         self.layout = layout
@@ -56,8 +58,8 @@ class Offloader:
         self.compute_per_block = Estimate(compute_guess)
         self.deadline = math.inf  # when a table that waits will stop waiting
         self.connectors = [
-            Connector(tier, layout, clock, own, memory.savers.get(level), joint, spare_cores)
-            for level, (tier, own, joint) in enumerate(zip_longest(tiers, codecs, joint_codecs))
+            Connector(tier, layout, clock, own, memory.savers.get(level), joint, spare_cores, label)
+            for level, (tier, own, joint, label) in enumerate(zip_longest(tiers, codecs, joint_codecs, labels))
         ]
         self.is_lossy = any(connector.is_lossy for connector in self.connectors)
         self.writers = [Writer(connector, start_workers("kvtide-store", 1), memory) for connector in self.connectors]

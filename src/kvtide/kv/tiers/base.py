@@ -12,6 +12,7 @@ Bytes = bytes | bytearray | memoryview  # a view is flat, and of single bytes
 
 TENANT_BYTES = 8
 MAX_NOTE_BYTES = 2**20
+_DELETE_RECORDS = 1000
 
 
 class TierError(KvtideError):
@@ -89,6 +90,9 @@ class Tier(Protocol):
         ignore it, so read only the returned views, and do not write to them.
         """
 
+    def peek(self, keys: Sequence[Key], num_bytes: int) -> list[bytes | None]:
+        """The first bytes of each record, or None. Ask only for records that are that long. This is no use either."""
+
     def put(self, items: Sequence[Item]) -> int:
         """Store or replace records, prefixes first, and return how many were evicted for room.
 
@@ -122,6 +126,12 @@ class Tier(Protocol):
 
     def close(self) -> None:
         """Release connections and files, once no call is running."""
+
+
+def delete_all(tier: Tier, keys: Sequence[Key]) -> None:
+    """In batches, between which other processes get their turn."""
+    for start in range(0, len(keys), _DELETE_RECORDS):
+        tier.delete(keys[start : start + _DELETE_RECORDS])
 
 
 def require_room(tier: Tier, items: Sequence[Item]) -> None:

@@ -76,6 +76,10 @@ class DiskTier:
                 records += _read_files(map(self._file_name, keys[some]), into[some] if into else ())
         return records
 
+    def peek(self, keys: Sequence[Key], num_bytes: int) -> list[bytes | None]:
+        with self._reporting():
+            return [_read_start(self._file_name(key), num_bytes) for key in keys]
+
     def put(self, items: Sequence[Item]) -> int:
         require_room(self, items)
         with self._turn():
@@ -325,6 +329,18 @@ def _read_files(paths: Iterable[str], buffers: Sequence[memoryview]) -> list[mem
         for one in files:
             if one is not None:
                 os.close(one)
+
+
+def _read_start(path: str, num_bytes: int) -> bytes | None:
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            return file.read(num_bytes)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return b""  # one bad sector must not hide the other records
 
 
 def _read(file: int, buffer: memoryview | None) -> memoryview:

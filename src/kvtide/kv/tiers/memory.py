@@ -37,6 +37,9 @@ class MemoryTier:
     def get_saved(self, keys: Sequence[Key]) -> list[SavedBlock | None]:
         return [record if isinstance(record, SavedBlock) else None for record in map(self._records.get, keys)]
 
+    def peek(self, keys: Sequence[Key], num_bytes: int) -> list[bytes | None]:
+        return [None if record is None else bytes(record[:num_bytes]) for record in self.get(keys)]
+
     def put(self, items: Sequence[Item]) -> int:
         require_room(self, items)
         with self._lock:

@@ -9,7 +9,7 @@ from typing import Any
 
 import redis
 
-from kvtide.kv.tiers.base import Entry, Item, Key, TierError, TierRefusedError, Usage, require_room
+from kvtide.kv.tiers.base import Entry, Item, Key, TierError, TierRefusedError, Usage, delete_all, require_room
 from kvtide.kv.tiers.index import IDLE_TENANT_SECONDS, MAX_USES
 from kvtide.kv.tiers.naming import NAMESPACE, is_note, key_of, note_name, record_name
 from kvtide.kv.tiers.url import TierURL
@@ -49,6 +49,12 @@ class RedisTier:
         with self._reporting():
             records = self._client.mget([_PREFIX + record_name(key) for key in keys])
         return [None if record is None else memoryview(record) for record in records]
+
+    def peek(self, keys: Sequence[Key], num_bytes: int) -> list[bytes | None]:
+        with self._reporting(), self._client.pipeline(transaction=False) as pipeline:
+            for key in keys:
+                pipeline.getrange(_PREFIX + record_name(key), 0, num_bytes - 1)
+            return [start or None for start in pipeline.execute()]
 
     def put(self, items: Sequence[Item]) -> int:
         require_room(self, items)
@@ -103,9 +109,7 @@ class RedisTier:
             names = self._names()
             stored = set(filter(None, map(key_of, names)))
             entered = filter(None, (key_of(name.decode()) for name in self._client.hkeys(_PREFIX + "records")))
-            keys = list(stored.union(entered))
-            for start in range(0, len(keys), 1000):
-                self.delete(keys[start : start + 1000])
+            delete_all(self, list(stored.union(entered)))
             for name in filter(is_note, names):
                 self._client.delete(_PREFIX + name)
         return len(stored)

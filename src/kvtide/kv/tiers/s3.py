@@ -65,6 +65,9 @@ class S3Tier:
     def get(self, keys: Sequence[Key], into: Sequence[memoryview] | None = None) -> list[memoryview | None]:
         return self._each(self._readers, self._get, keys)
 
+    def peek(self, keys: Sequence[Key], num_bytes: int) -> list[bytes | None]:
+        return self._each(self._readers, lambda key: self._peek(key, num_bytes), keys)
+
     def put(self, items: Sequence[Item]) -> int:
         self._each(self._writers, self._put, items)
         with self._reporting(), self._lock:
@@ -137,6 +140,12 @@ class S3Tier:
             response = self._store.get(record_name(key))
             if self._is_live(key, response.meta):
                 return memoryview(response.bytes())
+        return None
+
+    def _peek(self, key: Key, num_bytes: int) -> bytes | None:
+        # Also of an expired object, which takes room until it is swept.
+        with suppress(FileNotFoundError):
+            return self._store.get_range(record_name(key), start=0, length=num_bytes).to_bytes()
         return None
 
     def _put(self, item: Item) -> None:

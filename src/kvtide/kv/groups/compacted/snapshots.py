@@ -116,6 +116,6 @@ def _store(connector: Connector, tenant: bytes, snapshot: Snapshot) -> None:
             # One that is there may be another machine's, whose blocks are gone.
             connector.count(
                 "evicted",
-                connector.tier.put([Item(name, record.pack(name, _RECORD_KIND, snapshot.packing.to_bytes()))]),
+                connector.tier.put([Item(name, connector.pack(name, _RECORD_KIND, snapshot.packing.to_bytes()))]),
             )
             connector.tier.touch([name])

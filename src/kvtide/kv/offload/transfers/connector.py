@@ -16,7 +16,9 @@ from kvtide.kv.offload.transfers.cost_model import LoadCost
 from kvtide.kv.offload.transfers.traffic import Traffic
 from kvtide.kv.offload.transfers.usage import UsagePoller
 from kvtide.kv.table import Piece
-from kvtide.kv.tiers.base import Key, Tier, TierError, TierRefusedError
+from kvtide.kv.tiers import record
+from kvtide.kv.tiers.base import Bytes, Key, Tier, TierError, TierRefusedError
+from kvtide.kv.tiers.labels import Label
 from kvtide.kv.tiers.memory import MemoryTier
 
 BATCH_BYTES, BATCH_BLOCKS = 8 * 2**20, 16  # at most, in one call to a tier, and so in one thread's buffers
@@ -102,12 +104,13 @@ class Connector:
         save: Saver | None = None,
         joint_codecs: Sequence[Codec] | None = None,
         spare_cores: int = 0,
+        label: Label | None = None,
     ) -> None:
         """With `save` the backend holds the tier's blocks, and no thread here touches their bytes.
 
         There is a codec for each group. `joint_codecs` read the records that hold all groups of a block as one.
         """
-        self.tier = tier
+        self.tier, self.label = tier, label
         self.layout = layout
         codecs = codecs or [make_codec(tier.codec, group.layout) for group in layout.groups]
         self.codec, self.coding = codecs[0], Coding(layout, codecs)
@@ -146,6 +149,9 @@ class Connector:
 
     def key(self, tenant: bytes, key: bytes) -> Key:
         return self.coding.key(tenant, key)
+
+    def pack(self, key: Key, codec: str, payload: Bytes) -> tuple[bytes, Bytes]:
+        return record.pack(key, codec, payload, self.label.id if self.label else None)
 
     def contains(self, tenant: bytes, pieces: Sequence[Piece]) -> list[bool]:
         found = dict.fromkeys(pieces, False)

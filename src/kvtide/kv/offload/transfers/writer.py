@@ -18,8 +18,7 @@ from kvtide.kv.keys import KEY_BYTES
 from kvtide.kv.offload.transfers.connector import Connector
 from kvtide.kv.offload.transfers.workers import Workers
 from kvtide.kv.table import Piece
-from kvtide.kv.tiers import record
-from kvtide.kv.tiers.base import TENANT_BYTES, Bytes, Item, Key
+from kvtide.kv.tiers.base import TENANT_BYTES, Bytes, Item, Key, delete_all
 from kvtide.support.executor import resolve
 
 MAX_COPY_BYTES = 64 * 2**20  # of blocks that wait outside the pool
@@ -60,6 +59,7 @@ class Writer:
         self._num_in_flight = self._num_copies = 0
         self._max_copies = max(1, MAX_COPY_BYTES // connector.layout.block_bytes)
         self._record_bytes = 1  # of the last one packed: a full tier may still take a smaller one
+        self._labelled_at = -math.inf
         self._is_busy = self._is_checking = False
 
     @property
@@ -148,8 +148,7 @@ class Writer:
             self._finish(writes, is_stored=False)
             self._offered = {block: offer for block, offer in self._offered.items() if offer[0] != tenant}
         keys = [entry.key for entry in self.connector.tier.entries() if entry.key.tenant == tenant]
-        for start in range(0, len(keys), 1000):
-            self.connector.tier.delete(keys[start : start + 1000])
+        delete_all(self.connector.tier, keys)
         return len(keys)
 
     def _enqueue(self, write: Write) -> bool:
@@ -176,6 +175,7 @@ class Writer:
         is_stored = False
         if connector.writes.allows_calls and (batch or (touches and connector.writes.is_healthy)):
             with connector.writes.guard():
+                self._write_label()
                 for tenant, keys in touches:
                     connector.tier.touch([coding.key(tenant, key) for coding in connector.codings for key in keys])
                 self._store(batch)
@@ -200,6 +200,12 @@ class Writer:
         with self._lock:
             self._is_checking = False
 
+    def _write_label(self) -> None:
+        """Again and again, since a clear, a restart of Redis or a bucket's lifecycle rule takes the note away."""
+        if (label := self.connector.label) and self._clock() - self._labelled_at >= RECHECK_SECONDS:
+            label.write(self.connector.tier)
+            self._labelled_at = self._clock()
+
     def _store(self, batch: list[Write]) -> None:
         connector = self.connector
         found = connector.tier.contains([connector.key(one.tenant, one.piece.key) for one in batch]) if batch else []
@@ -223,7 +229,7 @@ class Writer:
             if isinstance(copy, SavedBlock):
                 items.append(item._replace(saved=copy))
             elif (payload := payloads.get(write, write.payload)) is not None:
-                items.append(item._replace(parts=record.pack(item.key, connector.coding.name(write.piece), payload)))
+                items.append(item._replace(parts=connector.pack(item.key, connector.coding.name(write.piece), payload)))
         return items
 
     def _copy_out(self, write: Write, at: int) -> Block | SavedBlock | None:
