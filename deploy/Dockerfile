@@ -4,7 +4,7 @@ RUN apt-get update \
  && apt-get install --yes --no-install-recommends ca-certificates g++ make python3-dev python3-venv
 COPY . /source
 # The wheel has kernels for every instruction set, so the image does not depend on the builder's processor.
-RUN python3 -m venv /opt/kvtide && /opt/kvtide/bin/pip install --no-cache-dir '/source[redis,s3]'
+RUN python3 -m venv /opt/kvtide && /opt/kvtide/bin/pip install --no-cache-dir '/source[events,redis,s3]'
 
 FROM debian:bookworm-slim
 RUN apt-get update \

@@ -4,7 +4,7 @@ FROM debian:bookworm-slim AS build
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends ca-certificates g++ make python3-dev python3-venv
 COPY . /source
-RUN python3 -m venv /opt/kvtide && /opt/kvtide/bin/pip install --no-cache-dir '/source[redis,s3,torch]'
+RUN python3 -m venv /opt/kvtide && /opt/kvtide/bin/pip install --no-cache-dir '/source[events,redis,s3,torch]'
 
 FROM debian:bookworm-slim
 # Triton compiles its launchers when the server starts, with gcc and Python's headers.

@@ -14,6 +14,7 @@ from kvtide.settings.vllm_flags import FLAGS, SHORT_FORMS
 from kvtide.support.errors import KvtideError
 
 MANUAL = Path(__file__).parents[2] / "docs/reference/vllm-flags.md"
+EVENTS = "--kv-events-config.enable_kv_cache_events true"
 NGRAM = """'{"method": "ngram", "num_speculative_tokens": 5}'"""
 
 
@@ -59,6 +60,8 @@ def asked(words):
         ("m --revision a --tokenizer-revision a --allowed-methods '[\"*\"]' --runner generate", {"revision": "a"}),
         ("m --structured-outputs-config.backend xgrammar --reasoning-config.reasoning_end_str '</think>'", {}),
         ("m --root-path llm/", {"root_path": "/llm"}),
+        (f"m {EVENTS}", {"kv_events_config": {"enable_kv_cache_events": True}}),
+        ("m --kv-events-config None", {}),
     ],
 )
 def test_a_launch_line_means_what_it_does_to_vllm(words, settings):
@@ -86,6 +89,15 @@ def test_a_launch_line_means_what_it_does_to_vllm(words, settings):
         ("-ac.use_non_causal true", "cannot be served"),
         ("--allowed-methods '[\"GET\"]'", "have a proxy"),
         ("--kv-transfer-config.password hunter2 --api-kye hunter2", "--kv-tier"),
+        ("--kv-events-config on", "--kv-events-config must be a JSON object"),
+        ("--kv-events-config.endpont a", "must set only enable_kv_cache_events, publisher, endpoint"),
+        ("--kv-events-config.publisher kafka", "key publisher must be 'null' or 'zmq'"),
+        ("--kv-events-config.hwm -1", "key hwm must be greater than or equal to 0"),
+        ("--kv-events-config.endpoint localhost:5557", "key endpoint must be tcp://*:PORT"),
+        ("--kv-events-config.replay_endpoint tcp://*:70000", "key replay_endpoint must be tcp://*:PORT"),
+        (f"{EVENTS} --no-enable-prefix-caching", "--kv-events-config needs prefix caching"),
+        (f"{EVENTS} -dp 2 --kv-events-config.endpoint tcp://*:65535", "leaves no port for replica 1"),
+        (f"{EVENTS} -dp 2 --kv-events-config.replay_endpoint tcp://127.0.0.1:5558", "replays at one address"),
     ],
 )
 def test_what_would_change_an_answer_or_a_protection_is_refused_as_is_a_slip(words, message):

@@ -18,6 +18,7 @@ from tests.engine.fake import VOCAB_SIZE, Client, ask, make_engine, text
 from tests.engine.fake_heads import POLICIES, policies
 from tests.engine.fake_hybrid import MIXES
 from tests.kv.rig import Rig, stored
+from tests.kv.router import follow
 
 MAX_PROMPT, MAX_REPLY = 150, 40
 DOCUMENTS = [text(MAX_PROMPT), text(64) + text(MAX_PROMPT - 64, 1), (list(range(VOCAB_SIZE)) * 7)[:MAX_PROMPT]]
@@ -64,6 +65,7 @@ class EngineMachine(RuleBasedStateMachine):
     def begin(self, client):
         self.client = client
         self.engine = client.engine
+        self.index = follow(self.engine)
         self.requests = []
         self.aborted = set()
 
@@ -114,6 +116,14 @@ class EngineMachine(RuleBasedStateMachine):
     @invariant()
     def every_block_is_accounted_for(self):
         self.engine.check()
+
+    @invariant()
+    def a_router_expects_only_exact_prefixes_that_the_pool_has(self):
+        blocks = self.engine.cache.blocks
+        blocks.events.flush()
+        for salt, *tokens in self.index.prefixes.values():
+            keys = (blocks.open(tokens, tenant, salt).keys()[-1] for tenant in ("", "other"))
+            assert any(blocks.find(key, exact=True) is not None for key in keys)
 
     @invariant()
     def a_live_sequence_wastes_less_than_a_block(self):

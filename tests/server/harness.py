@@ -16,7 +16,7 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvtide.backends.base import Finished
-from kvtide.runtime import load
+from kvtide.runtime.loading import load_server
 from kvtide.server.run import Listener, Server, bind, url_of
 from kvtide.settings import ServerSettings
 
@@ -184,7 +184,7 @@ def serving(model, **settings):
         except Exception as error:
             (ended if made.done() else made).set_exception(error)
 
-    with bind("127.0.0.1", 0) as sock, closing(load(settings)) as runtime:
+    with bind("127.0.0.1", 0) as sock, closing(load_server(settings)) as runtime:
         runtime.engine.backend = Puppet(runtime.engine.backend)
         thread = threading.Thread(target=run_thread, daemon=True)
         thread.start()

@@ -14,17 +14,18 @@ if TYPE_CHECKING:
 
 
 def _checks() -> list[Check]:
+    from kvtide.runtime.events import check_events
     from kvtide.runtime.loading import CHECKS
     from kvtide.server.http.tls import tls_context
 
-    return [*CHECKS, tls_context]
+    return [*CHECKS, check_events, tls_context]
 
 
 @partial(takes_settings, checks=_checks)
 def serve(settings: ServerSettings) -> None:
     """Serve a model over the OpenAI and Anthropic APIs. The flags of `vllm serve` are taken too."""
-    from kvtide.runtime import load
     from kvtide.runtime.hub_access import hub_access
+    from kvtide.runtime.loading import load_server
     from kvtide.server import run
 
     # A busy port should not be found out after a long download.
@@ -38,7 +39,7 @@ def serve(settings: ServerSettings) -> None:
 
             serve_replicas(settings.reported(), sock.getsockname()[1], starting)
             return
-        with closing(load(settings)) as runtime:
+        with closing(load_server(settings)) as runtime:
             _print_plan(runtime)
             run.serve(runtime, settings, starting)
 
@@ -76,6 +77,8 @@ def _print_plan(runtime: "Runtime") -> None:
         table.add_row("Read budget", f"{settings.kv_read_budget:,} rows a head, with up to {sketches} of sketches")
     if tiers := runtime.tiers:
         table.add_row("Tiers", ", ".join(connector.tier.name for connector in tiers.connectors))
+    if events := runtime.events:
+        table.add_row("KV events", f"{'listening on' if events.address.binds else 'sent to'} {events.address.url}")
     table.add_row("Context", context)
     if sampling := runtime.sampling.values:
         table.add_row("Sampling", ", ".join(f"{name} {value}" for name, value in sampling.items()))

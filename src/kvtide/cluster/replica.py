@@ -14,8 +14,8 @@ from ray import serve
 from starlette.types import Message
 
 from kvtide.cluster.wire import Answer, Call, Head, Part
-from kvtide.runtime import load
 from kvtide.runtime.intake import Intake
+from kvtide.runtime.loading import load_server
 from kvtide.server.app import create_routes
 from kvtide.server.bridge import Bridge
 from kvtide.server.run import calm_collector, say
@@ -39,8 +39,9 @@ class Replica:
         if settings.profile:
             path = Path(settings.profile)
             settings = settings.model_copy(update={"profile": str(path.with_stem(f"{path.stem}-{_rank()}"))})
+        memory_share = min(1, (settings.threads or 1) / host.usable_threads())
         try:
-            self._runtime = load(settings, memory_share=min(1, (settings.threads or 1) / host.usable_threads()))
+            self._runtime = load_server(settings, memory_share=memory_share, rank=_rank())
         except KvtideError as error:
             raise RuntimeError(REFUSAL + str(error)) from None
         self._bridge = Bridge(self._runtime.engine, settings.max_request_logprobs, self._on_death)

@@ -75,6 +75,7 @@ class Engine:
             validate(request, self.config, *self._limits(request.kv_cache), may_drop=self.cache.policies.has_any)
             read_budget = self.cache.read_budget(request.kv_cache)
             table = self.cache.blocks.open(request.prompt, request.tenant, request.cache_salt, request.kv_cache)
+            table.may_announce = request.leaves_text and request.kv_cache.store
             if read_budget:
                 table.read_pages, table.skips_from = read_budget // BLOCK_TOKENS, max(read_budget, len(request.prompt))
             if self.cache.blocks.prefix_caching:
@@ -116,14 +117,9 @@ class Engine:
 
     def step(self) -> list[Delta]:
         self.meter.begin_step()
-        if self.backend.overlaps:
-            return self._step_overlapping()
-        deltas: list[Delta] = []
-        start = self.cache.blocks.clock()
-        if chunks := self._schedule(deltas):
-            batch = self._prepare(chunks)
-            if self._take_result(batch, self.backend.submit(batch.step), deltas):
-                self.scheduler.estimator.observe(Work.of(batch.step), self.cache.blocks.clock() - start)
+        deltas = self._step_overlapping() if self.backend.overlaps else self._step_alone()
+        if events := self.cache.blocks.events:
+            events.flush()
         return deltas
 
     def reset_cache(self, tenant: str, *, tiers: bool) -> tuple[int, list[Future[int]]]:
@@ -203,6 +199,15 @@ class Engine:
         self._update_gauges()
         self.meter.end_step(batch.step)
         return True
+
+    def _step_alone(self) -> list[Delta]:
+        deltas: list[Delta] = []
+        start = self.cache.blocks.clock()
+        if chunks := self._schedule(deltas):
+            batch = self._prepare(chunks)
+            if self._take_result(batch, self.backend.submit(batch.step), deltas):
+                self.scheduler.estimator.observe(Work.of(batch.step), self.cache.blocks.clock() - start)
+        return deltas
 
     def _step_overlapping(self) -> list[Delta]:
         """The next step is submitted before this one's result is waited for.

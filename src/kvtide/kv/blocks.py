@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.step import Floats
+from kvtide.kv.events.tracker import EventTracker
 from kvtide.kv.eviction.policy import EvictionPolicy
 from kvtide.kv.eviction.thrash import ThrashGuard
 from kvtide.kv.keys import inexact, is_inexact, root_key
@@ -51,6 +52,7 @@ class BlockManager:
         self.failures: dict[BlockTable, KvtideError] = {}  # tables that cannot go on; the engine ends them
         self.model = model
         self.tiers = tiers
+        self.events: EventTracker | None = None
         self.clock = clock
         self.policy = EvictionPolicy(num_blocks, clock)
         self.thrash = ThrashGuard(num_blocks, clock)
@@ -76,7 +78,8 @@ class BlockManager:
         return memoryview(self.pool.references).toreadonly()
 
     def open(self, tokens: list[int], tenant: str, salt: str, options: CacheOptions | None = None) -> BlockTable:
-        return BlockTable(tokens, root_key(self.model, tenant, salt), tenant_id(tenant), options or CacheOptions())
+        root = root_key(self.model, tenant, salt)
+        return BlockTable(tokens, root, tenant_id(tenant), options or CacheOptions(), salt)
 
     def find(self, key: bytes, *, exact: bool = False) -> int | None:
         block = self.pool.find(key)
@@ -109,6 +112,8 @@ class BlockManager:
         table.blocks = match.blocks[:num_shared]
         for block in table.blocks:
             self.pool.ref(block)
+        if self.events:
+            self.events.store(table, range(num_shared))
         self._extend(table, len(table.tokens))
         if match.num_tokens % BLOCK_TOKENS:
             # Copy on write: the next token lands in the last matched block. Its source needs no reference,
@@ -298,9 +303,14 @@ class BlockManager:
         """Drop a tenant's cached blocks from the pool, and return their number."""
         num_dropped = self.pool.clear(tenant_id(tenant))
         self.thrash.forget_evictions()
+        if self.events:
+            self.events.note_reset()
         return num_dropped
 
     def close(self) -> None:
+        if self.events:
+            self.events.clear()
+            self.events.flush()
         if self.tiers:
             self.tiers.close(self.policy.ranked())
 
@@ -309,6 +319,8 @@ class BlockManager:
         tables = list(tables)
         references = Counter(block for table in tables for block in table.blocks) + Counter(others)
         self.pool.check(references)
+        if self.events:
+            self.events.check()
         assert set(self._promised.values()) <= set(tables), "a promise has outlived its table"
         assert all(map(self.pool.key_of, self._unproven)), "a warmed block has left unnoticed"
         assert all(key and self.pool.find(key) is not None for key in self._gates), "gates have outlived their block"
@@ -333,6 +345,8 @@ class BlockManager:
         is_exact = not (source.is_lossy if source else table.lossy_until)
         table.blocks[index] = self.pool.publish(block, key if is_exact else inexact(key))
         self._promised.pop(key, None)
+        if self.events:
+            self.events.store(table, range(index, index + 1))
         is_new = table.blocks[index] == block
         if table.is_warming and is_new:
             self._unproven.add(block)
@@ -347,6 +361,8 @@ class BlockManager:
         self.thrash.evicted(key)
         self.policy.forget(key)
         self._gates.pop(key, None)
+        if self.events:
+            self.events.remove(key)
         if block in self._unproven:
             self._unproven.remove(block)
             self.warmed["wasted"] += 1

@@ -66,6 +66,8 @@ class BlockTable:
     root: bytes
     tenant: bytes
     options: CacheOptions = field(default_factory=CacheOptions)
+    salt: str = ""  # that `root` was made with
+    may_announce: bool = False  # its tokens are known, and may go out in KV events
     is_warming: bool = False  # nobody waits for it: it fills the cache for requests to come
     is_first_run: bool = True  # a request's use of its blocks counts once: not for each sample, or after a preemption
     is_private: bool = False  # it neither finds blocks nor publishes them

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvtide.backends.torch.devices import opening
 from kvtide.backends.torch.devices.monitor import GpuMonitor
@@ -29,15 +30,19 @@ from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
 from kvtide.runtime.backend import BackendConfig, LoadedBackend, choose_backend, prepare_host_backend
 from kvtide.runtime.codecs import basis_bytes, make_codecs, make_joint_codecs, read_calibrations
+from kvtide.runtime.events import open_publisher, publish_events
 from kvtide.runtime.formats import Format, FormatList
 from kvtide.runtime.memory import MemoryPlan, require_one_sequence, swap_blocks
 from kvtide.runtime.read_budget import check_read_budget, offer_read_budget
 from kvtide.runtime.retention import context_length, offer_policies
 from kvtide.runtime.sampling import SamplingDefaults, check_generation_config, read_override, read_sampling_defaults
-from kvtide.settings import Settings
+from kvtide.settings import ServerSettings, Settings
 from kvtide.support.errors import KvtideError
 from kvtide.telemetry.timeline import Timeline
 from kvtide.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from kvtide.kv.events.publisher import Publisher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +56,7 @@ class Runtime:
     formats: dict[int, FormatList]  # by the level of a tier that outlives the process
     gpu: GpuMonitor | None = None
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
+    events: "Publisher | None" = None
 
     @property
     def tiers(self) -> Offloader | None:
@@ -58,6 +64,8 @@ class Runtime:
 
     def close(self) -> None:
         self.engine.close()
+        if self.events:
+            self.events.close()
         if self.gpu:
             self.gpu.close()
 
@@ -87,6 +95,18 @@ def load(settings: Settings, *, memory_share: float = 1, widened: bool = False) 
             runtime.engine.meter.record_to(timeline)
         on_failure.pop_all()
     return runtime
+
+
+def load_server(settings: ServerSettings, *, memory_share: float = 1, rank: int = 0) -> Runtime:
+    """As `load`, with KV events. Other commands read a server's config file too, and must not speak for it."""
+    if (events := open_publisher(settings, rank)) is None:
+        return load(settings, memory_share=memory_share)
+    with ExitStack() as on_failure:
+        on_failure.callback(events.close)
+        runtime = on_failure.enter_context(closing(load(settings, memory_share=memory_share)))
+        publish_events(runtime.engine.cache, events)
+        on_failure.pop_all()
+    return replace(runtime, events=events)
 
 
 def refuse_requantizing(settings: Settings, checkpoint: Checkpoint) -> None:

@@ -15,6 +15,7 @@ from kvtide.settings.values import (
     Count,
     Device,
     Dtype,
+    EventsConfig,
     Hosts,
     HubToken,
     Integer,
@@ -240,6 +241,8 @@ class ServerSettings(Settings):
     """Run this many engines on Ray Serve, behind one address."""
     ray_address: Text | None = None
     """The Ray cluster for the replicas, as HOST:PORT or auto. By default, a private one on this machine."""
+    kv_events_config: EventsConfig = {}
+    """Tell cache-aware routers what the pool holds, in vLLM's KV events, as JSON. The events carry prompts."""
     max_waiting_requests: Positive = EngineConfig.max_waiting_requests
     """The most samples in the server's queue; more get status 429."""
     max_request_tokens: Count = 2**21

@@ -22,6 +22,12 @@ _POOL_FORMATS = {
     r"turboquant_k8v4": "k8v4",
     r"int4_per_token_head|nvfp4|turboquant_4bit_nc": "int4",
 }
+_UNSET = {
+    "device": ("auto",),
+    "kv_events_config": ("none", ""),
+    "max_model_len": ("auto", "-1"),
+    "quantization": ("none",),
+}
 _SUFFIX_DEPTH = 24  # vLLM's default
 _HEAD_BYTES = 2**16  # the server's own bound on a request's head is no looser than this
 
@@ -76,7 +82,7 @@ def _apply(name: str, entry: Given, changes: Values, result: Translation) -> Non
 def _respell(name: str, entry: Given, result: Translation) -> None:
     """vLLM's values for a setting that both have."""
     text = str(entry.value).lower()
-    if text in {"max_model_len": ("auto", "-1"), "device": ("auto",), "quantization": ("none",)}.get(name, ()):
+    if text in _UNSET.get(name, ()):
         del result.settings[name]
     elif name == "max_logprobs" and text == "-1":
         result.settings[name] = entry._replace(value=2**31 - 1)

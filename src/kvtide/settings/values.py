@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from kvtide.kv.events.config import KVEventsConfig
 from kvtide.settings.given import read_object, read_switch
 from kvtide.support.sizes import parse_count, parse_size
 
@@ -71,6 +72,11 @@ def _check_read_budget(rows: int) -> int:
     return rows
 
 
+def _check_events(given: dict[str, Any]) -> dict[str, Any]:
+    KVEventsConfig.read(given)
+    return given
+
+
 def _read_tenants(given: object) -> dict[str, list[str]]:
     """No error quotes a value, since any may be a key."""
     tenants = {name: own if isinstance(own, list) else [own] for name, own in read_object(given).items()}
@@ -106,6 +112,7 @@ KVCacheDtype = Annotated[Literal["auto", "int8", "k8v4", "int4"], from_text(str.
 Quantization = Annotated[Literal["int8", "int4", "w8a8"], from_text(str.lower)]
 Hosts = Annotated[Texts, AfterValidator(_read_hosts)]
 Overrides = Annotated[Json, AfterValidator(_read_overrides)]
+EventsConfig = Annotated[Json, AfterValidator(_check_events)]
 Tenants = Annotated[dict[str, list[str]], BeforeValidator(_read_tenants)]
 RootPath = Annotated[str, AfterValidator(_read_root_path)]
 # vLLM's `hf_token=True` asks for the saved token, which is the default.

@@ -173,7 +173,7 @@ _REFUSED = {
         mamba-cache-dtype=auto|float32|float16|bfloat16 mamba-ssm-cache-dtype=auto|float32|float16|bfloat16
         quantization-config=
     """,
-    "share blocks between servers with --kv-tier, and route with --replicas": "kv-events-config= kv-transfer-config=",
+    "share blocks between servers with --kv-tier, and route with --replicas": "kv-transfer-config=",
     "tokens are drawn and scored as the request says: leave it out, or have clients send logit_bias": """
         logprobs-mode=raw_logprobs masked-token-ids=... spec-decoding-acceptance-method=rejection_sampler
         watermark-config=

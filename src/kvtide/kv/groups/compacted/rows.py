@@ -141,6 +141,8 @@ class CompactedRows(Allocation):
             whole.root,
             whole.tenant,
             whole.options,
+            salt=whole.salt,
+            may_announce=whole.may_announce,
             is_warming=previous.is_warming,
             is_first_run=False,
             is_private=is_packed,
