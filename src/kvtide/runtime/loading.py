@@ -32,6 +32,7 @@ from kvtide.runtime.backend import BackendConfig, LoadedBackend, choose_backend,
 from kvtide.runtime.codecs import basis_bytes, make_codecs, make_joint_codecs, read_calibrations
 from kvtide.runtime.events import open_publisher, publish_events
 from kvtide.runtime.formats import Format, FormatList
+from kvtide.runtime.labels import make_labels
 from kvtide.runtime.memory import MemoryPlan, require_one_sequence, swap_blocks
 from kvtide.runtime.read_budget import check_read_budget, offer_read_budget
 from kvtide.runtime.retention import context_length, offer_policies
@@ -170,10 +171,11 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
             resize=loaded.resize_overflow,
             caches_pages=loaded.caches_pages,
         )
+    identity = _identify(config, digest.result(), backend.weight_format + ", widened" * widened, pages[0].name)
     cache = make_cache(
         num_blocks,
         prefix_caching=settings.enable_prefix_caching,
-        model=_identify(config, digest.result(), backend.weight_format + ", widened" * widened, pages[0].name),
+        model=identity,
         tiers=Offloader(
             tiers,
             layout,
@@ -181,6 +183,7 @@ def _load(settings: Settings, tiers: list[Tier], memory_share: float, widened: b
             block_seconds,
             codecs=codecs,
             joint_codecs=joint,
+            labels=make_labels(settings, identity, tiers, codecs),
             spare_cores=loaded.spare_cores,
         )
         if tiers

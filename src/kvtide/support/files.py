@@ -35,6 +35,11 @@ def expand_home(path: Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path's own raises for an unknown user
 
 
+def absolute_path(text: str) -> str:
+    """One spelling of a path, whether or not its file exists. Links are not followed, since they may be gone."""
+    return os.path.abspath(expand_home(Path(text)))  # noqa: PTH100 - Path.absolute keeps ".."
+
+
 def _read(path: Path) -> bytes:
     try:
         return expand_home(path).read_bytes()
