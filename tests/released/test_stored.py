@@ -82,6 +82,14 @@ def test_the_index_is_read_and_every_record_is_whole(copy):
     assert f"{len(uses)} blocks" in kvtide("cache", "verify", "tier")
 
 
+def test_its_blocks_are_of_an_unknown_model_and_outlast_the_clearing_of_that_model(copy):
+    before = kvtide("cache", "list", "tier")
+    assert f"unknown model: {len([*STORED.rglob('*.kv')])} blocks" in before
+    assert [answer("auto-raw", copy, cache_salt=salt, threads=1)[0] for salt in ("", "new")] == [64, 0]
+    assert "deleted 2 blocks" in kvtide("cache", "clear", "tier", "--model", "llama")
+    assert kvtide("cache", "list", "tier") == before
+
+
 @pytest.mark.parametrize(("name", "row"), [("workloads.json", "prefill"), ("rates.json", "40")])
 def test_a_bench_result_is_compared_and_drawn(copy, name, row):
     table = kvtide("bench", "--compare", name, name, "--plot", "plot.svg")

@@ -1,9 +1,24 @@
+import sys
 from contextlib import ExitStack, closing
 from urllib.parse import urlencode
 
 import pytest
 
+from kvtide.cli.main import main
 from kvtide.kv.tiers import open_tier
+
+
+@pytest.fixture
+def cache(monkeypatch, capsys):
+    """Runs the command, and returns its status and all that it printed."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["kvtide", "cache", *map(str, arguments)])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return caught.value.code, "".join(capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture

@@ -1,13 +1,11 @@
 """kvtide cache"""
 
 import json
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from kvtide.cli.main import main
 from kvtide.kv.tiers.base import tenant_id
 from kvtide.kv.tiers.naming import record_name
 from kvtide.kv.tiers.record import pack
@@ -16,19 +14,6 @@ from tests.tiers.items import chain, held
 
 BODIES = [{"prompt": "caf\u00e9\u2028one"}, {"messages": [{"role": "system", "content": "two"}]}]
 LINES = [json.dumps(body, ensure_ascii=False) for body in BODIES]
-
-
-@pytest.fixture
-def cache(monkeypatch, capsys):
-    """Runs the command, and returns its status and all that it printed."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["kvtide", "cache", *map(str, arguments)])
-        with pytest.raises(SystemExit) as caught:
-            main()
-        return caught.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 def records(count, tenant="a"):
@@ -45,7 +30,8 @@ def test_list_verify_and_clear(cache, opened, url_of, kind):
         0,
         f"{tier.name}: 4 blocks, 2.0 KiB\n"
         f"  tenant {tenant_id('a').hex()}: 3 blocks, 1.5 KiB\n"
-        f"  tenant {tenant_id('b').hex()}: 1 block, 512 B\n",
+        f"  tenant {tenant_id('b').hex()}: 1 block, 512 B\n"
+        "  unknown model: 4 blocks, 2.0 KiB\n",
     )
     assert cache("verify", url) == (0, f"{tier.name}: 4 blocks checked, 0 damaged\n")
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
@@ -15,7 +14,7 @@ from kvtide.settings import ServerSettings
 from kvtide.support.endpoint import Endpoint
 from kvtide.support.errors import InvalidRequestError, KvtideError
 from kvtide.support.files import read_text
-from kvtide.support.sizes import format_count, format_size
+from kvtide.support.sizes import format_count
 
 if TYPE_CHECKING:
     from kvtide.kv.tiers.base import Key, Tier
@@ -37,17 +36,13 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte or
 
 @cache.command("list")
 def list_tiers(urls: URLs = None, config: Config = None) -> None:
-    """Show what each tier holds, by tenant."""
+    """Show what each tier holds, by tenant and by model and format."""
+    from kvtide.cli.cache_inventory import describe
+    from kvtide.kv.tiers.inventory import take_inventory
+
     with _open_tiers(urls, config) as tiers:
         for tier in tiers:
-            counts: Counter[bytes] = Counter()
-            sizes: Counter[bytes] = Counter()
-            for entry in tier.entries():
-                counts[entry.key.tenant] += 1
-                sizes[entry.key.tenant] += entry.size
-            print(f"{tier.name}: {format_count(counts.total(), 'block')}, {format_size(sizes.total())}")
-            for tenant, size in sizes.most_common():
-                print(f"  tenant {tenant.hex()}: {format_count(counts[tenant], 'block')}, {format_size(size)}")
+            print(*describe(tier.name, take_inventory(tier)), sep="\n")
 
 
 @cache.command()
@@ -74,11 +69,28 @@ def verify(
 
 
 @cache.command()
-def clear(urls: URLs = None, config: Config = None) -> None:
+def clear(
+    urls: URLs = None,
+    config: Config = None,
+    models: Annotated[
+        list[str] | None, typer.Option("--model", metavar="NAME", help="Only this model's, as `list` names it.")
+    ] = None,
+    formats: Annotated[
+        list[str] | None,
+        typer.Option("--format", metavar="PAIRS", help="Only this format's: as listed, or a part such as codec=svd."),
+    ] = None,
+    unknown: Annotated[bool, typer.Option("--unknown", help="Only those whose model cannot be told.")] = False,
+) -> None:
     """Delete every tenant's blocks, and nothing that is not kvtide's."""
+    model, wanted_format = _one_filter("--model", models), _one_filter("--format", formats)
+    if unknown and (model or wanted_format):
+        raise KvtideError("--unknown selects blocks without a model or a format; leave out --model and --format")
     with _open_tiers(urls, config) as tiers:
-        for tier in tiers:
-            print(f"{tier.name}: deleted {format_count(tier.clear(), 'block')}")
+        if unknown or model or wanted_format:
+            _clear_some(tiers, model, wanted_format)
+        else:
+            for tier in tiers:
+                print(f"{tier.name}: deleted {format_count(tier.clear(), 'block')}")
 
 
 @cache.command()
@@ -145,6 +157,27 @@ def _open_tiers(urls: list[str] | None, config: str | None) -> Iterator[list["Ti
                 raise url.error("no server has used this folder; check the path")
     with ExitStack() as stack:
         yield [stack.enter_context(closing(open_tier(text, must_answer=True))) for text in stored]
+
+
+def _one_filter(flag: str, values: list[str] | None) -> str | None:
+    """Ignoring one that is repeated, or empty from a script's unset variable, would delete more than was meant."""
+    if values and (len(values) > 1 or not values[0]):
+        raise KvtideError(f"{flag} takes one value that is not empty; `kvtide cache list` shows those that there are")
+    return values[0] if values else None
+
+
+def _clear_some(tiers: list["Tier"], model: str | None, wanted_format: str | None) -> None:
+    """With neither, the blocks of unknown models. Labels stay, since a running server may still write under them."""
+    from kvtide.cli.cache_inventory import choose
+    from kvtide.kv.tiers.base import delete_all
+    from kvtide.kv.tiers.inventory import take_inventory
+
+    inventories = list(map(take_inventory, tiers))
+    labels = choose(inventories, model, wanted_format) if model or wanted_format else {None}
+    for tier, inventory in zip(tiers, inventories, strict=True):
+        keys = [entry.key for label in labels for entry in inventory.get(label, ())]
+        delete_all(tier, keys)
+        print(f"{tier.name}: deleted {format_count(len(keys), 'block')}")
 
 
 def _find_damage(tier: "Tier") -> tuple[int, list["Key"]]:
