@@ -102,8 +102,7 @@ class SimulatedBackend(HostPool):
         return StepResult(np.zeros(count, "i"), np.empty(count, "f"), np.empty((0, 0), "i"), np.empty((0, 0), "f"))
 
 
-def serve(machine: Machine, server: str, load: Arrivals, rate: float) -> tuple[list[float], float]:
-    """Each request's latency, in order of arrival, and when the last ended."""
+def simulated_engine(machine: Machine, server: str) -> Engine:
     config = EngineConfig(
         vocab_size=2,
         max_model_len=machine.max_length,
@@ -115,8 +114,13 @@ def serve(machine: Machine, server: str, load: Arrivals, rate: float) -> tuple[l
     backend = SimulatedBackend(machine)
     # The prompts share nothing, but a preempted sequence finds its own blocks again.
     blocks = BlockManager(machine.pool_tokens // BLOCK_TOKENS, clock=lambda: backend.now)
-    engine, stretch = Engine(config, backend, KVCache(blocks, backend)), load.time_scale_for(rate)
-    due, sent, latencies = deque(load.requests), {}, {}
+    return Engine(config, backend, KVCache(blocks, backend))
+
+
+def serve(machine: Machine, server: str, load: Arrivals, rate: float) -> tuple[list[float], float]:
+    """Each request's latency, in order of arrival, and when the last ended."""
+    engine, stretch = simulated_engine(machine, server), load.time_scale_for(rate)
+    backend, due, sent, latencies = engine.backend, deque(load.requests), {}, {}
     while due or engine.has_work:
         if not engine.has_work:
             backend.now = max(backend.now, due[0].arrival_s * stretch)

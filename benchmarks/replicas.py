@@ -1,22 +1,17 @@
 """Returning chats on two one-thread engines, under several ways of routing them:
 
-    python benchmarks/replicas.py TEXT [SETUP...]
-
-The `vllm-router` setup needs that program on the PATH.
+python -m benchmarks.replicas TEXT [SETUP...]
 """
 
 import argparse
 import asyncio
 import itertools
 import random
-import socket
 import statistics
-import subprocess
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +19,7 @@ import aiohttp
 
 from kvtide.lab.bench.launch import launch_server
 from kvtide.support.files import read_text
+from testkit.vllm_router import vllm_router
 
 NUM_CHATS, NUM_TURNS, NUM_AT_ONCE = 16, 4, 4
 OPENING_WORDS, FOLLOWING_WORDS, REPLY_TOKENS = 500, 40, 32
@@ -78,30 +74,14 @@ def started(setup: str, model: str) -> Iterator[list[str]]:
             yield [stack.enter_context(launch_server(f"{engine} --replicas {2 - (setup == 'ray-one')} {tier}"))]
         else:
             urls = [stack.enter_context(launch_server(engine)) for _ in range(2)]
-            yield urls if setup == "round-robin" else [stack.enter_context(vllm_router(urls))]
-
-
-@contextmanager
-def vllm_router(workers: list[str]) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        port, metrics_port = first.getsockname()[1], second.getsockname()[1]
-    command = ["vllm-router", "--policy", "cache_aware", "--host", "127.0.0.1", f"--port={port}", "--log-level=error"]
-    command += ["--prometheus-host", "127.0.0.1", f"--prometheus-port={metrics_port}", "--worker-urls", *workers]
-    with subprocess.Popen(command) as router:
-        try:
-            while router.poll() is None:
-                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            router.kill()
+            router = vllm_router("--policy", "cache_aware", "--worker-urls", *urls)
+            yield urls if setup == "round-robin" else [stack.enter_context(router)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a long text, from which the users' messages are cut")
-    parser.add_argument("setups", nargs="*", default=SETUPS[:-1], help=", ".join(SETUPS))
+    parser.add_argument("setups", nargs="*", default=SETUPS, help=", ".join(SETUPS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
     if unknown := set(options.setups) - set(SETUPS):

@@ -45,9 +45,9 @@ def start(stack, command):
     return process
 
 
-def serve(stack, model, port, folder):
+def serve(stack, model, port, folder, *further):
     flags = f"--port={port} --kv-tier={folder} --threads=1 --quantization=w8a8 --request-log=off"
-    process = start(stack, [sys.executable, "-m", "kvtide", "serve", model, *flags.split()])
+    process = start(stack, [sys.executable, "-m", "kvtide", "serve", model, *flags.split(), *further])
     assert any(line.startswith("Ready") for line in process.stderr), "a server did not start"
     return process
 

@@ -34,7 +34,7 @@ def cluster(tmp_path_factory):
     model = make_checkpoint(folder / "model", "qwen3_5_text", max_position_embeddings=2**18)
     flags = ["--replicas", "2", "--threads", "1", "--served-model-name", "tiny", "--kv-cache-memory-bytes", "80MiB"]
     flags += ["--kv-tier", folder / "tier", "--api-key", BROWSERS_KEY, "--speculate", "0"]
-    with running(folder, model, *flags, RAY_OVERRIDE_RESOURCES='{"CPU": 3}') as started:  # one is for those that join
+    with running(folder, model, *flags, RAY_OVERRIDE_RESOURCES='{"CPU": 4}') as started:  # two are for those that join
         yield started
 
 
@@ -166,6 +166,26 @@ def test_a_joined_cluster_is_left_as_it_was_found(cluster, joining, tiny_model, 
         assert joined.process.wait(PATIENCE) == 0, joined.log
     wait_for(lambda: actors() == before)
     assert cluster.fetch(COMPLETIONS, {"prompt": "Hello", "max_tokens": 1}).status == 200
+
+
+def test_long_prompts_go_to_a_prefill_replica_while_there_is_one(joining, hybrid_models, tmp_path):
+    def ask(first, count):
+        reply = split.fetch(COMPLETIONS, GREEDY | {"prompt": [first, *range(3, 3 + count)], "logprobs": 2})
+        assert (reply.status, rank_of(reply)) == (200, 0)
+        return cached(reply), json.loads(reply.data)["choices"]
+
+    flags = ["--prefill-replicas", "1", "--min-split-tokens", "200", "--kv-tier", tmp_path / "tier", "--no-kv-warming"]
+    with running(tmp_path, hybrid_models["delta_net"], *joining, *flags, "--kv-cache-memory-bytes", "8MiB") as split:
+        short, long = ask(5, 190), ask(6, 320)
+        assert (short[0], long[0], ask(6, 400)[0]) == (0, 320, 320)
+        assert split.metric("vllm:prompt_tokens_total") == {0: 191 + 321 + 401, 1: 321}
+        assert split.fetch("/reset_prefix_cache?reset_external=true", {}).status == 200
+        found = split.fetch("/v1/cache/explain?replica=1", {"prompt": [6, *range(3, 323)]})
+        assert (rank_of(found), json.loads(found.data)["cached_tokens"]) == (1, 0)
+        split.process_of(1).kill()
+        assert ask(6, 320)[1] == long[1]
+        split.process.send_signal(signal.SIGTERM)
+        assert split.process.wait(PATIENCE) == 0, split.log
 
 
 def test_a_replica_that_cannot_start_gives_its_reason_in_one_line(joining, tiny_model):

@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 def _checks() -> list[Check]:
     from kvtide.runtime.events import check_events
     from kvtide.runtime.loading import CHECKS
+    from kvtide.runtime.roles import check_role
     from kvtide.server.http.tls import tls_context
 
-    return [*CHECKS, check_events, tls_context]
+    return [*CHECKS, check_events, check_role, tls_context]
 
 
 @partial(takes_settings, checks=_checks)
@@ -34,7 +35,7 @@ def serve(settings: ServerSettings) -> None:
         run.listening(settings, sock) as starting,
         hub_access(settings.download_dir, settings.hf_token),
     ):
-        if settings.replicas or settings.ray_address:
+        if settings.replicas or settings.prefill_replicas or settings.ray_address:
             from kvtide.cluster.launch import serve_replicas
 
             serve_replicas(settings.reported(), sock.getsockname()[1], starting)
@@ -77,6 +78,8 @@ def _print_plan(runtime: "Runtime") -> None:
         table.add_row("Read budget", f"{settings.kv_read_budget:,} rows a head, with up to {sketches} of sketches")
     if tiers := runtime.tiers:
         table.add_row("Tiers", ", ".join(connector.tier.name for connector in tiers.connectors))
+    if role := getattr(settings, "kv_role", None):
+        table.add_row("Role", role)
     if events := runtime.events:
         table.add_row("KV events", f"{'listening on' if events.address.binds else 'sent to'} {events.address.url}")
     table.add_row("Context", context)

@@ -9,9 +9,11 @@ from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.types import Receive, Scope, Send
 
+from kvtide.cluster import split
 from kvtide.cluster.gateway import Gateway
 from kvtide.cluster.replica import Replica
 from kvtide.cluster.router import ConversationRouter
+from kvtide.runtime.roles import check_role
 from kvtide.server.app import guard
 from kvtide.server.run import drain_seconds
 from kvtide.settings import ServerSettings
@@ -36,13 +38,11 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 
 
 def replicas(settings: ServerSettings, *, has_gpu: bool) -> serve.Application:
-    threads = settings.threads or 1
+    check_role(settings)
+    threads, count = settings.threads or 1, settings.replicas or 1
     deployment = serve.deployment(
-        name="engine",
-        num_replicas=settings.replicas or 1,
         ray_actor_options={"num_cpus": threads, "num_gpus": int(has_gpu)},
         max_ongoing_requests=_capacity(settings),
-        request_router_config=RequestRouterConfig(**_ROUTER),
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=drain_seconds(settings),
@@ -53,7 +53,14 @@ def replicas(settings: ServerSettings, *, has_gpu: bool) -> serve.Application:
     # Keys stop at the gateway. A replica gets as many stand-ins, since their number decides what it may show.
     stand_ins = [f"key {number}" for number in range(settings.num_tenants)]
     without_secrets: dict[str, object] = {"api_key": stand_ins, "tenants": {}, "hf_token": None}
-    return deployment.bind(settings.model_copy(update={"threads": own_threads, **without_secrets}))
+    own, prefills = settings.model_copy(update={"threads": own_threads, **without_secrets}), None
+    if settings.prefill_replicas:
+        own = own.model_copy(update={"prefill_replicas": None, "kv_role": "decode"})
+        prefills = deployment.options(name=split.DEPLOYMENT, num_replicas=settings.prefill_replicas).bind(
+            own.model_copy(update={"kv_role": "prefill", "kv_events_config": {}}), count, None
+        )
+    routing = RequestRouterConfig(**_ROUTER)
+    return deployment.options(name="engine", num_replicas=count, request_router_config=routing).bind(own, 0, prefills)
 
 
 def _capacity(settings: ServerSettings) -> int:

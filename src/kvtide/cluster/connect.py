@@ -68,7 +68,7 @@ def connected(address: str | None) -> Iterator[list[Node]]:
 
 def threads_for_each(settings: ServerSettings, nodes: list[Node]) -> int:
     """--threads if the replicas fit with it; by default, the most with which they do."""
-    wanted = settings.replicas or 1
+    wanted = settings.num_engines
     choices = [settings.threads] if settings.threads else range(int(max(node.cpus for node in nodes)), 0, -1)
     for threads in choices:
         if sum(node.cpus // threads for node in nodes) >= wanted:
@@ -85,9 +85,9 @@ def uses_gpus(settings: ServerSettings, nodes: list[Node]) -> bool:
     free = int(sum(node.gpus for node in nodes))
     may_choose = settings.device is None and settings.backend in ("auto", "torch")
     is_wanted = bool(free and find_spec("torch")) if may_choose else settings.device not in (None, "cpu")
-    if is_wanted and free < (settings.replicas or 1):
+    if is_wanted and free < settings.num_engines:
         raise KvtideError(
-            f"each of {settings.replicas or 1} replicas needs a GPU, but Ray has {free} free; "
+            f"each of {settings.num_engines} replicas needs a GPU, but Ray has {free} free; "
             "lower --replicas, or use --backend cpu"
         )
     return is_wanted

@@ -3,14 +3,17 @@
 import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
+from itertools import chain
 from typing import Any, cast
 
+from ray import serve
 from ray.exceptions import RayActorError, RayError
-from ray.serve.exceptions import RayServeException
+from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
+from kvtide.cluster import split
 from kvtide.cluster.fingerprint import fingerprint
 from kvtide.cluster.merge import merge_metrics, merge_resets
 from kvtide.cluster.wire import Answer, Call, Part
@@ -20,6 +23,7 @@ from kvtide.settings import ServerSettings
 from kvtide.support.errors import EngineDeadError, InvalidRequestError
 
 _MERGES = {"/metrics": merge_metrics, "/reset_prefix_cache": merge_resets}
+_PROBES = "/health", "/ready"
 _PRIVATE_HEADERS = (b"authorization", b"x-api-key", b"cookie")
 _ROLL_CALL_SECONDS = 10
 _LOST = "the replica that served this request has stopped; send the request again"
@@ -30,6 +34,9 @@ class Gateway:
         self._replicas = replicas
         self._streams = replicas.options(method_name="stream", stream=True)
         self._settings = settings
+        self._all = [replicas]
+        if settings.prefill_replicas:
+            self._all.append(serve.get_deployment_handle(split.DEPLOYMENT, replicas.app_name))
         self._endings: set[asyncio.Future[Exception | None]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -85,7 +92,7 @@ class Gateway:
             answers = await self._ask(call, None, needs_all=call.method == "POST")
             failed = next((answer for answer in answers if answer.head.status != 200), None)
             await relay.send_whole(failed or answers[0]._replace(body=merge(answers)))
-        elif call.path in ("/health", "/ready"):
+        elif call.path in _PROBES:
             await relay.send_whole(min(await self._ask(call, None), key=lambda answer: answer.head.status))
         elif call.path.startswith("/v1/cache") and (call.method == "GET" or b"replica=" in call.query):
             await relay.send_whole(
@@ -115,13 +122,15 @@ class Gateway:
 
     async def _ask(self, call: Call, rank: int | None, *, needs_all: bool = False) -> list[Answer]:
         """The answers of the replicas that give one, by rank."""
-        try:
-            async with asyncio.timeout(None if needs_all else _ROLL_CALL_SECONDS):
-                results = await self._replicas.broadcast("answer", call, rank).results_async(
-                    return_exceptions=not needs_all
-                )
-        except TimeoutError:
-            results = []
+
+        async def ask(replicas: "DeploymentHandle[Any]") -> list[object]:
+            with suppress(TimeoutError, DeploymentUnavailableError):
+                async with asyncio.timeout(None if needs_all else _ROLL_CALL_SECONDS):
+                    return await replicas.broadcast("answer", call, rank).results_async(return_exceptions=not needs_all)
+            return []
+
+        asked = self._all[:1] if call.path in _PROBES else self._all  # prefill replicas alone answer no request
+        results = [*chain.from_iterable(await asyncio.gather(*map(ask, asked)))]
         if answers := sorted(result for result in results if isinstance(result, Answer)):
             return answers
         if rank is not None and results:

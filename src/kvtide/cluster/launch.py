@@ -28,7 +28,7 @@ def serve_replicas(settings: ServerSettings, port: int, starting: run.Starting) 
         from kvtide.cluster.gateway import Gateway
 
         threads, has_gpu = connect.threads_for_each(settings, nodes), connect.uses_gpus(settings, nodes)
-        run.say(f"Starting replicas: {settings.replicas or 1}, each with {threads} CPU{' and a GPU' * has_gpu}")
+        run.say(f"Starting replicas: {settings.num_engines}, each with {threads} CPU{' and a GPU' * has_gpu}")
         application = replicas(settings.model_copy(update={"threads": threads}), has_gpu=has_gpu)
         name = f"kvtide-{socket.gethostname()}-{port}"
         with _deployed(application, name, is_private=not settings.ray_address) as handle:

@@ -7,12 +7,16 @@ import secrets
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 from starlette.types import Message
 
+from kvtide.cluster import split
 from kvtide.cluster.wire import Answer, Call, Head, Part
 from kvtide.runtime.intake import Intake
 from kvtide.runtime.loading import load_server
@@ -32,28 +36,42 @@ _MAX_MESSAGES = 16
 
 
 class Replica:
-    async def __init__(self, settings: ServerSettings) -> None:  # type: ignore[misc]  # Serve awaits it
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, settings: ServerSettings, first_rank: int, prefills: "DeploymentHandle[Any] | None"
+    ) -> None:
+        self._first_rank = first_rank
         settings = settings.model_copy(update={"max_stored_response_bytes": 0})  # a follow-up may go to another replica
         if settings.seed is not None:  # or all replicas would draw the same samples
-            settings = settings.model_copy(update={"seed": settings.seed + _rank()})
+            settings = settings.model_copy(update={"seed": settings.seed + self._rank})
         if settings.profile:
             path = Path(settings.profile)
-            settings = settings.model_copy(update={"profile": str(path.with_stem(f"{path.stem}-{_rank()}"))})
+            settings = settings.model_copy(update={"profile": str(path.with_stem(f"{path.stem}-{self._rank}"))})
         memory_share = min(1, (settings.threads or 1) / host.usable_threads())
         try:
-            self._runtime = load_server(settings, memory_share=memory_share, rank=_rank())
+            self._runtime = load_server(settings, memory_share=memory_share, rank=self._rank)
         except KvtideError as error:
             raise RuntimeError(REFUSAL + str(error)) from None
         self._bridge = Bridge(self._runtime.engine, settings.max_request_logprobs, self._on_death)
         intake = Intake(self._runtime)
-        if _rank() == 0 and (notice := intake.dialect.notice):
+        if self._rank == 0 and (notice := intake.dialect.notice):
             say(f"Tools: {notice}")
-        self._app = create_routes(Service(self._runtime, settings, self._bridge, intake))
+        prefill = partial(split.ask, prefills.options(method_name="prefill", stream=True)) if prefills else None
+        self._app = create_routes(Service(self._runtime, settings, self._bridge, intake, prefill))
         self._running: set[asyncio.Task[None]] = set()
         self._receipts: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         calm_collector()
         place = f"process {os.getpid()} on {socket.gethostname()}"
-        say(f"Replica {_rank()} is {place}, with a pool of {pool_capacity(self._runtime.engine.cache)}")
+        say(f"Replica {self._rank} is {place}, with a pool of {pool_capacity(self._runtime.engine.cache)}")
+
+    @property
+    def _rank(self) -> int:
+        return self._first_rank + int(serve.get_replica_context().rank.rank)
+
+    async def prefill(self, prompt: split.Prompt) -> AsyncIterator[None]:
+        """It yields once it has taken the call, and once the prompt is stored."""
+        yield
+        await split.store(self._bridge, prompt)
+        yield
 
     async def stream(self, call: Call) -> AsyncIterator[Part]:
         """Ray takes parts as fast as they come, so a slow client is felt only through the receipts."""
@@ -75,11 +93,11 @@ class Replica:
 
     async def answer(self, call: Call, rank: int | None) -> Answer | None:
         """For a call that is sent to all replicas. With a rank, only that one runs it."""
-        if rank not in (None, _rank()):
+        if rank not in (None, self._rank):
             return None
         parts = [part async for part in self._exchange(call)]
         assert parts[0].head
-        return Answer(_rank(), parts[0].head, b"".join(part.body for part in parts))
+        return Answer(self._rank, parts[0].head, b"".join(part.body for part in parts))
 
     def check_health(self) -> None:
         self._bridge.check_health()
@@ -105,7 +123,7 @@ class Replica:
                 body = b"".join(message.get("body", b"") for message in ready if message)
                 for message in ready:
                     if message and message["type"] == "http.response.start":
-                        head = Head(message["status"], [*message["headers"], (b"x-kvtide-replica", b"%d" % _rank())])
+                        head = Head(message["status"], [*message["headers"], (b"x-kvtide-replica", b"%d" % self._rank)])
                     else:
                         is_last = not (message and message.get("more_body"))
                 yield Part(head, body, is_last)
@@ -147,7 +165,3 @@ class Replica:
 
     def _on_death(self, error: EngineDeadError) -> None:
         self._bridge.fail(error)
-
-
-def _rank() -> int:
-    return int(serve.get_replica_context().rank.rank)

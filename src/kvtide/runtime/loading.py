@@ -36,6 +36,7 @@ from kvtide.runtime.labels import make_labels
 from kvtide.runtime.memory import MemoryPlan, require_one_sequence, swap_blocks
 from kvtide.runtime.read_budget import check_read_budget, offer_read_budget
 from kvtide.runtime.retention import context_length, offer_policies
+from kvtide.runtime.roles import DECODE_COMPUTE_WEIGHT, check_role
 from kvtide.runtime.sampling import SamplingDefaults, check_generation_config, read_override, read_sampling_defaults
 from kvtide.settings import ServerSettings, Settings
 from kvtide.support.errors import KvtideError
@@ -99,13 +100,16 @@ def load(settings: Settings, *, memory_share: float = 1, widened: bool = False) 
 
 
 def load_server(settings: ServerSettings, *, memory_share: float = 1, rank: int = 0) -> Runtime:
-    """As `load`, with KV events. Other commands read a server's config file too, and must not speak for it."""
-    if (events := open_publisher(settings, rank)) is None:
-        return load(settings, memory_share=memory_share)
+    """As `load`, with its role and KV events. Other commands read a server's config too, and must not speak for it."""
+    check_role(settings)
     with ExitStack() as on_failure:
-        on_failure.callback(events.close)
+        if events := open_publisher(settings, rank):
+            on_failure.callback(events.close)
         runtime = on_failure.enter_context(closing(load(settings, memory_share=memory_share)))
-        publish_events(runtime.engine.cache, events)
+        if events:
+            publish_events(runtime.engine.cache, events)
+        if runtime.tiers and settings.kv_role in ("decode", "both"):
+            runtime.tiers.compute_per_block.factor = DECODE_COMPUTE_WEIGHT
         on_failure.pop_all()
     return replace(runtime, events=events)
 

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from kvtide.engine.request import Delta, Request
 from kvtide.runtime.intake import Intake, Turn
 from kvtide.server.bridge import BATCH_ENTRIES, Bridge, Generation
+from kvtide.server.handover import wait_for_tiers, with_transfer_params
 from kvtide.server.http.errors import EXPECTED, Problem, describe
 from kvtide.server.journal import Entry, Journal
 from kvtide.support.errors import EngineDeadError, OverloadedError
@@ -97,6 +98,8 @@ class Reply(Response):
         deltas = await self._take(generation)
         await self._prefill_next_turn()
         pieces = self._job.wire.whole(deltas, generation)
+        if self._job.requests[0].is_handed_over:
+            pieces = with_transfer_params(pieces, await wait_for_tiers(self._bridge.thread.engine))
         is_large = generation.output_tokens > BATCH_ENTRIES or any(
             delta.logprobs is not None for delta in deltas.values()
         )
@@ -123,6 +126,8 @@ class Reply(Response):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 self._is_between_events = True
             await self._prefill_next_turn()
+            if self._job.requests[0].is_handed_over:
+                await wait_for_tiers(self._bridge.thread.engine)
             ending = wire.closing_events(generation)
         except Exception as error:
             entry.error = error

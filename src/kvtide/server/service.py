@@ -20,6 +20,7 @@ from kvtide.kv.table import CacheOptions
 from kvtide.runtime import Runtime
 from kvtide.runtime.intake import Intake
 from kvtide.server.bridge import Bridge
+from kvtide.server.handover import Prefill, prefill_elsewhere
 from kvtide.server.http.body import INLINE_BYTES, MEDIA, parse_object, read_body
 from kvtide.server.journal import Journal
 from kvtide.server.limits import within_limits
@@ -66,6 +67,7 @@ class Service:
     settings: ServerSettings
     bridge: Bridge
     intake: Intake
+    prefill: Prefill | None = None
 
     @cached_property
     def journal(self) -> Journal:
@@ -198,6 +200,8 @@ class Service:
             raise
         for request in job.requests:
             request.arrival_time = arrival_time  # the latencies include tokenizing
+        if self.prefill:
+            await prefill_elsewhere(self.runtime.engine, job.requests, self.settings.min_split_tokens, self.prefill)
         return Reply(self.bridge, self.journal, self.intake, self._writers, job)
 
 

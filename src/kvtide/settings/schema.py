@@ -239,6 +239,12 @@ class ServerSettings(Settings):
     """The token for Hugging Face, in place of HF_TOKEN."""
     replicas: Positive | None = None
     """Run this many engines on Ray Serve, behind one address."""
+    prefill_replicas: Positive | None = None
+    """Beside the replicas, run this many that only compute long prompts, and hand them over through --kv-tier."""
+    min_split_tokens: Count = 512
+    """The fewest uncached tokens for which a prompt goes to one of --prefill-replicas."""
+    kv_role: Annotated[Literal["prefill", "decode", "both"], from_text(str.lower)] | None = None
+    """The server's part when a router sends prompts and replies to different servers, which share --kv-tier."""
     ray_address: Text | None = None
     """The Ray cluster for the replicas, as HOST:PORT or auto. By default, a private one on this machine."""
     kv_events_config: EventsConfig = {}
@@ -263,6 +269,10 @@ class ServerSettings(Settings):
         """By API key. None for a key that is a tenant of its own."""
         named = {key: name for name, own in self.tenants.items() for key in own}
         return {**dict.fromkeys(self.api_key), **named}
+
+    @property
+    def num_engines(self) -> int:
+        return (self.replicas or 1) + (self.prefill_replicas or 0)
 
     @property
     def num_tenants(self) -> int:

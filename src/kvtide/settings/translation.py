@@ -28,6 +28,7 @@ _UNSET = {
     "max_model_len": ("auto", "-1"),
     "quantization": ("none",),
 }
+_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "both"}
 _SUFFIX_DEPTH = 24  # vLLM's default
 _HEAD_BYTES = 2**16  # the server's own bound on a request's head is no looser than this
 
@@ -142,6 +143,13 @@ def _memory_tier(value: object, values: Values) -> Values:
     return {"kv_tier": [f"memory://?size={int(size * 2**30)}", *slower]} if size else {}
 
 
+def _role(value: object, _: Values) -> Values:
+    """The shared tier stands in for the connector."""
+    if (role := str(read_object(value).get("kv_role"))) not in _ROLES:
+        raise ValueError(f"must have a kv_role of {' or '.join(_ROLES)}")
+    return {"kv_role": _ROLES[role]}
+
+
 def _overriding(values: Values, **fields: object) -> Values:
     return {"hf_overrides": read_object(values.get("hf_overrides") or {}) | fields}
 
@@ -150,6 +158,7 @@ _TRANSLATIONS: dict[str, Callable[[object, Values], Values]] = {
     "data_parallel_size": lambda value, _: {} if _number(value) == 1 else {"replicas": value},
     "device_memory_utilization": lambda value, _: {"gpu_memory_utilization": value},
     "kv_offloading_size": _memory_tier,
+    "kv_transfer_config": _role,
     "max_num_active_seqs": lambda value, _: {"max_num_seqs": value},
     "max_num_queued_reqs": lambda value, _: {"max_waiting_requests": value},
     "num_speculative_tokens": _draft_length,

@@ -38,8 +38,8 @@ SHORT_FORMS = {
 
 # translation.py has a function for each.
 _TRANSLATED = """
-    data-parallel-size= device-memory-utilization= kv-offloading-size= max-num-active-seqs= max-num-queued-reqs=
-    num-speculative-tokens= rope-scaling= rope-theta= spec-tokens= speculative-config=
+    data-parallel-size= device-memory-utilization= kv-offloading-size= kv-transfer-config= max-num-active-seqs=
+    max-num-queued-reqs= num-speculative-tokens= rope-scaling= rope-theta= spec-tokens= speculative-config=
 """
 
 # By topic. Kernels and their rounding count as changing no answer, as kvtide's own backends do.
@@ -173,7 +173,6 @@ _REFUSED = {
         mamba-cache-dtype=auto|float32|float16|bfloat16 mamba-ssm-cache-dtype=auto|float32|float16|bfloat16
         quantization-config=
     """,
-    "share blocks between servers with --kv-tier, and route with --replicas": "kv-transfer-config=",
     "tokens are drawn and scored as the request says: leave it out, or have clients send logit_bias": """
         logprobs-mode=raw_logprobs masked-token-ids=... spec-decoding-acceptance-method=rejection_sampler
         watermark-config=

@@ -185,6 +185,10 @@ class Offloader:
         for writer in self.writers:
             writer.let_go(block)
 
+    def drain(self) -> list[Future[bool]]:
+        """As `Writer.drain`, for each tier that other servers can read. Any thread may ask."""
+        return [writer.drain() for writer in self.writers if writer.connector.tier.is_durable]
+
     def erase(self, tenant: bytes) -> list[Future[int]]:
         """Delete a tenant's records from each tier, and count them."""
         return [writer.call(partial(writer.erase, tenant)) for writer in self.writers]

@@ -66,6 +66,12 @@ class CacheFields(Fields):
     read_budget: Integer | None = None
 
 
+class TransferFields(Fields):
+    """vLLM's, whose other fields say where blocks lie."""
+
+    do_remote_decode: bool = False
+
+
 class StructureFields(Fields):
     model_config = ConfigDict(extra="forbid")
 
@@ -126,6 +132,7 @@ class SamplingFields(Fields):
     cache_salt: str = ""
     store: bool = True
     kv_cache: CacheFields = Field(default_factory=CacheFields)
+    kv_transfer_params: TransferFields = Field(default_factory=TransferFields)
     skip_special_tokens: bool = True
     structured_outputs: StructureFields | None = None
     guided_json: Schema | str | None = None  # vLLM's earlier names for structured_outputs
@@ -192,6 +199,12 @@ class SamplingFields(Fields):
         limit = next(
             (name for name in (self.limit_field, *_LIMIT_NAMES) if name in self.model_fields_set), "max_tokens"
         )
+        role = service.settings.kv_role
+        if is_for_prefill := bool(role) and self.kv_transfer_params.do_remote_decode:
+            if role == "decode":
+                message = "kv_transfer_params.do_remote_decode is for a prefill server, and this has --kv-role decode"
+                raise InvalidRequestError(message, "kv_transfer_params")
+            own |= {"max_tokens": 1, "min_tokens": 0, "n": 1}  # routers do not know each API's name for the limit
         with fields_renamed(max_tokens=limit):
             params = service.runtime.sampling.params(**shared | {"max_tokens": getattr(self, limit)} | own)
         return Options(
@@ -201,6 +214,7 @@ class SamplingFields(Fields):
             tenant=tenant,
             kv_cache=CacheOptions(**vars(self.kv_cache)),
             leaves_text=self.store,
+            is_handed_over=is_for_prefill or role == "prefill",
             structure_field=field,
         )
 

@@ -29,10 +29,11 @@ class Estimate:
         self.measured: float | None = None
         self._latest = math.inf
         self.fixed: float | None = None  # in place of both
+        self.factor = 1.0  # how many seconds each of these costs
 
     @property
     def seconds(self) -> float:
-        return self.fixed or self.measured or self._guess
+        return self.fixed or self.factor * (self.measured or self._guess)
 
     @property
     def at_best(self) -> float:

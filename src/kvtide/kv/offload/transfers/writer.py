@@ -77,6 +77,27 @@ class Writer:
         self.workers.submit(partial(resolve, future, function))
         return future
 
+    def drain(self) -> Future[bool]:
+        """Ends once all that waits now has had its turn, and says whether the tier took it. Any thread may ask."""
+        future: Future[bool] = Future()
+        with self._lock:
+            waiting, num_dropped = list(self._queue), self.connector.counts["dropped"]
+
+        def is_stored() -> bool:
+            return self.connector.writes.is_healthy and self.connector.counts["dropped"] == num_dropped
+
+        def look() -> None:  # between two batches
+            with self._lock:
+                while waiting and waiting[-1] not in self._queue:
+                    waiting.pop()
+            if waiting:
+                self.workers.submit(look)
+            else:
+                resolve(future, is_stored)
+
+        self.workers.submit(look)
+        return future
+
     def check_health(self) -> None:
         """Try a failed tier again, since requests may not for a long time. Any thread may ask."""
         breakers = self.connector.reads, self.connector.writes
