@@ -230,3 +230,8 @@ def test_an_overflow_that_cannot_work_is_refused_by_cause(tiny_model, tmp_path, 
     with pytest.raises(KvtideError, match=cause):
         LLM(tiny_model, kv_overflow=path and tmp_path / path, kv_overflow_bytes=size)
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_memory_is_not_taken_for_a_folder_that_does_not_exist(tiny_model):
+    with pytest.raises(KvtideError, match="--kv-overflow memory is for a GPU"):
+        LLM(tiny_model, kv_overflow="memory")

@@ -54,6 +54,11 @@ def test_a_request_displaces_the_operators_choice_and_exact_wins(asked, retentio
     assert ReadPolicy(budget=None if retention else 256).budget_of(options, drops_rows=drops_rows) == expected
 
 
+@pytest.mark.parametrize("asked", [{"exact": True}, {"read_budget": 0}, {"read_budget": 128}])
+def test_a_request_that_says_what_to_read_keeps_all_its_rows(asked):
+    assert policies(retention="window", budget=96).schedule(CacheOptions(**asked)) is None
+
+
 def test_a_budget_is_refused_beside_retention_and_where_it_cannot_work():
     with pytest.raises(InvalidRequestError, match="leave out one or the other"):
         make_engine(policies=policies()).add(

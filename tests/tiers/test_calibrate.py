@@ -202,6 +202,8 @@ def test_what_cannot_work_is_refused_and_leaves_the_text_alone(tiny_model, tmp_p
         (("--text", tmp_path / "absent"), "absent"),
         (("--tokens=-1",), "needs at least 512"),
         (("--text", short, "--output", short), "would overwrite"),
+        (("--output", tiny_model / "model.safetensors"), "would overwrite"),
+        (("--output", tiny_model / "tokenizer.json"), "would overwrite"),
         (("--output", tmp_path), "Is a directory"),
     ]:
         with pytest.raises(KvtideError, match=reason):

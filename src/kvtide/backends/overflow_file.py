@@ -18,6 +18,11 @@ _FS_IOC_SETFLAGS, _FS_NOCOW_FL = 0x40086602, 0x00800000
 _COPY_ON_WRITE = {0x9123683E: "Btrfs", 0x2FC12FC1: "ZFS", 0xCA451A4E: "bcachefs"}  # by statfs's f_type
 
 
+def folder_for(path: str) -> Path:
+    given = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    return given if os.path.lexists(given) else given.parent
+
+
 class OverflowFile:
     """Room for up to `num_blocks` blocks. Only the first `num_reserved` exist, and only those may be touched.
 
@@ -28,15 +33,13 @@ class OverflowFile:
     def __init__(self, path: str, num_blocks: int, block_bytes: int) -> None:
         if sys.platform != "linux":
             raise KvtideError("--kv-overflow needs Linux; raise --kv-cache-memory-bytes instead")
-        self.folder = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
+        self.folder = folder_for(path)
         self.num_blocks = num_blocks
         self.num_reserved = 0
         self._block_bytes = block_bytes
         self._mapping: Callable[[], mmap.mmap | None] = lambda: None
         self._start = 0  # of the file in that
         try:
-            if not os.path.lexists(self.folder):
-                self.folder = self.folder.parent
             with tempfile.TemporaryFile(dir=self.folder, prefix="kvtide-overflow-") as file:
                 self.descriptor = os.dup(file.fileno())
         except (OSError, ValueError) as error:

@@ -49,6 +49,7 @@ def _print_plan(runtime: "Runtime") -> None:
     from rich.console import Console
     from rich.table import Table
 
+    from kvtide.backends.overflow_file import folder_for
     from kvtide.kv.table import CacheOptions
     from kvtide.telemetry.block_kinds import describe_costs, pool_capacity
 
@@ -72,12 +73,14 @@ def _print_plan(runtime: "Runtime") -> None:
     if num_blocks := runtime.engine.cache.blocks.overflow_blocks:
         size = format_size(num_blocks * plan.pool_bytes // plan.num_blocks)
         is_pinned = settings.backend == "torch" and settings.kv_overflow == "memory"
-        table.add_row("Overflow", f"up to {size} in {'host memory' if is_pinned else settings.kv_overflow}")
+        place = "host memory" if is_pinned else str(folder_for(settings.kv_overflow or "").absolute())
+        table.add_row("Overflow", f"up to {size} in {place}")
     if settings.kv_read_budget:
         sketches = format_size(plan.sketch_bytes)
         table.add_row("Read budget", f"{settings.kv_read_budget:,} rows a head, with up to {sketches} of sketches")
     if tiers := runtime.tiers:
-        table.add_row("Tiers", ", ".join(connector.tier.name for connector in tiers.connectors))
+        names = (one.tier.name + f" ({one.tier.codec.name})" * one.is_lossy for one in tiers.connectors)
+        table.add_row("Tiers", ", ".join(names))
     if role := getattr(settings, "kv_role", None):
         table.add_row("Role", role)
     if events := runtime.events:

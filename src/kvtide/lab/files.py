@@ -9,6 +9,7 @@ from kvtide.support.errors import KvtideError
 from kvtide.support.files import expand_home, read_text
 
 if TYPE_CHECKING:
+    from kvtide.settings import Settings
     from kvtide.text.tokenizer import Tokenizer
 
 # No tokenizer needs more for one token of real text, and a corpus need not be encoded whole for its beginning.
@@ -28,6 +29,15 @@ def read_tokens(
             f"{at_least:,} are needed; give a longer text or more --text files{hint}"
         )
     return tokens
+
+
+def model_files(settings: "Settings") -> list[Path]:
+    """Which no output may replace."""
+    from kvtide.models.checkpoints import hub
+    from kvtide.models.checkpoints.checkpoint import Checkpoint
+
+    path = hub.locate(settings.model, settings.revision)
+    return [*Checkpoint(path).files, *hub.settings_files(path)]
 
 
 def check_reports(json: Path | None, plot: Path | None, inputs: Sequence[Path]) -> tuple[Path | None, Path | None]:

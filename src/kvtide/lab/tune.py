@@ -83,7 +83,8 @@ class Tuner:
             say(reason)
         enough = self._whole_bytes(EXACT) + self._weight_bytes + WORKING_BYTES
         remedies = "lower --context or --concurrency, raise --max-kl" if self._room > 0 else self._smaller_weights
-        remedies += ", raise or leave out --kv-read-budget" * bool(self._read_budget)
+        if formats[0] in whole:  # which is exact but for its read budget
+            raise KvtideError("nothing is within --max-kl; raise that, or raise or leave out --kv-read-budget")
         raise KvtideError(
             f"nothing fits; {remedies}, or raise --memory: the exact cache needs {-(-enough // 2**20)}MiB"
         )

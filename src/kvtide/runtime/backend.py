@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.reference import ReferenceBackend
@@ -137,6 +138,8 @@ def prepare_host_backend(wanted: BackendConfig) -> Callable[[Sequence[Pages]], L
     overflow_blocks, overflow = size_overflow(settings, wanted.layout, num_blocks, wanted.max_model_len), None
     spare = memory_beside(wanted.tiers) - wanted.codec_bytes - weight_bytes - num_blocks * wanted.layout.block_bytes
     obstacle = find_sketch_obstacle(settings, (num_blocks + overflow_blocks) * config.sketch_bytes, spare)
+    if settings.kv_overflow == "memory" and not Path("memory").is_dir():
+        raise KvtideError("--kv-overflow memory is for a GPU; give a folder, or raise --kv-cache-memory-bytes")
     if settings.kv_overflow:
         overflow = OverflowFile(settings.kv_overflow, overflow_blocks, wanted.layout.block_bytes)
 

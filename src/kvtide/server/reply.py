@@ -99,7 +99,8 @@ class Reply(Response):
         await self._prefill_next_turn()
         pieces = self._job.wire.whole(deltas, generation)
         if self._job.requests[0].is_handed_over:
-            pieces = with_transfer_params(pieces, await wait_for_tiers(self._bridge.thread.engine))
+            is_stored = self._job.requests[0].kv_cache.store and await wait_for_tiers(self._bridge.thread.engine)
+            pieces = with_transfer_params(pieces, is_stored)
         is_large = generation.output_tokens > BATCH_ENTRIES or any(
             delta.logprobs is not None for delta in deltas.values()
         )

@@ -28,12 +28,12 @@ def calibrate(
 
     from kvtide.kv.codecs.calibration import KIND
     from kvtide.lab.calibrate.run import Calibrator
-    from kvtide.lab.files import check_output
+    from kvtide.lab.files import check_output, model_files
     from kvtide.support import host
     from kvtide.support.artifacts import default_path
 
     calibrator = Calibrator(settings, say)
-    path = check_output(output or default_path(KIND, calibrator.model), texts or [])
+    path = check_output(output or default_path(KIND, calibrator.model), [*(texts or ()), *model_files(settings)])
     if path.exists():
         say(f"This will replace {path}. Blocks that were stored with it will no longer be found.")
     with threadpool_limits(settings.threads or host.usable_threads(), "blas"):

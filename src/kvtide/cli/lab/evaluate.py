@@ -53,11 +53,11 @@ def evaluate(
     from kvtide.lab.eval.evaluator import Evaluator
     from kvtide.lab.eval.passages import Sample
     from kvtide.lab.eval.table import print_report
-    from kvtide.lab.files import check_reports
+    from kvtide.lab.files import check_reports, model_files
 
     asked = choose_candidates(kv or [], settings, context)
     candidates = asked or choose_candidates(DEFAULTS, settings, context)
-    json, plot = check_reports(json, plot, texts or [])
+    json, plot = check_reports(json, plot, [*(texts or ()), *model_files(settings)])
     sample = Sample(
         context=context, scored=scored, passages=passages, recall_passages=recall_passages, facts=facts, seed=seed
     )

@@ -34,7 +34,7 @@ class Policies:
     def schedule(self, options: CacheOptions) -> Schedule | None:
         """How a request loses rows, if it does. One that asks to keep them is spared the operator's policy."""
         name = options.retention
-        if name is None and not ((options.exact or options.read_budget) and options.budget is None):
+        if name is None and not ((options.exact or options.read_budget is not None) and options.budget is None):
             name = self.retention
         budget = self.budget if options.budget is None and name not in (None, KEEP_ALL) else options.budget
         return self._schedule(name, budget, "kv_cache.retention", "kv_cache.budget")

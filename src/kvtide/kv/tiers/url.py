@@ -44,7 +44,7 @@ class TierURL:
             raise self.error(f"codec {name} has no quality; {', '.join(filter(CODECS.get, CODECS))} do")
         if quality and quality not in map(str, QUALITIES):
             raise self.error(
-                f"quality must be a whole number from {QUALITIES[0]} (smallest) to {QUALITIES[-1]} (truest)"
+                f"quality must be a whole number from {QUALITIES[0]} (smallest) to {QUALITIES[-1]} (most accurate)"
             )
         if calibration and name != "svd":
             raise self.error("only codec=svd takes a calibration")

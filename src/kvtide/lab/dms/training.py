@@ -20,7 +20,7 @@ from kvtide.lab.dms.examples import Examples
 from kvtide.lab.dms.fit import Fitter, Start
 from kvtide.lab.dms.frozen import FrozenModel
 from kvtide.lab.dms.recipe import NUM_SINKS, Recipe
-from kvtide.lab.files import check_output, read_tokens
+from kvtide.lab.files import check_output, model_files, read_tokens
 from kvtide.lab.generation import write_documents
 from kvtide.lab.prompts import writing_prompts
 from kvtide.models import gates
@@ -85,13 +85,16 @@ def train(job: Job, say: Callable[[str], None]) -> Path:
     text = read_tokens(job.texts, tokenizer, at_least=recipe.context) if job.texts else []
     fingerprint = gates.fingerprint(config, checkpoint)
     output = check_output(
-        job.output or artifacts.default_path(gates.KIND, fingerprint), [*job.texts, *checkpoint.files]
+        job.output or artifacts.default_path(gates.KIND, fingerprint), [*job.texts, *model_files(job.settings)]
     )
     deciding = asdict(recipe)
     if len(recipe.spans) == 1:  # any span that covers the example gives the same run
         del deciding["span"]
     progress = Progress([fingerprint, deciding, text])
-    say(f"Training on {device} in {str(dtype).removeprefix('torch.')}. If it is stopped, the same command resumes it.")
+    doing = "Going on with a stopped run" if progress.folder.exists() else "Training"
+    say(f"{doing} on {device} in {str(dtype).removeprefix('torch.')}. If it is stopped, the same command resumes it.")
+    if output.exists():
+        say(f"This will replace {output}. Compacted state that was stored with it will no longer be found.")
 
     examples = Examples(tokenizer, _documents(job, progress, say), text, recipe)
     torch.set_num_threads(job.settings.threads or host.usable_threads())

@@ -64,6 +64,13 @@ def locate(model: str, revision: str | None = None) -> Path:
         raise KvtideError(_explain(error, model, revision)) from error
 
 
+def settings_files(path: Path) -> list[Path]:
+    """Those of a located model that are no weights."""
+    needed = "config.json", INDEX_FILE, *_TOKENIZER_FILES
+    names = _names_in(path) if path.is_dir() else []
+    return [path / name for name in names if name in needed or _OPTIONAL_FILES.fullmatch(name)]
+
+
 def _has_safetensors(names: Collection[str]) -> bool:
     return "config.json" in names and (SINGLE_FILE in names or INDEX_FILE in names)
 
