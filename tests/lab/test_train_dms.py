@@ -15,6 +15,7 @@ from kvtide.lab.dms.distill import Distiller
 from kvtide.lab.dms.fit import Ages, Fitter
 from kvtide.lab.dms.frozen import Cache, FrozenModel, Keeping
 from kvtide.lab.dms.recipe import Recipe
+from kvtide.models import gates as gates_module
 from kvtide.models.array_ops import ArrayOps
 from kvtide.models.checkpoints.checkpoint import Checkpoint
 from kvtide.models.config import ModelConfig
@@ -270,6 +271,14 @@ def test_a_span_names_a_run_only_if_it_divides_the_examples(train, monkeypatch):
     assert [train("--span", span).status for span in (40, 80)] == [130, 130]
     released = ["ratio", "window", "context", "documents", "fit_steps", "steps", "learning_rate", "seed"]
     assert (recipes[0]["span"], list(recipes[1])) == (40, released)
+
+
+def test_the_gates_in_the_package_are_whole_and_named_for_their_models():
+    paths = list(gates_module._SHIPPED.iterdir())
+    assert {(Gates.read(path).model == path.stem, Gates.read(path).decay.shape) for path in paths} == {
+        (True, (30, 3)),
+        (True, (32, 5)),
+    }
 
 
 def test_gates_of_another_model_or_damaged_ones_are_refused(train, tiny_model, tmp_path):
