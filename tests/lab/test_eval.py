@@ -310,10 +310,10 @@ def test_a_malformed_setting_is_refused(name):
 
 def test_the_gates_in_the_package_have_under_half_the_kl_of_snapkv(kvtide, smollm, tmp_path):
     (tmp_path / "prose.txt").write_text(PROSE, encoding="utf-8")
-    sample = ["--text", "prose.txt", "--context", 256, "--scored", 16, "--passages", 1, "--recall-passages", 0]
-    rows = kvtide("eval", smollm, "--threads", 1, "--kv", "dms:96,snapkv:96", *sample, save="a.json").rows
+    sample = ["--text", "prose.txt", "--context", 512, "--scored", 32, "--passages", 1, "--recall-passages", 0]
+    rows = kvtide("eval", smollm, "--threads", 1, "--kv", "dms:128,snapkv:128", *sample, save="a.json").rows
     kl = {name: row["quality"]["kl"] for name, row in rows.items()}
-    assert kl["dms:96"] < kl["snapkv:96"] / 2
+    assert kl["dms:128"] < kl["snapkv:128"] / 2
 
 
 def test_a_calibration_and_gates_made_of_a_quantized_file_serve_it(kvtide, converted, patient):
