@@ -28,7 +28,7 @@ from tests.tiny import EOS_TOKEN_ID, VOCAB_SIZE
 
 SEED = int(os.environ.get("KVTIDE_TEST_SEED", "0"))
 FEATURES = {
-    "model": [None, "delta_net", "windowed"],
+    "model": [None, "delta_net", "windowed", "gguf"],
     "format": ["auto", "int8", "k8v4", "int4"],
     "codec": [None, "raw", "int8", "int4", "sparse", "svd"],
     "retention": [None, "window", "snapkv", "dms"],
@@ -72,8 +72,8 @@ def name_of(case):
 
 
 @pytest.fixture(scope="module")
-def models(tiny_model, hybrid_models, tmp_path_factory):
-    """Each one's folder, and another with its gates and its calibration."""
+def models(tiny_model, hybrid_models, converted, tmp_path_factory):
+    """Each one's path, and a folder with its gates and its calibration."""
 
     def fit(model):
         folder, text = tmp_path_factory.mktemp("fitted"), Path(__file__).parent / "prose.txt"
@@ -82,7 +82,8 @@ def models(tiny_model, hybrid_models, tmp_path_factory):
         app(["calibrate", *map(str, arguments)], standalone_mode=False)
         return model, folder
 
-    return {kind: fit(model) for kind, model in {None: tiny_model, **hybrid_models}.items()}
+    paths = {None: tiny_model, **hybrid_models, "gguf": converted / "nemotron_h-experts.gguf"}  # with Mamba-2, in Q8_0
+    return {kind: fit(model) for kind, model in paths.items()}
 
 
 @pytest.fixture(scope="module", autouse=True)
