@@ -69,6 +69,13 @@ def test_blocks_that_were_stored_in_another_format_name_it(tiny_model, tmp_path,
         assert verdict(server, text(100, 1)) == verdict(server, cache_salt="s") == (0, "never_seen", 0)
 
 
+def test_an_exact_request_is_told_that_it_refuses_a_lossy_tier(tiny_model):
+    with serving(tiny_model, kv_tier=["memory://?size=1MiB&codec=int8"], kv_warming=False) as server:
+        cached_tokens(server)
+        call(server, RESET, b"")
+        assert "kv_cache.exact refuses" in explain(server, kv_cache={"exact": True})["explanation"]
+
+
 def test_blocks_are_found_in_each_tier_and_nothing_is_changed(tiny_model, tmp_path):
     with serving(tiny_model, kv_tier=[tmp_path], kv_warming=False) as server:
         cached_tokens(server)

@@ -32,6 +32,10 @@ _SNAPSHOT_EVICTED = (
     "The rows from token {at:,} on are cached, but the snapshot that they need has been evicted or lost. "
     "Raise --kv-cache-memory-bytes, or add a --kv-tier."
 )
+_ONLY_LOSSY = (
+    "The text at token {at:,} has been sent before, but no exact copy is left, and kv_cache.exact refuses those of a "
+    "lossy tier. Leave out exact, or add a --kv-tier with codec=raw."
+)
 _BY_BLOCKS = (
     "The block that begins at token {at:,} is new, or has changed. To find the very token, add the earlier request's "
     "body as `previous`, or send your requests with a cache_salt."
@@ -65,6 +69,8 @@ async def explain(runtime: Runtime, request: Request, previous: Request | None) 
     reason = _REASONS[cause]
     if cause == "never_seen" and not (previous or request.cache_salt):
         reason = _BY_BLOCKS
+    elif cause == "evicted" and table.options.exact and any(one.is_lossy for one in locator.tiers.values()):
+        reason = _ONLY_LOSSY
     elif cause == "evicted" and row_tokens >= (resumable or len(prompt)):
         reason = _SNAPSHOT_EVICTED
     return {
