@@ -20,11 +20,13 @@ def write_weights(config, folder):
     model.to_empty(device="cpu").tie_weights()
     torch.manual_seed(0)
     numbers = (0.02 * torch.randn(2 * NUMBERS)).bfloat16()
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
         start = int(torch.randint(NUMBERS, ()))
         for part in tensor.view(-1).split(NUMBERS):
             part.copy_(numbers[start : start + len(part)])
-        if tensor.ndim == 1:  # mostly gains, which would otherwise let the activations vanish
+        if name.endswith("A_log"):  # or recurrent state would forget within a token, and a wrong one go unseen
+            tensor -= torch.linspace(1, 6, len(tensor))
+        elif tensor.ndim == 1:  # mostly gains, which would otherwise let the activations vanish
             tensor += 1
     model.save_pretrained(folder)
 

@@ -28,6 +28,8 @@ import psutil
 
 from benchmarks.heavy import heavy_requests
 from kvtide.lab.bench.launch import launch_server
+from kvtide.models.checkpoints.hub import locate
+from kvtide.models.config import ModelConfig
 
 COMPLETIONS, CHAT, MESSAGES, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -205,7 +207,8 @@ def watch(url: str, pid: int, pipe: Connection) -> None:
 async def abuse(url: str, tier: Path, options: argparse.Namespace) -> dict[str, bool]:
     connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=600)
     async with aiohttp.ClientSession(url, connector=connector, timeout=patience, headers=CROWD) as session:
-        heavy = heavy_requests(options.vocab_size, options.context, options.seed)
+        config = ModelConfig.read(locate(shlex.split(options.serve)[0]))
+        heavy = heavy_requests(config.vocab_size, options.context, options.seed)
         heavy = {name: (path, json.dumps(body).encode()) for name, (path, body) in heavy.items()}
         crowd, end = Crowd(session, options.seed), time.monotonic() + 60 * options.minutes
         await asyncio.gather(
@@ -247,8 +250,11 @@ def judge(waits: list[float], sizes: list[float]) -> dict[str, bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--serve", default="HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8")
-    parser.add_argument("--vocab-size", type=int, default=49152)
+    parser.add_argument(
+        "--serve",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct --quantization int8",
+        help="The model, which may be a hybrid or a GGUF file, and then any flags.",
+    )
     parser.add_argument("--context", type=int, default=2048, help="Of the heavy requests; the pool must hold it.")
     parser.add_argument("--pool", default="96MiB")
     parser.add_argument("--minutes", type=float, default=10)
