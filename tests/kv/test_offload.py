@@ -254,6 +254,18 @@ def test_nobody_waits_for_a_slow_tier_that_is_still_busy_with_an_earlier_request
     assert rig.now == pytest.approx(len(DOCUMENT) * SECONDS_PER_TOKEN)
 
 
+def test_a_tier_that_was_slow_once_is_measured_again_though_the_step_claims_every_block():
+    prompts = [text(4 * 32 + 5, seed) for seed in range(2)]
+    rig = Rig(stored(*prompts))
+    rig.offloader.connectors[0].cost.latency.observe(0.025)
+    rig.held.add("kvtide-load")
+    assert rig.ask(prompts[0]) == 0
+    rig.held.clear()
+    rig.work()
+    assert rig.offloader.connectors[0].cost.latency.seconds < 0.025
+    assert rig.ask(prompts[1]) == 128
+
+
 def test_a_load_that_keeps_its_pace_is_waited_for_to_its_end():
     store = stored(text(40 * 32 + 1))
     store.parallelism = 1

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import compress
 from typing import TypeVar
 
 import numpy as np
@@ -68,7 +69,7 @@ class Reader:
             self._pass_on(load, indices)
         elif self.is_answering:
             load.route(indices, Source(connector, False))
-            self._submit(partial(self._probe, load, indices), urgent=True)
+            self._submit(partial(self._probe, load, indices, load.piece(indices[0])), urgent=True)
         else:
             self._miss(load, indices)
 
@@ -88,21 +89,16 @@ class Reader:
             answer.set_result(False)
         return answer
 
-    def _probe(self, load: Load, indices: list[int]) -> None:
+    def _probe(self, load: Load, indices: list[int], first: Piece) -> None:
         """Find about where the stored run ends. A sample is enough, since tiers evict tails first."""
         connector, indices = self.connector, load.wanted(indices)
         if not indices:
+            self._contains(load.tenant, [first])  # or a tier that was slow once would be passed over for good
             return
         last = len(indices) - 1
         sample = sorted({0, min(1, last), *range(0, last, _PROBE_STRIDE), last})
-        reach = 0
-        if connector.reads.allows_calls:
-            with connector.reads.guard(is_light=True):
-                start = connector.cost.clock()
-                found = connector.contains(load.tenant, [load.piece(indices[at]) for at in sample])
-                connector.cost.latency.observe(connector.cost.clock() - start)
-                ends = [*sample[1:], len(indices)]
-                reach = max((end for end, is_there in zip(ends, found, strict=True) if is_there), default=0)
+        found = self._contains(load.tenant, [load.piece(indices[at]) for at in sample])
+        reach = max(compress([*sample[1:], len(indices)], found), default=0)
         likely = indices[:reach][::-1] if load.is_from_the_back else indices[:reach]
         load.route(likely, Source(connector, True))
         self._miss(load, indices[reach:])
@@ -110,6 +106,16 @@ class Reader:
         for at in range(0, reach, size):
             batch = likely[at : at + size]
             load.when_there_is_room(len(batch), partial(self._submit, partial(self._fetch, load, batch)))
+
+    def _contains(self, tenant: bytes, pieces: Sequence[Piece]) -> Sequence[bool]:
+        """It measures the latency too. A tier that fails has none of them."""
+        connector, found = self.connector, [False] * len(pieces)
+        if connector.reads.allows_calls:
+            with connector.reads.guard(is_light=True):
+                start = connector.cost.clock()
+                found = connector.contains(tenant, pieces)
+                connector.cost.latency.observe(connector.cost.clock() - start)
+        return found
 
     def _fetch(self, load: Load, indices: list[int]) -> bool:
         """True if all went as expected, and more is to come."""
