@@ -1,5 +1,6 @@
 """What is announced, and how it is sent. The engine's state machines check that nothing false ever is."""
 
+import socket
 import threading
 from contextlib import closing
 
@@ -153,8 +154,12 @@ def test_a_full_queue_has_subscribers_start_afresh(tmp_path, monkeypatch, caplog
 def test_an_address_that_is_taken_is_refused_and_a_file_is_left_alone(tmp_path):
     (file := tmp_path / "notes").write_text("kept")
     endpoint, url = f"ipc://{tmp_path}/e", free_url()
-    with publishing(endpoint=endpoint, replay_endpoint=url), pytest.raises(KvtideError, match="already in use"):
-        publishing(endpoint=endpoint + "2", replay_endpoint=url)
+    with socket.socket(socket.AF_UNIX) as crashed:  # what it leaves is in nobody's way
+        crashed.bind(f"{tmp_path}/e")
+    with publishing(endpoint=endpoint, replay_endpoint=url):
+        for second in ({"endpoint": endpoint + "2", "replay_endpoint": url}, {"endpoint": endpoint}):
+            with pytest.raises(KvtideError, match="already in use"):
+                publishing(**second)
     with pytest.raises(KvtideError, match=r"cannot listen on ipc://.*a file is there"):
         publishing(endpoint=f"ipc://{file}")
     assert file.read_text() == "kept"

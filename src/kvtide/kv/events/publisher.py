@@ -1,12 +1,14 @@
 """Sends batches of events over ZeroMQ, and replays the latest on request, on threads of its own."""
 
+import errno
 import logging
 import queue
 import threading
 import time
 from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from socket import AF_UNIX, SocketType
 
 import zmq
 
@@ -67,13 +69,12 @@ class Publisher:
 
     def _open(self, kind: int, address: Address, hwm: int, linger_ms: int) -> zmq.Socket[bytes]:
         fault = f"--kv-events-config cannot {'listen on' if address.binds else 'connect to'} {address.url}"
-        path = Path(address.url.removeprefix("ipc://"))
         socket: zmq.Socket[bytes] = self._context.socket(kind)
         socket.sndhwm, socket.linger, socket.maxmsgsize = hwm, linger_ms, _MAX_INCOMING_BYTES
         socket.ipv6 = "[" in address.url
         try:
-            if address.url.startswith("ipc://") and path.exists() and not path.is_socket():  # ZeroMQ would delete it
-                raise FileExistsError("a file is there")
+            if address.binds and address.url.startswith("ipc://"):
+                _check_is_free(Path(address.url.removeprefix("ipc://")))
             (socket.bind if address.binds else socket.connect)(address.url)
         except (zmq.ZMQError, OSError) as error:
             socket.close(0)
@@ -101,3 +102,14 @@ class Publisher:
                     if number >= request[1]:  # big-endian numbers sort as their bytes do
                         socket.send_multipart([peer, b"", self._topic, number, payload])
                 socket.send_multipart([peer, b"", *_END_OF_REPLAY])
+
+
+def _check_is_free(path: Path) -> None:
+    """ZeroMQ deletes whatever is there, even a socket on which another server listens."""
+    if path.is_socket():
+        with closing(SocketType(AF_UNIX)) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(str(path)) != errno.ECONNREFUSED:
+                raise FileExistsError("it is already in use")
+    elif path.exists():
+        raise FileExistsError("a file is there")
