@@ -11,6 +11,7 @@ import pytest
 
 from kvtide.server.http.tls import tls_context
 from kvtide.settings import ServerSettings
+from kvtide.support.endpoint import Endpoint
 from kvtide.support.errors import KvtideError
 from tests.server.harness import COMPLETIONS, PATIENCE, serving
 
@@ -41,6 +42,9 @@ def test_https_under_a_prefix_keeps_every_guard(tiny_model, certificates, monkey
         for refused in (lambda: status("/health"), lambda: server.fetch("/health")):  # no certificate, and no TLS
             with pytest.raises((OSError, http.client.HTTPException)):
                 refused()
+        for scheme, advice in (("https", "set SSL_CERT_FILE"), ("http", "begins with https://")):
+            with pytest.raises(KvtideError, match=advice):
+                Endpoint("{}://{}:{}".format(scheme, *server.address), "k").first_model()
         context.load_cert_chain("other.pem", "other.key")
         for prefix in ("/llm", ""):
             assert [status(prefix + COMPLETIONS, {"prompt": "A", "max_tokens": 1}, key) for key in "kx"] == [200, 401]

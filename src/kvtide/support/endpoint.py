@@ -1,12 +1,21 @@
 """The OpenAI-compatible server that a command's --url names. No proxy or redirect is followed with the key."""
 
 import json
+import ssl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import urlsplit
 
 from kvtide.support.errors import InvalidRequestError, KvtideError, OverloadedError
+
+_OTHER_SCHEME = "check that --url begins with https:// if the server has a certificate, and with http:// if not"
+_ADVICE = {
+    ssl.SSLCertVerificationError: "check --url, and set SSL_CERT_FILE to the certificate or its issuer's",
+    ssl.SSLError: _OTHER_SCHEME,
+    ConnectionResetError: f"see the server's log, and {_OTHER_SCHEME}",
+    OSError: "start the server with `kvtide serve MODEL`, or check --url",
+}
 
 
 class Endpoint:
@@ -51,7 +60,7 @@ class Endpoint:
         except TimeoutError:
             raise KvtideError(f"{url} did not answer in time; raise --timeout if the server is busy") from None
         except OSError as error:
-            advice = "start the server with `kvtide serve MODEL`, or check --url"
+            advice = next(text for kind, text in _ADVICE.items() if isinstance(error, kind))
             raise KvtideError(f"cannot reach {url} ({error.strerror or error}); {advice}") from error
         except (HTTPException, ValueError, LookupError, TypeError) as error:
             raise KvtideError(f"{url} does not answer as an OpenAI-compatible server does; check --url") from error
