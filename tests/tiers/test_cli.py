@@ -107,6 +107,7 @@ def warm(cache, tmp_path):
         ("A.JSONL", "\r\n\r\n".join(["", *LINES, ""]), "utf-8-sig"),
         ("a.jsonl.txt", "\r\n".join(LINES), "utf-16"),
         ("joined.ndjson", "\n\ufeff".join(LINES), "utf-8-sig"),
+        ("batch.jsonl", "\n".join(json.dumps({"custom_id": "a", "body": body}) for body in BODIES), "utf-8"),
         ("a.json", json.dumps(BODIES, indent=2), "utf-8"),
     ],
 )

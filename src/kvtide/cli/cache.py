@@ -211,7 +211,8 @@ def _read_documents(file: Path) -> Iterator[tuple[str, Body]]:
         yield str(file), {"prompt": text}
         return
     for line, value in _json_values(file, text):
-        for body in value if isinstance(value, list) and value else [value]:
+        for given in value if isinstance(value, list) and value else [value]:
+            body = given.get("body", given) if isinstance(given, dict) else given  # as a batch's line has it
             if not isinstance(body, dict) or body.keys().isdisjoint(("prompt", "messages")):
                 raise KvtideError(f'{file}, line {line}: expected an object with "prompt" or "messages"')
             yield f"{file}, line {line}", body
