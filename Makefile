@@ -21,7 +21,7 @@ RAY_TESTS := tests/cluster tests/server/dashboard/test_deployments.py
 .PHONY: serve test test-clients test-floors lint sanitize soak bench-kernels gpu-check
 
 serve: .venv/.runtime
-	$(if $(TIER),KVTIDE_KV_TIER="$${KVTIDE_KV_TIER:-$(TIER)}" )$(BIN)/kvtide serve "$(MODEL)" $(ARGS)
+	$(if $(TIER),KVTIDE_KV_TIER="$${KVTIDE_KV_TIER:-$(TIER)}" )exec $(BIN)/kvtide serve "$(MODEL)" $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
