@@ -177,7 +177,8 @@ def test_long_prompts_go_to_a_prefill_replica_while_there_is_one(joining, hybrid
     flags = ["--prefill-replicas", "1", "--min-split-tokens", "200", "--kv-tier", tmp_path / "tier", "--no-kv-warming"]
     with running(tmp_path, hybrid_models["delta_net"], *joining, *flags, "--kv-cache-memory-bytes", "8MiB") as split:
         short, long = ask(5, 190), ask(6, 320)
-        assert (short[0], long[0], ask(6, 400)[0]) == (0, 320, 320)
+        assert (short[0], long[0], ask(6, 400)[0]) == (0, 0, 320)
+        assert split.metric("vllm:prefix_cache_hits_total")[0] == 320 + 320
         assert split.metric("vllm:prompt_tokens_total") == {0: 191 + 321 + 401, 1: 321}
         assert split.fetch("/reset_prefix_cache?reset_external=true", {}).status == 200
         found = split.fetch("/v1/cache/explain?replica=1", {"prompt": [6, *range(3, 323)]})

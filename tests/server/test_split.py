@@ -4,6 +4,7 @@ import json
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -56,7 +57,7 @@ def test_through_vllm_router_a_split_request_equals_a_single_servers(
         split, alone = (
             json.loads(post(url + COMPLETIONS, whole), parse_float=np.float32) for url in (router, single.url)
         )
-        assert split["choices"] == alone["choices"]
+        assert (split["choices"], split["usage"]) == (alone["choices"], alone["usage"])
         assert decode.stats.computed_tokens <= 2 * (32 + 12) < alone["usage"]["prompt_tokens"]
 
         streamed, num_before = SAMPLED | BODIES[CHAT] | {"logprobs": True, "stream": True}, decode.stats.computed_tokens
@@ -67,6 +68,9 @@ def test_through_vllm_router_a_split_request_equals_a_single_servers(
         assert (len(split), split) == (12, alone)
         assert decode.stats.computed_tokens - num_before <= 32 + 12
 
+        split, alone = (json.loads(post(url + COMPLETIONS, whole))["usage"] for url in (router, single.url))
+        assert split == alone and alone["prompt_tokens_details"]["cached_tokens"]
+
 
 def logprobs_in(event):
     return (event["choices"][0]["logprobs"] or {}).get("content") or []
@@ -75,7 +79,11 @@ def logprobs_in(event):
 @pytest.mark.parametrize("path", BODIES)
 def test_a_prefill_request_draws_one_token_on_every_api(prefill, path):
     reply = json.loads(post(prefill.url + path, BODIES[path] | FOR_PREFILL | {"min_tokens": 5}))
-    assert reply["kv_transfer_params"] == {"do_remote_prefill": True, "do_remote_decode": False}
+    assert reply["kv_transfer_params"] == {
+        "do_remote_prefill": True,
+        "do_remote_decode": False,
+        "num_cached_tokens": ANY,
+    }
     assert reply["usage"].get("completion_tokens", reply["usage"].get("output_tokens")) == 1
 
 

@@ -67,11 +67,10 @@ class Replica:
     def _rank(self) -> int:
         return self._first_rank + int(serve.get_replica_context().rank.rank)
 
-    async def prefill(self, prompt: split.Prompt) -> AsyncIterator[None]:
+    async def prefill(self, prompt: split.Prompt) -> AsyncIterator[int | None]:
         """It yields once it has taken the call, and once the prompt is stored."""
-        yield
-        await split.store(self._bridge, prompt)
-        yield
+        yield None
+        yield await split.store(self._bridge, prompt)
 
     async def stream(self, call: Call) -> AsyncIterator[Part]:
         """Ray takes parts as fast as they come, so a slow client is felt only through the receipts."""

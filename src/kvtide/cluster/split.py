@@ -37,21 +37,25 @@ class Prompt(NamedTuple):
         return cls(*(getattr(request, name) for name in cls._fields))
 
 
-async def ask(prefills: "DeploymentHandle[Any]", request: Request) -> None:
-    call = cast("DeploymentResponseGenerator[None]", prefills.remote(Prompt.of(request)))
+async def ask(prefills: "DeploymentHandle[Any]", request: Request) -> int | None:
+    call = cast("DeploymentResponseGenerator[int | None]", prefills.remote(Prompt.of(request)))
     try:
         with suppress(RayError, RayServeException, TimeoutError):
             async with asyncio.timeout(_ACCEPT_SECONDS):
                 await anext(call)
-            await anext(call)
+            return await anext(call)
     finally:
         call.cancel()
+    return None
 
 
-async def store(bridge: Bridge, prompt: Prompt) -> None:
+async def store(bridge: Bridge, prompt: Prompt) -> int | None:
+    """The tokens that were cached already, or None if it failed."""
     request = Request(params=SamplingParams(max_tokens=0), **prompt._asdict())
     with suppress(KvtideError):
         await asyncio.to_thread(bridge.thread.engine.prepare, request)
         with bridge.generate([request], streamed=False) as generation:
             await generation.take()
         await wait_for_tiers(bridge.thread.engine)
+        return generation.cached_tokens
+    return None

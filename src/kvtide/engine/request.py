@@ -72,6 +72,7 @@ class Request:
     kv_cache: CacheOptions = field(default_factory=CacheOptions)
     is_warming: bool = False  # it only fills the cache, and runs while no other request wants to
     is_handed_over: bool = False  # another server will write its reply, from the prompt's blocks in the tiers
+    max_cached_tokens: int | None = None  # to report: a prefill server has computed the rest for this very request
     grammar: Grammar | None = None  # compiled by the caller, as from params.structured_outputs
     call: object = None  # the same for the requests of one API call, which queue as one and are paused together
     leaves_text: bool = True  # whether its tokens may be remembered, to explain later misses and to draft from

@@ -45,6 +45,7 @@ class Options:
     kv_cache: CacheOptions = field(default_factory=CacheOptions)
     leaves_text: bool = True
     is_handed_over: bool = False
+    max_cached_tokens: int | None = None
     include_reasoning: bool = True
     structure_field: str = "structured_outputs"  # where the client put params.structured_outputs
 
@@ -208,7 +209,7 @@ class Intake:
     def _request(self, prompt: list[int], options: Options, chat: Chat | None) -> Request:
         request = Request(prompt, options.params, options.priority, options.cache_salt, options.tenant)
         request.kv_cache, request.leaves_text = options.kv_cache, options.leaves_text
-        request.is_handed_over = options.is_handed_over
+        request.is_handed_over, request.max_cached_tokens = options.is_handed_over, options.max_cached_tokens
         if self._boundaries:
             found = self._boundaries.find(prompt, chat)
             request.places = sorted((at, place) for at, place in zip(found, _PLACES, strict=True) if at)

@@ -52,7 +52,8 @@ class Generation:
             return
         if self._unstarted and delta.request in self._unstarted:
             self._unstarted.remove(delta.request)
-            self.cached_tokens += delta.cached_tokens
+            most = delta.request.max_cached_tokens
+            self.cached_tokens += delta.cached_tokens if most is None else min(most, delta.cached_tokens)
         self.output_tokens += len(delta.tokens)
         self.reasoning_tokens += delta.reasoning_tokens
         if not self._untaken or (self._streamed and self._num_entries >= BATCH_ENTRIES):

@@ -1,6 +1,6 @@
 """A prompt goes from a prefill server to a decode server through the tiers that they share.
 
-Its blocks are found by their keys, so vLLM's `kv_transfer_params` need name nothing, and a decode server reads none.
+Its blocks are found by their keys, so vLLM's `kv_transfer_params` need name none.
 """
 
 import asyncio
@@ -11,7 +11,8 @@ import orjson
 from kvtide.engine.core import Engine
 from kvtide.engine.request import Request
 
-Prefill = Callable[[Request], Awaitable[None]]  # has another server compute and store the prompt, if it can
+# Has another server compute and store the prompt, if it can. Gives the tokens that it found cached.
+Prefill = Callable[[Request], Awaitable[int | None]]
 
 _PATIENCE_SECONDS = 30  # beyond it a tier has hung, and the decode server had better compute the prompt
 
@@ -26,9 +27,9 @@ async def wait_for_tiers(engine: Engine) -> bool:
         return False
 
 
-def with_transfer_params(pieces: Iterator[bytes], is_stored: bool) -> Iterator[bytes]:
+def with_transfer_params(pieces: Iterator[bytes], is_stored: bool, num_cached: int) -> Iterator[bytes]:
     """`pieces` spell a JSON object."""
-    params = {"do_remote_prefill": is_stored, "do_remote_decode": False}
+    params = {"do_remote_prefill": is_stored, "do_remote_decode": False, "num_cached_tokens": num_cached}
     yield b'{"kv_transfer_params":%b,%b' % (orjson.dumps(params), next(pieces)[1:])
     yield from pieces
 
@@ -36,10 +37,12 @@ def with_transfer_params(pieces: Iterator[bytes], is_stored: bool) -> Iterator[b
 async def prefill_elsewhere(engine: Engine, requests: Sequence[Request], least: int, prefill: Prefill) -> None:
     """For each request of which the pool lacks at least so many tokens, unless it could not use the stored ones."""
 
-    def repays(request: Request) -> bool:
+    async def hand_over(request: Request) -> None:
         if not request.kv_cache.store or request.is_warming or request.params.prompt_logprobs is not None:
-            return False
+            return
         found = engine.cache.blocks.match(engine.prepare(request).table, len(request.prompt))
-        return not found.is_growing and len(request.prompt) - found.num_tokens >= least
+        repays = not found.is_growing and len(request.prompt) - found.num_tokens >= least
+        if repays and (num_cached := await prefill(request)) is not None:
+            request.max_cached_tokens = max(num_cached, found.num_tokens)
 
-    await asyncio.gather(*map(prefill, filter(repays, requests)))
+    await asyncio.gather(*map(hand_over, requests))

@@ -100,7 +100,7 @@ class Reply(Response):
         pieces = self._job.wire.whole(deltas, generation)
         if self._job.requests[0].is_handed_over:
             is_stored = self._job.requests[0].kv_cache.store and await wait_for_tiers(self._bridge.thread.engine)
-            pieces = with_transfer_params(pieces, is_stored)
+            pieces = with_transfer_params(pieces, is_stored, generation.cached_tokens)
         is_large = generation.output_tokens > BATCH_ENTRIES or any(
             delta.logprobs is not None for delta in deltas.values()
         )

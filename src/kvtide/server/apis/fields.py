@@ -70,6 +70,7 @@ class TransferFields(Fields):
     """vLLM's, whose other fields say where blocks lie."""
 
     do_remote_decode: bool = False
+    num_cached_tokens: int | None = Field(default=None, ge=0)  # kvtide's own: those that the prefill server found
 
 
 class StructureFields(Fields):
@@ -215,6 +216,7 @@ class SamplingFields(Fields):
             kv_cache=CacheOptions(**vars(self.kv_cache)),
             leaves_text=self.store,
             is_handed_over=is_for_prefill or role == "prefill",
+            max_cached_tokens=self.kv_transfer_params.num_cached_tokens if role else None,
             structure_field=field,
         )
 
