@@ -43,6 +43,7 @@ def test_vllms_variable_gives_one_key_unless_another_setting_does(from_file, mon
 
 def test_an_empty_variable_and_the_port_that_kubernetes_sets_are_ignored(monkeypatch):
     monkeypatch.setenv("KVTIDE_THREADS", "")
+    monkeypatch.setenv("KVTIDE_HF_TOKEN", "")
     monkeypatch.setenv("KVTIDE_PORT", "tcp://10.0.0.1:80")
     assert ServerSettings.resolve({"model": "m"}) == ServerSettings(model="m")
 

@@ -32,7 +32,7 @@ def read_object(value: object) -> dict[str, Any]:
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
     if not isinstance(value, Mapping):
-        raise ValueError("""must be a JSON object, such as '{"name": 1}'""")
+        raise ValueError("""must be a JSON object, such as '{"name": "value"}'""")
     return dict(value)
 
 

@@ -52,12 +52,16 @@ def _suggest(name: str, known: Collection[str]) -> str:
     return f"; did you mean {close[0]!r}?" if close else "; `kvtide serve --help` lists them"
 
 
+def _guards_the_server(name: str, fields: Fields) -> bool:
+    """Such a secret is refused if empty: that is more likely a failed substitution than a wish for an open server."""
+    return name in fields and not fields[name].repr and name != "hf_token"
+
+
 def _from_variables(fields: Fields) -> Iterator[tuple[str, Given]]:
     for name, field in fields.items():
         variable = f"KVTIDE_{name.upper()}"
         text = os.environ.get(variable)
-        # An empty secret is more likely a failed substitution than a wish for an open server: let it be refused.
-        if text is None or (not text.strip() and field.repr):
+        if text is None or not (text.strip() or _guards_the_server(name, fields)):
             continue
         if name == "port" and text.startswith("tcp://"):  # Kubernetes sets this for a Service named kvtide
             continue
@@ -78,5 +82,5 @@ def _from_file(path: Path, fields: Fields, faults: list[str]) -> Iterator[tuple[
             faults.append(f"{entry.origin} is not a setting{nesting}{advice}")
         elif entry.value is not None:
             yield name, entry
-        elif name in fields and not fields[name].repr and name != "hf_token":
-            yield name, entry._replace(value="")  # refused, as an empty variable is
+        elif _guards_the_server(name, fields):
+            yield name, entry._replace(value="")
