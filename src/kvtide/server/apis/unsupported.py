@@ -24,7 +24,7 @@ ROUTE_FIELDS: Neutral = {
     "reasoning": ({}, {"effort": "none"}),
     "reasoning_effort": ("none",),
 }
-_OF_KV_CACHE: Neutral = {"exact": (False,), "read_budget": (), "retention": ()}
+_OF_KV_CACHE: Neutral = {"exact": (False,), "read_budget": (), "retention": (), "budget": ()}
 # Those that no route reads: of OpenAI, Anthropic, vLLM and llama.cpp, or misplaced. A dot leads into an object.
 UNSUPPORTED: Neutral = {
     **_OF_KV_CACHE,
