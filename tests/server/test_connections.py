@@ -37,7 +37,7 @@ def test_an_offer_to_upgrade_is_declined_and_the_request_served_with_its_body(se
     if framing == "chunks":
         rest = f"Transfer-Encoding: chunked\r\n\r\n{len(body):x}\r\n{body}\r\n0\r\n\r\n"
     head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nUpgrade: h2c\r\nConnection: Upgrade, HTTP2-Settings"
-    data = f"{head}\r\n{rest}{head}, close\r\n{rest}".encode()
+    data = f"{head}\r\n{rest}{head}\r\nConnection: close\r\n{rest}".encode()
     with socket.create_connection(server.address, PATIENCE) as client:
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for at in range(0, len(data), piece):
