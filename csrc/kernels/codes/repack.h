@@ -90,8 +90,9 @@ inline void pack_codes(const Matrix& matrix, const Codes& codes, int panel) {
   }
 }
 
+// Under UBSan, GCC 12 reads the wrong lane if the conditional itself is subscripted.
 KVTIDE_INLINE float column_of(const Pair& pair, int column) {
-  return (column < kLanes ? pair.first : pair.second)[column % kLanes];
+  return column < kLanes ? pair.first[column] : pair.second[column - kLanes];
 }
 
 inline void read_levels(const Scheme& scheme, const uint8_t* group, int column, float (&levels)[kGroup]) {
