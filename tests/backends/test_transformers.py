@@ -134,6 +134,8 @@ def test_experts_agree_under_the_names_that_transformers_holds_them_by(tmp_path,
 
 @pytest.mark.parametrize(("family", "fields"), OPTIONS.values(), ids=OPTIONS)
 def test_each_option_of_a_family_agrees(tmp_path, family, fields):
+    if "time_step_limit" in fields:
+        pytest.importorskip("transformers", minversion="5.25", reason="older versions compute this case differently")
     assert_agrees(make_checkpoint(tmp_path, family, **fields))
 
 
