@@ -241,10 +241,11 @@ def judge(waits: list[float], sizes: list[float]) -> dict[str, bool]:
     usual, worst = 1000 * statistics.median(waits), 1000 * max(waits)
     slow = {f"probe {at}": round(1000 * wait) for at, wait in enumerate(waits) if MAX_HEALTH_SECONDS < wait < 1e9}
     pace = f"{usual:.1f} ms at the median and {worst:.0f} ms at most, in {len(waits):,} probes; too slow: {slow}"
+    tenths = [round(statistics.median(sizes[len(sizes) * at // 10 : len(sizes) * (at + 1) // 10])) for at in range(10)]
+    growth = f"from {early:.0f} to {late:.0f} MiB, with a peak of {max(sizes):.0f}; in each tenth of the run: {tenths}"
     return {
         f"/health took {pace}": max(waits) <= MAX_HEALTH_SECONDS,
-        f"memory went from {early:.0f} to {late:.0f} MiB, with a peak of {max(sizes):.0f}": late / early
-        < 1 + MAX_GROWTH,
+        f"memory went {growth}": late / early < 1 + MAX_GROWTH,
     }
 
 
