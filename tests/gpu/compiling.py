@@ -51,6 +51,7 @@ _OTHER_LAYERS = (
 MODELS = {
     "narrow": vary(CONFIG, head_dim=32),
     "64": vary(CONFIG, head_dim=64),
+    "96": vary(CONFIG, head_dim=96),
     "128": CONFIG,
     "hybrid": replace(CONFIG, layers=vary(CONFIG, sinks=True).layers + _OTHER_LAYERS),
     "256": vary(CONFIG, num_heads=16, num_kv_heads=2, head_dim=256),
@@ -62,7 +63,7 @@ MATRIX = [
     for capability in SHARED_BYTES
     for case in (
         *(f"128,{each}" for each in FORMATS),
-        *(f"{model},{each},_attend" for model in ("narrow", "64", "256", "512", "latent") for each in FORMATS),
+        *(f"{model},{each},_attend" for model in ("narrow", "64", "96", "256", "512", "latent") for each in FORMATS),
         "hybrid,float16",
         *(f"{scheme},bfloat16" for scheme in SCHEMES),
     )
@@ -112,7 +113,13 @@ def narrow_fillers(ttgir):
     return sorted({constants.get(name, name) for name in names})
 
 
-def describe(case, kernel):
+def products_in_fours(constants):
+    """How many products `multiply_rows` reorders, in attention's two loops. Triton must deal just those in fours."""
+    shape, tile = constants["S"], constants["TILE"]
+    return 2 * shape.halves * sum(map(len, shape.pieces)) * (shape.key_bits < 16 and tile < 64)
+
+
+def describe(case, kernel, constants):
     ptx = kernel.asm["ptx"]
     facts = {
         "target": re.search(r"\.target (sm_\d+)", ptx)[1],
@@ -125,6 +132,7 @@ def describe(case, kernel):
         "has_wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg\S* .*0x10|cp\.async\.bulk", ptx)),
         "assemblers": [each.decode() for each in re.findall(rb"release (\d+\.\d+), V", kernel.asm["cubin"])],
         "operand_widths": [int(each) for each in re.findall(r"tt\.dot .*?kWidth = (\d+)", kernel.asm["ttgir"])],
+        "reordered": products_in_fours(constants) if kernel.name == "_attend" else None,
         "narrow_fillers": narrow_fillers(kernel.asm["ttgir"]),
         "load_fillers": sorted(set(re.findall(r"mov\.u\d+ %\w+, (0x\w+);\s+(?=mov\.u|@%p\d+ ld\.)", ptx))),
     }
@@ -151,6 +159,8 @@ def misses(kernel):
         f"takes {kernel['shared_bytes']:,} bytes of shared memory": kernel["shared_bytes"] > limit,
         "uses no tensor cores": is_hot and not kernel["has_tensor_cores"],
         f"spills {kernel['stack_bytes']} bytes": is_hot and is_optimized and kernel["stack_bytes"],
+        "would sum in another order than other tiles": kernel["reordered"]
+        not in (None, kernel["operand_widths"].count(4)),
         "has no wide loads": (is_hot or kernel["name"] in ("_copy", "_scan")) and not kernel["has_wide_loads"],
         "fills a narrow load with more than zeros": any(map(float, kernel["narrow_fillers"])),
     }
@@ -176,7 +186,9 @@ def compile_case(case, is_quick=False):
         if is_quick:
             del own[1 : -1 if is_product(kernel.__name__) else None]
     return [
-        describe(case, kernel.run(*args, grid=None, warmup=True, **options))
+        describe(
+            case, kernel.run(*args, grid=None, warmup=True, **options), dict(zip(kernel.arg_names, args, strict=False))
+        )
         for kernel, own in launches.items()
         for args, options in own
     ]

@@ -26,6 +26,7 @@ INTERPRETED = [
     "the range, k8v4, 8B heads",
     "attention in any batch, float16, odd heads",
     "attention in any batch, int4, 8B heads",
+    "attention in any batch, k8v4, odd latent heads",
     "attention, int4, 8B heads",
     "attention, float16, 512-wide heads",
     "row moves, int4, 8B heads",
@@ -131,15 +132,12 @@ def test_every_kernel_compiles_within_shared_memory_and_products_use_tensor_core
 def test_attention_gives_the_tensor_cores_its_numbers_in_one_order(compiled):
     """Triton deals each thread runs of `kWidth`, by the loads behind a product. The interpreter cannot see that.
 
-    Float16 rows must come in pairs, and quantized ones in the fours that `multiply_rows` expects. Ampere sums only 8
-    products at once, so there all loops must agree too.
+    Rows must come in pairs, but in fours for just the products that `multiply_rows` reorders.
     """
-    for case in COMPILED:
-        widths = [each["operand_widths"] for each in compiled if each["case"] == case and each["name"] == "_attend"]
-        found = {width for own in widths for width in own}
-        assert not widths or found == ({2} if "float16" in case else {2, 4}), case
-        if case.startswith("sm_80") and "float16" not in case:  # each has two loops
-            assert len({tuple(half) for own in widths for half in np.split(np.array(own), 2)}) <= 1, case
+    kernels = [each for each in compiled if each["name"] == "_attend"]
+    assert {bool(each["reordered"]) for each in kernels} == {False, True}
+    for each in kernels:
+        assert [width for width in each["operand_widths"] if width != 2] == [4] * each["reordered"], each
 
 
 def test_the_warm_up_reaches_every_kernel(compiled):
@@ -179,7 +177,7 @@ def test_an_assembler_that_the_environment_names_is_taken_only_if_it_is_new_enou
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_batch_fits_its_graph_and_its_parts_cover_each_tile_once_in_slots_of_their_own(seed):
-    random, tiling = np.random.default_rng(seed), make_tiling([4, 7, 45][seed % 3], merges_all=seed % 4 == 0)
+    random, tiling = np.random.default_rng(seed), make_tiling([4, 7, 45][seed % 3])
     counts = random.choice([1, 1, 1, 5, 33, 70], random.integers(1, 9))
     lengths = counts + np.exp(random.uniform(0, 14, len(counts))).astype(int)
     step = make_step([np.zeros(n) for n in lengths], lengths - counts, [np.arange(2**16)] * len(counts))
@@ -196,7 +194,7 @@ def test_any_batch_fits_its_graph_and_its_parts_cover_each_tile_once_in_slots_of
             last_row = lengths[sequence] - counts[sequence] + (first + size - 1) // tiling.gqa_size
             assert its["start"].tolist() == [0, *its["end"][:-1]] and 0 < its["end"][-1] - last_row <= SPAN_ROWS
             assert (np.diff(its["end"]) == SPAN_ROWS).all()
-            assert (its["slot"] >= 0).all() == (len(its) > 1 or tiling.merges_all)
+            assert (its["slot"] >= 0).all() == (len(its) > 1)
             slots += [slot + member for slot in its["slot"] if slot >= 0 for member in range(size)]
             num_queries += size
     assert num_queries == counts.sum() * tiling.gqa_size and len(set(slots)) == len(slots)

@@ -169,15 +169,16 @@ def check_any_batch(device, config, page_format, num_rows=540, count=36):
         rope = Rope(*turns, *[gain if spec.qk_norm else None] * 2, config.norm_eps)
         site = Site(heads, pool, 0, LAYER, spec, send(np.zeros(len(ends), np.int32)), sinks if spec.window else None)
         mixed = device.kernels.attend(send(qkv[step.positions]), rope, unpack(send(pack(batch)), batch), site, None)
-        return step.positions - len(rows), mixed.cpu().numpy()
+        return step.positions - len(rows), mixed.cpu().numpy(), len(batch.groups[0].parts.merges)
 
-    (_, whole), written = attend([num_rows], [count], 1), pool.cpu().numpy().copy()
-    assert np.isfinite(whole).all()
+    (_, whole, merges), written = attend([num_rows], [count], 1), pool.cpu().numpy().copy()
+    assert np.isfinite(whole).all() and not merges
     cases = [([num_rows, 514], [1, 3], 64, [1])]
     if device.is_gpu:
         cases += [([num_rows], [count - 1], 64), ([num_rows, 512], [count - 3, 8], 1, [0]), ([num_rows], [32], 1)]
     for case in cases:
-        tokens, mixed = attend(*case)
+        tokens, mixed, merges = attend(*case)
+        assert merges or case is not cases[0] or config.groups[0].window
         assert_array_equal(mixed, whole[tokens], str(case))
         assert_array_equal(pool.cpu().numpy(), written, str(case))
 

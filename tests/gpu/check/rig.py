@@ -146,10 +146,10 @@ def make_heads(config, pages, device):
     )
 
 
-def make_tiling(gqa_size, window=None, **options):
+def make_tiling(gqa_size, window=None):
     """As on a large card."""
     tiles = QueryTile(16, 1, 132, 2**13), QueryTile(128, SHORT_TOKENS + 1, 17, 2**15)
-    return Tiling(gqa_size, *tiles, window, **options)
+    return Tiling(gqa_size, *tiles, window)
 
 
 def small_model(config, device, dtype=torch.float32, page_format="float16", quantization=None):

@@ -112,7 +112,6 @@ class Tiling:
     window: int | None = None
     num_kv_heads: int = 1
     scored_pages: int = 0  # by one wave of readers, in all
-    merges_all: bool = False  # even a tile with one part is merged
 
     @property
     def tiles(self) -> tuple[QueryTile, QueryTile]:
@@ -320,7 +319,7 @@ def _split_tiles(
     ends = (num_old + (firsts + sizes - 1) // tiling.gqa_size) // SPAN_ROWS + 1
     spans = ends - np.maximum(num_old + firsts // tiling.gqa_size - (tiling.window or NO_WINDOW) + 1, 0) // SPAN_ROWS
     num_splits = _count_splits(spans, np.maximum(sizes, tiling.least_slots(tile)), tile)
-    is_merged = (num_splits > 0) | tiling.merges_all
+    is_merged = num_splits > 0
     taken = is_merged * (num_splits + 1) * sizes
     slots = np.where(is_merged, first_slot + starts_of(taken), -1)
 

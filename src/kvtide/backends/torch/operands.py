@@ -25,10 +25,12 @@ SKETCH_WORDS = CHANNEL_BYTES // 4
 _PAGE_SCORES = 2**23  # of float32, that a wave of readers may have: 8 million rows with 32 heads
 _RUN_NUMBERS = 2**14  # of a run's keys, and of its values
 _MOST_RUN_ROWS = 64
+_CODE_WIDTHS = 128, 64, 32, 16  # of a quantized row's pieces
+_MOST_OVERLAP = 48  # channels
 _SPLIT_SUMS = 2**13, 2**15  # of float32 for each of the device's programs, that short and long tiles' splits may leave
 _LONG_PROGRAMS = 8  # a program with a long tile fills a multiprocessor, and counts as this many
 
-Pieces = tuple[tuple[int, int], ...]
+Pieces = tuple[tuple[int, int, int], ...]
 
 
 def power_of_two(least: int) -> int:
@@ -39,11 +41,17 @@ def _pieces(num_channels: int, bits: int) -> Pieces:
     """With 4 bits, a piece of the bytes' lower halves is followed by that of their upper halves."""
     if bits == 4:
         half = num_channels // 2
-        return tuple((first + at, width) for first, width in _pieces(half, 8) for at in (0, half))
+        return tuple((first + at, width, shared) for first, width, shared in _pieces(half, 8) for at in (0, half))
+    if bits == 8:
+        # Each further width would take registers for its addresses, so the last piece overlaps the one before it.
+        fitting = (width for width in _CODE_WIDTHS if width <= num_channels)
+        width = next(width for width in fitting if -num_channels % width <= min(num_channels // 3, _MOST_OVERLAP))
+        overlaps = {first: max(0, first + width - num_channels) for first in range(0, num_channels, width)}
+        return tuple((first - shared, width, shared) for first, shared in overlaps.items())
     padded = -(-num_channels // MIN_TILE) * MIN_TILE
     widths = [1 << bit for bit in reversed(range(padded.bit_length())) if padded >> bit & 1]
     # The widest last: Triton deals a loop's products to warps by the shape of the last one.
-    return tuple(zip(accumulate(widths, initial=0), widths, strict=False))[::-1]
+    return tuple((first, width, 0) for first, width in zip(accumulate(widths, initial=0), widths, strict=False))[::-1]
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,8 @@ class Shape:
     values_at: int
     fine_keys_at: int
     fine_values_at: int
-    # A product takes a row in pieces whose widths are powers of two. Each is its first channel and its width.
+    # A product takes a row in pieces whose widths are powers of two. Each is its first channel, its width, and how
+    # many of its first channels it shares with the piece before.
     pieces: tuple[Pieces, ...]  # of the keys, and of the values
     run_rows: int  # that a step of the softmax takes. It decides the order of the sums, so only the shape decides it
 
@@ -77,6 +86,8 @@ class Shape:
         keys_at = 2 * BLOCK_TOKENS * HEADER_BYTES * layout.is_quantized
         fine_keys_at = keys_at + BLOCK_TOKENS * (key_bytes + value_bytes)
         unit = math.gcd(layout.page_bytes, block_bytes)
+        # A latent's codes stay in registers from the scores to the mix, so they count twice.
+        held = power_of_two(layout.stored_dim) * (2 if spec.latent and layout.is_quantized else 1)
         return cls(
             num_heads=spec.num_heads,
             num_kv_heads=layout.num_kv_heads,
@@ -95,7 +106,7 @@ class Shape:
             fine_keys_at=fine_keys_at,
             fine_values_at=fine_keys_at + FINE_ROWS * key_bytes * (layout.bits[0] == 4),
             pieces=tuple(_pieces(layout.stored_dim, bits) for bits in layout.bits),
-            run_rows=max(BLOCK_TOKENS, min(_MOST_RUN_ROWS, _RUN_NUMBERS // power_of_two(layout.stored_dim))),
+            run_rows=max(BLOCK_TOKENS, min(_MOST_RUN_ROWS, _RUN_NUMBERS // held)),
         )
 
     def tiling(self, num_programs: int, shared_bytes: int, window: int | None) -> Tiling:
@@ -103,16 +114,17 @@ class Shape:
         width, is_quantized = self.halves * self.stored_dim, self.key_bits < 16
         wanted = max(1, num_programs // self.num_kv_heads)
         short_slots, long_slots = (sums * num_programs // (self.num_kv_heads * width) for sums in _SPLIT_SUMS)
-        run_bytes = self.run_rows * self.stored_dim * (self.key_bits + self.value_bits) // 8
+        key_width, value_width = (sum(piece[1] for piece in pieces) for pieces in self.pieces)
+        run_bytes = self.run_rows * (key_width * self.key_bits + value_width * self.value_bits) // 8
         is_roomy = shared_bytes >= HOPPER_SHARED_BYTES  # its tensor cores read shared memory, which spares registers
 
         def stages(queries: int) -> int:
-            return 3 if 2 * (run_bytes + queries * width) + 16_384 <= shared_bytes else 2
+            return 3 if 2 * (run_bytes + queries * self.halves * key_width) + 16_384 <= shared_bytes else 2
 
         queries, is_wide = 8 if is_quantized and self.gqa_size <= 8 and width <= 256 else MIN_TILE, width > 256
         short = QueryTile(queries, 1, wanted, short_slots, 8 if is_wide else 4, stages(queries))
         short = short._replace(parks=is_wide and is_quantized)
-        if is_roomy and width <= 128 and (queries == 8 or not is_quantized):
+        if is_roomy and 32 < width <= 128 and (queries == 8 or not is_quantized):
             short = short._replace(registers=168)  # three programs to a multiprocessor
         if width <= 128 and (is_roomy or not is_quantized):
             queries, parks = 128, width > 64 and (is_quantized or not is_roomy)
@@ -124,7 +136,7 @@ class Shape:
         wanted = wanted // _LONG_PROGRAMS + 1
         long = QueryTile(queries, SHORT_TOKENS + 1, wanted, long_slots, 8, stages(queries), parks=parks)
         scored_pages = _PAGE_SCORES // self.num_heads
-        return Tiling(self.gqa_size, short, long, window, self.num_kv_heads, scored_pages, merges_all=is_quantized)
+        return Tiling(self.gqa_size, short, long, window, self.num_kv_heads, scored_pages)
 
 
 class DeviceStats(NamedTuple):
@@ -138,9 +150,9 @@ class DeviceStats(NamedTuple):
     turns: Tensor  # [2, ANCHORS, head_dim]: for layers without RoPE, which turn by 0, and then for those with it
     # Those turns less the turn by 0, in float16. Channels with a large mean turn little, so these lose less.
     drifts: Tensor
-    # For the keys in a latent's result. These make its turning channels 0: they only serve the scores.
-    result_key_means: Tensor
-    result_key_scales: Tensor
+    # [layers, KV heads, halves, 2, head_dim]: the means of the rows that a result mixes, and one over their scales.
+    # Both are 0 for the turning channels of a latent's key, which only serve the scores.
+    mixes: Tensor
 
 
 class Heads:
@@ -166,8 +178,9 @@ class Heads:
             arrays.append(np.stack(np.broadcast_arrays(unturned, stats.turns)))
             tensors = [torch.from_numpy(np.array(array, np.float32, order="C")) for array in arrays]
             tensors.append(torch.from_numpy(arrays[-1] - unturned).half())
-            is_turning = torch.from_numpy(np.tile(stats.frequencies != 0, 2))
-            tensors += tensors[0].masked_fill(is_turning, 0), tensors[1].masked_fill(is_turning, math.inf)
+            keys, values = (torch.stack([tensors[at], 1 / tensors[at + 1]], dim=2) for at in (0, 2))
+            keys.masked_fill_(torch.from_numpy(np.tile(stats.frequencies != 0, 2)), 0)
+            tensors.append(torch.stack([keys, values][-self.shape.halves :], dim=2))
             self.stats = DeviceStats(*(tensor.to(place) for tensor in tensors))
 
 
@@ -225,6 +238,10 @@ class Site(NamedTuple):
     @property
     def drifts(self) -> Tensor | None:
         return self.heads.stats.drifts[int(self.heads.uses_rope[self.layer])] if self.heads.stats else None
+
+    @property
+    def mix_stats(self) -> Tensor | None:
+        return self.heads.stats.mixes[self.layer] if self.heads.stats else None
 
 
 class Strips(NamedTuple):

@@ -64,8 +64,8 @@ def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: 
             observed[start : start + len(heads) * width].view(len(heads), width)[:, rows] = sums
     if budgeted:
         _attend_readers(queries, mixed, budgeted, batch, heads, site)
-    if spec.latent and site.heads.stats:
-        mixed[..., : shape.head_dim].masked_fill_(site.heads.stats.result_key_scales[site.layer, 0].isinf(), 0)
+    if spec.latent and site.mix_stats is not None:
+        mixed[..., : shape.head_dim].masked_fill_(site.mix_stats[0, 0, 1] == 0, 0)
     return mixed.flatten(1).to(qkv.dtype)
 
 

@@ -25,12 +25,13 @@ def attend(qkv: Tensor, rope: Rope, batch: Batch[Tensor], site: Site, observed: 
 def attend_stored(
     queries: Queries, batch: Batch[Tensor], site: Site, observed: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    shape, stats, tiling, group = site.heads.shape, site.heads.stats, site.heads.tiling, batch.groups[site.group]
+    shape, tiling, group = site.heads.shape, site.heads.tiling, batch.groups[site.group]
     num_tokens, empty = queries.num_tokens, partial(queries.rotated.new_empty, dtype=torch.float32)
     mixed = empty((num_tokens, shape.num_heads * shape.halves * shape.head_dim), dtype=dtype)
     totals = empty((num_tokens, shape.num_heads))  # the base-2 log of each softmax's denominator
     scale, window = math.log2(math.e) * site.scale, site.spec.window or NO_WINDOW
     inputs = queries.rotated, queries.weights, queries.factors, site.drifts, num_tokens, site.pool
+    results = queries.terms, site.mix_stats, site.sinks, mixed, totals
     options = {"launch_pdl": is_hopper(), "enable_fp_fusion": False}
 
     def attend_parts(sequences: Tensor, tables: Tensor, layer: int, parts: Parts[Tensor]) -> None:
@@ -40,11 +41,11 @@ def attend_stored(
         for own, tile in kinds:
             # A graph's grid is smaller than its parts could be, since idle programs take time too.
             count = min(len(own) // PART_FIELDS, tiling.most_tiles(tile, num_tokens) + tile.wanted, _MOST_PROGRAMS)
-            scratch = tile.queries * (STRETCH.value + tile.parks * shape.halves * shape.lanes)
+            has_mixes = tile.parks or shape.key_bits < 16
+            room = tile.queries * (STRETCH.value + has_mixes * shape.halves * shape.lanes)
             _attend[shape.num_kv_heads, count](
-                *(*inputs, sequences, tables, layer, window, scale, own, *slots),
-                *((None, None, None) if tiling.merges_all else (site.sinks, mixed, totals)),
-                *(empty((count, shape.num_kv_heads, scratch)), shape, tile.queries, tile.parks),
+                *(*inputs, sequences, tables, layer, window, scale, own, *slots, *results),
+                *(empty((count, shape.num_kv_heads, room)), shape, room, tile.queries, tile.parks),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 maxnreg=tile.registers,
@@ -52,9 +53,7 @@ def attend_stored(
             )
         if count := len(parts.merges) // MERGE_FIELDS:
             _merge[count, shape.num_kv_heads, shape.halves](
-                *(sequences, parts.merges, *slots, site.sinks, queries.terms, num_tokens, scale),
-                *(*((*stats[-2:], *stats[2:4]) if stats else [None] * 4), site.layer, mixed, totals, shape),
-                **options,
+                sequences, parts.merges, *slots, num_tokens, scale, *results, shape, **options
             )
 
     budgeted, own = site.skipping and batch.budgeted, (group.sequences, batch.tables, site.layer)

@@ -64,8 +64,9 @@ def attend_runs(work, centres, run, end, first_plain, end_plain, S: tl.constexpr
                     own, middle, stop = _find_plain(work, centres, run, end, first_plain, end_plain, S)
                     joined, span = _absorb_plain(joined, span, work, own, run, middle, S, MASKED)
                 for other in tl.range(middle, stop, num_stages=1, disable_licm=True):
-                    pages = find_run(other, work[4], S.run_rows)
-                    joined, span = _absorb(joined, span, work, work[1], None, pages, other, S, True)
+                    if pin(other) < stop:  # always: see `pin`
+                        pages = find_run(other, work[4], S.run_rows)
+                        joined, span = _absorb(joined, span, work, work[1], None, pages, other, S, True)
                 run = stop
     return join(_unpark(joined, span, parking), _close(span))
 
@@ -133,15 +134,17 @@ def _absorb(joined, span, work, query, centres, pages, run, S: tl.constexpr, MAS
     total = multiply(shares, tl.full([S.run_rows, COLUMNS], 1, tl.float16), span[1] * decay)
     pieces = ()
     if S.halves == 2:
+        of_keys = _weigh(shares, pool, pages, 0, S)
         for i in tl.static_range(len(S.pieces[0])):
             piece = tl.trans(keys[i])
             if MASKED and S.key_bits == 16:
                 piece = tl.where(is_read(rows, head)[:, None], piece, tl.zeros_like(piece))
-            pieces += (multiply_rows(_weigh(shares, pool, pages, 0, S), piece, span[2][i] * decay, S),)
+            pieces += (multiply_rows(of_keys, piece, span[2][i] * decay, S),)
     else:
         values = load_values(pool, pages, run, head, S, MASKED, centres is None)
+    of_values = _weigh(shares, pool, pages, 1, S)
     for i in tl.static_range(len(S.pieces[1])):
-        pieces += (multiply_rows(_weigh(shares, pool, pages, 1, S), values[i], span[2][len(pieces)] * decay, S),)
+        pieces += (multiply_rows(of_values, values[i], span[2][len(pieces)] * decay, S),)
     return joined, (peak, total, pieces)
 
 
