@@ -75,7 +75,7 @@ def launch_everything(device, config, page_format, is_quick):
     buffers = [(False, None), *[(True, 8), (True, 4)] * (page_format == "float16")]
     for overflow_blocks in (0, 1):  # no server has both retention and an overflow
         options = Options(overflow_blocks=overflow_blocks, has_sketches=True)
-        limits = {"max_tokens": 2048, "max_sequences": 1, "max_context": 2**17}
+        limits = {"max_tokens": 2048, "max_sequences": 1}
         workload = Workload(options=options, has_gates=not overflow_blocks, buffers=buffers, **limits)
         for name, work in warmup_cases(model, workload, 0):
             is_repeat = overflow_blocks and "overflow" not in name
@@ -114,7 +114,7 @@ def narrow_fillers(ttgir):
 
 
 def products_in_fours(constants):
-    """How many products `multiply_rows` reorders, in attention's two loops. Triton must deal just those in fours."""
+    """How many products in attention's two loops `multiply_rows` expects Triton to deal in fours."""
     shape, tile = constants["S"], constants["TILE"]
     return 2 * shape.halves * sum(map(len, shape.pieces)) * (shape.key_bits < 16 and tile < 64)
 
@@ -133,6 +133,7 @@ def describe(case, kernel, constants):
         "assemblers": [each.decode() for each in re.findall(rb"release (\d+\.\d+), V", kernel.asm["cubin"])],
         "operand_widths": [int(each) for each in re.findall(r"tt\.dot .*?kWidth = (\d+)", kernel.asm["ttgir"])],
         "reordered": products_in_fours(constants) if kernel.name == "_attend" else None,
+        "is_pipelined": "cp.async" in ptx,
         "narrow_fillers": narrow_fillers(kernel.asm["ttgir"]),
         "load_fillers": sorted(set(re.findall(r"mov\.u\d+ %\w+, (0x\w+);\s+(?=mov\.u|@%p\d+ ld\.)", ptx))),
     }
@@ -161,6 +162,7 @@ def misses(kernel):
         f"spills {kernel['stack_bytes']} bytes": is_hot and is_optimized and kernel["stack_bytes"],
         "would sum in another order than other tiles": kernel["reordered"]
         not in (None, kernel["operand_widths"].count(4)),
+        "does not pipeline its loads": kernel["name"] == "_attend" and not kernel["is_pipelined"],
         "has no wide loads": (is_hot or kernel["name"] in ("_copy", "_scan")) and not kernel["has_wide_loads"],
         "fills a narrow load with more than zeros": any(map(float, kernel["narrow_fillers"])),
     }

@@ -3,13 +3,16 @@
 import weakref
 from contextlib import ExitStack
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from kvtide.backends.torch import portable
 from kvtide.backends.torch.blocks import file, staging
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
+from kvtide.backends.torch.blocks.pool import Pool
 from kvtide.contract.blocks import HEADROOM
 from kvtide.contract.step import NO_BLOCK
 from tests.gpu.check import budgets, hybrids, steps
@@ -74,6 +77,18 @@ def test_without_events_these_scenarios_go_wrong(scenario, lag, monkeypatch):
     monkeypatch.setattr(LateStream, "wait", lambda stream, event: None)
     with pytest.raises(AssertionError, match=r"ot equal"):
         SCENARIOS[scenario](LateDevice(LAGS[lag]))
+
+
+@pytest.mark.parametrize("scenario", ["order", "exchange", "restoring squeezed", "an overflow in a file"])
+def test_blocks_are_copied_and_moved_on_a_device_that_is_full(scenario, monkeypatch):
+    def full(array):
+        refused.append(array)
+        raise torch.OutOfMemoryError
+
+    refused, upload = [], Pool._upload
+    monkeypatch.setattr(Pool, "_upload", lambda pool, _, indices: upload(pool, SimpleNamespace(upload=full), indices))
+    SCENARIOS[scenario](LateDevice())
+    assert refused
 
 
 @pytest.fixture

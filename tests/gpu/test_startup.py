@@ -18,20 +18,21 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from kvtide.backends.torch import assembler, portable
 from kvtide.backends.torch.backend import Options
+from kvtide.backends.torch.batch import PART
 from kvtide.backends.torch.devices import opening, probe
 from kvtide.backends.torch.devices.monitor import GpuMonitor
 from kvtide.backends.torch.startup import selfcheck
 from kvtide.backends.torch.startup.comparison import find_difference
 from kvtide.backends.torch.startup.compiler import precompile
 from kvtide.backends.torch.startup.verdicts import Verdicts
-from kvtide.backends.torch.startup.warmup import Workload
+from kvtide.backends.torch.startup.warmup import Workload, warmup_cases
 from kvtide.support.errors import KvtideError
 from tests.gpu import wrong
-from tests.gpu.check.rig import TINY, small_model
+from tests.gpu.check.rig import TINY, small_model, vary
 from tests.gpu.check.startup import SERVERS, serve_varied_requests, start
 from tests.gpu.understudy import Uncompiled, understudy
 
-WORKLOAD = Workload(options=Options(), max_tokens=64, max_sequences=2, max_context=512)
+WORKLOAD = Workload(options=Options(), max_tokens=64, max_sequences=2)
 
 
 @pytest.fixture
@@ -56,6 +57,25 @@ def test_no_request_launches_a_variant_that_the_start_has_not_compiled(
     late = device.launched - set(compiler.binaries)
     assert not late, [(each.name, dict(zip(each.kernel.arg_names, each.specialization, strict=True))) for each in late]
     assert len(device.launched) > len(compiler.binaries) / 2
+
+
+@pytest.mark.parametrize("window", [None, 16, 128, 4096])
+@pytest.mark.parametrize("page_format", ["float16", "int4"])
+def test_the_warm_up_has_each_tile_both_whole_and_split(device, page_format, window):
+    """A binary's verdict holds for both, though a call takes only one of its branches."""
+    device.num_programs, seen = 1056, set()
+    model = small_model(vary(TINY, windows=(window,) * TINY.num_layers), device, page_format=page_format)
+
+    def attend(qkv, rope, batch, *others):
+        for name in ("short", "long"):
+            parts = getattr(batch.groups[0].parts, name).numpy().view(PART)
+            seen.update((name, bool(slot >= 0)) for slot in parts["slot"])
+        return right(qkv, rope, batch, *others)
+
+    right, device.kernels.attend = device.kernels.attend, attend
+    for _, work in warmup_cases(model, WORKLOAD, 0):
+        work()
+    assert seen == {(name, is_split) for name in ("short", "long") for is_split in (False, True)}
 
 
 @pytest.fixture

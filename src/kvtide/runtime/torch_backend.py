@@ -126,7 +126,6 @@ class TorchBuilder:
             options=self._options,
             max_tokens=settings.max_num_batched_tokens,
             max_sequences=settings.max_num_seqs,
-            max_context=self._wanted.max_model_len,
             has_gates=self._wanted.has_gates,
             buffers=[(each.is_on_device, each.bits) for each in self._buffers.values()],
         )

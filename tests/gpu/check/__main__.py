@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import time
 from contextlib import closing, suppress
 from datetime import UTC, datetime
@@ -23,9 +24,11 @@ CHECKS_SECONDS, TIMINGS_SECONDS = 350, 120  # with the start and the end, 8 minu
 
 
 def parse(arguments):
-    parser = argparse.ArgumentParser(prog="make gpu-check ARGS=", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="gpu-check", usage="make gpu-check ARGS='[WORDS ...] [options]'", description=__doc__
+    )
     add = parser.add_argument
-    add("wanted", nargs="*", metavar="WORDS", help="run what has all these words in its part or name, in this order")
+    add("wanted", nargs="*", metavar="WORDS", help="run what has all these words in its part or name; repeats")
     add("--skip", action="append", default=[], metavar="WORDS", help="leave out what has them; repeats")
     add("--list", action="store_true", help="only name what would run")
     add("--device", default="cuda", help="cuda, cuda:N or cpu")
@@ -82,7 +85,7 @@ def survey(options, folders, _):
     from tests.gpu.check.running.machine import describe
 
     if not options.list and (obstacle := find_obstacle(options.device)):
-        yield f"--device {options.device} {obstacle}"
+        yield f"--device {options.device} {obstacle}. Without a GPU, give ARGS='--device cpu --size tiny'"
         return
     device, found = open_tasks(options, folders)
     yield None if options.list else describe(device), list(found)
@@ -90,6 +93,7 @@ def survey(options, folders, _):
 
 def perform(options, folders, task):
     """Its figures, and then the kernels that it compiled."""
+    tempfile.tempdir = os.environ["TMPDIR"] = str(folders.disk)  # which is removed even if this process is killed
     device, found = open_tasks(options, folders)
     compiled = []
 
@@ -125,7 +129,7 @@ def run(options, folders):
     card = machine["card"]
     count = options.processes or max(1, min(machine["cores"], card["memory_bytes"] // PROCESS_BYTES if card else 2))
     header = {"started": datetime.now(UTC).isoformat(timespec="seconds"), **machine, "targets_for": "NVIDIA H200"}
-    header["options"] = {name: getattr(options, name) for name in ("device", "size", "layers", "wanted", "skip")}
+    header["options"] = {name: value for name, value in vars(options).items() if name not in ("list", "output")}
     header["options"]["processes"] = count
     is_judged = bool(card) and options.size == "8B" and not options.layers
     try:

@@ -155,11 +155,10 @@ def check_any_batch(device, config, page_format, num_rows=540, count=36):
     qkv, gain = random.standard_normal((num_rows, width), np.float32), send(np.ones(spec.head_dim, np.float32))
     pool, sinks = send(pool.view(np.uint8)), send(3 + random.standard_normal(spec.num_heads, np.float32))
 
-    def attend(ends, counts, wanted, lists=()):
+    def attend(ends, counts, wanted, lists=(), observed=None):
         step = make_step([np.zeros(end) for end in ends], np.subtract(ends, counts), [table] * len(ends))
-        step = step._replace(
-            page_lists=[PageLists(at, listed, np.full((2, kv_heads), ends[at], np.int32), 0) for at in lists]
-        )
+        own = [(at, np.full((2, kv_heads), ends[at], np.int32), counts[at] * (observed is not None)) for at in lists]
+        step = step._replace(page_lists=[PageLists(at, listed, *others) for at, *others in own])
         tiles = {
             name: getattr(heads.tiling, name)._replace(wanted=wanted, split_slots=512) for name in ("short", "long")
         }
@@ -168,7 +167,7 @@ def check_any_batch(device, config, page_format, num_rows=540, count=36):
         turns = (send(turn(angles).astype(np.float32)) for turn in (np.cos, np.sin))
         rope = Rope(*turns, *[gain if spec.qk_norm else None] * 2, config.norm_eps)
         site = Site(heads, pool, 0, LAYER, spec, send(np.zeros(len(ends), np.int32)), sinks if spec.window else None)
-        mixed = device.kernels.attend(send(qkv[step.positions]), rope, unpack(send(pack(batch)), batch), site, None)
+        mixed = device.kernels.attend(send(qkv[step.positions]), rope, unpack(send(pack(batch)), batch), site, observed)
         return step.positions - len(rows), mixed.cpu().numpy(), len(batch.groups[0].parts.merges)
 
     (_, whole, merges), written = attend([num_rows], [count], 1), pool.cpu().numpy().copy()
@@ -181,6 +180,15 @@ def check_any_batch(device, config, page_format, num_rows=540, count=36):
         assert merges or case is not cases[0] or config.groups[0].window
         assert_array_equal(mixed, whole[tokens], str(case))
         assert_array_equal(pool.cpu().numpy(), written, str(case))
+
+    def observe(end, count):
+        attend([end], [count], 1, [0], observed := send(np.zeros(listed.size * BLOCK_TOKENS, np.float32)))
+        return observed.cpu().numpy()
+
+    apart, together = observe(125, 2) + observe(128, 3), observe(128, 5)
+    is_exact = together < 4
+    assert together[is_exact].any()
+    assert_array_equal(apart[is_exact], together[is_exact], "observers in two steps")
 
 
 def check_range(device, config, page_format):

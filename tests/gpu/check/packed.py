@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from kvtide.backends.torch.operands import Epilogue, ExpertWeights
 from kvtide.backends.torch.portable.activations import activate
+from kvtide.backends.torch.weights import quantizer
 from kvtide.backends.torch.weights.loading import Packer
+from kvtide.models.checkpoints import ggml
 from kvtide.models.checkpoints.codes import MXFP4, Codes, Scheme
 from kvtide.models.checkpoints.stored import Stored
 from kvtide.models.checkpoints.weight import Weight
@@ -17,23 +19,14 @@ from tests.gpu.check import ABSENT, experts
 from tests.gpu.check.dense import ACTIVATIONS, all_tiles, assert_same_bits, half_of, normal
 
 COLUMNS = 600  # two parts, and no whole number of any step, group or span
-_K = partial(Scheme, span=256, scale_type="float16", has_factors=True)
 SCHEMES = {
-    "Q8_0": Scheme(8, 32, 32, "float16", zero=128),
-    "Q4_0": Scheme(4, 32, 32, "float16", zero=8),
-    "Q5_1": Scheme(5, 32, 32, "float16", has_offsets=True),
-    "Q2_K": _K(2, 16, has_offsets=True),
-    "Q3_K": _K(3, 16, zero=4),
-    "Q4_K": _K(4, 32, has_offsets=True),
-    "Q6_K": _K(6, 16, zero=32),
-    "IQ4_XS": _K(4, 32, levels="iq4"),
-    "int4": _K(4, 16, has_offsets=True),
+    **{name: kind.scheme for name, kind in ggml.BY_NAME.items() if kind.decode and name != "MXFP4"},
     "AWQ": Scheme(4, 128, 128, "float16", has_zeros=True),
     "groups of 24": Scheme(3, 24, 24, "float32", has_zeros=True),
     "W8A8": Scheme(8, COLUMNS, COLUMNS, "float32", zero=128),
 }
 if "ml_dtypes" not in ABSENT:
-    SCHEMES |= {"MXFP4": MXFP4, "FP8": Scheme(8, 128, 128, "bfloat16", "e4m3")}
+    SCHEMES |= {"MXFP4": MXFP4, "FP8": Scheme(8, 128, 128, "bfloat16", "e4m3"), **quantizer.SCHEMES}
 
 
 def checks(device):

@@ -59,7 +59,7 @@ def check_acceptance(device, config, page_format):
     from kvtide.backends.torch.startup.selfcheck import prepare_kernels
     from kvtide.backends.torch.startup.verdicts import Verdicts
 
-    workload = Workload(options=Options(graph_tokens=4), max_tokens=80, max_sequences=4, max_context=512)
+    workload = Workload(options=Options(graph_tokens=4), max_tokens=80, max_sequences=4)
     with new_home() as folder:
         prepare_kernels(small_model(config, device, page_format=page_format), workload, Verdicts(device.name, ""))
         assert len([*folder.glob("kernel-checks/*/*")]) > 5
@@ -72,7 +72,7 @@ def check_wrong_kernel(device):
     from tests.gpu.wrong import copy_too_little
 
     model, right = small_model(TINY, device, torch.bfloat16), device.kernels
-    workload = Workload(options=Options(), max_tokens=64, max_sequences=4, max_context=512)
+    workload = Workload(options=Options(), max_tokens=64, max_sequences=4)
     wrong = SimpleNamespace(**vars(right) | {"copy": copy_too_little})
     with new_home():
         prepare_kernels(model, workload, verdicts := Verdicts(device.name, ""))

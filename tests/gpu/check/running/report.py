@@ -50,6 +50,7 @@ class Report:
         self._file = {"format": FORMAT, "version": VERSION, **header, "is_finished": False, "seconds": 0}
         self._file |= {"figures": [], "profiles": [], "checks": list(self._checks.values())}
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("")  # fails for a folder, before anything is left beside it
         self._save()
 
     def add(self, task, result):
@@ -72,8 +73,10 @@ class Report:
         self._file["is_finished"] = True
         self._save()
         for task, check in self._checks.items():
-            if check["status"] == "failed":
-                _say("FAILED", task)
+            if check["status"] in ("failed", "unfinished"):
+                _say(check["status"].upper(), task)
+        if counts["unfinished"]:
+            print("The time ran out; raise --checks-for.")
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
         tally += f"; {len(missed)} targets missed" * self._is_judged
         print(f"{tally}, in {self._file['seconds']:.0f} s. The results are in {self._path}.", flush=True)

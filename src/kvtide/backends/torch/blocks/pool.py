@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor, from_numpy
 
 from kvtide.backends.overflow_file import OverflowFile
 from kvtide.backends.torch.blocks.buffer import BlockBuffer, Form, Lease
@@ -29,7 +29,7 @@ from kvtide.backends.torch.blocks.fences import Fence
 from kvtide.backends.torch.blocks.file import FileBlocks
 from kvtide.backends.torch.blocks.sketches import SketchStore
 from kvtide.backends.torch.blocks.staging import Staging
-from kvtide.backends.torch.devices.base import Device, Event, Work
+from kvtide.backends.torch.devices.base import Device, Event, Stream, Work
 from kvtide.backends.torch.model import AroundLayer
 from kvtide.backends.torch.operands import Heads
 from kvtide.contract.blocks import Repacking, SavedBlock, Saver
@@ -128,14 +128,14 @@ class Pool:
                 continue
             sources, targets = np.array(wave, np.int64).T
             (source, first_source), (target, first_target) = self._region(sources[0]), self._region(targets[0])
-            rows = (
-                self.device.compute.upload(sources - first_source),
-                self.device.compute.upload(targets - first_target),
-            )
+            rows = [
+                self._upload(self.device.compute, each) for each in (sources - first_source, targets - first_target)
+            ]
             self.compute(partial(self.device.kernels.copy, source, rows[0], target, rows[1]), sources, targets)
 
     def repack(self, repacking: Repacking) -> None:
-        sent = self.device.compute.upload(np.concatenate(repacking, axis=None)).split([each.size for each in repacking])
+        whole = self._upload(self.device.compute, np.concatenate(repacking, axis=None))
+        sent = whole.split([each.size for each in repacking])
         arrays = (part.view(like.shape) for part, like in zip(sent, repacking, strict=True))
         reads, writes = (np.unique(pages // self.block_pages) for pages in (repacking.sources, repacking.targets))
         self.compute(partial(self.device.kernels.repack, self.pages, *arrays, self._heads), reads, writes)
@@ -221,8 +221,16 @@ class Pool:
 
     def _places(self, staged: Lease, lease: Lease) -> tuple[Tensor, Tensor, list[Tensor]]:
         """With a staged slot where a block of the pool would be."""
-        block, *slots = map(self.device.copies.upload, np.array([*staged.slots, *lease.slots])[:, None])
+        block, *slots = (self._upload(self.device.copies, np.array([at])) for at in (*staged.slots, *lease.slots))
         return staged.buffer.slots, block, slots
+
+    def _upload(self, stream: Stream, indices: Integers) -> Tensor:
+        """A copy has no request of its own to fail. So on a full device, its kernel reads them from the host."""
+        try:
+            return stream.upload(indices)
+        except OutOfMemoryError:
+            given = from_numpy(indices)
+            return self.device.host_memory(given.nbytes).view(given.dtype).copy_(given)
 
     def _await_computation(self, mark: int) -> None:
         with self.lock:
@@ -296,7 +304,7 @@ class Pool:
         alike = defaultdict(list)
         for block, lease in pairs:
             alike[lease.buffer, lease.form, block >= self.num_blocks].append((block, *lease.slots))
-        batches, upload = [], self.device.copies.upload
+        batches, upload = [], partial(self._upload, self.device.copies)
         for (buffer, form, _), rows in alike.items():
             blocks, *slots = np.array(rows, np.int64).T
             region, first = self._region(blocks[0])

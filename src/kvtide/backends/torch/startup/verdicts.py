@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kvtide.support.artifacts import home
 
-VERSION = 1  # of the check, too: a stricter one must not trust these
+VERSION = 2  # of the check, too: a stricter one must not trust these
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtide.backends.torch.backend import Options, TorchBackend
-from kvtide.backends.torch.batch import ragged, starts_of
+from kvtide.backends.torch.batch import SPAN_ROWS, ragged, starts_of
 from kvtide.backends.torch.blocks.buffer import BlockBuffer
 from kvtide.backends.torch.devices.base import Work
 from kvtide.backends.torch.graphs import graph_sizes
@@ -29,7 +29,8 @@ from kvtide.contract.layout import BLOCK_TOKENS, blocks_for
 from kvtide.contract.sketches import LEAST_PAGES
 from kvtide.contract.step import DRAW, EDIT, Masks, PageLists, ReadBudgets, Rows, States, Step
 
-LONG_CONTEXT = 4352  # attention splits one of this length
+# Whatever the server's own, since a verdict holds for any. Just past the start of a span, even a window is split.
+LONG_CONTEXT = 8 * SPAN_ROWS
 _HEAD_BLOCKS, _TAIL_BLOCKS = 8, 4
 _HEAD_TOKENS = _HEAD_BLOCKS * BLOCK_TOKENS
 _GROUP_BLOCKS = _HEAD_BLOCKS + _TAIL_BLOCKS
@@ -56,7 +57,6 @@ class Workload:
     options: Options
     max_tokens: int  # of a step
     max_sequences: int
-    max_context: int
     has_gates: bool = False
     buffers: Sequence[tuple[bool, int | None]] = ()  # of the tiers: whether each is on the device, and its bits
 
@@ -82,8 +82,7 @@ class _Warmup:
             weights = self._random.standard_normal((*heads, size), np.float32) / np.float32(size**0.5)
             self._backend.load_gates(weights, self._random.standard_normal(heads, np.float32))
         self._has_overflow = bool(overflow_blocks)
-        context = max(_HEAD_BLOCKS, min(LONG_CONTEXT, workload.max_context) // BLOCK_TOKENS - _TAIL_BLOCKS)
-        self._far = context * BLOCK_TOKENS
+        context = LONG_CONTEXT // BLOCK_TOKENS
         self._long_table = np.r_[0, 1 + np.arange(context - 1) * 3 // (context - 1), _HEAD_BLOCKS:_GROUP_BLOCKS]
 
     def cases(self) -> Iterator[tuple[str, Work]]:
@@ -96,7 +95,7 @@ class _Warmup:
         self._backend.submit(step).result()
 
     def _steps(self) -> Iterator[tuple[str, Step]]:
-        workload, far = self._workload, self._far
+        workload, far = self._workload, LONG_CONTEXT
         chunk = min(workload.max_tokens, 150)
         for start in range(0, 4 * BLOCK_TOKENS, chunk):
             yield "a prompt", self._step([chunk], start)
@@ -142,7 +141,7 @@ class _Warmup:
     def _step(self, counts: Sequence[int], start: int, kinds: Sequence[dict[str, float]] = _DRAWS[:1]) -> Step:
         """With a draw for each token. Spans past the end of a short document repeat those from its start."""
         random, sizes, vocabulary = self._random, np.array(counts, np.int32), self._model.config.vocab_size
-        table = self._long_table if start >= self._far else np.arange(_HEAD_BLOCKS)
+        table = self._long_table if start >= LONG_CONTEXT else np.arange(_HEAD_BLOCKS)
         length = len(table) * BLOCK_TOKENS
         starts, (owners, places) = (start + starts_of(sizes)) % length, ragged(sizes)
         positions, ends = starts[owners] + places, starts + sizes
@@ -194,9 +193,9 @@ class _Warmup:
             return step._replace(slots=slots, block_tables=places[step.block_tables])
 
         yield "a prompt in the overflow", moved(self._step([min(self._workload.max_tokens, 96)], 0))
-        yield "the overflow", moved(self._step(counts, self._far))
+        yield "the overflow", moved(self._step(counts, LONG_CONTEXT))
         for name in ("sketching the overflow", "a read budget over the overflow") * self._workload.options.has_sketches:
-            yield name, _with_budgets(moved(self._step(counts, self._far)), 0)
+            yield name, _with_budgets(moved(self._step(counts, LONG_CONTEXT)), 0)
 
     def _copies(self) -> Iterator[tuple[str, Work]]:
         """Each brings the spare block something other than it holds."""

@@ -10,13 +10,17 @@ from kvtide.backends.torch.kernels.attention.scoring import find_tile, score_run
 from kvtide.backends.torch.kernels.chaining import wait
 from kvtide.backends.torch.kernels.paging import PAGE_ROWS, SEQUENCE_FIELDS, find_head, find_page
 
+# Each share is rounded to a multiple of this. Float32 then adds them exactly up to 4, so it does not matter which
+# observers share a step. A larger sum is among a head's few best, whose order decides nothing.
+GRAIN = tl.constexpr(2.0**-22)
+
 
 @triton.jit(do_not_specialize=["num_tokens", "layer", "window", "num_observers"])
 def _observe(
     rotated, weights, factors, drifts, num_tokens, pool, sequences, tables, layer, window, scale,
     observers, num_observers, totals, observed, S: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """A page has one program, which adds its observers in their order, so no batch changes a sum."""
+    """A page has one program, which adds all its observers."""
     wait()
     kv_head, index, owner = tl.program_id(1), 0, tl.load(observers)
     skipped = tl.program_id(0)  # pages are dealt to the programs in turn, through all the sequences
@@ -42,7 +46,8 @@ def _observe(
                 scores = score_run(tile, (), None, pool, (find_page(page, head),), page, head, S, True)[0]
                 ages = tl.where(is_live, num_old + tokens, -1)[:, None] - rows[None, :]
                 logs = scores * scale - tl.load(totals + queries, mask=is_live, other=0.0)[:, None]
-                sums += tl.exp2(tl.where((ages >= 0) & (ages < window), logs, -float("inf")))
+                shares = tl.exp2(tl.where((ages >= 0) & (ages < window), logs, -float("inf")))
+                sums += tl.floor(shares * (1 / GRAIN) + 0.5) * GRAIN
             tl.store(observed + first_observed * PAGE_ROWS + rows, tl.sum(sums, axis=0))
             page += tl.num_programs(0)
         skipped = page - end

@@ -42,7 +42,7 @@ def _attend(
 @triton.jit
 def _find_room(scratch, ROOM: tl.constexpr, TILE: tl.constexpr, S: tl.constexpr):
     """This program's scratch memory: for a tile's mixes, and for STRETCH numbers of each query."""
-    start = scratch + pin(tl.program_id(1) * S.num_kv_heads + tl.program_id(0)) * ROOM
+    start = scratch + pin(tl.program_id(1) * S.num_kv_heads + tl.program_id(0)).to(tl.int64) * ROOM
     return start + TILE * STRETCH, start
 
 
