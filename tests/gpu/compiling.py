@@ -30,6 +30,7 @@ from kvtide.backends.torch.backend import Options
 from kvtide.backends.torch.operands import Epilogue, ExpertWeights, Routing
 from kvtide.backends.torch.startup.warmup import Workload, warmup_cases
 from kvtide.backends.torch.tiles import TOKEN_COUNTS
+from kvtide.backends.torch.tuning import TRIED
 from kvtide.backends.torch.weights.loading import Packer
 from kvtide.models.layers import ExpertsSpec, LatentSpec, LayerSpec, RecurrenceSpec, RopeSpec
 from kvtide.support import host
@@ -53,7 +54,7 @@ MODELS = {
     "64": vary(CONFIG, head_dim=64),
     "96": vary(CONFIG, head_dim=96),
     "128": CONFIG,
-    "hybrid": replace(CONFIG, layers=vary(CONFIG, sinks=True).layers + _OTHER_LAYERS),
+    "hybrid": replace(CONFIG, vocab_size=49_155, layers=vary(CONFIG, sinks=True).layers + _OTHER_LAYERS),
     "256": vary(CONFIG, num_heads=16, num_kv_heads=2, head_dim=256),
     "512": vary(CONFIG, num_heads=16, num_kv_heads=1, head_dim=512),
     "latent": vary(CONFIG, num_heads=128, num_kv_heads=1, head_dim=288, qk_norm=False, **_LATENT),
@@ -84,12 +85,14 @@ def launch_everything(device, config, page_format, is_quick):
 
 
 def launch_packed(device, scheme, dtype):
-    """Each kernel once, but the dense product for each tile."""
+    """Each kernel once, but the dense product for each tile, and as a head whose rows are not aligned."""
     weight = random_weight(scheme, 1, 4096).take(np.zeros(4096, int))
     pack, empty = Packer(device.place, dtype), partial(torch.empty, dtype=dtype, device="meta")
     matrix, stacked = pack(weight, "linear"), pack(weight.regroup(1, -1), "linear")
+    head = pack(weight.take(np.zeros(4099, int)), "head")
     for count in TOKEN_COUNTS:
         device.multiply(empty(count, 4096), matrix, empty(count, 4096), Epilogue(empty(4096), adds=True))
+        device.logits(empty(count, 4096), head)
     kernels.look_up(matrix, empty(3, dtype=torch.int32))
     spec = replace(_EXPERTS, count=1, top_k=1, activation="relu2")
     x, routing = empty(512, 4096), Routing(empty(512, 1, dtype=torch.int32), empty(512, 1, dtype=torch.float32))
@@ -175,11 +178,13 @@ def compile_case(case, is_quick=False):
     triton.runtime.driver.set_active(driver := AbsentDriver(int(architecture.removeprefix("sm_"))))
     device, launches = HollowDevice(driver.capability), defaultdict(list)
     with closing(Recorder()) as recorder:
-        with recorder.collecting():
-            if model in MODELS:
-                launch_everything(device, MODELS[model], page_format, is_quick)
-            else:
-                launch_packed(device, model, getattr(torch, page_format))
+        for rank in range(1 if is_quick or names else TRIED):  # each tile that tuning could choose
+            device.tiles.chosen = {each: device.tiles.candidates(each)[: rank + 1][-1] for each in device.tiles.chosen}
+            with recorder.collecting():
+                if model in MODELS:
+                    launch_everything(device, MODELS[model], page_format, is_quick)
+                else:
+                    launch_packed(device, model, getattr(torch, page_format))
         for variant, launch in recorder.binaries.items():
             if not names or variant.name in names:
                 launches[variant.kernel].append(launch.result())

@@ -32,6 +32,7 @@ _DENSE = (  # these fit any card
     Tile(128, 256, 32, 8, 4),
 )
 _PACKED = (Tile(16, 64, STEP_BITS, 4, 3), Tile(64, 64, STEP_BITS, 8, 3))
+_PACKED_FIVE_BITS = (_PACKED[0], Tile(64, 32, STEP_BITS, 8, 3))  # which take the most registers to unpack
 # Hopper's tensor cores read their operands from shared memory, which leaves the registers to the sums.
 _DENSE_HOPPER = (
     Tile(16, 32, 256, 4, 5),
@@ -80,6 +81,11 @@ class Product(NamedTuple):
         tokens = min(max(1 << (num_tokens - 1).bit_length(), TOKEN_COUNTS[0]), TOKEN_COUNTS[-1])
         return cls(tuple(matrix.shape), matrix.dtype, tuple(bits), tokens, experts.top_k if experts else 0)
 
+    @property
+    def is_aligned(self) -> bool:
+        """Not so the head of some vocabularies."""
+        return self.shape[-2] % 16 == 0
+
 
 class Tiles:
     """Those of one card. A product that has not been tuned gets the first of its candidates."""
@@ -104,16 +110,25 @@ class Tiles:
             programs = count * -(-(tokens + spare) // tile.tokens) * -(-num_rows // tile.rows)
             return -(-programs // self.multiprocessors) * (tile.tokens + tile.rows)
 
-        return sorted((tile for tile in self._fitting(product) if tile.tokens <= tokens), key=loads)
+        fitting = (tile for tile in self._fitting(product) if tile.tokens <= tokens and not _spills(tile, product))
+        return sorted(fitting, key=loads)
 
     def _fitting(self, product: Product) -> tuple[Tile, ...]:
         if product.dtype == torch.float32:
             return _PACKED_FLOAT32 if product.bits else _DENSE_FLOAT32
-        if self.shared_bytes < HOPPER_SHARED_BYTES or 0 in product.bits:
-            return _PACKED if product.bits else _DENSE
+        if self.shared_bytes < HOPPER_SHARED_BYTES or 0 in product.bits or (product.bits and not product.is_aligned):
+            return _DENSE if not product.bits else _PACKED_FIVE_BITS if 5 in product.bits else _PACKED
         if product.bits:
             has_two_planes = any(bits.bit_count() == 2 for bits in product.bits)  # which take more registers
             return _PACKED_HOPPER[:-1] if has_two_planes else _PACKED_HOPPER
         if len(product.shape) == 3:  # no descriptor can gather an expert's tokens
             return tuple(dict.fromkeys(tile._replace(uses_tma=False) for tile in _DENSE_HOPPER))
         return _DENSE_HOPPER
+
+
+def _spills(tile: Tile, product: Product) -> bool:
+    """Sums share the registers with addresses. Unaligned rows take one for each result, and experts for each token."""
+    sums = tile.tokens * tile.rows
+    if not product.is_aligned:
+        return sums > (64 * 64 if tile.warps == 4 else 128 * 128)
+    return bool(product.top_k) and tile.warps == 4 and sums > 64 * 128

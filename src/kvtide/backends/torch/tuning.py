@@ -29,7 +29,7 @@ from kvtide.support.artifacts import Artifact, default_path
 from kvtide.support.errors import KvtideError
 
 KIND, VERSION = "tiles", 1
-_TRIED = 4  # of each product's candidates
+TRIED = 4  # of each product's candidates
 _LAYERS = 8  # whose matrices take turns, so that the L2 cache holds none of them
 
 logger = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ def _choose(device: Device, wanted: list[tuple[_Operation, Product]]) -> None:
     def launch_all() -> None:
         for operation, product in wanted:
             x = operation.inputs(device, product)
-            for tile in (_standard(device, operation), *device.tiles.candidates(product)[:_TRIED]):
+            for tile in (_standard(device, operation), *device.tiles.candidates(product)[:TRIED]):
                 operation.run(device, x, tile)
 
     if device.is_gpu:
@@ -112,7 +112,7 @@ def _choose(device: Device, wanted: list[tuple[_Operation, Product]]) -> None:
     for operation, product in wanted:
         x, standard = operation.inputs(device, product), _standard(device, operation)
         equal = _equal_tiles(partial(operation.run, device, x), standard, device.tiles.candidates(product))
-        tiles = list(islice(equal, _TRIED)) or [standard]
+        tiles = list(islice(equal, TRIED)) or [standard]
         works = [partial(operation.run, device, x, tile, is_timed=True) for tile in tiles]
         times = _seconds(device, device.capture(works)) if len(tiles) > 1 else [0.0]
         device.tiles.chosen[product] = tiles[int(np.argmin(times))]

@@ -16,7 +16,7 @@ from kvtide.backends.torch.operands import Epilogue
 from kvtide.backends.torch.tiles import Tile
 
 _FINISHED_ROWS = tl.constexpr(512)  # in a program
-_MOST_WRITTEN = tl.constexpr(2**13)  # results at once: more would not fit the registers
+_MOST_WRITTEN = tl.constexpr(2**17)  # bits of results at once: more would not fit the registers
 
 
 def launch_options(tile: Tile) -> dict[str, int]:
@@ -107,7 +107,7 @@ def _halves(tile):
 
 @triton.jit
 def _write(results, places, is_live, first, width, adds):
-    if results.shape[0] * results.shape[1] > _MOST_WRITTEN:
+    if results.shape[0] * results.shape[1] * places.dtype.element_ty.primitive_bitwidth > _MOST_WRITTEN:
         left, right = _halves(results)
         _write(left, places, is_live, first, width, adds)
         _write(right, places, is_live, first + left.shape[1], width, adds)
