@@ -53,6 +53,7 @@ class Interpreter(Device):
         self.tiles = Tiles(HOPPER_SHARED_BYTES, 1)  # large ones, since each program takes its time
         _spare_the_interpreter()
         _multiply_as_tensor_cores()
+        _round_bfloat16_as_a_card()
 
 
 def _spare_the_interpreter():
@@ -86,13 +87,30 @@ def _multiply_as_tensor_cores():
     """They add 16 exact products at a time to the sums, in order. NumPy's BLAS would round a row by its place."""
     from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
+    def numbers(operand):
+        """The interpreter holds a bfloat16 as its bits, and would multiply those."""
+        data = (operand.data.astype(np.uint32) << 16).view(np.float32) if operand.dtype.is_bf16() else operand.data
+        return data.astype(float)
+
     def dot(left, right, sums, *_):
-        rows, columns, total = left.data.astype(float), right.data.astype(float), sums.data
+        rows, columns, total = numbers(left), numbers(right), sums.data
         for start in range(0, rows.shape[-1], 16):
             total = (total + rows[..., start : start + 16] @ columns[..., start : start + 16, :]).astype(total.dtype)
         return TensorHandle(total, sums.dtype.scalar)
 
     interpreter_builder.create_dot = dot
+
+
+def _round_bfloat16_as_a_card():
+    """To the nearest, where the interpreter cuts."""
+    from triton.runtime import interpreter
+
+    def convert(data, source, target, rounding, others=interpreter._convert_float):
+        if not (source.is_fp32() and target.is_bf16()):
+            return others(data, source, target, rounding)
+        return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+
+    interpreter._convert_float = convert
 
 
 def open_any_device(name):
