@@ -1,5 +1,6 @@
 """Random models, profiles and steps, made with nothing but NumPy and torch."""
 
+import threading
 import zlib
 from dataclasses import fields, replace
 
@@ -52,6 +53,7 @@ class Interpreter(Device):
         self.name, self.kernels, self.num_programs = "Triton's interpreter", kernels, 16
         self.tiles = Tiles(HOPPER_SHARED_BYTES, 1)  # large ones, since each program takes its time
         _spare_the_interpreter()
+        _launch_in_turn()
         _multiply_as_tensor_cores()
         _round_bfloat16_as_a_card()
 
@@ -81,6 +83,18 @@ def _spare_the_interpreter():
     interpreter._get_np_dtype = numpy_type
     InterpretedFunction.__call__ = call
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+
+
+def _launch_in_turn():
+    """The interpreter keeps the running program in globals, and a tier's threads launch kernels too."""
+    from triton.runtime.interpreter import GridExecutor
+
+    def launch(*args, **options):
+        with lock:
+            return run(*args, **options)
+
+    run, lock = GridExecutor.__call__, threading.Lock()
+    GridExecutor.__call__ = launch
 
 
 def _multiply_as_tensor_cores():
